@@ -1,0 +1,114 @@
+//! What can be refused from the config alone, before a model or a row is read.
+
+use super::{Config, PipelineSchedule, Precision, RateSchedule, Switch};
+use crate::error::{Error, Result};
+
+fn require(holds: bool, key: &str, problem: &str) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::config(key, problem)) }
+}
+
+impl Config {
+    pub(super) fn check(&self) -> Result<()> {
+        require(!self.model.path.is_empty(), "model.path", "is required: a model's folder or its hub id")?;
+        self.check_counts()?;
+        self.check_numbers()?;
+        self.check_row_shape()?;
+        self.check_combinations()?;
+        self.refuse_unbuilt()
+    }
+
+    fn check_counts(&self) -> Result<()> {
+        let (train, parallel) = (&self.train, &self.parallel);
+        let zero = [
+            ("train.global_batch_size", train.global_batch_size == 0),
+            ("train.micro_batch_tokens", train.micro_batch_tokens == Some(0)),
+            ("train.epochs", train.epochs == Some(0)),
+            ("train.max_steps", train.max_steps == Some(0)),
+            ("train.validate_every_steps", train.validate_every_steps == Some(0)),
+            ("parallel.tensor", parallel.tensor == 0),
+            ("parallel.pipeline", parallel.pipeline == 0),
+            ("parallel.zero_group", parallel.zero_group == Some(0)),
+            ("parallel.chunks", parallel.chunks == Some(0)),
+            ("lora.rank", self.lora.as_ref().is_some_and(|lora| lora.rank == Some(0))),
+            ("checkpoint.every_steps", self.checkpoint.every_steps == Some(0)),
+        ];
+        zero.into_iter().try_for_each(|(key, is_zero)| require(!is_zero, key, "must be at least 1"))?;
+        let fits_a_label = self.data.max_length.is_none_or(|length| length >= 2);
+        require(fits_a_label, "data.max_length", "must be at least 2, since a row's first token is never a label")?;
+        require(parallel.zero <= 3, "parallel.zero", "must be 0, 1, 2 or 3")
+    }
+
+    fn check_numbers(&self) -> Result<()> {
+        let (optimizer, lora) = (&self.optimizer, self.lora.as_ref());
+        for (key, value) in [
+            ("optimizer.lr", optimizer.lr),
+            ("optimizer.min_lr", optimizer.min_lr),
+            ("optimizer.weight_decay", optimizer.weight_decay),
+            ("optimizer.clip_norm", optimizer.clip_norm),
+        ] {
+            require(value.is_finite() && value >= 0.0, key, "must be a finite number, 0 or more")?;
+        }
+        for (key, value) in [
+            ("optimizer.eps", Some(optimizer.eps)),
+            ("train.loss_scale", self.train.loss_scale),
+            ("lora.alpha", lora.and_then(|lora| lora.alpha)),
+        ] {
+            // The kernels take these as fp32, where a tiny double is zero.
+            let positive = value.is_none_or(|value| value > 0.0 && (value as f32).is_normal());
+            require(positive, key, "must be above 0, and within fp32's range")?;
+        }
+        let is_fraction = |value: &f64| (0.0..1.0).contains(value);
+        for (key, rate) in [("model.dropout", self.model.dropout), ("lora.dropout", lora.map(|lora| lora.dropout))] {
+            require(rate.as_ref().is_none_or(is_fraction), key, "must be at least 0 and below 1")?;
+        }
+        let betas_fit = optimizer.betas.len() == 2 && optimizer.betas.iter().all(is_fraction);
+        require(betas_fit, "optimizer.betas", "must be two numbers, each at least 0 and below 1")?;
+        let ratio_fits = optimizer.warmup_ratio.is_none_or(|ratio| (0.0..=1.0).contains(&ratio));
+        require(ratio_fits, "optimizer.warmup_ratio", "must be between 0 and 1")?;
+        require(optimizer.min_lr <= optimizer.lr, "optimizer.min_lr", "must not be above optimizer.lr")
+    }
+
+    fn check_row_shape(&self) -> Result<()> {
+        let data = &self.data;
+        require(data.prompt.is_some() || data.response.is_none(), "data.response", "needs data.prompt")?;
+        require(data.response.is_some() || data.prompt.is_none(), "data.prompt", "needs data.response")?;
+        require(data.prompt.is_some() || data.system.is_none(), "data.system", "needs data.prompt and data.response")?;
+        let ways = [
+            ("data.messages", &data.messages),
+            ("data.prompt", &data.prompt),
+            ("data.text", &data.text),
+            ("data.tokens", &data.tokens),
+        ];
+        let chosen: Vec<_> = ways.iter().filter(|(_, value)| value.is_some()).map(|(key, _)| *key).collect();
+        require(chosen.len() <= 1, &chosen.join(" and "), "each is a way to read a row; keep one")
+    }
+
+    /// A setting that another one would leave without effect is refused, not ignored.
+    fn check_combinations(&self) -> Result<()> {
+        let (train, optimizer, remote) = (&self.train, &self.optimizer, &self.remote);
+        let one_warmup = optimizer.warmup_steps.is_none() || optimizer.warmup_ratio.is_none();
+        require(one_warmup, "optimizer.warmup_steps and optimizer.warmup_ratio", "set only one of them")?;
+        let decays = optimizer.schedule != RateSchedule::Constant;
+        require(decays || optimizer.min_lr == 0.0, "optimizer.min_lr", "needs a cosine or linear optimizer.schedule")?;
+        let scales = train.precision == Precision::Fp16;
+        require(scales || train.loss_scale.is_none(), "train.loss_scale", "needs train.precision = \"fp16\"")?;
+        let validates = self.data.validation.is_some();
+        require(validates || !train.validate_first, "train.validate_first", "needs data.validation")?;
+        let periodic = train.validate_every_steps.is_some();
+        require(validates || !periodic, "train.validate_every_steps", "needs data.validation")?;
+        require(remote.upload.is_none() || remote.dir.is_some(), "remote.upload", "needs remote.dir")
+    }
+
+    fn refuse_unbuilt(&self) -> Result<()> {
+        let parallel = &self.parallel;
+        let unbuilt = [
+            ("train.share_prefix", self.train.share_prefix == Switch::Set(true)),
+            ("parallel.zero_group", parallel.zero_group.is_some()),
+            ("parallel.schedule", parallel.schedule != PipelineSchedule::OneForwardOneBackward),
+            ("parallel.chunks", parallel.chunks.is_some()),
+            ("parallel.sequence", parallel.sequence),
+            ("remote", self.remote != super::Remote::default()),
+        ];
+        unbuilt.into_iter().try_for_each(|(key, used)| require(!used, key, "this value is not supported yet"))
+    }
+}

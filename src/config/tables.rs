@@ -1,0 +1,103 @@
+//! Every key, with its type and default. `docs/config.md` explains them, and a test holds the two together.
+
+use std::path::PathBuf;
+
+use super::table::table;
+use super::values::*;
+
+table!(Model {
+    path: String = String::new(),
+    revision: Option<String> = None,
+    init: Init = Init::Pretrained,
+    dropout: Option<f64> = None,
+});
+
+table!(Data {
+    train: Option<OneOrMany> = None,
+    validation: Option<OneOrMany> = None,
+    messages: Option<String> = None,
+    system: Option<String> = None,
+    prompt: Option<String> = None,
+    response: Option<String> = None,
+    text: Option<String> = None,
+    tokens: Option<String> = None,
+    chat_template: Option<String> = None,
+    template_args: Option<toml::Table> = None,
+    max_length: Option<usize> = None,
+    truncation: Truncation = Truncation::Right,
+    shuffle: bool = true,
+    drop_last: bool = false,
+    cache_dir: Option<PathBuf> = None,
+});
+
+table!(Train {
+    global_batch_size: usize = 32,
+    micro_batch_tokens: Option<usize> = None,
+    epochs: Option<u64> = None,
+    max_steps: Option<u64> = None,
+    seed: u64 = 42,
+    device: DeviceChoice = DeviceChoice::Auto,
+    precision: Precision = Precision::Auto,
+    kernels: KernelChoice = KernelChoice::Fused,
+    loss_scale: Option<f64> = None,
+    deterministic: bool = false,
+    recompute: Recompute = Recompute::None,
+    share_prefix: Switch = Switch::Auto(Auto::Auto),
+    validate_first: bool = false,
+    validate_every_steps: Option<u64> = None,
+    time_limit: Option<Period> = None,
+});
+
+table!(Optimizer {
+    lr: f64 = 2e-5,
+    betas: Vec<f64> = vec![0.9, 0.999],
+    eps: f64 = 1e-8,
+    weight_decay: f64 = 0.0,
+    clip_norm: f64 = 1.0,
+    schedule: RateSchedule = RateSchedule::Cosine,
+    min_lr: f64 = 0.0,
+    warmup_steps: Option<u64> = None,
+    warmup_ratio: Option<f64> = None,
+    offload: bool = false,
+});
+
+table!(Parallel {
+    tensor: usize = 1,
+    pipeline: usize = 1,
+    zero: u8 = 1,
+    zero_group: Option<usize> = None,
+    schedule: PipelineSchedule = PipelineSchedule::OneForwardOneBackward,
+    chunks: Option<usize> = None,
+    sequence: bool = false,
+    backend: BackendChoice = BackendChoice::Auto,
+    timeout: Period = Period::minutes(10),
+});
+
+table!(
+    /// The keys have no defaults here, since an adapter in `init_from` supplies them.
+    Lora {
+        rank: Option<usize> = None,
+        alpha: Option<f64> = None,
+        dropout: f64 = 0.0,
+        targets: Option<OneOrMany> = None,
+        init_from: Option<PathBuf> = None,
+    }
+);
+
+table!(Checkpoint {
+    every: Period = Period::minutes(30),
+    every_steps: Option<u64> = None,
+    keep: usize = 2,
+    export: bool = false,
+});
+
+table!(Output {
+    dir: Option<PathBuf> = None,
+    dtype: Option<Dtype> = None,
+});
+
+table!(Remote {
+    fetch: Option<Vec<String>> = None,
+    upload: Option<Vec<String>> = None,
+    dir: Option<String> = None,
+});

@@ -1,0 +1,90 @@
+use super::*;
+
+fn load(text: &str, overrides: &[&str]) -> Result<Config> {
+    let overrides: Vec<_> = ["model.path=base"].iter().chain(overrides).map(|text| text.to_string()).collect();
+    Config::from_table(text.parse().unwrap(), &overrides)
+}
+
+#[test]
+fn an_override_is_read_by_its_keys_type() {
+    let overrides = [
+        "optimizer.lr=.5",
+        "optimizer.clip_norm=2",
+        "optimizer.betas=[0.5, 0]",
+        "output.dir=2026-01-02",
+        "model.revision=1234",
+        "data.train=['a b.jsonl', 'c.jsonl']",
+        "data.prompt={{ q }} = ?",
+        "data.response=true",
+        "data.template_args.enable_thinking=false",
+        "checkpoint.every=1h30m",
+        "train.share_prefix=false",
+    ];
+    let config = load("[optimizer]\nlr = 1", &overrides).unwrap();
+    assert_eq!((config.optimizer.lr, config.optimizer.clip_norm), (0.5, 2.0));
+    assert_eq!(config.optimizer.betas, [0.5, 0.0]);
+    assert_eq!(config.output.dir.as_deref(), Some(Path::new("2026-01-02")));
+    assert_eq!(config.model.revision.as_deref(), Some("1234"));
+    assert_eq!(config.data.train.as_ref().unwrap().as_slice(), ["a b.jsonl", "c.jsonl"]);
+    assert_eq!(config.data.prompt.as_deref(), Some("{{ q }} = ?"));
+    assert_eq!(config.data.response.as_deref(), Some("true"));
+    assert_eq!(config.data.template_args.as_ref().unwrap()["enable_thinking"], Value::Boolean(false));
+    assert_eq!(config.checkpoint.every, Period::minutes(90));
+    assert_eq!(Config::from_table(config.to_table(), &[]).unwrap(), config);
+}
+
+#[test]
+fn bad_settings_are_refused_by_name() {
+    let cases: &[(&str, &[&str], &str)] = &[
+        ("optimizer.weight_decy = 0.1", &[], "did you mean optimizer.weight_decay?"),
+        ("train.lr = 0.1", &[], "did you mean optimizer.lr?"),
+        ("seed = 1", &[], "did you mean train.seed?"),
+        ("[optimiser]\nlr = 1", &[], "did you mean optimizer?"),
+        ("model = 'x'", &[], "model: is a table"),
+        ("train.seed = '1'", &[], "train.seed: invalid type"),
+        ("", &["train.seed"], "table.key=value"),
+        ("", &["train.epochs=0"], "train.epochs: must be at least 1"),
+        ("", &["train.epochs=-1"], "train.epochs"),
+        ("", &["train.recompute=some"], "`selective`"),
+        ("", &["optimizer.lr=nan"], "optimizer.lr"),
+        ("", &["optimizer.eps=1e-60"], "optimizer.eps"),
+        ("", &["optimizer.betas=[0.9, 0.99, 0.5]"], "two numbers"),
+        ("", &["optimizer.warmup_steps=1", "optimizer.warmup_ratio=0.1"], "only one"),
+        ("", &["data.prompt=a"], "needs data.response"),
+        ("", &["data.text=a", "data.tokens=b"], "data.text and data.tokens"),
+        ("", &["parallel.timeout=soon"], "length of time"),
+        ("", &["train.loss_scale=8"], "fp16"),
+    ];
+    for (text, overrides, words) in cases {
+        let error = load(text, overrides).unwrap_err();
+        assert!(error.to_string().contains(words), "{text} {overrides:?}: {error}");
+        assert_eq!(error.exit_code(), 2);
+    }
+}
+
+#[test]
+fn a_file_saved_on_windows_reads_like_a_clean_one() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "\u{feff}[model]\r\npath = 'base'\r\n[data]\r\ntext = '''\r\na\r\nb'''\r\n").unwrap();
+    assert_eq!(Config::load(file.path(), &[]).unwrap(), load("data.text = \"a\\nb\"", &[]).unwrap());
+}
+
+#[test]
+fn any_override_is_refused_or_survives_a_round_trip() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let pieces = ["1", "0", "-", ".", "e", "5", "[", "]", "\"", ",", "true", "m", "{", "}", "=", "é", " ", "inf"];
+    let keys = Config::keys();
+    let mut accepted = 0;
+    for _ in 0..3000 {
+        let text: String = (0..random.usize(..4)).map(|_| pieces[random.usize(..pieces.len())]).collect();
+        let key = &keys[random.usize(..keys.len())];
+        match load("", &[&format!("{key}={text}")]) {
+            Ok(config) => {
+                assert_eq!(Config::from_table(config.to_table().to_string().parse().unwrap(), &[]).unwrap(), config);
+                accepted += 1;
+            }
+            Err(error) => assert!(error.to_string().contains(key.split('.').next().unwrap()), "{key}={text}: {error}"),
+        }
+    }
+    assert!(accepted > 100);
+}

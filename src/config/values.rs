@@ -1,0 +1,92 @@
+//! The types of settings that are more than a number or a string.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// An enum whose variants are spelled as the given words, in the config and in messages.
+macro_rules! choice {
+    ($name:ident { $($variant:ident = $word:literal),* }) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        pub enum $name {
+            $(#[serde(rename = $word)] $variant,)*
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                formatter.pad(match self { $(Self::$variant => $word,)* })
+            }
+        }
+    };
+}
+
+choice!(Init { Pretrained = "pretrained", Random = "random" });
+choice!(Truncation { Right = "right", Left = "left", Drop = "drop", Error = "error" });
+choice!(DeviceChoice { Auto = "auto", Cpu = "cpu", Cuda = "cuda" });
+choice!(Precision { Auto = "auto", Fp32 = "fp32", Bf16 = "bf16", Fp16 = "fp16" });
+choice!(Dtype { Fp32 = "fp32", Bf16 = "bf16", Fp16 = "fp16" });
+choice!(KernelChoice { Fused = "fused", Reference = "reference" });
+choice!(Recompute { None = "none", Selective = "selective", Full = "full" });
+choice!(RateSchedule { Cosine = "cosine", Linear = "linear", Constant = "constant" });
+choice!(PipelineSchedule { OneForwardOneBackward = "1f1b", Interleaved = "interleaved", ZeroBubble = "zero-bubble" });
+choice!(BackendChoice { Auto = "auto", Nccl = "nccl", Mpi = "mpi" });
+choice!(Auto { Auto = "auto" });
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(untagged, expecting = "expected true, false or \"auto\"")]
+pub enum Switch {
+    Set(bool),
+    Auto(Auto),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(untagged, expecting = "expected a string or a list of strings")]
+pub enum OneOrMany {
+    One(String),
+    Many(Vec<String>),
+}
+
+impl OneOrMany {
+    pub fn as_slice(&self) -> &[String] {
+        match self {
+            Self::One(one) => std::slice::from_ref(one),
+            Self::Many(many) => many,
+        }
+    }
+}
+
+/// A length of time with its units, such as "3h50m".
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Period(pub Duration);
+
+impl Period {
+    pub fn minutes(minutes: u64) -> Self {
+        Self(Duration::from_secs(60 * minutes))
+    }
+}
+
+impl TryFrom<String> for Period {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        match humantime::parse_duration(&text) {
+            Ok(duration) if duration.is_zero() => Err("must be longer than zero".into()),
+            Ok(duration) => Ok(Self(duration)),
+            Err(_) => Err(format!("{text:?} is not a length of time such as \"45s\", \"30m\" or \"3h50m\"")),
+        }
+    }
+}
+
+impl fmt::Display for Period {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        humantime::format_duration(self.0).fmt(formatter)
+    }
+}
+
+impl From<Period> for String {
+    fn from(period: Period) -> Self {
+        period.to_string()
+    }
+}
