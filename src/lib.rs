@@ -2,5 +2,10 @@
 //!
 //! The product is the `meshtune` binary. `docs/architecture.md` describes the modules.
 
+mod comm;
 mod config;
+mod device;
 mod error;
+mod mesh;
+mod ops;
+mod random;

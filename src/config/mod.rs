@@ -36,7 +36,8 @@ const TABLES: [&str; 9] = ["model", "data", "train", "optimizer", "parallel", "l
 impl Config {
     /// Reads a file, applies `table.key=value` overrides in order, and checks the result.
     pub fn load(path: &Path, overrides: &[String]) -> Result<Self> {
-        let text = std::fs::read_to_string(path).in_file(path)?;
+        // The parser would keep Windows line ends inside a multi-line template, and they would be trained.
+        let text = std::fs::read_to_string(path).in_file(path)?.replace("\r\n", "\n");
         Self::from_table(text.parse().in_file(path)?, overrides)
     }
 

@@ -1,0 +1,47 @@
+//! Ending the whole job from one rank, with the first cause printed once.
+
+use std::path::PathBuf;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::Duration;
+
+use mpi::topology::SimpleCommunicator;
+use mpi::traits::Communicator;
+
+/// Longer than a launcher takes to kill a job's other ranks.
+const DEFERENCE: Duration = Duration::from_secs(5);
+
+static RANK: AtomicUsize = AtomicUsize::new(0);
+static MARKER: Mutex<Option<PathBuf>> = Mutex::new(None);
+
+pub(super) fn set_rank(rank: usize) {
+    RANK.store(rank, Ordering::Relaxed);
+}
+
+/// Names a folder that does not exist yet. Of the ranks that fail, the one that creates it speaks.
+pub fn set_marker(folder: PathBuf) {
+    *MARKER.lock().expect("nothing panics with the marker locked") = Some(folder);
+}
+
+/// Prints `cause` and ends every rank. For failures that the other ranks cannot be told of.
+pub fn abort(cause: &str, code: u8) -> ! {
+    static ABORTING: AtomicBool = AtomicBool::new(false);
+    if ABORTING.swap(true, Ordering::SeqCst) {
+        // Another thread of this rank is already at it.
+        std::thread::sleep(3 * DEFERENCE);
+    }
+    let rank = RANK.load(Ordering::Relaxed);
+    if mpi::environment::is_initialized() && !mpi::environment::is_finalized() {
+        let marker = MARKER.lock().ok().and_then(|marker| marker.clone());
+        if !marker.map_or(rank == 0, |marker| std::fs::create_dir(marker).is_ok()) {
+            std::thread::sleep(DEFERENCE);
+        }
+        log::error!("rank {rank}: {cause}");
+        // SAFETY: sets a timer, whose signal ends this process should MPI hang on the way out.
+        unsafe { libc::alarm(30) };
+        SimpleCommunicator::world().abort(code.into());
+    }
+    log::error!("{cause}");
+    // SAFETY: skips the exit handlers, which could wait for a thread that is stuck.
+    unsafe { libc::_exit(code.into()) }
+}

@@ -1,0 +1,138 @@
+//! A back end that moves no data and notes each call, and a check of such notes against NCCL's rules.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use tch::{Kind, Tensor};
+
+use super::{Backend, Completion, Message, Transport};
+use crate::error::Result;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Call {
+    pub group: &'static str,
+    pub members: Vec<usize>,
+    pub operation: &'static str,
+    /// The rank at the other end of a send or a receive.
+    pub peer: Option<usize>,
+    pub elements: usize,
+    pub kind: Kind,
+}
+
+/// One rank's calls, in order. The calls of one entry progress together.
+pub type Log = Vec<Vec<Call>>;
+
+#[derive(Default)]
+pub struct Recorder {
+    pub log: Rc<RefCell<Log>>,
+    /// Calls that were started and never waited for.
+    pub in_flight: Rc<RefCell<usize>>,
+}
+
+struct RecordedGroup {
+    recorder: Recorder,
+    name: &'static str,
+    members: Vec<usize>,
+}
+
+impl Backend for Recorder {
+    fn connect(&self, name: &'static str, members: &[usize]) -> Result<Box<dyn Transport>> {
+        let recorder = Recorder { log: self.log.clone(), in_flight: self.in_flight.clone() };
+        let group = RecordedGroup { recorder, name, members: members.to_vec() };
+        group.collective("connect", &Tensor::from(0_f32))();
+        Ok(Box::new(group))
+    }
+}
+
+impl RecordedGroup {
+    fn call(&self, operation: &'static str, peer: Option<usize>, tensor: &Tensor) -> Call {
+        assert!(tensor.is_contiguous() && tensor.numel() > 0, "{operation} of {tensor:?}");
+        let (members, peer) = (self.members.clone(), peer.map(|index| self.members[index]));
+        Call { group: self.name, members, operation, peer, elements: tensor.numel(), kind: tensor.kind() }
+    }
+
+    fn record(&self, calls: Vec<Call>) -> Completion {
+        self.recorder.log.borrow_mut().push(calls);
+        *self.recorder.in_flight.borrow_mut() += 1;
+        let in_flight = self.recorder.in_flight.clone();
+        Box::new(move || *in_flight.borrow_mut() -= 1)
+    }
+
+    fn collective(&self, operation: &'static str, buffer: &Tensor) -> Completion {
+        self.record(vec![self.call(operation, None, buffer)])
+    }
+}
+
+impl Transport for RecordedGroup {
+    fn all_reduce(&self, buffer: &Tensor) -> Completion {
+        assert!(matches!(buffer.kind(), Kind::Float | Kind::Double));
+        self.collective("all-reduce", buffer)
+    }
+
+    fn reduce_scatter(&self, buffer: &Tensor) -> Completion {
+        assert!(buffer.kind() == Kind::Float && buffer.numel().is_multiple_of(self.members.len()));
+        self.collective("reduce-scatter", buffer)
+    }
+
+    fn all_gather(&self, buffer: &Tensor) -> Completion {
+        assert!(buffer.numel().is_multiple_of(self.members.len()));
+        self.collective("all-gather", buffer)
+    }
+
+    fn exchange(&self, sends: &[Message], receives: &[Message]) -> Completion {
+        let sends = sends.iter().map(|(peer, tensor)| self.call("send", Some(*peer), tensor));
+        self.record(
+            sends.chain(receives.iter().map(|(peer, tensor)| self.call("receive", Some(*peer), tensor))).collect(),
+        )
+    }
+}
+
+/// Plays the ranks' logs against each other. Every call blocks until all its partners are making the matching one,
+/// with the same size and type. Returns what each rank is stuck on, if any is.
+pub fn play(logs: Vec<Log>) -> Result<(), String> {
+    let mut queues: Vec<VecDeque<_>> = logs.into_iter().map(VecDeque::from).collect();
+    while let Some(matched) = (0..queues.len()).find_map(|rank| find_match(&queues, rank)) {
+        for (rank, call) in matched {
+            let current = &mut queues[rank][0];
+            current.remove(current.iter().position(|made| *made == call).unwrap());
+            if current.is_empty() {
+                queues[rank].pop_front();
+            }
+        }
+    }
+    let stuck: Vec<_> =
+        queues.iter().enumerate().filter_map(|(rank, queue)| Some(format!("{rank}: {:?}", queue.front()?))).collect();
+    if stuck.is_empty() { Ok(()) } else { Err(stuck.join("\n")) }
+}
+
+fn find_match(queues: &[VecDeque<Vec<Call>>], rank: usize) -> Option<Vec<(usize, Call)>> {
+    queues[rank].front()?.iter().filter(|call| call.operation != "receive").find_map(|call| {
+        let needed = match call.peer {
+            Some(peer) => {
+                vec![(rank, call.clone()), (peer, Call { operation: "receive", peer: Some(rank), ..call.clone() })]
+            }
+            None => call.members.iter().map(|&member| (member, call.clone())).collect(),
+        };
+        needed
+            .iter()
+            .all(|(rank, call)| queues[*rank].front().is_some_and(|current| current.contains(call)))
+            .then_some(needed)
+    })
+}
+
+#[test]
+fn crossed_sends_and_unequal_sizes_are_caught() {
+    let call = |operation, peer, elements| Call {
+        group: "pair",
+        members: vec![0, 1],
+        operation,
+        peer,
+        elements,
+        kind: Kind::Float,
+    };
+    let both_ways = |peer| [call("send", Some(peer), 4), call("receive", Some(peer), 4)];
+    assert!(play([1, 0].map(|peer| vec![both_ways(peer).to_vec()]).to_vec()).is_ok());
+    assert!(play([1, 0].map(|peer| both_ways(peer).map(|call| vec![call]).to_vec()).to_vec()).is_err());
+    assert!(play([4, 5].map(|elements| vec![vec![call("all-reduce", None, elements)]]).to_vec()).is_err());
+}

@@ -1,0 +1,165 @@
+//! The job's ranks, and the small messages by which they stay of one mind.
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+
+use mpi::Threading;
+use mpi::collective::SystemOperation;
+use mpi::datatype::PartitionMut;
+use mpi::environment::Universe;
+use mpi::topology::SimpleCommunicator;
+use mpi::traits::{Communicator, CommunicatorCollectives, Root};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{failure, watchdog};
+use crate::error::{Error, Result};
+
+/// How the names start of variables that launchers set for their ranks: Open MPI, PMIx, PMI, Cray and MVAPICH.
+const LAUNCHER_VARIABLES: [&str; 7] =
+    ["OMPI_COMM_WORLD_", "PMIX_RANK", "PMI_", "PALS_", "ALPS_APP_", "MPIRUN_RANK", "MV2_COMM_WORLD_"];
+const HEARTBEAT: Duration = Duration::from_millis(200);
+
+/// All ranks call its methods together and in the same order. Dropping it waits for the other ranks, so a rank that
+/// fails alone calls [`failure::abort`] instead.
+pub struct World {
+    pub rank: usize,
+    pub size: usize,
+    _universe: Option<Universe>,
+}
+
+impl World {
+    /// One rank that never starts MPI.
+    pub fn alone() -> Self {
+        Self { rank: 0, size: 1, _universe: None }
+    }
+
+    /// Joins the ranks that a launcher started, if one did.
+    pub fn start() -> Result<Self> {
+        let launched = std::env::vars_os()
+            .any(|(name, _)| LAUNCHER_VARIABLES.iter().any(|start| name.to_string_lossy().starts_with(start)));
+        let world = if launched { Self::join()? } else { Self::alone() };
+        let slurm_number = |name| std::env::var(name).ok().and_then(|text| text.parse::<usize>().ok());
+        match slurm_number("SLURM_STEP_NUM_TASKS") {
+            Some(tasks) if tasks > world.size => {
+                if slurm_number("SLURM_PROCID").is_some_and(|task| task > 0) {
+                    // Task 0 says it for all. srun may kill it once another task has ended.
+                    std::thread::sleep(Duration::from_secs(2));
+                    return Err(Error::Reported { code: crate::error::EXIT_BAD_INPUT });
+                }
+                Err(Error::Launch(format!(
+                    "srun started {tasks} tasks, but MPI joined only {}, so each would train alone. \
+                     Pass srun --mpi=pmix, or another type that srun --mpi=list shows and your MPI supports.",
+                    world.size
+                )))
+            }
+            _ => Ok(world),
+        }
+    }
+
+    fn join() -> Result<Self> {
+        // `together` lends MPI to a second thread.
+        let (universe, threading) = mpi::initialize_with_threading(Threading::Serialized).expect("MPI starts once");
+        if threading < Threading::Serialized {
+            return Err(Error::Launch("this MPI library lacks MPI_THREAD_SERIALIZED; load another".into()));
+        }
+        let (rank, size) = (universe.world().rank() as usize, universe.world().size() as usize);
+        failure::set_rank(rank);
+        Ok(Self { rank, size, _universe: Some(universe) })
+    }
+
+    pub fn is_leader(&self) -> bool {
+        self.rank == 0
+    }
+
+    /// Every rank's value, by rank. `operation` names the exchange if it times out.
+    pub fn share<T: Serialize + DeserializeOwned>(&self, operation: &'static str, value: T) -> Vec<T> {
+        self.collect(operation, value, true)
+    }
+
+    /// Every rank's value on the leader, and nothing on the others.
+    pub fn gather<T: Serialize + DeserializeOwned>(&self, operation: &'static str, value: T) -> Vec<T> {
+        self.collect(operation, value, false)
+    }
+
+    fn collect<T: Serialize + DeserializeOwned>(&self, operation: &'static str, value: T, everywhere: bool) -> Vec<T> {
+        if self.size == 1 {
+            return vec![value];
+        }
+        let (_watch, world) = (watchdog::watch(operation, "world"), SimpleCommunicator::world());
+        let own =
+            serde_json::to_vec(&value).unwrap_or_else(|error| panic!("cannot send a message for {operation}: {error}"));
+        let mut lengths = vec![0_i32; self.size];
+        world.all_gather_into(&(own.len() as i32), &mut lengths[..]);
+        if !everywhere && !self.is_leader() {
+            world.process_at_rank(0).gather_varcount_into(&own[..]);
+            return Vec::new();
+        }
+        let starts: Vec<_> = lengths.iter().scan(0, |at, length| Some(std::mem::replace(at, *at + length))).collect();
+        let mut all = vec![0_u8; lengths.iter().sum::<i32>() as usize];
+        let mut parts = PartitionMut::new(&mut all[..], &lengths[..], &starts[..]);
+        if everywhere {
+            world.all_gather_varcount_into(&own[..], &mut parts);
+        } else {
+            world.process_at_rank(0).gather_varcount_into_root(&own[..], &mut parts);
+        }
+        let parse = |(&start, &length): (&i32, &i32)| serde_json::from_slice(&all[start as usize..][..length as usize]);
+        starts.iter().zip(&lengths).map(|part| parse(part).expect("all ranks run the same binary")).collect()
+    }
+
+    /// Runs `work` on every rank. If it fails on any, it fails on all, and the cause is printed once.
+    ///
+    /// `work` must not communicate. It may outlast `parallel.timeout`: the ranks exchange heartbeats meanwhile, so
+    /// only one that has stopped altogether trips the watchdog.
+    pub fn together<T>(&self, operation: &'static str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let (working, finished) = mpsc::channel::<()>();
+        let result = std::thread::scope(|scope| {
+            if self.size > 1 {
+                scope.spawn(move || {
+                    while anyone_is_busy(operation, finished.recv_timeout(HEARTBEAT) == Err(RecvTimeoutError::Timeout))
+                    {
+                    }
+                });
+            }
+            let _working = working;
+            work()
+        });
+        let own_failure = result.as_ref().err().map(|error| (error.exit_code(), error.to_string()));
+        let failures = self.share(operation, own_failure);
+        let Some((rank, (code, cause))) =
+            failures.into_iter().enumerate().find_map(|(rank, failure)| Some((rank, failure?)))
+        else {
+            return result;
+        };
+        if self.is_leader() {
+            log::error!("{}{cause}", if rank == 0 { String::new() } else { format!("rank {rank}: ") });
+        }
+        Err(Error::Reported { code })
+    }
+
+    /// As [`World::together`], but only the leader works, and every rank gets its result.
+    pub fn on_leader<T: Serialize + DeserializeOwned>(
+        &self,
+        operation: &'static str,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let own = self.together(operation, || self.is_leader().then(work).transpose())?;
+        // In a list, so that a result which JSON writes as null is still told from no result.
+        let mut results = self.share(operation, Vec::from_iter(own));
+        Ok(results.swap_remove(0).swap_remove(0))
+    }
+}
+
+/// One heartbeat. It sleeps between polls, where MPI would spin and take a core from the rank that is working.
+fn anyone_is_busy(operation: &'static str, busy: bool) -> bool {
+    let (_watch, world) = (watchdog::watch(operation, "world"), SimpleCommunicator::world());
+    let (own, mut any) = (i32::from(busy), 0);
+    mpi::request::scope(|scope| {
+        let mut request = world.immediate_all_reduce_into(scope, &own, &mut any, SystemOperation::max());
+        while let Err(unfinished) = request.test() {
+            request = unfinished;
+            std::thread::sleep(Duration::from_micros(500));
+        }
+    });
+    any > 0
+}

@@ -1,0 +1,62 @@
+//! Dropout whose mask is a function of the token, the site and the global column. Nothing is saved, and neither the
+//! mesh nor recomputation can change it.
+
+mod cpu;
+
+use tch::{Kind, Tensor};
+
+use super::Kernels;
+use crate::device::TensorExt;
+
+const MULTIPLIERS: [u32; 2] = [0x21f0_aaad, 0x735a_2d97];
+
+pub struct Dropout<'a> {
+    pub rate: f64,
+    /// `[tokens]`, 32 random bits each in an int64, from the seed, the step, the row and the position.
+    pub token_keys: &'a Tensor,
+    /// Random bits for this place in the model.
+    pub site: u32,
+    /// The global index of the input's first column.
+    pub first_column: usize,
+}
+
+impl Dropout<'_> {
+    /// Both the forward and the backward pass.
+    pub fn apply(&self, kernels: &Kernels, x: &Tensor) -> Tensor {
+        match kernels {
+            Kernels::Cpu if x.numel() > 0 => cpu::apply(self, &x.fp32()).to_kind(x.kind()),
+            _ => (self.factors(x.column_count()) * x).to_kind(x.kind()),
+        }
+    }
+
+    /// `[tokens, width]` in fp32: 0 where an element is dropped, else what the survivors are scaled by.
+    pub fn factors(&self, width: usize) -> Tensor {
+        let columns = Tensor::arange(width as i64, (Kind::Int64, self.token_keys.device())) + self.first_column as i64;
+        let column_keys = scramble_tensor((columns + i64::from(self.site)).bitwise_and(i64::from(u32::MAX)));
+        let bits = scramble_tensor(self.token_keys.unsqueeze(1).bitwise_xor_tensor(&column_keys));
+        bits.ge(i64::from(self.threshold())).fp32() * f64::from(self.scale())
+    }
+
+    /// An element is dropped if its bits are below this.
+    fn threshold(&self) -> u32 {
+        (self.rate * 2_f64.powi(32)) as u32
+    }
+
+    fn scale(&self) -> f32 {
+        (1.0 - self.rate).recip() as f32
+    }
+}
+
+/// A 32-bit hash. Its multipliers are below 2^31, so that the reference can compute it in int64.
+#[inline(always)]
+fn scramble(bits: u32) -> u32 {
+    let bits = (bits ^ (bits >> 16)).wrapping_mul(MULTIPLIERS[0]);
+    let bits = (bits ^ (bits >> 15)).wrapping_mul(MULTIPLIERS[1]);
+    bits ^ (bits >> 15)
+}
+
+fn scramble_tensor(bits: Tensor) -> Tensor {
+    let fold = |bits: Tensor, shift: i64| bits.bitwise_xor_tensor(&bits.bitwise_right_shift_tensor_scalar(shift));
+    let times = |bits: Tensor, multiplier: u32| (bits * i64::from(multiplier)).bitwise_and(i64::from(u32::MAX));
+    fold(times(fold(times(fold(bits, 16), MULTIPLIERS[0]), 15), MULTIPLIERS[1]), 15)
+}

@@ -1,0 +1,75 @@
+//! Cross-entropy over a slice of the vocabulary, in two passes so that the slices' ranks can compare notes between.
+
+mod cpu;
+
+use tch::{Kind, Tensor};
+
+use super::Kernels;
+use crate::device::TensorExt;
+
+/// A chunk of label tokens, scored against this rank's slice of the vocabulary.
+pub struct Logits<'a> {
+    /// `[tokens, slice]`.
+    pub values: &'a Tensor,
+    /// `[tokens]` in int64: ids in the whole vocabulary.
+    pub targets: &'a Tensor,
+    /// The id of the slice's first token.
+    pub first_id: usize,
+}
+
+/// Values in each token's summary: the largest logit; the sum of `exp(logit - largest)`; the target's logit, or 0
+/// if another slice has it; and the lowest id that has the largest logit.
+pub const SUMMARY_WIDTH: usize = 4;
+
+/// What the slices' summaries add up to.
+pub struct Scores {
+    /// `[tokens]` in fp32: the logarithm of softmax's denominator.
+    pub log_total: Tensor,
+    /// `[2]` in fp64: the summed loss, and how many tokens were predicted right.
+    pub sums: Tensor,
+}
+
+impl Logits<'_> {
+    /// `[tokens, SUMMARY_WIDTH]` in fp32.
+    pub fn summarise(&self, kernels: &Kernels) -> Tensor {
+        match kernels {
+            Kernels::Cpu => cpu::summarise(self),
+            Kernels::Reference => {
+                let values = self.values.fp32();
+                let (largest, index) = values.max_dim(1, true);
+                let total = (&values - &largest).exp().sum_dim_intlist(1, true, Kind::Float);
+                let target = (values * self.is_target()).sum_dim_intlist(1, true, Kind::Float);
+                Tensor::cat(&[largest, total, target, (index + self.first_id as i64).fp32()], 1)
+            }
+        }
+    }
+
+    /// Replaces the logits with `scale` times the summed loss's gradient.
+    pub fn into_gradient(self, kernels: &Kernels, log_total: &Tensor, scale: f64) {
+        match kernels {
+            Kernels::Cpu => cpu::into_gradient(&self, log_total, scale as f32),
+            Kernels::Reference => {
+                let probabilities = (self.values.fp32() - log_total.unsqueeze(1)).exp();
+                self.values.assign(&((probabilities - self.is_target().fp32()) * scale));
+            }
+        }
+    }
+
+    fn is_target(&self) -> Tensor {
+        let ids = Tensor::arange(self.values.column_count() as i64, self.targets.options()) + self.first_id as i64;
+        ids.eq_tensor(&self.targets.unsqueeze(1))
+    }
+}
+
+impl Scores {
+    /// `summaries` is `[slices, tokens, SUMMARY_WIDTH]`, in the vocabulary's order.
+    pub fn combine(summaries: &Tensor, targets: &Tensor) -> Self {
+        let [largest, total, target, id] = [0, 1, 2, 3].map(|value| summaries.select(2, value));
+        let (overall, best_slice) = largest.max_dim(0, true);
+        let log_total =
+            ((total * (largest - &overall).exp()).sum_dim_intlist(0, true, Kind::Float).log() + overall).squeeze_dim(0);
+        let losses = &log_total - target.sum_dim_intlist(0, false, Kind::Float);
+        let right = id.gather(0, &best_slice, false).eq_tensor(targets);
+        Self { log_total, sums: Tensor::stack(&[losses.sum(Kind::Double), right.sum(Kind::Double)], 0) }
+    }
+}

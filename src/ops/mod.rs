@@ -1,0 +1,48 @@
+//! The ops, each a forward and a backward function.
+//!
+//! An op's folder has its interface and its reference in `mod.rs`, and a file for each fused kernel. The reference
+//! is a few libtorch calls that run on any device. [`cases`] checks the kernels against it, and the tests check it
+//! against autograd. Activations are `[tokens, width]` matrices in the run's precision; sums are taken in fp32.
+
+pub mod activation;
+pub mod adamw;
+pub mod attention;
+pub mod cases;
+mod cpu;
+pub mod dropout;
+pub mod loss;
+pub mod matmul;
+pub mod norm;
+pub mod rope;
+pub mod square_sum;
+#[cfg(test)]
+mod tests;
+
+use tch::Device;
+
+use crate::config::KernelChoice;
+use crate::error::Result;
+
+/// Which implementation of the ops runs.
+#[derive(Clone)]
+pub enum Kernels {
+    Reference,
+    Cpu,
+}
+
+impl Kernels {
+    pub fn new(choice: KernelChoice, _device: Device) -> Result<Self> {
+        Ok(match choice {
+            KernelChoice::Reference => Self::Reference,
+            KernelChoice::Fused => Self::Cpu,
+        })
+    }
+
+    /// The kernels for tensors in host memory, such as an offloaded optimizer's.
+    pub fn on_host(&self) -> Self {
+        match self {
+            Self::Reference => Self::Reference,
+            _ => Self::Cpu,
+        }
+    }
+}

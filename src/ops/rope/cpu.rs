@@ -1,0 +1,25 @@
+use multiversion::multiversion;
+use tch::Tensor;
+
+use super::{Angles, Direction};
+use crate::device::host::{rows_mut, slice};
+use crate::device::{TensorExt, threads};
+use crate::ops::cpu::in_fp32;
+
+pub fn rotate(angles: &Angles, heads: &Tensor, direction: Direction) {
+    let half = angles.cos.column_count();
+    let turns = slice(&angles.cos).chunks(half).zip(slice(&angles.sin).chunks(half));
+    in_fp32(heads, |heads| {
+        threads::for_each(rows_mut(heads).zip(turns), |(row, (cos, sin))| rotate_row(row, cos, sin, direction.sign()));
+    });
+}
+
+#[multiversion(targets = "simd")]
+fn rotate_row(row: &mut [f32], cos: &[f32], sin: &[f32], sign: f32) {
+    for head in row.chunks_mut(2 * cos.len()) {
+        let (firsts, seconds) = head.split_at_mut(cos.len());
+        for ((first, second), (cos, sin)) in firsts.iter_mut().zip(seconds).zip(cos.iter().zip(sin)) {
+            (*first, *second) = (*first * cos - *second * sin * sign, *second * cos + *first * sin * sign);
+        }
+    }
+}

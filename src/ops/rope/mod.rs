@@ -1,0 +1,50 @@
+//! Rotary position embedding, in Hugging Face's layout: element `i` of a head pairs with element `i + dim / 2`.
+
+mod cpu;
+
+use tch::Tensor;
+
+use super::Kernels;
+use crate::device::TensorExt;
+
+/// Each token's rotation: `[tokens, head_dim / 2]`, in fp32 whatever the run's precision.
+pub struct Angles {
+    cos: Tensor,
+    sin: Tensor,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Direction {
+    Forward,
+    /// A rotation's transpose is the opposite rotation, so the backward pass saves nothing.
+    Backward,
+}
+
+impl Direction {
+    fn sign(self) -> f32 {
+        if self == Self::Forward { 1.0 } else { -1.0 }
+    }
+}
+
+impl Angles {
+    /// `magnitude` is YaRN's attention factor, and otherwise 1.
+    pub fn new(positions: &Tensor, frequencies: &Tensor, magnitude: f64) -> Self {
+        let angles = positions.fp32().outer(frequencies);
+        Self { cos: angles.cos() * magnitude, sin: angles.sin() * magnitude }
+    }
+
+    /// Rotates `heads`, `[tokens, heads * head_dim]`, in place. It may be some of the columns of a wider matrix.
+    pub fn rotate(&self, kernels: &Kernels, heads: &Tensor, direction: Direction) {
+        match kernels {
+            Kernels::Cpu => cpu::rotate(self, heads, direction),
+            Kernels::Reference => self.reference_rotate(heads, direction),
+        }
+    }
+
+    fn reference_rotate(&self, heads: &Tensor, direction: Direction) {
+        let pairs = heads.unflatten(1, [-1, 2, self.cos.column_count() as i64]);
+        let (first, second) = (pairs.select(2, 0).fp32(), pairs.select(2, 1).fp32());
+        let (cos, sin) = (self.cos.unsqueeze(1), self.sin.unsqueeze(1) * f64::from(direction.sign()));
+        pairs.assign(&Tensor::stack(&[&first * &cos - &second * &sin, second * cos + first * sin], 2));
+    }
+}

@@ -1,0 +1,16 @@
+//! The sum of squares behind the gradient norm.
+
+mod cpu;
+
+use tch::{Kind, Tensor};
+
+use super::Kernels;
+use crate::device::TensorExt;
+
+/// Adds the squares of a flat fp32 tensor to `total`, one fp64 value on the same device.
+pub fn add_squares(kernels: &Kernels, total: &Tensor, values: &Tensor) {
+    match kernels {
+        Kernels::Cpu => cpu::add_squares(total, values),
+        Kernels::Reference => total.accumulate(&values.square().sum(Kind::Double)),
+    }
+}
