@@ -1,0 +1,59 @@
+#!/usr/bin/env bash
+# sbatch --array=1-N slurm/sweep.sh CONFIG SWEEP_FILE [overrides]     See docs/slurm.md.
+# Task n trains with the overrides on the n-th line of SWEEP_FILE, not counting blank lines and comments.
+#
+# ---- Edit for your site. These are the resources of one run; modules and MPI are set in train.sh. ----
+#SBATCH --job-name=meshtune-sweep
+#SBATCH --time=04:00:00
+#SBATCH --ntasks-per-node=1
+##SBATCH --gpus-per-node=1
+##SBATCH --cpus-per-task=8
+##SBATCH --mem=64G
+##SBATCH --partition=gpu
+#SBATCH --signal=USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
+# MESHTUNE_ROOT=/path/to/checkout # default: the one that this script was submitted from
+# ---- End of the site's part. ----
+set -euo pipefail
+
+fail() {
+    echo "sweep.sh: $*" >&2
+    exit 2
+}
+
+[[ $# -ge 2 && -n ${SLURM_ARRAY_TASK_ID:-} ]] ||
+    fail "usage: sbatch --array=1-N slurm/sweep.sh CONFIG SWEEP_FILE [overrides]"
+config=$1 sweep=$2 task=$SLURM_ARRAY_TASK_ID
+shift 2
+
+[[ -f $sweep && -r $sweep ]] || fail "cannot read the sweep file $sweep"
+mapfile -t lines < <(LC_ALL=C sed -E '1s/^\xEF\xBB\xBF//; s/\r$//; /^[[:space:]]*(#|$)/d' <"$sweep")
+((task >= 1 && task <= ${#lines[@]})) ||
+    fail "$sweep has ${#lines[@]} runs and none is number $task: submit with --array=1-${#lines[@]}"
+line=${lines[task - 1]}
+
+# xargs splits words by the shell's quoting rules, but expands and runs nothing.
+words=$(xargs printf '%s\n' <<<"$line") || fail "run $task of $sweep has a quote that is not closed: $line"
+own=()
+while IFS= read -r word && [[ $word != \#* ]]; do own+=("$word"); done <<<"$words"
+
+# The folder depends on no job id, so a requeue or a new submission finds its checkpoints.
+name=${sweep##*/}
+parent=runs/${name%.*}
+common=()
+for word in "$@"; do
+    if [[ $word == output.dir=* ]]; then parent=${word#*=}; else common+=("$word"); fi
+done
+
+if [[ -z ${MESHTUNE_ROOT:-} ]]; then
+    # sbatch runs a copy in its spool folder, but remembers the original.
+    script=$(squeue --noheader --jobs="${SLURM_ARRAY_JOB_ID}_$task" --Format=Command:) || true
+    MESHTUNE_ROOT=${script%/slurm/*}
+    [[ -d $MESHTUNE_ROOT ]] || MESHTUNE_ROOT=$PWD
+fi
+[[ -f $MESHTUNE_ROOT/slurm/train.sh ]] || fail "$MESHTUNE_ROOT has no slurm/train.sh: set MESHTUNE_ROOT to the checkout"
+export MESHTUNE_ROOT
+
+echo "sweep.sh: run $task of ${#lines[@]}: $line" >&2
+exec bash "$MESHTUNE_ROOT/slurm/train.sh" "$config" "${common[@]}" "output.dir=$parent/task-$task" "${own[@]}"

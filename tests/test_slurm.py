@@ -1,0 +1,176 @@
+"""slurm/train.sh and slurm/sweep.sh on a real Slurm, with tests/stand_in.sh for the binary."""
+
+import shutil
+import subprocess
+
+import psutil
+import pytest
+from slurm_cluster import LOCAL_SLURM, ROOT
+
+TRAIN, SWEEP = ROOT / "slurm" / "train.sh", ROOT / "slurm" / "sweep.sh"
+STAND_IN = ROOT / "tests" / "stand_in.sh"
+
+
+@pytest.fixture
+def submit(slurm, tmp_path):
+    def submit(*argv, **behaviour):
+        env = {f"STAND_IN_{key.upper()}": value for key, value in behaviour.items()}
+        return slurm.submit(*argv, cwd=tmp_path, env=env | {"MESHTUNE": STAND_IN, "SLURM_WAIT": 5})
+
+    return submit
+
+
+def started(job, ranks=2, task=0, restart=0):
+    """Wait for the ranks to start, and return each one's (node, CPUs of the step there, arguments)."""
+    paths = [job.folder / f"started-{task}-{restart}-{rank}" for rank in range(ranks)]
+    job.wait_for(lambda: all(path.exists() for path in paths))
+    return [(node, int(cpus), argv) for node, cpus, *argv, _ in (path.read_text().split("\0") for path in paths)]
+
+
+def saved(job, restart=0):
+    return len(list(job.folder.glob(f"saved-*-{restart}-*")))
+
+
+def test_daemons_listen_on_loopback_only(slurm):
+    daemons = [psutil.Process(int((slurm.folder / f"{name}.pid").read_text())) for name in ("slurmctld", "n1", "n2")]
+    addresses = [c.laddr.ip for daemon in daemons for c in daemon.net_connections() if c.status == psutil.CONN_LISTEN]
+    assert len(addresses) == 3 and all(address.startswith("127.") for address in addresses)
+
+
+def test_second_start_leaves_the_cluster_alone(slurm):
+    assert "already running" in slurm.run(LOCAL_SLURM, "start", slurm.folder, code=2).stderr
+    assert slurm.run("sinfo", "--noheader", "--format=%t %N").stdout == "idle n[1-2]\n"
+
+
+def test_arguments_reach_both_nodes_intact(submit):
+    arguments = ["my job.toml", "data.prompt={{ q }}  'a' \"b\" $(touch ran) *", "data.system="]
+    job = submit("--nodes=2", "--cpus-per-task=2", TRAIN, *arguments, exit=0)
+    assert job.wait() == 0, job.log()
+    assert started(job, 4) == [(node, 4, ["train", *arguments]) for node in ("n1", "n1", "n2", "n2")]
+
+
+@pytest.mark.parametrize("overrides", [[], ["train.max_steps=2"]])
+def test_spool_copy_finds_its_checkout_and_the_quickstart(slurm, tmp_path, overrides):
+    checkout = tmp_path / "my checkout"
+    shutil.copytree(ROOT / "slurm", checkout / "slurm")
+    (checkout / "target" / "release").mkdir(parents=True)
+    shutil.copy(STAND_IN, checkout / "target" / "release" / "meshtune")
+    job = slurm.submit("my checkout/slurm/train.sh", *overrides, cwd=tmp_path, env={"MESHTUNE": "", "STAND_IN_EXIT": 0})
+    assert job.wait() == 0, job.log()
+    config, data = "configs/quickstart.toml", "examples/sbatch.jsonl"
+    assert started(job)[0][2] == ["train", f"{checkout}/{config}", f"data.train={checkout}/{data}", *overrides]
+    assert (ROOT / config).is_file() and (ROOT / data).is_file()
+
+
+def test_missing_binary_is_named(slurm, tmp_path):
+    job = slurm.submit(TRAIN, cwd=tmp_path, env={"MESHTUNE": tmp_path / "absent"})
+    assert job.wait() == 2
+    assert f"{tmp_path}/absent is missing" in job.log()
+
+
+def test_every_way_to_signal_saves_and_requeues(submit):
+    job, ways = submit("--nodes=2", TRAIN, "job.toml"), [("USR1",), ("TERM",), ("USR1", "--full"), ("TERM", "--batch")]
+    for restart, way in enumerate(ways):
+        started(job, 4, restart=restart)
+        job.signal(*way)
+        job.restart()
+        assert saved(job, restart) == 4, job.log()
+    (job.folder / "finish").touch()
+    assert (job.wait(), job.restarts()) == (0, len(ways))
+    assert job.log().count("requeueing job") == len(ways)
+
+
+def test_own_time_limit_requeues(submit):
+    job = submit(TRAIN, "job.toml", exit=75, cause="time-limit", steps=10)
+    job.wait_for(lambda: job.restarts() == 1)
+    assert "requeueing job" in job.log()
+
+
+def test_cancelled_job_saves_and_stays_cancelled(submit):
+    job = submit(TRAIN, "job.toml")
+    started(job)
+    job.cancel()
+    job.wait()
+    assert (job.state(), job.restarts(), saved(job)) == ("CANCELLED", 0, 2), job.log()
+    assert "not requeueing" in job.log()
+
+
+def test_job_that_slurm_requeues_saves_and_restarts_once(slurm, submit):
+    job = submit(TRAIN, "job.toml")
+    started(job)
+    slurm.run("scontrol", "requeue", job.id)
+    job.restart()
+    (job.folder / "finish").touch()
+    assert (job.wait(), job.restarts(), saved(job)) == (0, 1, 2), job.log()
+
+
+@pytest.mark.parametrize(
+    ("behaviour", "words"),
+    [
+        ({"exit": 75, "cause": "stop-after"}, "--stop-after"),
+        ({"exit": 75, "cause": "signal", "steps": 0}, "no step was trained"),
+        ({"exit": 2}, "exit code 2"),
+        ({"exit": 1}, "exit code 1"),
+    ],
+    ids=["stop-after", "no-progress", "bad-config", "crash"],
+)
+def test_no_requeue(submit, behaviour, words):
+    job = submit(TRAIN, "job.toml", **behaviour)
+    assert (job.wait(), job.restarts()) == (behaviour["exit"], 0)
+    assert words in job.log()
+
+
+def test_dead_rank_ends_the_job(submit):
+    job = submit(TRAIN, "job.toml", killed=1)
+    assert job.wait() not in (0, 75)
+    assert job.restarts() == 0
+
+
+def test_interactive_allocation(slurm, tmp_path):
+    env = {"MESHTUNE": STAND_IN, "STAND_IN_EXIT": 75, "STAND_IN_CAUSE": "signal"}
+    done = slurm.run("salloc", "--nodes=2", "--ntasks=2", TRAIN, "job.toml", cwd=tmp_path, env=env, code=75)
+    assert "interactive allocation" in done.stderr
+    assert sorted(path.read_text()[:2] for path in tmp_path.glob("started-*")) == ["n1", "n2"]
+
+
+def test_sweep_gives_each_task_its_line_and_folder(submit, tmp_path):
+    lines = [
+        "\ufeff# rates",
+        "optimizer.lr=1e-4 # the default",
+        "",
+        "  optimizer.lr=2e-4\t'data.prompt=Q: {{ q }}'",
+        'data.system="$(touch ran) *"',
+        "output.dir=elsewhere",
+    ]
+    (tmp_path / "my rates.txt").write_text("\r\n".join(lines))
+    job = submit("--array=1-4", SWEEP, "job.toml", "my rates.txt", "train.seed=1", exit=0)
+    own = [["optimizer.lr=1e-4"], ["optimizer.lr=2e-4", "data.prompt=Q: {{ q }}"], ["data.system=$(touch ran) *"]]
+    for task, words in enumerate([*own, ["output.dir=elsewhere"]], 1):
+        assert job.task(task).wait() == 0, job.task(task).log()
+        folder = f"output.dir=runs/my rates/task-{task}"
+        assert started(job.task(task), 1, task)[0][2] == ["train", "job.toml", "train.seed=1", folder, *words]
+
+
+def test_sweep_requeues_one_task_into_the_same_folder(submit, tmp_path):
+    (tmp_path / "seeds").write_text("train.seed=1\ntrain.seed=2\n")
+    job = submit("--array=1-2", SWEEP, "job.toml", "seeds", "output.dir=all")
+    first, last = job.task(1), job.task(2)
+    started(first, 1, task=1)
+    before = started(last, 1, task=2)[0][2]
+    last.signal("USR1")
+    last.restart()
+    after = started(last, 1, task=2, restart=1)[0][2]
+    assert before == after == ["train", "job.toml", "output.dir=all/task-2", "train.seed=2"]
+    (tmp_path / "finish").touch()
+    assert [(task.wait(), task.restarts()) for task in (first, last)] == [(0, 0), (0, 1)]
+
+
+@pytest.mark.parametrize(
+    ("task", "file", "words"),
+    [(0, "sweep", "--array=1-2"), (3, "sweep", "--array=1-2"), (2, "sweep", "quote"), (1, "absent", "absent")],
+)
+def test_sweep_refuses(tmp_path, task, file, words):
+    (tmp_path / "sweep").write_text("train.seed=1\ndata.system='open\n")
+    argv = ["env", f"SLURM_ARRAY_TASK_ID={task}", SWEEP, "job.toml", file]
+    done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 2 and words in done.stderr
