@@ -3,4 +3,6 @@
 //! The product is the `meshtune` binary. `docs/architecture.md` describes the modules.
 
 mod config;
+mod data;
 mod error;
+mod hub;

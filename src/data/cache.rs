@@ -1,0 +1,68 @@
+//! The cache of prepared data sets: one file each, named by a hash of all that went into it.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use rayon::prelude::*;
+use serde_json::{Value, json};
+use xxhash_rust::xxh3::{Xxh3, xxh3_128};
+
+use super::read::Source;
+use super::{Dataset, Prepared};
+use crate::config;
+use crate::error::{Error, FileContext, Result};
+
+/// Raise this whenever the same input would come to give other rows.
+const RULES_VERSION: u32 = 1;
+
+pub fn folder(settings: &config::Data) -> Result<PathBuf> {
+    let caches = std::env::var_os("XDG_CACHE_HOME").filter(|dir| !dir.is_empty()).map(PathBuf::from);
+    let caches = caches.or_else(|| Some(std::env::home_dir()?.join(".cache")));
+    let dir = settings.cache_dir.clone().or_else(|| Some(caches?.join("meshtune").join("data")));
+    let dir = dir.ok_or_else(|| Error::config("data.cache_dir", "is needed, since there is no home folder"))?;
+    let unusable = |error| Error::config("data.cache_dir", format!("cannot use {}: {error}", dir.display()));
+    std::fs::create_dir_all(&dir).and_then(|()| dir.canonicalize()).map_err(unusable)
+}
+
+/// `recipe` is everything besides the files' content that decides the rows.
+pub fn file_name(sources: &[Source], recipe: Value) -> Result<String> {
+    let hashes = sources.par_iter().map(|source| Ok(format!("{:?} {:x}", source.format, content_hash(&source.path)?)));
+    let key = json!([RULES_VERSION, env!("CARGO_PKG_VERSION"), hashes.collect::<Result<Vec<_>>>()?, recipe]);
+    Ok(format!("{:032x}.h5", xxh3_128(key.to_string().as_bytes())))
+}
+
+fn content_hash(path: &Path) -> Result<u128> {
+    let (mut file, mut hash, mut buffer) = (File::open(path).in_file(path)?, Xxh3::new(), vec![0; 1 << 20]);
+    loop {
+        match file.read(&mut buffer).in_file(path)? {
+            0 => return Ok(hash.digest128()),
+            count => hash.update(&buffer[..count]),
+        }
+    }
+}
+
+/// Changes when the file does.
+pub fn stamp(source: &Source) -> Option<(u64, SystemTime)> {
+    let found = std::fs::metadata(&source.path).ok()?;
+    Some((found.len(), found.modified().ok()?))
+}
+
+/// Opens a cached file, and checks its rows against the fingerprint that was stored with them.
+pub fn load(path: &Path) -> Result<Prepared> {
+    let dataset = Dataset::open(path)?;
+    let summary = dataset.summary().ok_or_else(|| Error::input(path.display(), "has no summary"))?;
+    if dataset.fingerprint()? != summary.fingerprint {
+        return Err(Error::input(path.display(), "its rows do not match their fingerprint"));
+    }
+    Ok(Prepared {
+        path: path.into(),
+        rows: dataset.len(),
+        tokens: dataset.token_count(),
+        label_tokens: summary.label_tokens,
+        fingerprint: summary.fingerprint.clone(),
+        template: summary.template.clone(),
+        summary,
+    })
+}

@@ -1,0 +1,107 @@
+//! Users' files become rows of tokens and labels: read, render, tokenize, cut to length, store.
+
+mod cache;
+mod describe;
+mod prepare;
+mod read;
+mod render;
+mod store;
+mod summary;
+#[cfg(test)]
+mod tests;
+mod truncate;
+
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::config;
+use crate::error::{Error, FileContext, Result};
+use crate::hub::{Staged, TrainedTemplate};
+pub use describe::describe;
+pub use prepare::prepare;
+pub use store::Dataset;
+pub use summary::Summary;
+
+const DEFAULT_MAX_LENGTH: usize = 4096;
+
+#[derive(Clone, Copy, Debug)]
+pub struct ModelLimits {
+    pub vocab_size: usize,
+    pub max_positions: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Split {
+    Train,
+    Validation,
+}
+
+impl Split {
+    fn key(self) -> &'static str {
+        match self {
+            Self::Train => "data.train",
+            Self::Validation => "data.validation",
+        }
+    }
+
+    fn patterns(self, settings: &config::Data) -> Option<&[String]> {
+        let patterns = match self {
+            Self::Train => &settings.train,
+            Self::Validation => &settings.validation,
+        };
+        patterns.as_ref().map(|patterns| patterns.as_slice())
+    }
+}
+
+/// In a prepared file, `mask[0]` is 0 and at least one token is a label.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Row {
+    pub tokens: Vec<u32>,
+    /// 1 on label tokens.
+    pub mask: Vec<u8>,
+}
+
+/// A data set in the cache.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Prepared {
+    /// Absolute.
+    pub path: PathBuf,
+    pub rows: usize,
+    pub tokens: u64,
+    pub label_tokens: u64,
+    /// A hash of the tokens, masks and offsets alone, which no release may change: a resume compares it.
+    pub fingerprint: String,
+    /// None if no row is a conversation.
+    pub template: Option<TrainedTemplate>,
+    pub summary: Summary,
+}
+
+/// The most tokens that a row keeps.
+pub fn max_length(settings: &config::Data, limits: ModelLimits) -> Result<usize> {
+    match settings.max_length {
+        Some(length) if length > limits.max_positions => Err(Error::config(
+            "data.max_length",
+            format!("{length} is above the model's limit of {} positions", limits.max_positions),
+        )),
+        Some(length) => Ok(length),
+        None => Ok(DEFAULT_MAX_LENGTH.min(limits.max_positions)),
+    }
+}
+
+/// Copies a data set out of the cache. `file` appears whole or not at all, and its folder is created.
+pub fn copy_to(prepared: &Prepared, file: &Path) -> Result<()> {
+    let mut from = std::fs::File::open(&prepared.path).while_trying("read", &prepared.path)?;
+    let mut staged = Staged::new(file)?;
+    std::io::copy(&mut from, staged.file()).while_trying("write", file)?;
+    staged.replace()
+}
+
+/// Runs `work` with a bar on standard error, if that is a terminal.
+fn with_progress<T>(work: impl FnOnce(&indicatif::ProgressBar) -> T) -> T {
+    let style = indicatif::ProgressStyle::with_template("{msg} {wide_bar} {percent}% {eta}").expect("a valid style");
+    let bar = indicatif::ProgressBar::new(1).with_style(style);
+    let outcome = work(&bar);
+    bar.finish_and_clear();
+    outcome
+}

@@ -1,0 +1,95 @@
+//! Token rows in HDF5, from `meshtune prepare` or from a user's own script.
+
+use std::ops::Range;
+
+use indicatif::ProgressBar;
+
+use super::{MOST_ROW_TOKENS, Place, Record, Sink, Source, token_id, too_many_tokens};
+use crate::data::Row;
+use crate::data::store::{self, BLOCK, MASK, OFFSETS, TOKENS};
+use crate::error::{Error, Result};
+
+pub fn read(source: &Source, bar: &ProgressBar, sink: Sink) -> Result<()> {
+    let file = store::open_file(&source.path)?;
+    let window = |name| store::array(&file, &source.path, name).map(Window::new);
+    let mask = file.link_exists(MASK).then(|| window(MASK)).transpose()?;
+    let mut arrays = Arrays { tokens: window(TOKENS)?, offsets: window(OFFSETS)?, mask };
+    let rows = arrays.count_rows().map_err(|problem| Error::input(source.path.display(), problem))?;
+    bar.set_length(rows as u64);
+    for (number, index) in (1..).zip(0..rows) {
+        let row = arrays.row(index).map_err(|problem| source.error(Place::Row(number), problem))?;
+        bar.inc(1);
+        if sink(Record::tokens(number, row)).is_break() {
+            break;
+        }
+    }
+    Ok(())
+}
+
+struct Arrays {
+    tokens: Window,
+    offsets: Window,
+    mask: Option<Window>,
+}
+
+impl Arrays {
+    fn count_rows(&mut self) -> Result<usize, String> {
+        let length = self.tokens.length;
+        if let Some(mask) = self.mask.as_ref().filter(|mask| mask.length != length) {
+            return Err(format!("/{MASK} has {} values, but /{TOKENS} has {length}", mask.length));
+        }
+        let rows = self.offsets.length.checked_sub(1).ok_or(format!("/{OFFSETS} is empty"))?;
+        let (last, first) = (self.offsets.get(rows..rows + 1)?[0], self.offsets.get(0..1)?[0]);
+        if first != 0 || last != length as i64 {
+            return Err(format!(
+                "/{OFFSETS} must run from 0 to {length}, the length of /{TOKENS}, not from {first} to {last}"
+            ));
+        }
+        Ok(rows)
+    }
+
+    fn row(&mut self, index: usize) -> Result<Row, String> {
+        let bounds = self.offsets.get(index..index + 2)?;
+        let (start, end) = (bounds[0], bounds[1]);
+        if end < start || end > self.tokens.length as i64 {
+            return Err(format!("/{OFFSETS} must rise to {}, but goes from {start} to {end}", self.tokens.length));
+        }
+        let span = start as usize..end as usize;
+        if span.len() > MOST_ROW_TOKENS {
+            return Err(too_many_tokens());
+        }
+        let label = |&value: &i64| match value {
+            0 | 1 => Ok(value as u8),
+            _ => Err(format!("/{MASK} must hold only 0 and 1, not {value}")),
+        };
+        let mask = match &mut self.mask {
+            Some(mask) => mask.get(span.clone())?.iter().map(label).collect::<Result<_, _>>()?,
+            None => vec![1; span.len()],
+        };
+        Ok(Row { tokens: self.tokens.get(span)?.iter().map(|&id| token_id(id)).collect::<Result<_, _>>()?, mask })
+    }
+}
+
+/// Reads an array of any integer type a block at a time.
+struct Window {
+    array: hdf5::Dataset,
+    length: usize,
+    start: usize,
+    values: Vec<i64>,
+}
+
+impl Window {
+    fn new(array: hdf5::Dataset) -> Self {
+        Self { length: array.size(), array, start: 0, values: Vec::new() }
+    }
+
+    fn get(&mut self, span: Range<usize>) -> Result<&[i64], String> {
+        if span.start < self.start || span.end > self.start + self.values.len() {
+            let block = span.start..span.end.max(span.start + BLOCK).min(self.length);
+            let values = store::slice(&self.array, block);
+            self.values = values.map_err(|error| format!("cannot read {}: {error}", self.array.name()))?;
+            self.start = span.start;
+        }
+        Ok(&self.values[span.start - self.start..span.end - self.start])
+    }
+}

@@ -1,0 +1,133 @@
+//! JSON objects, one after another or in one array, on one line each or on many.
+
+use std::io::{BufRead, BufReader, Read};
+
+use super::{Content, Fields, MOST_ROW_BYTES, NOT_UTF8, Place, Record, Sink, Source, too_many_bytes};
+use crate::error::{FileContext, Result};
+
+pub fn parse(text: &[u8]) -> Result<Fields, String> {
+    let text = std::str::from_utf8(text).map_err(|_| NOT_UTF8)?;
+    serde_json::from_str(text).map_err(|error| {
+        // The parser counts lines from the row's start, which would mislead beside the file's line.
+        let message = error.to_string();
+        match message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause) {
+            "recursion limit exceeded" => "the row is nested deeper than the limit of 127 levels".into(),
+            cause if error.line() == 1 => format!("is not valid JSON: {cause}, at byte {} of the row", error.column()),
+            cause => format!("is not valid JSON: {cause}, {} lines further down", error.line() - 1),
+        }
+    })
+}
+
+pub fn read(source: &Source, text: impl Read, sink: Sink) -> Result<()> {
+    let (mut text, mut splitter) = (BufReader::with_capacity(1 << 16, text), Splitter::default());
+    loop {
+        let block = text.fill_buf().in_file(&source.path)?;
+        if block.is_empty() {
+            return splitter.finish().map_err(|problem| source.error(splitter.place(), problem));
+        }
+        for &byte in block {
+            if splitter.push(byte).map_err(|problem| source.error(splitter.place(), problem))? {
+                let row = std::mem::take(&mut splitter.row);
+                if sink(Record { place: splitter.place(), bytes: row.len(), content: Content::Json(row) }).is_break() {
+                    return Ok(());
+                }
+            }
+        }
+        let length = block.len();
+        text.consume(length);
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Outer {
+    #[default]
+    Bare,
+    InArray,
+    AfterArray,
+}
+
+/// Finds where rows begin and end, which takes only the brackets and the quotes.
+#[derive(Default)]
+struct Splitter {
+    row: Vec<u8>,
+    depth: usize,
+    in_string: bool,
+    escaped: bool,
+    outer: Outer,
+    newlines: u64,
+    /// The number and first line of the row in hand, or of the byte that should have begun one.
+    number: u64,
+    line: u64,
+}
+
+impl Splitter {
+    fn place(&self) -> Place {
+        if self.outer == Outer::InArray { Place::RowAtLine(self.number, self.line) } else { Place::Line(self.line) }
+    }
+
+    /// True if the byte completes a row.
+    #[inline]
+    fn push(&mut self, byte: u8) -> Result<bool, String> {
+        self.newlines += u64::from(byte == b'\n');
+        if self.depth == 0 {
+            return self.between_rows(byte).map(|()| false);
+        }
+        if self.row.len() >= MOST_ROW_BYTES {
+            return Err(format!("{}, or it lacks a closing bracket", too_many_bytes()));
+        }
+        self.row.push(byte);
+        if self.in_string {
+            match byte {
+                b'\n' => return Err("is not valid JSON: a line ends inside a string".into()),
+                b'"' if !self.escaped => self.in_string = false,
+                _ => {}
+            }
+            self.escaped = byte == b'\\' && !self.escaped;
+            return Ok(false);
+        }
+        match byte {
+            b'"' => self.in_string = true,
+            b'{' | b'[' => self.depth += 1,
+            b'}' | b']' => self.depth -= 1,
+            b'N' | b'y' => self.nullify_non_number(),
+            _ => {}
+        }
+        Ok(self.depth == 0)
+    }
+
+    /// Python's `json` writes these words, which are not JSON, and pandas means "missing" by the first.
+    fn nullify_non_number(&mut self) {
+        if let Some(word) = ["NaN", "-Infinity", "Infinity"].iter().find(|word| self.row.ends_with(word.as_bytes())) {
+            self.row.truncate(self.row.len() - word.len());
+            self.row.extend(b"null");
+        }
+    }
+
+    fn between_rows(&mut self, byte: u8) -> Result<(), String> {
+        match (byte, self.outer) {
+            // Files that were joined with `cat` have their byte-order marks here.
+            (b' ' | b'\t' | b'\r' | b'\n' | b',' | 0xef | 0xbb | 0xbf, _) => {}
+            (b'[', Outer::Bare | Outer::AfterArray) => self.outer = Outer::InArray,
+            (b']', Outer::InArray) => self.outer = Outer::AfterArray,
+            _ => {
+                (self.number, self.line) = (self.number + 1, self.newlines + 1);
+                if byte != b'{' {
+                    return Err(format!("a row must be a JSON object, but this begins with `{}`", byte.escape_ascii()));
+                }
+                self.row.push(byte);
+                self.depth = 1;
+            }
+        }
+        Ok(())
+    }
+
+    fn finish(&self) -> Result<(), String> {
+        match (self.depth, self.outer) {
+            (0, Outer::InArray) => {
+                Err("the file ends after this row, without the array's `]`; is it cut short?".into())
+            }
+            (0, _) => Ok(()),
+            _ => Err("is not valid JSON: the row is not closed by the end of the file".into()),
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! Streams the records of users' files. Each format has a file here, and none knows what a record means.
+
+mod csv;
+mod hdf5;
+mod json;
+mod parquet;
+mod pickle;
+#[cfg(test)]
+mod tests;
+
+use std::fmt::{self, Display};
+use std::fs::File;
+use std::io::Read;
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+
+use indicatif::ProgressBar;
+use serde_json::{Map, Value};
+
+use super::{Row, Split};
+use crate::config;
+use crate::error::{Error, FileContext, Result};
+
+const MOST_ROW_BYTES: usize = 16 << 20;
+const MOST_ROW_TOKENS: usize = MOST_ROW_BYTES / 4;
+
+pub type Fields = Map<String, Value>;
+/// Takes each record in turn, and says whether it wants another.
+pub type Sink<'a> = &'a mut dyn FnMut(Record) -> ControlFlow<()>;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Format {
+    Json,
+    Csv,
+    Parquet,
+    Hdf5,
+    Pickle,
+}
+
+pub struct Source {
+    pub path: PathBuf,
+    pub format: Format,
+}
+
+pub struct Record {
+    pub place: Place,
+    pub content: Content,
+    /// Roughly the memory that it takes.
+    pub bytes: usize,
+}
+
+#[derive(Debug)]
+pub enum Content {
+    /// Left unparsed, since one thread reads and all threads parse.
+    Json(Vec<u8>),
+    Fields(Fields),
+    Tokens(Row),
+}
+
+/// Counted from 1.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Place {
+    Line(u64),
+    Row(u64),
+    RowAtLine(u64, u64),
+}
+
+impl Display for Place {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Line(line) => write!(formatter, "line {line}"),
+            Self::Row(row) => write!(formatter, "row {row}"),
+            Self::RowAtLine(row, line) => write!(formatter, "row {row} (line {line})"),
+        }
+    }
+}
+
+impl Content {
+    pub fn into_fields(self) -> Result<Fields, String> {
+        match self {
+            Self::Json(text) => json::parse(&text),
+            Self::Fields(fields) => Ok(fields),
+            Self::Tokens(_) => Err("holds token ids, and no fields".into()),
+        }
+    }
+}
+
+impl Record {
+    fn tokens(number: u64, row: Row) -> Self {
+        Self { place: Place::Row(number), bytes: 5 * row.tokens.len(), content: Content::Tokens(row) }
+    }
+}
+
+/// A split's files: in the order given, and those of a glob by name.
+pub fn sources(settings: &config::Data, split: Split) -> Result<Vec<Source>> {
+    let patterns = split.patterns(settings).filter(|patterns| !patterns.is_empty());
+    let patterns =
+        patterns.ok_or_else(|| Error::config(split.key(), "is required: a file, a list of files or a glob"))?;
+    let mut paths = Vec::new();
+    for pattern in patterns {
+        let found = expand(pattern).map_err(|problem| Error::config(split.key(), format!("{pattern} {problem}")))?;
+        paths.extend(found);
+    }
+    paths.into_iter().map(Source::new).collect()
+}
+
+fn expand(pattern: &str) -> Result<Vec<PathBuf>, String> {
+    match std::fs::metadata(pattern) {
+        Ok(found) if found.is_file() => return Ok(vec![pattern.into()]),
+        Ok(found) if found.is_dir() => {
+            return Err("is a folder; name its files, as with a glob like dir/*.jsonl".into());
+        }
+        Ok(_) => return Err("is not a regular file, and data is read more than once".into()),
+        Err(error) if !pattern.contains(['*', '?', '[']) => return Err(format!("cannot be read: {error}")),
+        Err(_) => {}
+    }
+    // As in a shell, `*` passes over hidden files, such as the "._" twins that macOS leaves.
+    let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
+    let found = glob::glob_with(pattern, options).map_err(|error| format!("is not a valid glob: {error}"))?;
+    let mut paths = found.collect::<Result<Vec<_>, _>>().map_err(|error| format!("cannot be listed: {error}"))?;
+    paths.retain(|path| !path.is_dir());
+    if paths.is_empty() { Err("matches no file".into()) } else { Ok(paths) }
+}
+
+impl Source {
+    pub fn new(path: PathBuf) -> Result<Self> {
+        let format = match &*path.extension().unwrap_or_default().to_string_lossy().to_lowercase() {
+            "jsonl" | "json" | "ndjson" => Format::Json,
+            "csv" | "tsv" => Format::Csv,
+            "parquet" => Format::Parquet,
+            "h5" | "hdf5" => Format::Hdf5,
+            "pkl" | "pickle" => Format::Pickle,
+            _ => {
+                return Err(Error::input(
+                    path.display(),
+                    "a data file must end in .jsonl, .json, .csv, .parquet, .h5 or .pkl",
+                ));
+            }
+        };
+        Ok(Self { path, format })
+    }
+
+    /// Sets the length of `bar`, and advances it.
+    pub fn read(&self, bar: &ProgressBar, sink: Sink) -> Result<()> {
+        match self.format {
+            Format::Json => json::read(self, self.text(bar)?, sink),
+            Format::Csv => csv::read(self, self.text(bar)?, sink),
+            Format::Parquet => parquet::read(self, bar, sink),
+            Format::Hdf5 => hdf5::read(self, bar, sink),
+            Format::Pickle => pickle::read(self, bar, sink),
+        }
+    }
+
+    pub fn first_record(&self) -> Result<Option<Record>> {
+        let mut first = None;
+        self.read(&ProgressBar::hidden(), &mut |record| {
+            first = Some(record);
+            ControlFlow::Break(())
+        })?;
+        Ok(first)
+    }
+
+    pub fn error(&self, place: Place, problem: impl Display) -> Error {
+        Error::input(format!("{}, {place}", self.path.display()), problem)
+    }
+
+    /// The file as UTF-8, with no byte-order mark.
+    fn text(&self, bar: &ProgressBar) -> Result<impl Read> {
+        let mut decoder = encoding_rs_io::DecodeReaderBytesBuilder::new();
+        Ok(decoder.utf8_passthru(true).strip_bom(true).build(open(&self.path, bar)?))
+    }
+}
+
+fn open(path: &Path, bar: &ProgressBar) -> Result<impl Read + use<>> {
+    let file = File::open(path).in_file(path)?;
+    bar.set_length(file.metadata().in_file(path)?.len());
+    Ok(bar.wrap_read(file))
+}
+
+fn too_many_bytes() -> String {
+    format!("the row is larger than the limit of {} MiB", MOST_ROW_BYTES >> 20)
+}
+
+fn too_many_tokens() -> String {
+    format!("the row is longer than the limit of {MOST_ROW_TOKENS} tokens")
+}
+
+const NOT_UTF8: &str = "is not valid UTF-8; save the file with that encoding";
+
+/// The model's own vocabulary is checked later.
+pub fn token_id(id: i64) -> Result<u32, String> {
+    id.try_into().map_err(|_| format!("token id {id} is outside the model's vocabulary"))
+}

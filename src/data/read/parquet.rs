@@ -1,0 +1,83 @@
+//! Parquet tables, nested or flat.
+
+use std::fs::File;
+
+use indicatif::ProgressBar;
+use parquet::basic::ConvertedType;
+use parquet::file::reader::{FileReader, SerializedFileReader};
+use parquet::record::reader::RowIter;
+use parquet::record::{Field, Row};
+use serde_json::Value;
+
+use super::{Content, Fields, MOST_ROW_BYTES, Place, Record, Sink, Source, too_many_bytes};
+use crate::error::{Error, FileContext, Result};
+
+/// How many values of each column are decoded ahead.
+const READ_AHEAD: usize = 256;
+
+pub fn read(source: &Source, bar: &ProgressBar, sink: Sink) -> Result<()> {
+    let path = &source.path;
+    let file = SerializedFileReader::new(File::open(path).in_file(path)?).in_file(path)?;
+    let about = file.metadata().file_metadata();
+    // The library's row reader panics on this type.
+    if let Some(column) =
+        about.schema_descr().columns().iter().find(|column| column.converted_type() == ConvertedType::INTERVAL)
+    {
+        return Err(Error::input(
+            path.display(),
+            format!("the interval column {} cannot be read; drop it", column.path()),
+        ));
+    }
+    bar.set_length(about.num_rows().unsigned_abs());
+    for (number, row) in (1..).zip(RowIter::from_file_into(Box::new(file)).with_batch_size(READ_AHEAD)) {
+        let (place, mut bytes) = (Place::Row(number), 0);
+        let fields = fields(&row.map_err(|error| source.error(place, error))?, &mut bytes);
+        if bytes > MOST_ROW_BYTES {
+            return Err(source.error(place, too_many_bytes()));
+        }
+        bar.inc(1);
+        if sink(Record { place, content: Content::Fields(fields), bytes }).is_break() {
+            break;
+        }
+    }
+    Ok(())
+}
+
+fn fields(row: &Row, bytes: &mut usize) -> Fields {
+    row.get_column_iter().map(|(name, field)| (name.clone(), value(field, bytes))).collect()
+}
+
+/// Adds the value's size to `bytes`.
+fn value(field: &Field, bytes: &mut usize) -> Value {
+    *bytes += 4;
+    let mut text = |text: &str| {
+        *bytes += text.len();
+        Value::from(text)
+    };
+    match field {
+        Field::Null => Value::Null,
+        Field::Bool(value) => (*value).into(),
+        Field::Byte(value) => (*value).into(),
+        Field::Short(value) => (*value).into(),
+        Field::Int(value) => (*value).into(),
+        Field::Long(value) => (*value).into(),
+        Field::UByte(value) => (*value).into(),
+        Field::UShort(value) => (*value).into(),
+        Field::UInt(value) => (*value).into(),
+        Field::ULong(value) => (*value).into(),
+        // By way of its digits, so that 0.1 does not become 0.10000000149.
+        Field::Float(value) => value.to_string().parse::<f64>().ok().into(),
+        Field::Double(value) => (*value).into(),
+        Field::Str(value) => text(value),
+        // Some writers store text with no annotation. Other bytes, such as images, are of no use here.
+        Field::Bytes(value) => std::str::from_utf8(value.data()).map_or(Value::Null, text),
+        // Parquet gives every struct in a column the same keys, and fills with null those that one did not have.
+        Field::Group(row) => fields(row, bytes).into_iter().filter(|(_, value)| !value.is_null()).collect(),
+        Field::ListInternal(list) => list.elements().iter().map(|element| value(element, bytes)).collect(),
+        Field::MapInternal(map) => {
+            let name = |key: &Field| if let Field::Str(key) = key { key.clone() } else { key.to_string() };
+            map.entries().iter().map(|(key, entry)| (name(key), value(entry, bytes))).collect()
+        }
+        other => text(&other.to_string()),
+    }
+}

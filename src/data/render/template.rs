@@ -1,0 +1,76 @@
+//! One chat template, compiled and rendered as transformers does.
+
+use std::fmt::Write;
+use std::ops::Range;
+
+use chrono::NaiveDate;
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{Environment, Value};
+use regex::Regex;
+
+use super::jinja;
+
+const NAME: &str = "chat";
+/// Stands on both sides of what a `{% generation %}` block wrote. It is made of Unicode's noncharacters.
+const MARK: &str = "\u{fdd0}\u{fdef}\u{fdd1}";
+
+pub struct Template(Environment<'static>);
+
+#[derive(Default)]
+pub struct Rendered {
+    pub text: String,
+    /// What the template's `{% generation %}` blocks wrote.
+    pub marked: Vec<Range<usize>>,
+}
+
+impl Template {
+    /// `variables` are the tokenizer's named tokens and the user's arguments.
+    pub fn new(source: &str, variables: &[(String, Value)], today: NaiveDate) -> Result<Self, String> {
+        let mut environment = jinja::environment();
+        environment.set_syntax(
+            SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().expect("the usual delimiters"),
+        );
+        environment.add_global("documents", Value::from(()));
+        variables.iter().for_each(|(name, value)| environment.add_global(name.clone(), value.clone()));
+        environment.add_function("strftime_now", move |format: &str| {
+            let mut text = String::new();
+            let written = write!(text, "{}", today.and_time(chrono::NaiveTime::MIN).format(format));
+            written.map(|()| text).map_err(|_| jinja::failure(format!("strftime_now cannot format {format:?}")))
+        });
+        // A filter block takes the same white space control as the tag that it stands in for.
+        environment.add_filter("generation", |text: &str| format!("{MARK}{text}{MARK}"));
+        let tags = Regex::new(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})").expect("a valid pattern");
+        let source = source.replace("\r\n", "\n");
+        let source = tags.replace_all(&source, |tag: &regex::Captures| {
+            format!("{}{}{}", &tag[1], if tag.get(2).is_some() { "endfilter" } else { "filter generation" }, &tag[3])
+        });
+        environment
+            .add_template_owned(NAME, source.into_owned())
+            .map_err(|error| explain("is not valid Jinja", &error))?;
+        Ok(Self(environment))
+    }
+
+    pub fn render(&self, messages: &[Value], tools: &Value, add_generation_prompt: bool) -> Result<Rendered, String> {
+        let context = Value::from_pairs([
+            ("messages", Value::from(messages.to_vec())),
+            ("tools", tools.clone()),
+            ("add_generation_prompt", add_generation_prompt.into()),
+        ]);
+        let text = self.0.get_template(NAME).and_then(|template| template.render(context));
+        let text = text.map_err(|error| explain("the chat template fails", &error))?;
+        let mut rendered = Rendered::default();
+        for (index, piece) in text.split(MARK).enumerate() {
+            let start = rendered.text.len();
+            rendered.text.push_str(piece);
+            if index % 2 == 1 {
+                rendered.marked.push(start..rendered.text.len());
+            }
+        }
+        Ok(rendered)
+    }
+}
+
+fn explain(what: &str, error: &minijinja::Error) -> String {
+    let line = error.line().map(|line| format!(" at its line {line}")).unwrap_or_default();
+    format!("{what}{line}: {}", jinja::cause(error))
+}

@@ -1,0 +1,180 @@
+//! Finds the assistant's turns in a rendered conversation, where the template does not mark them.
+//!
+//! A turn begins where the prompt for it ends, and runs through its end-of-turn token. Mostly that prompt is a prefix
+//! of the whole conversation. But templates also rewrite earlier turns (they drop reasoning, or move the system
+//! message), and then the turn is found by counting headers. What cannot be placed for certain is refused.
+
+use std::ops::Range;
+
+use minijinja::Value;
+
+use super::conversation::{Conversation, message};
+use super::jinja;
+use super::template::Template;
+use crate::hub::Tokenizer;
+
+/// A template's habits, learnt by rendering a made-up conversation.
+pub struct Layout {
+    /// The template has `{% generation %}` blocks.
+    pub marks_itself: bool,
+    /// The token that ends the last turn, then any other that ends earlier ones.
+    pub turn_ends: Vec<(String, u32)>,
+    /// What comes before each assistant's turn, wherever the turn is.
+    header: String,
+    /// What a prompt may have after the header, and a finished turn may not: the opening of a reasoning block.
+    prompt_tail: String,
+    /// The header of a template that ignores `add_generation_prompt`.
+    unprompted_header: String,
+}
+
+const PROBE: [(&str, &str); 4] = [("user", "Qzv1"), ("assistant", "Qzv2"), ("user", "Qzv3"), ("assistant", "Qzv4")];
+
+impl Layout {
+    pub fn learn(template: &Template, tokenizer: &Tokenizer) -> Result<Self, String> {
+        // Some templates demand a system message, and some take only one exchange.
+        Self::probe(template, tokenizer, None, &PROBE).or_else(|problem| {
+            let with_system = Self::probe(template, tokenizer, Some("Qzv0"), &PROBE);
+            with_system.or_else(|_| Self::probe(template, tokenizer, None, &PROBE[..2])).map_err(|_| problem)
+        })
+    }
+
+    fn probe(
+        template: &Template,
+        tokenizer: &Tokenizer,
+        system: Option<&str>,
+        turns: &[(&str, &str)],
+    ) -> Result<Self, String> {
+        let all = system.map(|text| ("system", text)).into_iter().chain(turns.iter().copied());
+        let messages: Vec<_> = all.map(|(role, text)| jinja::value(message(role, text))).collect();
+        let render = |count, prompt| template.render(&messages[..count], &Value::from(()), prompt);
+        let after = |text: &str, word: &str| {
+            let lost = "it leaves out what the user or the assistant says in a plain conversation";
+            text.rsplit_once(word).map(|(_, rest)| rest.to_owned()).ok_or(lost)
+        };
+        let whole = render(messages.len(), false)?;
+        // The text between each message and the next, or the end.
+        let mut gaps = Vec::new();
+        for (index, (_, word)) in turns.iter().enumerate() {
+            let rest = after(&whole.text, word)?;
+            let next = turns.get(index + 1).and_then(|(_, next)| rest.find(next));
+            gaps.push(rest[..next.unwrap_or(rest.len())].to_owned());
+        }
+        let (last_question, asked) = (turns[turns.len() - 2].1, messages.len() - 1);
+        let closed = after(&render(asked, false)?.text, last_question)?;
+        let prompted = after(&render(asked, true)?.text, last_question)?;
+
+        let mut lead = common_start(&gaps[0], &gaps[gaps.len() - 2]);
+        let mut unprompted_header = "";
+        if prompted != closed {
+            lead = common_start(lead, &prompted);
+        } else {
+            // A last space belongs to the answer's first word.
+            lead = lead.trim_end_matches(' ');
+            unprompted_header = lead.strip_prefix(&closed).unwrap_or_default();
+        }
+        let header = &lead[common_start(lead, &closed).len()..];
+        let header = if header.trim().is_empty() { lead } else { header };
+
+        let last_end = tokenizer.first_marker(&gaps[gaps.len() - 1]);
+        // Between turns, a marker that comes first ends the turn, unless it is what opens any turn.
+        let opening = whole.text.split(turns[0].1).next().unwrap_or_default();
+        let inner_end =
+            tokenizer.first_marker(&gaps[1]).filter(|end| last_end.is_some() && Some(end) != last_end.as_ref());
+        let inner_end = inner_end.filter(|(token, _)| gaps[0].starts_with(token) || !opening.contains(token));
+        Ok(Self {
+            marks_itself: !whole.marked.is_empty(),
+            turn_ends: last_end.into_iter().chain(inner_end).collect(),
+            header: header.into(),
+            prompt_tail: prompted.strip_prefix(lead).unwrap_or_default().into(),
+            unprompted_header: unprompted_header.into(),
+        })
+    }
+
+    /// The bytes of `whole` that the assistant's turns take. `render` renders so many messages, with or without a prompt.
+    pub fn assistant_spans(
+        &self,
+        conversation: &Conversation,
+        whole: &str,
+        render: impl Fn(usize, bool) -> Result<String, String>,
+    ) -> Result<Vec<Range<usize>>, String> {
+        let (messages, mut spans) = (&conversation.messages, Vec::<Range<usize>>::new());
+        for turn in conversation.assistant_turns() {
+            let prompt = match render(turn, true) {
+                Ok(prompt) => prompt + &self.unprompted_header,
+                // Few templates can render an empty conversation.
+                Err(_) if turn == 0 => self.header.clone(),
+                Err(problem) => return Err(problem),
+            };
+            let start_in = |text: &str| self.start(&prompt, text, &messages[..turn]);
+            let unplaced = || {
+                format!(
+                    "message {}: cannot tell where this turn lies in the chat template's text. Give data.chat_template \
+                     a template that has {{% generation %}} and {{% endgeneration %}} around what is to be trained",
+                    turn + 1
+                )
+            };
+            let start = start_in(whole)
+                .filter(|&start| spans.last().is_none_or(|last| last.end <= start))
+                .ok_or_else(unplaced)?;
+            let rest = &whole[start..];
+            let length = if turn + 1 == messages.len() {
+                Some(self.length_as_last(rest))
+            } else {
+                let shorter = render(turn + 1, false)?;
+                let as_last =
+                    start_in(&shorter).map(|start| &shorter[start..]).map(|text| &text[..self.length_as_last(text)]);
+                let unchanged = as_last.filter(|text| rest.starts_with(text)).map(str::len);
+                unchanged.or_else(|| self.length_as_rewritten(rest, &messages[turn]))
+            };
+            spans.push(start..start + length.ok_or_else(unplaced)?);
+        }
+        Ok(spans)
+    }
+
+    /// Where the turn that `prompt` asks for begins in `text`.
+    fn start(&self, prompt: &str, text: &str, earlier: &[serde_json::Value]) -> Option<usize> {
+        if text.starts_with(prompt) {
+            return Some(prompt.len());
+        }
+        // A header that someone quotes might be in only one of the two texts.
+        if self.header.trim().is_empty() || earlier.iter().any(|message| mentions(message, self.header.trim())) {
+            return None;
+        }
+        let (count, (at, _)) = prompt.match_indices(&self.header).enumerate().last()?;
+        let tail = &prompt[at + self.header.len()..];
+        let start = text.match_indices(&self.header).nth(count)?.0 + self.header.len();
+        if text[start..].starts_with(tail) {
+            Some(start + tail.len())
+        } else {
+            (tail == self.prompt_tail).then_some(start)
+        }
+    }
+
+    /// Through the last end-of-turn token, since the assistant may quote one.
+    fn length_as_last(&self, text: &str) -> usize {
+        let ends = self.turn_ends.iter().filter_map(|(token, _)| Some(text.rfind(token)? + token.len()));
+        ends.max().unwrap_or(text.trim_end().len())
+    }
+
+    /// Through the first end-of-turn token, which is right only if the assistant quotes none.
+    fn length_as_rewritten(&self, text: &str, message: &serde_json::Value) -> Option<usize> {
+        let ends = self.turn_ends.iter().filter_map(|(token, _)| Some(text.find(token)? + token.len()));
+        ends.min().filter(|_| !self.turn_ends.iter().any(|(token, _)| mentions(message, token)))
+    }
+}
+
+/// The longest common prefix that does not end inside a `<tag>`.
+fn common_start<'a>(a: &'a str, b: &str) -> &'a str {
+    let length = a.chars().zip(b.chars()).take_while(|(a, b)| a == b).map(|(letter, _)| letter.len_utf8()).sum();
+    let open_tag = a[..length].rfind('<').filter(|&at| !a[at..length].contains('>'));
+    &a[..open_tag.unwrap_or(length)]
+}
+
+fn mentions(value: &serde_json::Value, text: &str) -> bool {
+    match value {
+        serde_json::Value::String(string) => string.contains(text),
+        serde_json::Value::Array(items) => items.iter().any(|item| mentions(item, text)),
+        serde_json::Value::Object(fields) => fields.values().any(|field| mentions(field, text)),
+        _ => false,
+    }
+}

@@ -1,0 +1,140 @@
+//! The HDF5 data set: `/tokens`, `/loss_mask` and `/offsets`. `docs/data.md` defines the format.
+
+#[cfg(test)]
+mod tests;
+mod write;
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use hdf5::H5Type;
+use hdf5::types::{TypeDescriptor, VarLenUnicode};
+use xxhash_rust::xxh3::Xxh3;
+
+use super::{Row, Summary};
+use crate::error::{Error, FileContext, Result};
+pub use write::Writer;
+
+const FORMAT_VERSION: u32 = 1;
+const VERSION_ATTRIBUTE: &str = "meshtune_format";
+const SUMMARY_ATTRIBUTE: &str = "meshtune_summary";
+pub const TOKENS: &str = "tokens";
+pub const MASK: &str = "loss_mask";
+pub const OFFSETS: &str = "offsets";
+/// How many values are handled at a time when a whole array is gone through.
+pub const BLOCK: usize = 1 << 16;
+
+/// A prepared file. It holds nothing of the rows in memory.
+pub struct Dataset {
+    path: PathBuf,
+    file: hdf5::File,
+    tokens: hdf5::Dataset,
+    mask: hdf5::Dataset,
+    offsets: hdf5::Dataset,
+    rows: usize,
+}
+
+impl Dataset {
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = open_file(path)?;
+        let (tokens, mask, offsets) =
+            (array(&file, path, TOKENS)?, array(&file, path, MASK)?, array(&file, path, OFFSETS)?);
+        Ok(Self { path: path.into(), rows: offsets.size().saturating_sub(1), file, tokens, mask, offsets })
+    }
+
+    pub fn len(&self) -> usize {
+        self.rows
+    }
+
+    pub fn row(&self, index: usize) -> Result<Row> {
+        let bounds: Vec<u64> = self.read(&self.offsets, index..index + 2)?;
+        let span = bounds[0] as usize..bounds[1] as usize;
+        Ok(Row { tokens: self.read(&self.tokens, span.clone())?, mask: self.read(&self.mask, span)? })
+    }
+
+    pub(super) fn token_count(&self) -> u64 {
+        self.tokens.size() as u64
+    }
+
+    pub(super) fn summary(&self) -> Option<Summary> {
+        summary(&self.file)
+    }
+
+    /// XXH3-128 of the little-endian bytes of the offsets, then the tokens, then the mask.
+    pub(super) fn fingerprint(&self) -> Result<String> {
+        let mut hash = Xxh3::new();
+        self.hash_array(&self.offsets, u64::to_le, &mut hash)?;
+        self.hash_array(&self.tokens, u32::to_le, &mut hash)?;
+        self.hash_array(&self.mask, u8::to_le, &mut hash)?;
+        Ok(format!("{:032x}", hash.digest128()))
+    }
+
+    fn hash_array<T: H5Type + bytemuck::Pod>(
+        &self,
+        array: &hdf5::Dataset,
+        to_le: fn(T) -> T,
+        hash: &mut Xxh3,
+    ) -> Result<()> {
+        blocks(array.size()).try_for_each(|block| {
+            let values: Vec<T> = self.read(array, block)?.into_iter().map(to_le).collect();
+            hash.update(bytemuck::cast_slice(&values));
+            Ok(())
+        })
+    }
+
+    fn read<T: H5Type>(&self, array: &hdf5::Dataset, span: Range<usize>) -> Result<Vec<T>> {
+        slice(array, span).while_trying("read", &self.path)
+    }
+}
+
+fn blocks(length: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..length).step_by(BLOCK).map(move |start| start..length.min(start + BLOCK))
+}
+
+pub fn slice<T: H5Type>(array: &hdf5::Dataset, span: Range<usize>) -> hdf5::Result<Vec<T>> {
+    Ok(array.read_slice_1d(span)?.into_raw_vec_and_offset().0)
+}
+
+/// Without locks, which Lustre and NFS often lack and which files that never change do not need.
+fn file_options() -> hdf5::FileBuilder {
+    let mut options = hdf5::File::with_options();
+    // A small read-ahead suits rows in random order. The chunk cache serves only users' compressed files.
+    options.with_fapl(|access| access.file_locking(false).sieve_buf_size(4096).chunk_cache(521, 32 << 20, 1.0));
+    options
+}
+
+/// Opens one of our files or a user's.
+pub fn open_file(path: &Path) -> Result<hdf5::File> {
+    let unreadable = |error| Error::input(path.display(), format!("cannot be opened as HDF5: {error}"));
+    let file = file_options().open(path).map_err(unreadable)?;
+    if let Ok(version) = file.attr(VERSION_ATTRIBUTE) {
+        let version: u32 = version.read_scalar().in_file(path)?;
+        if version > FORMAT_VERSION {
+            let problem = format!("has format version {version}, and this meshtune reads up to {FORMAT_VERSION}");
+            return Err(Error::input(path.display(), problem));
+        }
+    }
+    Ok(file)
+}
+
+/// One of the three arrays, checked for its shape and type.
+pub fn array(file: &hdf5::File, path: &Path, name: &str) -> Result<hdf5::Dataset> {
+    let refuse = |problem| Err(Error::input(path.display(), problem));
+    let Ok(array) = file.dataset(name) else {
+        return refuse(format!("has no /{name}; it holds {:?}", file.member_names().unwrap_or_default()));
+    };
+    if array.ndim() != 1 {
+        return refuse(format!("/{name} must have one dimension, but its shape is {:?}", array.shape()));
+    }
+    match array.dtype().and_then(|dtype| dtype.to_descriptor()) {
+        Ok(TypeDescriptor::Integer(_) | TypeDescriptor::Unsigned(_)) => Ok(array),
+        Ok(TypeDescriptor::Boolean) if name == MASK => Ok(array),
+        Ok(other) => refuse(format!("/{name} must hold integers, not {other}")),
+        Err(_) => refuse(format!("/{name} must hold integers")),
+    }
+}
+
+/// None in a file that meshtune did not write.
+pub fn summary(file: &hdf5::File) -> Option<Summary> {
+    serde_json::from_str(&file.attr(SUMMARY_ATTRIBUTE).ok()?.read_scalar::<VarLenUnicode>().ok()?).ok()
+}

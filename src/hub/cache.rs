@@ -1,0 +1,124 @@
+//! One model's folder in the hub cache, laid out as Python's `huggingface_hub` does, so that each finds the other's files.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::Staged;
+use super::files::stays_inside;
+use crate::error::{FileContext, Result};
+
+const LISTING_VERSION: u32 = 1;
+/// Python's listings have fields that ours lack, so we read its folder and write only to our own.
+const LISTING_DIRS: [&str; 2] = [".meshtune", "trees"];
+
+/// The files of one commit.
+#[derive(Serialize, Deserialize)]
+pub struct Listing {
+    format_version: u32,
+    pub files: BTreeMap<String, Entry>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Entry {
+    pub size: u64,
+    pub blob_id: String,
+    pub lfs_sha256: Option<String>,
+}
+
+impl Listing {
+    /// Leaves out what cannot be stored under the names given.
+    pub fn new(mut files: BTreeMap<String, Entry>) -> Self {
+        files.retain(|name, entry| stays_inside(name) && is_hash(entry.blob_name()));
+        Self { format_version: LISTING_VERSION, files }
+    }
+}
+
+impl Entry {
+    fn blob_name(&self) -> &str {
+        self.lfs_sha256.as_deref().unwrap_or(&self.blob_id)
+    }
+}
+
+fn is_hash(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
+pub fn is_commit(revision: &str) -> bool {
+    revision.len() == 40 && is_hash(revision)
+}
+
+pub fn has_size(path: &Path, size: u64) -> bool {
+    fs::metadata(path).is_ok_and(|found| found.len() == size)
+}
+
+pub struct Cache {
+    dir: PathBuf,
+}
+
+impl Cache {
+    pub fn new(root: &Path, id: &str) -> Self {
+        Self { dir: root.join(format!("models--{}", id.replace('/', "--"))) }
+    }
+
+    pub fn snapshot(&self, commit: &str) -> PathBuf {
+        self.dir.join("snapshots").join(commit)
+    }
+
+    pub fn blob(&self, entry: &Entry) -> PathBuf {
+        self.dir.join("blobs").join(entry.blob_name())
+    }
+
+    /// The commit that `revision` stood for when it was last fetched.
+    pub fn commit(&self, revision: &str) -> Option<String> {
+        if is_commit(revision) {
+            return Some(revision.into());
+        }
+        let text = fs::read_to_string(self.dir.join("refs").join(revision)).ok()?;
+        Some(text.trim().to_owned()).filter(|commit| is_commit(commit))
+    }
+
+    pub fn set_commit(&self, revision: &str, commit: &str) -> Result<()> {
+        if self.commit(revision).as_deref() == Some(commit) {
+            return Ok(());
+        }
+        Staged::write(&self.dir.join("refs").join(revision), commit.as_bytes())
+    }
+
+    pub fn listing(&self, commit: &str) -> Option<Listing> {
+        LISTING_DIRS.iter().find_map(|dir| {
+            let listing: Listing = serde_json::from_slice(&fs::read(self.listing_file(dir, commit)).ok()?).ok()?;
+            (listing.format_version == LISTING_VERSION).then(|| Listing::new(listing.files))
+        })
+    }
+
+    pub fn set_listing(&self, commit: &str, listing: &Listing) -> Result<()> {
+        let text = serde_json::to_vec(listing).expect("a listing is plain data");
+        Staged::write(&self.listing_file(LISTING_DIRS[0], commit), &text)
+    }
+
+    fn listing_file(&self, dir: &str, commit: &str) -> PathBuf {
+        self.dir.join(dir).join(format!("{commit}.json"))
+    }
+
+    /// Makes a complete blob appear in a snapshot as `name`.
+    pub fn link(&self, commit: &str, name: &str, entry: &Entry) -> Result<()> {
+        let link = self.snapshot(commit).join(name);
+        let dir = link.parent().expect("it is inside the snapshot");
+        fs::create_dir_all(dir).while_trying("create", dir)?;
+        let blob = format!("{}blobs/{}", "../".repeat(2 + name.matches('/').count()), entry.blob_name());
+        match std::os::unix::fs::symlink(blob, &link) {
+            Ok(()) => Ok(()),
+            Err(error) if error.kind() == ErrorKind::AlreadyExists && has_size(&link, entry.size) => Ok(()),
+            // Something wrong has the name, or the file system has no links.
+            Err(_) => {
+                let staged = Staged::new(&link)?;
+                fs::copy(self.blob(entry), staged.path()).while_trying("write", &link)?;
+                staged.replace()
+            }
+        }
+    }
+}

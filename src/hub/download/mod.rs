@@ -1,0 +1,173 @@
+//! A hub id becomes a snapshot in the cache: by download where that works, else from what is there.
+
+#[cfg(test)]
+mod tests;
+
+use std::path::Path;
+
+use super::cache::{Cache, Listing, has_size, is_commit};
+use super::client::{Client, Failure, Settings};
+use super::files::{WEIGHT_ENTRIES, is_side_file, shapes_tokens, shards, stays_inside};
+use super::{CONFIG, ModelFolder, Need, Staged};
+use crate::error::{Error, Result};
+
+/// Smaller downloads are over before anyone wonders.
+const WORTH_LOGGING: u64 = 10 << 20;
+
+/// Whether `text` has the form "name" or "owner/name".
+pub fn is_hub_id(text: &str) -> bool {
+    let is_name = |part: &str| {
+        part.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
+            && part.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
+    };
+    text.split('/').count() <= 2 && text.split('/').all(is_name)
+}
+
+pub fn fetch(settings: &Settings, id: &str, revision: &str, need: Need) -> Result<ModelFolder> {
+    if !stays_inside(revision) {
+        return Err(Error::config("model.revision", format!("{revision:?} is not a branch, a tag or a commit")));
+    }
+    let job = Job { settings, id, revision, need, cache: Cache::new(&settings.cache, id) };
+    let commit = if settings.offline {
+        job.cached().map_err(|lack| job.unavailable("HF_HUB_OFFLINE is set", &lack))?
+    } else {
+        job.download().or_else(|failure| job.fall_back(failure))?
+    };
+    Ok(ModelFolder { dir: job.cache.snapshot(&commit), revision: Some(commit) })
+}
+
+struct Job<'a> {
+    settings: &'a Settings,
+    id: &'a str,
+    revision: &'a str,
+    need: Need,
+    cache: Cache,
+}
+
+impl Job<'_> {
+    /// Asks the hub only for what the cache lacks, so a pinned commit that is all there takes no request.
+    fn download(&self) -> Result<String, Failure> {
+        let client = Client::new(self.settings, self.id);
+        let commit = if is_commit(self.revision) { self.revision.into() } else { client.resolve(self.revision)? };
+        if !is_commit(&commit) {
+            return Err(Failure::Network(format!("the server gave {commit:?} as the commit")));
+        }
+        let listing = match self.cache.listing(&commit) {
+            Some(listing) => listing,
+            None => {
+                let listing = client.list(&commit)?;
+                self.cache.set_listing(&commit, &listing)?;
+                listing
+            }
+        };
+        let bring = |name: &str| self.bring(&client, &commit, &listing, name);
+        bring(CONFIG)?;
+        if self.need >= Need::Tokenizer {
+            listing
+                .files
+                .iter()
+                .filter(|(name, entry)| is_side_file(name, entry.size))
+                .try_for_each(|(name, _)| bring(name))?;
+        }
+        if self.need >= Need::Weights {
+            let entry = WEIGHT_ENTRIES.into_iter().find(|name| listing.files.contains_key(*name));
+            let entry = entry.ok_or_else(|| self.lacks("weights as safetensors or pytorch_model.bin"))?;
+            bring(entry)?;
+            shards(&self.cache.snapshot(&commit), entry)?.iter().try_for_each(|name| bring(name))?;
+        }
+        // Last, so that a killed download leaves the name on the snapshot that was whole.
+        self.cache.set_commit(self.revision, &commit)?;
+        Ok(commit)
+    }
+
+    fn bring(&self, client: &Client, commit: &str, listing: &Listing, name: &str) -> Result<(), Failure> {
+        let entry = listing.files.get(name).ok_or_else(|| self.lacks(name))?;
+        if has_size(&self.cache.snapshot(commit).join(name), entry.size) {
+            return Ok(());
+        }
+        let blob = self.cache.blob(entry);
+        let is_damaged = blob.exists() && !has_size(&blob, entry.size);
+        if is_damaged || !blob.exists() {
+            if entry.size >= WORTH_LOGGING {
+                log::info!("downloading {name} of {} ({})", self.id, indicatif::HumanBytes(entry.size));
+            }
+            let mut staged = Staged::new(&blob)?;
+            client.download(commit, name, entry.size, staged.file())?;
+            if is_damaged { staged.replace()? } else { staged.publish()? }
+        }
+        Ok(self.cache.link(commit, name, entry)?)
+    }
+
+    /// The cached commit if it can serve, else what it lacks. Python fetches no licence or README, so those may be absent.
+    fn cached(&self) -> Result<String, String> {
+        let commit = self.cache.commit(self.revision).ok_or("it")?;
+        let (dir, listing) = (self.cache.snapshot(&commit), self.cache.listing(&commit));
+        let mut needed = vec![CONFIG.to_owned()];
+        if let Some(listing) = listing.as_ref().filter(|_| self.need >= Need::Tokenizer) {
+            needed.extend(listing.files.keys().filter(|name| shapes_tokens(name)).cloned());
+        }
+        if self.need >= Need::Weights {
+            needed.extend(cached_weights(&dir).ok_or("its weights")?);
+        }
+        let is_whole = |name: &String| match listing.as_ref().and_then(|listing| listing.files.get(name)) {
+            Some(entry) => has_size(&dir.join(name), entry.size),
+            None => dir.join(name).is_file(),
+        };
+        needed.into_iter().find(|name| !is_whole(name)).map_or(Ok(commit), |name| Err(format!("its {name}")))
+    }
+
+    fn fall_back(&self, failure: Failure) -> Result<String> {
+        let endpoint = &self.settings.endpoint;
+        let cause = match &failure {
+            Failure::Refused { status, .. } => format!("{endpoint} answered {status}"),
+            Failure::Network(cause) => format!("{endpoint} cannot be reached ({cause})"),
+            Failure::Other(error) => error.to_string(),
+        };
+        match (self.cached(), failure) {
+            (Ok(commit), _) => {
+                log::warn!("{cause}; using {} from the cache, at commit {commit}", self.id);
+                Ok(commit)
+            }
+            (Err(_), Failure::Refused { status, code }) => Err(self.refusal(status, &code)),
+            (Err(lack), Failure::Network(_)) => Err(self.unavailable(&cause, &lack)),
+            (Err(_), Failure::Other(error)) => Err(error),
+        }
+    }
+
+    fn lacks(&self, what: &str) -> Error {
+        Error::config("model.path", format!("{} has no {what} at revision {}", self.id, self.revision))
+    }
+
+    fn unavailable(&self, cause: &str, lack: &str) -> Error {
+        let (id, cache) = (self.id, self.settings.cache.display());
+        let problem = format!(
+            "there is no folder {id}. As a hub id it cannot be fetched: {cause}, and the cache {cache} lacks {lack}. \
+             Fetch it where there is a network, as with `hf download {id} --revision {}`",
+            self.revision
+        );
+        Error::config("model.path", problem)
+    }
+
+    fn refusal(&self, status: u16, code: &str) -> Error {
+        let (id, endpoint) = (self.id, &self.settings.endpoint);
+        let token = match self.settings.token {
+            Some(_) => "check that your token is valid and may read it",
+            None => "set HF_TOKEN or run `hf auth login`",
+        };
+        let problem = match code {
+            "RevisionNotFound" => return Error::config("model.revision", format!("{id} has no {:?}", self.revision)),
+            "GatedRepo" => format!("{id} is gated: accept its terms at {endpoint}/{id}, and {token}"),
+            _ => format!(
+                "there is no folder {id}, and {endpoint} has no such model at revision {} (it answered {status}). \
+                 If the model is private or gated, {token}",
+                self.revision
+            ),
+        };
+        Error::config("model.path", problem)
+    }
+}
+
+fn cached_weights(dir: &Path) -> Option<Vec<String>> {
+    let entry = WEIGHT_ENTRIES.into_iter().find(|name| dir.join(name).is_file())?;
+    Some(shards(dir, entry).ok()?.into_iter().chain([entry.to_owned()]).collect())
+}

@@ -1,0 +1,78 @@
+//! What each file of a model is for, judged by its name.
+
+use std::collections::BTreeSet;
+use std::path::{Component, Path};
+
+use super::{CONFIG, TOKENIZER_CONFIG, read_object};
+use crate::error::{Error, Result};
+
+pub const TEMPLATE_FILE: &str = "chat_template.jinja";
+pub const NAMED_TEMPLATES_DIR: &str = "additional_chat_templates";
+/// In the order of preference.
+pub const WEIGHT_ENTRIES: [&str; 4] =
+    ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
+
+const LARGEST_SIDE_FILE: u64 = 4 << 20;
+const BULK_EXTENSIONS: &str = "safetensors bin pt pth ckpt distcp h5 hdf5 msgpack onnx onnx_data gguf ggml ot tflite \
+                               npy npz pkl jsonl csv parquet arrow zip tar gz log out";
+const LEFTOVER_NAMES: &str = "trainer_state.json training_args.json adapter_config.json manifest.json latest \
+                              zero_to_fp32.py";
+
+/// Whether the token ids that the model gets depend on this file.
+pub fn shapes_tokens(name: &str) -> bool {
+    let special = ["special_tokens_map.json", "added_tokens.json", TOKENIZER_CONFIG, TEMPLATE_FILE];
+    ["tokenizer.json", "vocab.json", "merges.txt"].contains(&name) || special.contains(&name) || is_named_template(name)
+}
+
+pub fn is_named_template(name: &str) -> bool {
+    name.split_once('/').is_some_and(|(dir, file)| dir == NAMED_TEMPLATES_DIR && file.ends_with(".jinja"))
+}
+
+/// Whether a fine-tuned model inherits this file of its base: all but weights, bulk and what a trainer left.
+pub fn is_side_file(name: &str, size: u64) -> bool {
+    if name == CONFIG || shapes_tokens(name) || name.starts_with("tokenizer.model") || name == "tekken.json" {
+        return true;
+    }
+    let extension = name.rsplit_once('.').map_or("", |(_, extension)| extension);
+    let is_bulk = size > LARGEST_SIDE_FILE || BULK_EXTENSIONS.split_whitespace().any(|bulk| bulk == extension);
+    let is_leftover = LEFTOVER_NAMES.split_whitespace().any(|leftover| leftover == name)
+        || name.ends_with("_results.json")
+        || name.starts_with("events.out.");
+    !(is_bulk || is_leftover || name.starts_with('.') || name.contains('/') || name.ends_with(".index.json"))
+}
+
+/// Whether a name from a server or an index stays inside the folder that it is joined to.
+pub fn stays_inside(name: &str) -> bool {
+    !name.is_empty() && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
+}
+
+/// The shards that one of `WEIGHT_ENTRIES` lists: none, if it holds the weights itself.
+pub fn shards(dir: &Path, entry: &str) -> Result<BTreeSet<String>> {
+    if !entry.ends_with(".index.json") {
+        return Ok(BTreeSet::new());
+    }
+    let path = dir.join(entry);
+    let index = read_object(&path)?;
+    let names = index.get("weight_map").and_then(|map| map.as_object()).and_then(|map| {
+        map.values().map(|name| name.as_str().filter(|name| stays_inside(name)).map(str::to_owned)).collect()
+    });
+    names.ok_or_else(|| Error::input(path.display(), "weight_map must map tensors to files in the model's folder"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn side_files_are_told_from_bulk_and_leftovers() {
+        for name in ["LICENSE", "README.md", "generation_config.json", "additional_chat_templates/tool_use.jinja"] {
+            assert!(is_side_file(name, 100), "{name}");
+        }
+        let others =
+            ["training_args.bin", "trainer_state.json", "all_results.json", "onnx/config.json", ".gitattributes"];
+        for name in WEIGHT_ENTRIES.iter().chain(&others) {
+            assert!(!is_side_file(name, 100), "{name}");
+        }
+        assert!(is_side_file("tokenizer.json", 30 << 20) && !is_side_file("paper.pdf", 30 << 20));
+    }
+}

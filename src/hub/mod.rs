@@ -1,0 +1,94 @@
+//! Hugging Face model folders: finding or downloading one, and everything in it but the weights.
+
+mod cache;
+mod chat_template;
+mod client;
+mod download;
+mod files;
+mod side_files;
+mod staged;
+#[cfg(test)]
+pub mod testing;
+mod tokenizer;
+
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::error::{Error, FileContext, Result};
+pub use chat_template::{DEFAULT_TEMPLATE, Templates, TrainedTemplate};
+pub use side_files::write_side_files;
+pub use staged::Staged;
+pub use tokenizer::Tokenizer;
+
+const CONFIG: &str = "config.json";
+const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+
+/// How much of a model a command reads. Each includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Need {
+    Config,
+    /// With the chat templates and the other small files.
+    Tokenizer,
+    Weights,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ModelFolder {
+    /// Absolute.
+    pub dir: PathBuf,
+    /// The commit that a hub id resolved to.
+    pub revision: Option<String>,
+}
+
+impl ModelFolder {
+    /// Finds the folder `path`, or else brings what is needed of the hub's model of that name into the hub cache.
+    pub fn fetch(path: &str, revision: Option<&str>, need: Need) -> Result<Self> {
+        let local = Path::new(path);
+        if local.is_dir() {
+            return Self::local(local, revision);
+        }
+        if local.exists() {
+            return Err(Error::config("model.path", format!("{path} is a file; name the folder that holds {CONFIG}")));
+        }
+        if !download::is_hub_id(path) {
+            return Err(Error::config("model.path", format!("there is no folder {path}")));
+        }
+        download::fetch(&client::Settings::from_environment()?, path, revision.unwrap_or("main"), need)
+    }
+
+    fn local(dir: &Path, revision: Option<&str>) -> Result<Self> {
+        if revision.is_some() {
+            let problem = format!("applies to a hub id, but model.path is the folder {}", dir.display());
+            return Err(Error::config("model.revision", problem));
+        }
+        if !dir.join(CONFIG).is_file() {
+            let is_adapter = dir.join("adapter_config.json").is_file();
+            let hint = if is_adapter { ": it is a LoRA adapter, which belongs in lora.init_from" } else { "" };
+            return Err(Error::config("model.path", format!("{} has no {CONFIG}{hint}", dir.display())));
+        }
+        Ok(Self { dir: dir.canonicalize().in_file(dir)?, revision: None })
+    }
+
+    /// The contents of `config.json`.
+    pub fn config(&self) -> Result<Value> {
+        read_object(&self.dir.join(CONFIG)).map(Value::Object)
+    }
+
+    /// The JSON object in a file that the folder need not have.
+    fn optional_object(&self, name: &str) -> Result<Option<Map<String, Value>>> {
+        let path = self.dir.join(name);
+        path.exists().then(|| read_object(&path)).transpose()
+    }
+}
+
+/// A text file, without the byte-order mark that some editors add.
+pub fn read_text(path: &Path) -> Result<String> {
+    let text = std::fs::read_to_string(path).in_file(path)?;
+    Ok(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))
+}
+
+fn read_object(path: &Path) -> Result<Map<String, Value>> {
+    serde_json::from_str(&read_text(path)?).in_file(path)
+}

@@ -1,0 +1,141 @@
+//! Everything of a model but its weights, written for a checkpoint or an export.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use serde_json::{Map, Value, json};
+
+use super::files::{NAMED_TEMPLATES_DIR, TEMPLATE_FILE, is_named_template, is_side_file};
+use super::{CONFIG, DEFAULT_TEMPLATE, ModelFolder, Staged, TOKENIZER_CONFIG, Templates, TrainedTemplate};
+use crate::error::{FileContext, Result};
+
+const GENERATION_CONFIG: &str = "generation_config.json";
+
+/// Writes `base`'s config, tokenizer and other small files into the folder `to`, as plain files with no subfolder.
+/// A `template` replaces the base's own, and its end-of-turn token becomes a stop token.
+pub fn write_side_files(base: &ModelFolder, template: Option<&TrainedTemplate>, to: &Path) -> Result<()> {
+    let mut files = BTreeMap::new();
+    for entry in fs::read_dir(&base.dir).in_file(&base.dir)? {
+        let path = entry.in_file(&base.dir)?.path();
+        let (Some(name), Ok(found)) = (path.file_name().and_then(|name| name.to_str()), fs::metadata(&path)) else {
+            continue;
+        };
+        if found.is_file() && is_side_file(name, found.len()) {
+            files.insert(name.to_owned(), fs::read(&path).in_file(&path)?);
+        }
+    }
+    if let Some(template) = template {
+        set_templates(base, &template.sources, &mut files)?;
+        files.insert(GENERATION_CONFIG.into(), pretty(generation_config(base, &template.stop_tokens)?));
+    } else if has_named_templates(base) {
+        set_templates(base, &base.chat_templates()?, &mut files)?;
+    }
+    files.iter().try_for_each(|(name, bytes)| Staged::write(&to.join(name), bytes))
+}
+
+fn has_named_templates(base: &ModelFolder) -> bool {
+    let mut entries = fs::read_dir(base.dir.join(NAMED_TEMPLATES_DIR)).into_iter().flatten().flatten();
+    entries.any(|entry| is_named_template(&format!("{NAMED_TEMPLATES_DIR}/{}", entry.file_name().display())))
+}
+
+/// Every transformers reads `tokenizer_config.json`. Newer ones prefer a template file, which must then agree with it.
+fn set_templates(base: &ModelFolder, sources: &Templates, files: &mut BTreeMap<String, Vec<u8>>) -> Result<()> {
+    files.retain(|name, _| name != TEMPLATE_FILE && name != "chat_template.json");
+    let entry = match sources.get(DEFAULT_TEMPLATE) {
+        Some(source) if sources.len() == 1 => {
+            files.insert(TEMPLATE_FILE.into(), source.clone().into_bytes());
+            json!(source)
+        }
+        _ => sources.iter().map(|(name, source)| json!({"name": name, "template": source})).collect(),
+    };
+    let mut config = base.optional_object(TOKENIZER_CONFIG)?.unwrap_or_default();
+    config.insert("chat_template".into(), entry);
+    files.insert(TOKENIZER_CONFIG.into(), pretty(config));
+    Ok(())
+}
+
+fn generation_config(base: &ModelFolder, stop_tokens: &[u32]) -> Result<Map<String, Value>> {
+    let mut config = match base.optional_object(GENERATION_CONFIG)? {
+        Some(config) => config,
+        None => {
+            let mut config = base.optional_object(CONFIG)?.unwrap_or_default();
+            config
+                .retain(|key, id| ["bos_token_id", "eos_token_id", "pad_token_id"].contains(&&**key) && !id.is_null());
+            config
+        }
+    };
+    let mut stops = match config.get("eos_token_id") {
+        Some(Value::Array(ids)) => ids.clone(),
+        Some(Value::Null) | None => Vec::new(),
+        Some(id) => vec![id.clone()],
+    };
+    let missing: Vec<_> = stop_tokens.iter().map(|id| json!(id)).filter(|id| !stops.contains(id)).collect();
+    if !missing.is_empty() {
+        stops.extend(missing);
+        config.insert("eos_token_id".into(), stops.into());
+        // With this flag, transformers may rebuild the settings from config.json and lose the new stop token.
+        config.shift_remove("_from_model_config");
+    }
+    Ok(config)
+}
+
+fn pretty(object: Map<String, Value>) -> Vec<u8> {
+    format!("{:#}\n", Value::Object(object)).into_bytes()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::hub::testing::folder_with;
+
+    fn export(base: &ModelFolder, template: Option<&TrainedTemplate>) -> (tempfile::TempDir, ModelFolder) {
+        let (dir, folder) = folder_with(&[]);
+        write_side_files(base, template, dir.path()).unwrap();
+        (dir, folder)
+    }
+
+    fn trained(stop: u32) -> TrainedTemplate {
+        TrainedTemplate { sources: [(DEFAULT_TEMPLATE.into(), "new".into())].into(), stop_tokens: vec![stop] }
+    }
+
+    #[test]
+    fn links_are_followed_and_weights_and_leftovers_stay_behind() {
+        let names = [CONFIG, "model.safetensors", "model.safetensors.index.json", "trainer_state.json", "runs/a.txt"];
+        let (_base_dir, base) = folder_with(&names.map(|name| (name, "{}")));
+        std::os::unix::fs::symlink("runs/a.txt", base.dir.join("LICENSE")).unwrap();
+        let (_dir, out) = export(&base, None);
+        assert_eq!(fs::read_dir(&out.dir).unwrap().count(), 2);
+        assert!(out.dir.join(CONFIG).is_file() && fs::symlink_metadata(out.dir.join("LICENSE")).unwrap().is_file());
+    }
+
+    #[test]
+    fn the_trained_template_replaces_the_bases_in_both_places() {
+        let (_base_dir, base) = folder_with(&[
+            (TEMPLATE_FILE, "old"),
+            ("additional_chat_templates/tool_use.jinja", "old"),
+            (TOKENIZER_CONFIG, r#"{"eos_token": "x", "chat_template": "older"}"#),
+        ]);
+        let (_dir, out) = export(&base, Some(&trained(7)));
+        assert_eq!(out.chat_templates().unwrap(), trained(7).sources);
+        let config = out.optional_object(TOKENIZER_CONFIG).unwrap().unwrap();
+        assert_eq!(Value::Object(config), json!({"eos_token": "x", "chat_template": "new"}));
+
+        let (_dir, untouched) = export(&base, None);
+        assert_eq!(untouched.chat_templates().unwrap(), base.chat_templates().unwrap());
+        assert_eq!(base.chat_templates().unwrap().len(), 2);
+    }
+
+    #[test]
+    fn the_end_of_turn_token_joins_the_stop_tokens() {
+        for (file, before, after) in [
+            (GENERATION_CONFIG, r#"{"eos_token_id": 2, "top_k": 3}"#, json!({"eos_token_id": [2, 7], "top_k": 3})),
+            (GENERATION_CONFIG, r#"{"eos_token_id": [7, 2]}"#, json!({"eos_token_id": [7, 2]})),
+            (CONFIG, r#"{"eos_token_id": 2, "pad_token_id": null, "vocab_size": 9}"#, json!({"eos_token_id": [2, 7]})),
+        ] {
+            let (_base_dir, base) = folder_with(&[(file, before)]);
+            let (_dir, out) = export(&base, Some(&trained(7)));
+            assert_eq!(Value::Object(out.optional_object(GENERATION_CONFIG).unwrap().unwrap()), after);
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Files that appear whole or not at all, with no lock, in folders that many jobs share.
+
+use std::fs::{self, File, Permissions};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use tempfile::NamedTempFile;
+
+use crate::error::{FileContext, Result};
+
+const PREFIX: &str = ".meshtune-";
+const SUFFIX: &str = ".partial";
+/// A live writer touches its file far more often than this.
+const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 3600);
+
+/// A file being written beside its target, under a name of its own. Dropping it removes it.
+pub struct Staged {
+    file: NamedTempFile,
+    target: PathBuf,
+}
+
+impl Staged {
+    pub fn new(target: &Path) -> Result<Self> {
+        let dir = target.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        fs::create_dir_all(dir).while_trying("create", dir)?;
+        remove_abandoned(dir);
+        // The umask decides who may read, as for any other file: a group may share the folder.
+        let file = tempfile::Builder::new()
+            .prefix(PREFIX)
+            .suffix(SUFFIX)
+            .permissions(Permissions::from_mode(0o666))
+            .tempfile_in(dir)
+            .while_trying("write in", dir)?;
+        Ok(Self { file, target: target.into() })
+    }
+
+    /// Replaces `target` with `bytes` in one step.
+    pub fn write(target: &Path, bytes: &[u8]) -> Result<()> {
+        let mut staged = Self::new(target)?;
+        staged.file().write_all(bytes).while_trying("write", target)?;
+        staged.replace()
+    }
+
+    pub fn path(&self) -> &Path {
+        self.file.path()
+    }
+
+    pub fn file(&mut self) -> &mut File {
+        self.file.as_file_mut()
+    }
+
+    pub fn replace(self) -> Result<()> {
+        self.file.as_file().sync_all().while_trying("write", &self.target)?;
+        self.file.persist(&self.target).map(drop).while_trying("write", &self.target)
+    }
+
+    /// For a target that is named after its content. If another job was first, its file stays: on NFS, replacing it
+    /// would break those that have it open.
+    pub fn publish(self) -> Result<()> {
+        self.file.as_file().sync_all().while_trying("write", &self.target)?;
+        match self.file.persist_noclobber(&self.target) {
+            Ok(_) => Ok(()),
+            Err(failure) if failure.error.kind() == ErrorKind::AlreadyExists => Ok(()),
+            // Some file systems have neither an exclusive rename nor hard links.
+            Err(failure) => failure.file.persist(&self.target).map(drop).while_trying("write", &self.target),
+        }
+    }
+}
+
+/// Clears what killed jobs left. They may be another user's, so a failure is no error.
+fn remove_abandoned(dir: &Path) {
+    for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
+        let is_staged =
+            entry.file_name().to_str().is_some_and(|name| name.starts_with(PREFIX) && name.ends_with(SUFFIX));
+        let age = || entry.metadata().ok()?.modified().ok()?.elapsed().ok();
+        if is_staged && age().is_some_and(|age| age > ABANDONED_AFTER) {
+            fs::remove_file(entry.path()).ok();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::SystemTime;
+
+    use super::*;
+
+    #[test]
+    fn the_first_to_publish_wins_and_nothing_is_left_behind() {
+        let dir = tempfile::tempdir().unwrap();
+        let target = dir.path().join("file");
+        let writers = ["first", "second"].map(|text| {
+            let mut staged = Staged::new(&target).unwrap();
+            staged.file().write_all(text.as_bytes()).unwrap();
+            staged
+        });
+        assert!(!target.exists());
+        writers.into_iter().for_each(|staged| staged.publish().unwrap());
+        assert_eq!(fs::read_to_string(&target).unwrap(), "first");
+        assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn only_old_partial_files_are_cleared() {
+        let dir = tempfile::tempdir().unwrap();
+        let (old, now) = (SystemTime::now() - 2 * ABANDONED_AFTER, SystemTime::now());
+        let files = [(".meshtune-a.partial", old), (".meshtune-b.partial", now), ("theirs.partial", old)];
+        for (name, time) in files {
+            File::create(dir.path().join(name)).unwrap().set_modified(time).unwrap();
+        }
+        Staged::write(&dir.path().join("file"), b"").unwrap();
+        assert_eq!(files.map(|(name, _)| dir.path().join(name).exists()), [false, true, true]);
+    }
+}
