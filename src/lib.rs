@@ -1,11 +1,24 @@
 //! meshtune fine-tunes Hugging Face language models on HPC clusters.
 //!
-//! The product is the `meshtune` binary. `docs/architecture.md` describes the modules.
+//! The product is the `meshtune` binary, and [`run`] is all of it. `docs/architecture.md` describes the modules.
 
+mod checkpoint;
+mod cli;
 mod comm;
 mod config;
+mod data;
 mod device;
 mod error;
+mod hub;
+mod logging;
 mod mesh;
+mod model;
 mod ops;
+mod optim;
+mod parallel;
 mod random;
+mod remote;
+mod report;
+mod train;
+
+pub use cli::run;
