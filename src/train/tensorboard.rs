@@ -1,0 +1,204 @@
+//! TensorBoard event files: one per job, which together show each step once.
+
+use std::fs::{self, File};
+use std::io::{self, BufReader, Read, Write};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use prost::Message;
+
+use crate::error::{FileContext, Result};
+
+const NAME_START: &str = "events.out.tfevents.";
+const NAME_END: &str = ".meshtune";
+/// A record's length and that length's checksum come before its payload, and the payload's checksum after.
+const HEADER_BYTES: usize = 12;
+const FOOTER_BYTES: usize = 4;
+const SESSION_START: i32 = 1;
+
+/// The fields that we use of TensorBoard's `Event`, and of the messages inside it.
+#[derive(Message)]
+struct Event {
+    #[prost(double, tag = "1")]
+    wall_time: f64,
+    #[prost(uint64, tag = "2")]
+    step: u64,
+    #[prost(string, optional, tag = "3")]
+    file_version: Option<String>,
+    #[prost(message, optional, tag = "5")]
+    summary: Option<Summary>,
+    #[prost(message, optional, tag = "7")]
+    session_log: Option<SessionLog>,
+}
+
+#[derive(Message)]
+struct Summary {
+    #[prost(message, repeated, tag = "1")]
+    values: Vec<Scalar>,
+}
+
+#[derive(Message)]
+struct Scalar {
+    #[prost(string, tag = "1")]
+    tag: String,
+    /// Optional, so that a zero is written too.
+    #[prost(float, optional, tag = "2")]
+    value: Option<f32>,
+}
+
+#[derive(Message)]
+struct SessionLog {
+    #[prost(int32, tag = "1")]
+    status: i32,
+}
+
+pub struct EventFile {
+    file: File,
+    path: PathBuf,
+}
+
+impl EventFile {
+    /// Starts a file in `dir`, and drops what earlier jobs wrote after step `resumed_after` (with `None`, all of it).
+    pub fn create(dir: &Path, resumed_after: Option<u64>) -> Result<Self> {
+        let first_step = resumed_after.map_or(0, |step| step + 1);
+        fs::create_dir_all(dir).while_trying("create", dir)?;
+        // Readers take the files in the order of their names, so ours must be last whatever this host's clock says.
+        let mut stamp = now().as_secs();
+        for (earlier, path) in earlier_files(dir).while_trying("list", dir)? {
+            stamp = stamp.max(earlier.saturating_add(1));
+            // TensorBoard's default loader takes no notice of a restart's marker, so the steps have to go.
+            cut_from(&path, first_step).while_trying("shorten", &path)?;
+        }
+        let path = dir.join(format!("{NAME_START}{stamp:010}{NAME_END}"));
+        let mut events = Self { file: File::create_new(&path).while_trying("create", &path)?, path };
+        events.write(Event { file_version: Some("brain.Event:2".into()), ..Event::default() })?;
+        // This marker is for a reader that is already running, and has the dropped steps in memory.
+        let session_log = Some(SessionLog { status: SESSION_START });
+        events.write(Event { step: first_step, session_log, ..Event::default() })?;
+        Ok(events)
+    }
+
+    /// Writes through to the file. `step` must not be below that of an earlier call.
+    pub fn scalars(&mut self, step: u64, values: &[(&str, f64)]) -> Result<()> {
+        let values = values.iter().map(|&(tag, value)| Scalar { tag: tag.into(), value: Some(value as f32) }).collect();
+        self.write(Event { step, summary: Some(Summary { values }), ..Event::default() })
+    }
+
+    fn write(&mut self, event: Event) -> Result<()> {
+        let payload = Event { wall_time: now().as_secs_f64(), ..event }.encode_to_vec();
+        let length = (payload.len() as u64).to_le_bytes();
+        let record = [&length[..], &checksum(&length), &payload, &checksum(&payload)].concat();
+        self.file.write_all(&record).while_trying("write", &self.path)
+    }
+}
+
+fn now() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+/// TFRecord's masked CRC-32C.
+fn checksum(bytes: &[u8]) -> [u8; 4] {
+    crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
+}
+
+/// Our own files in `dir`, each with the time in its name.
+fn earlier_files(dir: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
+    let stamp = |name: &str| name.strip_prefix(NAME_START)?.strip_suffix(NAME_END)?.parse().ok();
+    let mut files = Vec::new();
+    for entry in fs::read_dir(dir)? {
+        let entry = entry?;
+        files.extend(entry.file_name().to_str().and_then(stamp).map(|stamp| (stamp, entry.path())));
+    }
+    Ok(files)
+}
+
+/// Ends a file before its first event from `step` on, or before a record that a killed job left torn.
+fn cut_from(path: &Path, step: u64) -> io::Result<()> {
+    let file = File::options().read(true).write(true).open(path)?;
+    let mut reader = BufReader::new(&file);
+    let mut kept = 0;
+    while let Some((_, bytes)) = next_event(&mut reader)?.filter(|(event, _)| event.step < step) {
+        kept += bytes;
+    }
+    if kept < file.metadata()?.len() { file.set_len(kept) } else { Ok(()) }
+}
+
+/// The next whole event, and the size of its record.
+fn next_event(reader: &mut impl Read) -> io::Result<Option<(Event, u64)>> {
+    let mut read = |count: u64| {
+        let mut bytes = Vec::new();
+        reader.by_ref().take(count).read_to_end(&mut bytes).map(|_| bytes)
+    };
+    let header = read(HEADER_BYTES as u64)?;
+    let Some((length, _)) = header.split_first_chunk().filter(|(length, sum)| **sum == checksum(*length)) else {
+        return Ok(None);
+    };
+    let payload = read(u64::from_le_bytes(*length))?;
+    if read(FOOTER_BYTES as u64)? != checksum(&payload) {
+        return Ok(None);
+    }
+    let bytes = (HEADER_BYTES + payload.len() + FOOTER_BYTES) as u64;
+    Ok(Event::decode(payload.as_slice()).ok().map(|event| (event, bytes)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Every step and value, as a reader sees them that goes by name and knows nothing of restarts.
+    fn shown(dir: &Path) -> Vec<(u64, f32)> {
+        let mut paths: Vec<_> = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()).collect();
+        paths.sort();
+        let mut points = Vec::new();
+        for path in paths {
+            let bytes = fs::read(path).unwrap();
+            let mut rest = bytes.as_slice();
+            while !rest.is_empty() {
+                let (event, _) = next_event(&mut rest).unwrap().expect("no record is torn");
+                let values = event.summary.into_iter().flat_map(|summary| summary.values);
+                points.extend(values.map(|scalar| (event.step, scalar.value.unwrap())));
+            }
+        }
+        points
+    }
+
+    #[test]
+    fn the_encoding_is_tensorboards() {
+        // Both are what the tensorboard package gives.
+        let summary = Some(Summary { values: vec![Scalar { tag: "a".into(), value: Some(0.0) }] });
+        let payload = Event { step: 3, summary, ..Event::default() }.encode_to_vec();
+        assert_eq!(payload, b"\x10\x03\x2a\x0a\x0a\x08\x0a\x01a\x15\0\0\0\0");
+        assert_eq!(checksum(&payload), 0x751e_806a_u32.to_le_bytes());
+    }
+
+    #[test]
+    fn each_step_shows_once_after_any_restarts() {
+        let mut random = fastrand::Rng::with_seed(2);
+        let folder = tempfile::tempdir().unwrap();
+        let dir = folder.path().join("tensorboard");
+        let mut expected: Vec<(u64, f32)> = Vec::new();
+        for job in 0..60u8 {
+            let resumed_after = expected.last().filter(|_| job % 9 != 0).map(|&(last, _)| random.u64(last / 2..=last));
+            let first = resumed_after.map_or(0, |step| step + 1);
+            expected.truncate(first as usize);
+            let mut events = EventFile::create(&dir, resumed_after).unwrap();
+            for step in first..first + random.u64(..9) {
+                events.scalars(step, &[("train/loss", job.into())]).unwrap();
+                expected.push((step, job.into()));
+            }
+            assert_eq!(shown(&dir), expected, "job {job}");
+            let record = fs::read(&events.path).unwrap();
+            events.file.write_all(&record[..random.usize(..30)]).unwrap();
+        }
+    }
+
+    #[test]
+    fn a_job_sorts_after_one_whose_clock_ran_ahead() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut first = EventFile::create(folder.path(), None).unwrap();
+        first.scalars(1, &[("train/loss", 1.0)]).unwrap();
+        fs::rename(&first.path, folder.path().join("events.out.tfevents.9000000000.meshtune")).unwrap();
+        EventFile::create(folder.path(), Some(1)).unwrap().scalars(2, &[("train/loss", 2.0)]).unwrap();
+        assert_eq!(shown(folder.path()), [(1, 1.0), (2, 2.0)]);
+    }
+}
