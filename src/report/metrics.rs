@@ -1,0 +1,90 @@
+//! Reads `metrics.jsonl` into curves.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
+use std::path::Path;
+
+use serde::{Deserialize, Deserializer};
+
+use super::curve::Curve;
+use crate::error::{Error, FileContext, Result};
+
+const MAX_LINE_BYTES: u64 = 1 << 20;
+/// The steps that the table's speed is taken over.
+const RECENT_STEPS: usize = 20;
+
+#[derive(Default)]
+pub struct Metrics {
+    pub last_step: u64,
+    pub seconds: f64,
+    pub recent_tokens_per_s: Option<f64>,
+    pub loss: Curve,
+    pub val_loss: Curve,
+    pub val_accuracy: Curve,
+    pub lr: Curve,
+    pub grad_norm: Curve,
+    pub tokens_per_s: Curve,
+}
+
+/// A training step or a validation.
+#[derive(Deserialize)]
+struct Line {
+    step: u64,
+    #[serde(default, deserialize_with = "null_as_nan")]
+    loss: Option<f64>,
+    #[serde(default, deserialize_with = "null_as_nan")]
+    val_loss: Option<f64>,
+    val_accuracy: Option<f64>,
+    lr: Option<f64>,
+    grad_norm: Option<f64>,
+    tokens: Option<f64>,
+    seconds: Option<f64>,
+}
+
+/// JSON has no NaN, so a run that has diverged writes null.
+fn null_as_nan<'de, D: Deserializer<'de>>(field: D) -> Result<Option<f64>, D::Error> {
+    Ok(Option::deserialize(field)?.or(Some(f64::NAN)))
+}
+
+impl Metrics {
+    pub fn read(path: &Path) -> Result<Self> {
+        let lines = if path.exists() { read_lines(path)? } else { Vec::new() };
+        let curve = |field: fn(&Line) -> Option<f64>| {
+            Curve::new(lines.iter().filter_map(|line| Some((line.step, field(line)?))).collect())
+        };
+        let timed = lines.iter().filter_map(|line| line.tokens.zip(line.seconds));
+        let (tokens, seconds) =
+            timed.rev().take(RECENT_STEPS).fold((0.0, 0.0), |sum, step| (sum.0 + step.0, sum.1 + step.1));
+        Ok(Self {
+            last_step: lines.last().map_or(0, |line| line.step),
+            seconds: lines.iter().filter_map(|line| line.seconds).sum(),
+            recent_tokens_per_s: (seconds > 0.0).then(|| tokens / seconds),
+            loss: curve(|line| line.loss),
+            val_loss: curve(|line| line.val_loss),
+            val_accuracy: curve(|line| line.val_accuracy),
+            lr: curve(|line| line.lr),
+            grad_norm: curve(|line| line.grad_norm),
+            tokens_per_s: curve(|line| Some(line.tokens? / line.seconds?)),
+        })
+    }
+}
+
+fn read_lines(path: &Path) -> Result<Vec<Line>> {
+    let mut reader = BufReader::new(File::open(path).in_file(path)?);
+    let (mut lines, mut text) = (Vec::new(), Vec::new());
+    for number in 1u64.. {
+        let refuse = |problem: String| Error::input(format!("{}, line {number}", path.display()), problem);
+        text.clear();
+        if reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut text).in_file(path)? as u64 == MAX_LINE_BYTES {
+            return Err(refuse("is too long for a step's metrics".into()));
+        }
+        match serde_json::from_slice(&text) {
+            Ok(line) => lines.push(line),
+            // The end of the file, perhaps in the middle of a line that a job is writing or was killed in.
+            Err(_) if !text.ends_with(b"\n") => break,
+            Err(_) if text.trim_ascii().is_empty() => {}
+            Err(error) => return Err(refuse(format!("is not a step's metrics ({error})"))),
+        }
+    }
+    Ok(lines)
+}

@@ -1,0 +1,40 @@
+//! The table of runs, for the terminal and for the page.
+
+use unicode_width::UnicodeWidthStr;
+
+use super::folder::Run;
+
+pub const HEADINGS: [&str; 8] = ["run", "state", "step", "checkpoint", "loss", "val_loss", "tokens/s", "time"];
+/// These come first and are aligned left; the numbers after them are aligned right.
+const TEXT_COLUMNS: usize = 2;
+
+pub fn cells(run: &Run) -> [String; HEADINGS.len()] {
+    let metrics = &run.metrics;
+    let or_dash = |cell: Option<String>| cell.unwrap_or_else(|| "-".into());
+    let number = |value: f64, decimals: usize| {
+        if value.abs() < 1e9 { format!("{value:.decimals$}") } else { format!("{value:.2e}") }
+    };
+    let seconds = metrics.seconds.round() as u64;
+    [
+        // A folder's name may hold a newline or a terminal's escape code.
+        run.name.replace(char::is_control, "?"),
+        run.state.into(),
+        format!("{}/{}", metrics.last_step, run.total_steps.map_or("?".into(), |steps| steps.to_string())),
+        or_dash(run.checkpoint.map(|step| step.to_string())),
+        or_dash(metrics.loss.last.map(|loss| number(loss, 4))),
+        or_dash(metrics.val_loss.last.map(|loss| number(loss, 4))),
+        or_dash(metrics.recent_tokens_per_s.map(|speed| number(speed, 0))),
+        format!("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60),
+    ]
+}
+
+pub fn as_text(runs: &[Run]) -> String {
+    let rows: Vec<_> = [HEADINGS.map(String::from)].into_iter().chain(runs.iter().map(cells)).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].width()).max().unwrap_or(0);
+    let widths: Vec<_> = (0..HEADINGS.len()).map(width).collect();
+    let pad = |(column, cell): (usize, &String)| {
+        let padding = " ".repeat(widths[column] - cell.width());
+        if column < TEXT_COLUMNS { format!("{cell}{padding}") } else { format!("{padding}{cell}") }
+    };
+    rows.iter().map(|row| row.iter().enumerate().map(pad).collect::<Vec<_>>().join("  ") + "\n").collect()
+}

@@ -1,0 +1,129 @@
+use std::fs::File;
+use std::time::{Duration, SystemTime};
+
+use tempfile::TempDir;
+
+use super::axis::{Axis, LOG_SPAN};
+use super::curve::Curve;
+use super::*;
+use crate::train::status::{RunState, RunStatus};
+
+fn write(dir: &Path, name: &str, text: &str) {
+    fs::create_dir_all(dir.join(name).parent().unwrap()).unwrap();
+    fs::write(dir.join(name), text).unwrap();
+}
+
+fn step(step: u64, loss: &str) -> String {
+    format!(r#"{{"step":{step},"loss":{loss},"lr":1e-5,"grad_norm":2,"tokens":6000,"seconds":40,"new":[1]}}"#) + "\n"
+}
+
+fn cells(dir: &Path) -> Vec<String> {
+    table::cells(&Run::read(dir).unwrap())[1..].to_vec()
+}
+
+#[test]
+fn the_table_shows_the_last_whole_step_and_the_last_committed_checkpoint() {
+    let folder = TempDir::new().unwrap();
+    let dir = folder.path();
+    RunStatus::new(9, RunState::Stopped).write(dir).unwrap();
+    assert_eq!(cells(dir), ["stopped", "0/9", "-", "-", "-", "-", "0:00:00"]);
+
+    let lines = step(1, "3") + "{\"step\":1,\"val_loss\":2.75,\"val_accuracy\":0.5}\r\n\n" + &step(2, "2.5");
+    write(dir, "metrics.jsonl", &(lines.clone() + &step(3, "1")[..20]));
+    write(dir, "checkpoints/step-000001/manifest.json", "{}");
+    write(dir, "checkpoints/step-000002/rank-00000.safetensors", "");
+    assert_eq!(cells(dir), ["stopped", "2/9", "1", "2.5000", "2.7500", "150", "0:01:20"]);
+
+    write(dir, "metrics.jsonl", &(lines.clone() + &step(3, "null")));
+    assert_eq!(cells(dir)[3], "NaN");
+    write(dir, "metrics.jsonl", &(lines + "{\"step\n" + &step(4, "1")));
+    assert!(Run::read(dir).err().unwrap().to_string().contains("metrics.jsonl, line 5"));
+}
+
+#[test]
+fn a_run_is_running_only_while_its_heartbeat_is_fresh() {
+    let folder = TempDir::new().unwrap();
+    let dir = folder.path();
+    RunStatus::new(9, RunState::Running).write(dir).unwrap();
+    assert_eq!(cells(dir)[0], "interrupted");
+    let (now, seconds) = (SystemTime::now(), Duration::from_secs);
+    write(dir, "lock/owner.json", "{}");
+    for (beat, state) in
+        [(now - seconds(65), "interrupted"), (now - seconds(30), "running"), (now + seconds(9), "running")]
+    {
+        File::open(dir.join("lock/owner.json")).unwrap().set_modified(beat).unwrap();
+        assert_eq!(cells(dir)[0], state);
+    }
+    RunStatus::new(9, RunState::Failed).write(dir).unwrap();
+    assert_eq!(cells(dir)[0], "failed");
+}
+
+#[test]
+fn a_folder_that_is_no_run_is_refused_by_name() {
+    let folder = TempDir::new().unwrap();
+    for dir in [folder.path().to_owned(), folder.path().join("absent")] {
+        let error = run(std::slice::from_ref(&dir), Some(&folder.path().join("page.html"))).unwrap_err();
+        assert!(error.to_string().starts_with(dir.to_str().unwrap()) && error.exit_code() == 2, "{error}");
+    }
+}
+
+#[test]
+fn names_and_settings_stay_text() {
+    let folder = TempDir::new().unwrap();
+    let dirs = ["<b>a&\"\n", "模型"].map(|name| folder.path().join(name));
+    for (dir, prompt) in dirs.iter().zip(["<i>{{ 6 * 7 }}", "b"]) {
+        write(dir, "config.toml", &format!("data.prompt = '{prompt}'\ntrain.seed = 1"));
+        write(dir, "metrics.jsonl", &step(1, "3"));
+    }
+    let to = folder.path().join("new/page.html");
+    run(&dirs, Some(&to)).unwrap();
+    let page = fs::read_to_string(to).unwrap();
+    for present in ["&lt;b&gt;a&amp;&quot;?", "&lt;i&gt;{{ 6 * 7 }}", "data.prompt", "class=\"dots\" d=\"M440.0,"] {
+        assert!(page.contains(present), "{present}");
+    }
+    for absent in ["<b>", "<i>", "<script", "://", "train.seed", "NaN"] {
+        assert!(!page.contains(absent), "{absent}");
+    }
+    let text = table::as_text(&dirs.map(|dir| Run::read(&dir).unwrap()));
+    let widths: Vec<_> = text.lines().map(unicode_width::UnicodeWidthStr::width).collect();
+    assert_eq!(widths, [widths[0]; 3]);
+}
+
+#[test]
+fn a_long_curve_is_thinned_and_keeps_its_spikes() {
+    let curve = Curve::new((1..=1_000_000).map(|step| (step, if step == 654_321 { 900.0 } else { 1.0 })).collect());
+    assert!((120..300).contains(&curve.points.len()));
+    let spikes: Vec<_> = curve.points.iter().filter(|point| point.high > 1.0).collect();
+    assert!(spikes.len() == 1 && spikes[0].high == 900.0 && (spikes[0].step - 654_321.0).abs() <= 1e6 / 120.0 / 2.0);
+}
+
+#[test]
+fn axes_have_round_labels() {
+    let labels = |axis: Axis| axis.ticks.into_iter().map(|(_, label)| label).collect::<Vec<_>>().join(" ");
+    assert_eq!(labels(Axis::steps(1.0)), "0 1");
+    assert_eq!(labels(Axis::steps(70_001.0)), "0 20k 40k 60k");
+    assert_eq!(labels(Axis::values(0.0, 2e-5)), "0 0.5e-5 1.0e-5 1.5e-5 2.0e-5");
+    assert_eq!(labels(Axis::values(1.23, 1.61)), "1.2 1.3 1.4 1.5 1.6 1.7");
+    assert_eq!(labels(Axis::logarithmic(0.02, 2e4)), "0.01 0.1 1 10 100 1000 10k");
+}
+
+#[test]
+fn any_range_gets_a_few_distinct_marks_that_say_their_value() {
+    let mut random = fastrand::Rng::with_seed(3);
+    for _ in 0..5000 {
+        let reach = if random.bool() { 8 } else { 290 };
+        let low = (random.f64() - 0.2) * 10f64.powi(random.i32(-reach..reach));
+        let high = low + low.abs() * random.f64() * 10f64.powi(random.i32(-20..9));
+        let logarithmic = (low > 0.0 && high >= low * LOG_SPAN).then(|| Axis::logarithmic(low, high));
+        for axis in logarithmic.into_iter().chain([Axis::values(low, high)]) {
+            assert!((2..=9).contains(&axis.ticks.len()), "{low} to {high}: {:?}", axis.ticks);
+            assert!(
+                0.0 <= axis.fraction(low) && axis.fraction(low) <= axis.fraction(high) && axis.fraction(high) <= 1.0
+            );
+            for (value, label) in &axis.ticks {
+                let said: f64 = label.replace('k', "e3").replace('M', "e6").parse().unwrap();
+                assert!((said - value).abs() <= value.abs() * 1e-9, "{label} for {value}");
+            }
+        }
+    }
+}
