@@ -1,0 +1,86 @@
+//! The site's copy command: a list of arguments with `{from}` and `{to}` in it, run without a shell.
+
+use std::ffi::{OsStr, OsString};
+use std::io::{self, Read, Seek, SeekFrom};
+use std::process::{Command, Stdio};
+
+use super::has_scheme;
+use crate::error::{Error, Result};
+
+const FROM: &str = "{from}";
+const TO: &str = "{to}";
+/// With these variables, a child that links MPI would take itself for this rank.
+const LAUNCHER_PREFIXES: [&str; 5] = ["PMI_", "PMIX_", "OMPI_", "ORTE_", "PRTE_"];
+/// How much of a failed command's output is quoted, from its end.
+const QUOTED_BYTES: u64 = 2000;
+
+pub struct CopyCommand(Vec<String>);
+
+impl CopyCommand {
+    pub fn for_fetch(configured: Option<&[String]>, from: &str) -> Result<Self> {
+        Self::new("remote.fetch", configured, from, &["hdfs", "dfs", "-get", FROM, TO])
+    }
+
+    pub fn for_upload(configured: Option<&[String]>, to: &str) -> Result<Self> {
+        Self::new("remote.upload", configured, to, &["hdfs", "dfs", "-put", "-f", FROM, TO])
+    }
+
+    fn new(key: &str, configured: Option<&[String]>, remote: &str, for_hdfs: &[&str]) -> Result<Self> {
+        let example = format!("as in [\"rclone\", \"copyto\", \"{FROM}\", \"{TO}\"]");
+        let words = match configured {
+            Some(words) => words.to_vec(),
+            None if has_scheme(remote, "hdfs") => for_hdfs.iter().map(|word| word.to_string()).collect(),
+            None => return Err(Error::config(key, format!("is needed for {remote}, {example}"))),
+        };
+        let Some((program, arguments)) = words.split_first() else {
+            return Err(Error::config(key, format!("is empty; give a program and its arguments, {example}")));
+        };
+        if let Some(missing) = [FROM, TO].into_iter().find(|mark| !arguments.iter().any(|word| word.contains(mark))) {
+            return Err(Error::config(key, format!("has no argument with {missing}; list each one, {example}")));
+        }
+        if which::which(program).is_err() {
+            return Err(Error::config(key, format!("cannot find the program {program:?}, needed for {remote}")));
+        }
+        Ok(Self(words))
+    }
+
+    pub fn copy(&self, from: impl AsRef<OsStr>, to: impl AsRef<OsStr>) -> io::Result<()> {
+        run(&self.0[0], self.0[1..].iter().map(|word| substitute(word, from.as_ref(), to.as_ref())))
+    }
+
+    /// Hadoop's `-put` creates no folders, so we do, with the same program and options. Other tools create their own.
+    pub fn create_folder(&self, folder: &str) -> io::Result<()> {
+        let Some(verb) = self.0.iter().position(|word| word == "-put" || word == "-copyFromLocal") else {
+            return Ok(());
+        };
+        let before = self.0[..verb].iter().skip(1).map(String::as_str);
+        run(&self.0[0], before.chain(["-mkdir", "-p", folder]))
+    }
+}
+
+/// Looks for the marks in the template alone, so that a path that holds one stays as it is.
+fn substitute(template: &str, from: &OsStr, to: &OsStr) -> OsString {
+    let with_to = |part: &str| part.split(TO).map(OsStr::new).collect::<Vec<_>>().join(to);
+    template.split(FROM).map(with_to).collect::<Vec<_>>().join(from)
+}
+
+fn run(program: &str, arguments: impl Iterator<Item: AsRef<OsStr>>) -> io::Result<()> {
+    // A file, since a pipe would stay open for as long as any daemon that the command leaves behind.
+    let mut output = tempfile::tempfile()?;
+    let mut command = Command::new(program);
+    command.args(arguments).stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output.try_clone()?);
+    for (name, _) in std::env::vars_os() {
+        if LAUNCHER_PREFIXES.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes())) {
+            command.env_remove(name);
+        }
+    }
+    let status = command.status().map_err(|error| io::Error::other(format!("cannot start {program}: {error}")))?;
+    if status.success() {
+        return Ok(());
+    }
+    let mut tail = Vec::new();
+    output.seek(SeekFrom::Start(output.metadata()?.len().saturating_sub(QUOTED_BYTES)))?;
+    output.take(QUOTED_BYTES).read_to_end(&mut tail)?;
+    let message = format!("{program} failed ({status})\n{}", String::from_utf8_lossy(&tail));
+    Err(io::Error::other(message.trim_end()))
+}

@@ -1,0 +1,51 @@
+//! Remote storage through the site's own tool: fetching a model or data, and uploading what a run saves.
+
+mod command;
+mod fetch;
+#[cfg(test)]
+mod tests;
+mod upload;
+
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+pub use fetch::fetch;
+pub use upload::Uploader;
+
+/// Whether a path starts with `scheme://`.
+pub fn is_remote(path: &str) -> bool {
+    scheme(path).is_some()
+}
+
+fn scheme(path: &str) -> Option<&str> {
+    // The underscore is not in URLs' schemes, but it is in the names of rclone's remotes.
+    let fits = |letter: char| letter.is_ascii_alphanumeric() || "+-._".contains(letter);
+    let (scheme, _) = path.split_once("://")?;
+    (scheme.starts_with(|letter: char| letter.is_ascii_alphanumeric()) && scheme.chars().all(fits)).then_some(scheme)
+}
+
+fn has_scheme(path: &str, name: &str) -> bool {
+    scheme(path).is_some_and(|scheme| scheme.eq_ignore_ascii_case(name))
+}
+
+/// Every file at or below `path`.
+fn files_below(path: &Path) -> io::Result<Vec<PathBuf>> {
+    if !fs::metadata(path)?.is_dir() {
+        return Ok(vec![path.into()]);
+    }
+    let mut files = Vec::new();
+    for entry in fs::read_dir(path)? {
+        files.extend(files_below(&entry?.path())?);
+    }
+    Ok(files)
+}
+
+/// Removes scratch files. A failure costs only disk space, so it is a warning.
+fn discard(folder: &Path) {
+    match fs::remove_dir_all(folder) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => {
+            log::warn!("cannot remove {}: {error}", folder.display());
+        }
+        _ => {}
+    }
+}
