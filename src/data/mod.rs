@@ -1,7 +1,9 @@
 //! Users' files become rows of tokens and labels: read, render, tokenize, cut to length, store.
 
 mod cache;
+mod deal;
 mod describe;
+mod order;
 mod prepare;
 mod read;
 mod render;
@@ -18,7 +20,9 @@ use serde::{Deserialize, Serialize};
 use crate::config;
 use crate::error::{Error, FileContext, Result};
 use crate::hub::{Staged, TrainedTemplate};
+pub use deal::{Cost, Deal, Dealer, MicroBatch};
 pub use describe::describe;
+pub use order::{Order, Position};
 pub use prepare::prepare;
 pub use store::Dataset;
 pub use summary::Summary;

@@ -10,6 +10,7 @@ mod staged;
 #[cfg(test)]
 pub mod testing;
 mod tokenizer;
+pub mod weights;
 
 use std::path::{Path, PathBuf};
 

@@ -1,0 +1,73 @@
+use super::*;
+
+const BY_TOKENS: Cost = Cost { per_token: 1, per_token_pair: 0, per_label: 0 };
+
+fn dealer(ranks: usize, token_budget: usize) -> Dealer {
+    Dealer { ranks, token_budget, least_micro_batches: 1, share_prefixes: true, cost: BY_TOKENS }
+}
+
+/// `prefix` unlabelled copies of `family`, then random tokens of which some are labels.
+fn row(random: &mut fastrand::Rng, family: u32, prefix: usize, rest: usize) -> Row {
+    let tokens = std::iter::repeat_n(family, prefix).chain((0..rest).map(|_| random.u32(10..1000))).collect();
+    let mut mask: Vec<_> = (0..prefix + rest).map(|at| u8::from(at > prefix && random.bool())).collect();
+    mask[prefix + random.usize(1..rest)] = 1;
+    Row { tokens, mask }
+}
+
+fn computed(deal: &Deal) -> usize {
+    deal.micro_batches.iter().map(|batch| batch.tokens.len()).sum()
+}
+
+/// Each label with all that its predicting token sees.
+fn predictions(batch: &MicroBatch) -> impl Iterator<Item = Vec<u32>> {
+    batch.labelled.iter().zip(&batch.targets).map(|(&at, &target)| {
+        let segment = batch.segments.iter().find(|segment| segment.tokens.contains(&at)).unwrap();
+        let seen: Vec<_> = segment.prefix.clone().chain(segment.tokens.start..=at).collect();
+        assert!(seen.iter().map(|&token| batch.positions[token]).eq(0..seen.len()));
+        seen.into_iter().map(|token| batch.tokens[token]).chain([target]).collect()
+    })
+}
+
+#[test]
+fn any_deal_predicts_each_label_once_from_its_own_row() {
+    let mut random = fastrand::Rng::with_seed(4);
+    for _ in 0..400 {
+        let shapes: Vec<_> = (0..random.usize(1..25)).map(|_| (random.u32(..3), 10 * random.usize(..4), random.usize(2..40))).collect();
+        let rows: Vec<_> = shapes.into_iter().map(|(family, prefix, rest)| row(&mut random, family, prefix, rest)).collect();
+        let dealer = Dealer { least_micro_batches: random.usize(1..5), share_prefixes: random.bool(), ..dealer(random.usize(1..6), random.usize(1..200)) };
+        let deals: Vec<_> = (0..dealer.ranks).map(|rank| dealer.deal(&rows, rank)).collect();
+
+        let count = deals[0].micro_batches.len();
+        assert!(count >= dealer.least_micro_batches.min(rows.len().div_ceil(dealer.ranks)));
+        assert!(deals.iter().all(|deal| deal.micro_batches.len() == count));
+        let batches = || deals.iter().flat_map(|deal| &deal.micro_batches);
+        assert!(batches().all(|batch| batch.tokens.len() <= dealer.token_budget || batch.segments.len() == 1));
+        assert!(dealer.share_prefixes || batches().flat_map(|batch| &batch.segments).all(|segment| segment.prefix.is_empty()));
+
+        let mut got: Vec<_> = batches().flat_map(predictions).collect();
+        let labels = |row: &Row| (0..row.mask.len()).filter(|&at| row.mask[at] == 1).map(|at| row.tokens[..=at].to_vec()).collect::<Vec<_>>();
+        let mut want: Vec<_> = rows.iter().flat_map(labels).collect();
+        got.sort();
+        want.sort();
+        assert_eq!((deals[0].label_tokens, got), (want.len(), want));
+    }
+}
+
+#[test]
+fn ranks_get_even_shares() {
+    let mut random = fastrand::Rng::with_seed(5);
+    let rows: Vec<_> = (0..64).map(|index| row(&mut random, 0, 0, 20 + 7 * index)).collect();
+    let loads: Vec<_> = (0..4).map(|rank| computed(&dealer(4, 1000).deal(&rows, rank))).collect();
+    assert!(*loads.iter().max().unwrap() as f64 <= 1.01 * *loads.iter().min().unwrap() as f64, "{loads:?}");
+}
+
+#[test]
+fn interleaved_families_are_brought_together() {
+    let mut random = fastrand::Rng::with_seed(6);
+    let rows: Vec<_> = (0..24).map(|index| row(&mut random, index % 4, 500, 20)).collect();
+    let own: usize = rows.iter().map(|row| computed_length(row) - 500).sum();
+    for (ranks, budget) in [(1, 4096), (1, 700), (2, 1400), (4, 700)] {
+        let total: usize = (0..ranks).map(|rank| computed(&dealer(ranks, budget).deal(&rows, rank))).sum();
+        assert_eq!(total, 4 * 500 + own, "{ranks} ranks, budget {budget}");
+    }
+}

@@ -1,0 +1,59 @@
+//! Typed reads of a Hugging Face JSON config, with errors that name the file and the key.
+
+use std::fmt::Display;
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::error::{Error, Result};
+
+#[derive(Clone, Copy)]
+pub struct HfConfig<'a> {
+    pub file: &'a Path,
+    pub json: &'a Value,
+}
+
+impl<'a> HfConfig<'a> {
+    pub fn refuse(&self, key: &str, problem: impl Display) -> Error {
+        Error::input(self.file.display(), format!("{key}: {problem}"))
+    }
+
+    /// `None` if the key is absent or null.
+    pub fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        serde_json::from_value(self.json[key].clone()).map_err(|error| self.refuse(key, error))
+    }
+
+    pub fn or<T: DeserializeOwned>(&self, key: &str, default: T) -> Result<T> {
+        Ok(self.optional(key)?.unwrap_or(default))
+    }
+
+    /// For a key whose null is not its default.
+    pub fn nullable<T: DeserializeOwned>(&self, key: &str, default: T) -> Result<Option<T>> {
+        if self.json.get(key).is_none() { Ok(Some(default)) } else { self.optional(key) }
+    }
+
+    pub fn required<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
+        self.optional(key)?.ok_or_else(|| self.refuse(key, "is missing"))
+    }
+
+    /// A count of at least 1.
+    pub fn size(&self, key: &str, default: usize) -> Result<usize> {
+        Some(self.or(key, default)?).filter(|&size| size > 0).ok_or_else(|| self.refuse(key, "must be at least 1"))
+    }
+
+    pub fn rate(&self, key: &str, default: f64) -> Result<f64> {
+        Some(self.or(key, default)?).filter(|rate| (0.0..1.0).contains(rate)).ok_or_else(|| self.refuse(key, "must be at least 0 and below 1"))
+    }
+
+    /// Refuses a value, other than those given, of a key that would change the arithmetic.
+    pub fn only(&self, key: &str, supported: &[Value]) -> Result<()> {
+        let value = &self.json[key];
+        let is = |other: &Value| other == value || other.as_f64().is_some_and(|number| value.as_f64() == Some(number));
+        if value.is_null() || supported.iter().any(is) { Ok(()) } else { Err(self.refuse(key, format!("{value} is not supported"))) }
+    }
+
+    pub fn table(&self, key: &str) -> Option<HfConfig<'a>> {
+        self.json.get(key).filter(|table| table.as_object().is_some_and(|keys| !keys.is_empty())).map(|json| Self { json, ..*self })
+    }
+}

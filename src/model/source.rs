@@ -1,0 +1,116 @@
+//! Where a run's first weights come from: the base's files, an adapter's, or the seed.
+
+use std::path::Path;
+
+use rayon::prelude::*;
+use tch::{Kind, Tensor};
+use xxhash_rust::xxh3::Xxh3;
+
+use super::Model;
+use super::architecture::UNTIED_HEAD;
+use super::parameters::{Fill, Piece};
+use crate::device::host;
+use crate::error::{Error, FileContext, Result};
+use crate::hub::ModelFolder;
+use crate::hub::weights::{self, StoredTensor, Tensors};
+use crate::mesh::Region;
+use crate::random::Key;
+
+pub struct Source {
+    base: Tensors,
+    adapter: Tensors,
+    seed: u64,
+    /// Tensors in the base's files that the model has no place for.
+    pub unused: Vec<String>,
+}
+
+impl Source {
+    /// Checks that the files fill every parameter. What has no folder is drawn from the seed.
+    pub fn open(model: &Model, base: Option<&Path>, adapter: Option<&Path>, seed: u64) -> Result<Self> {
+        let mut source = Self { base: Tensors::new(), adapter: Tensors::new(), seed, unused: Vec::new() };
+        if let Some(folder) = base {
+            let mut found = weights::open_model(folder)?;
+            if model.architecture.tied {
+                merge_tied(&mut found, &model.architecture.token_table(), folder)?;
+            }
+            source.base = claim(&mut found, model.base_tensors(), folder)?;
+            source.unused = found.into_keys().filter(|name| !name.ends_with("inv_freq")).collect();
+        }
+        if let Some(folder) = adapter {
+            source.adapter = claim(&mut weights::open_adapter(folder)?, model.trained_tensors(), folder)?;
+        }
+        Ok(source)
+    }
+
+    pub fn stored(&self, name: &str) -> Option<&StoredTensor> {
+        self.base.get(name).or_else(|| self.adapter.get(name))
+    }
+
+    /// A box of a piece's global tensor, as `[rows, columns]` on the CPU.
+    pub fn read(&self, piece: &Piece, region: &Region) -> Result<Tensor> {
+        if let Some(stored) = self.stored(&piece.name) {
+            return stored.read(region);
+        }
+        let (key, width) = (Key::new(self.seed, &piece.name), region.columns.len());
+        let draw = |index: usize| {
+            let key = key.with((region.rows.start + index / width) as u64).with((region.columns.start + index % width) as u64);
+            match piece.fill {
+                Fill::Constant(value) => value,
+                Fill::Normal { std } => std * key.normal(),
+                Fill::Uniform { bound } => bound * (2.0 * key.uniform() - 1.0),
+            }
+        };
+        let values: Vec<_> = (0..region.len()).into_par_iter().map(draw).collect();
+        Ok(Tensor::from_slice(&values).view([region.rows.len() as i64, width as i64]))
+    }
+
+    /// The type of most of the base's weights, if it has files.
+    pub fn base_kind(&self) -> Option<Kind> {
+        self.base.values().max_by_key(|stored| stored.shape.iter().product::<usize>()).map(|stored| stored.kind)
+    }
+
+    /// Tells one base from another by its `config.json` and the first and last row of every tensor, without reading
+    /// it all. Checkpoints record this, so it must not change between releases.
+    pub fn base_hash(&self, folder: &ModelFolder) -> Result<String> {
+        let (mut hash, config) = (Xxh3::new(), folder.dir.join("config.json"));
+        hash.update(&std::fs::read(&config).in_file(&config)?);
+        for (name, stored) in &self.base {
+            hash.update(name.as_bytes());
+            let Region { rows, columns } = Region::whole(&stored.shape);
+            for row in [0, rows.end - 1] {
+                hash.update(host::bytes(&stored.read(&Region { rows: row..row + 1, columns: columns.clone() })?));
+            }
+        }
+        Ok(format!("{:016x}", hash.digest()))
+    }
+}
+
+/// The name that a tensor has in the files. A bare decoder is saved without the `model.` prefix.
+fn name_in(found: &Tensors, name: &str) -> String {
+    name.strip_prefix("model.").filter(|bare| !found.contains_key(name) && found.contains_key(*bare)).unwrap_or(name).into()
+}
+
+/// Moves the wanted tensors out of `found`.
+fn claim(found: &mut Tensors, wanted: Vec<Piece>, folder: &Path) -> Result<Tensors> {
+    let claim_one = |Piece { name, shape, .. }| {
+        let refuse = |problem: String| Err(Error::input(folder.display(), format!("tensor {name} {problem}")));
+        match found.remove(&name_in(found, &name)) {
+            Some(stored) if stored.shape != shape => refuse(format!("has shape {:?}, but the config gives {shape:?}", stored.shape)),
+            Some(stored) if matches!(stored.kind, Kind::Float | Kind::BFloat16 | Kind::Half | Kind::Double) => Ok((name, stored)),
+            _ => refuse("is missing from the weight files, or is not floating-point".into()),
+        }
+    };
+    wanted.into_iter().map(claim_one).collect()
+}
+
+/// A tied table may be saved under either of its names, or under both.
+fn merge_tied(found: &mut Tensors, table: &str, folder: &Path) -> Result<()> {
+    let Some(head) = found.remove(&format!("{UNTIED_HEAD}.weight")) else { return Ok(()) };
+    let table = found.entry(name_in(found, &format!("{table}.weight"))).or_insert_with(|| head.clone());
+    let sample = Region::whole(&head.shape).bands(1 << 16).next().unwrap_or(Region { rows: 0..0, columns: 0..0 });
+    if table.shape == head.shape && table.kind == head.kind && host::bytes(&table.read(&sample)?) == host::bytes(&head.read(&sample)?) {
+        return Ok(());
+    }
+    let problem = format!("{UNTIED_HEAD}.weight differs from the token table; set tie_word_embeddings to false in config.json");
+    Err(Error::input(folder.display(), problem))
+}
