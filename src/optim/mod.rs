@@ -1,0 +1,78 @@
+//! From a step's gradients to its update: the norm, clipping, loss scaling, the rate and AdamW.
+
+mod loss_scale;
+mod rate;
+
+use tch::{Device, Kind, Tensor};
+
+use crate::config;
+use crate::device::{TensorExt, start_copy, synchronize, zeros};
+use crate::ops::adamw::{AdamW, State};
+use crate::ops::{Kernels, square_sum};
+use crate::parallel::zero::{Bucket, Store};
+pub use loss_scale::LossScale;
+pub use rate::rate;
+
+pub struct Optimizer {
+    pub settings: config::Optimizer,
+    pub kernels: Kernels,
+    pub device: Device,
+}
+
+impl Optimizer {
+    /// This rank's term of the gradient's squared norm: `[1]` in fp64.
+    pub fn square_sum(&self, store: &Store) -> Tensor {
+        let total = zeros([1], (Kind::Double, self.device));
+        for (bucket, span) in store.owned() {
+            square_sum::add_squares(&self.kernels, &total, &bucket.at(&bucket.trained().grad, &span.place));
+        }
+        total
+    }
+
+    /// What gradients are multiplied by, to undo the loss scale and to clip as PyTorch does. NaN, which stops the
+    /// update, unless `finite`. All on the device, so that the host need not wait.
+    pub fn grad_scale(&self, norm: &Tensor, finite: &Tensor, loss_scale: f64) -> Tensor {
+        let clip = self.settings.clip_norm;
+        let clipped = if clip > 0.0 { ((norm + 1e-6).reciprocal() * clip).clamp_max(1.0) } else { norm.ones_like() };
+        (clipped / loss_scale).masked_fill(&finite.logical_not(), f64::NAN).fp32()
+    }
+
+    /// `step` counts from 1.
+    pub fn update(&self, store: &Store, step: u64, lr: f64, grad_scale: &Tensor) {
+        let config::Optimizer { eps, weight_decay, offload, ref betas, .. } = self.settings;
+        let adamw = AdamW { lr, betas: [betas[0], betas[1]], eps, weight_decay, step };
+        if offload {
+            self.update_on_host(store, adamw, grad_scale);
+        } else {
+            for bucket in store.trained_buckets() {
+                let weights = Some(bucket.weights_shard()).filter(|weights| weights.kind() != Kind::Float);
+                update_shard(&self.kernels, adamw, bucket, &bucket.trained().grad, weights.as_ref(), grad_scale);
+            }
+        }
+    }
+
+    fn update_on_host(&self, store: &Store, adamw: AdamW, grad_scale: &Tensor) {
+        let offloaded = || store.trained_buckets().filter_map(|bucket| Some((bucket, bucket.trained().offloaded.as_ref()?)));
+        offloaded().for_each(|(bucket, [grad, _])| start_copy(grad, &bucket.trained().grad));
+        synchronize(self.device);
+        let grad_scale = grad_scale.to_device(Device::Cpu);
+        // A skipped update fills no host copy of the weights, so there is nothing to send back.
+        if grad_scale.double_value(&[]).is_finite() {
+            for (bucket, [grad, weights]) in offloaded() {
+                update_shard(&self.kernels.on_host(), adamw, bucket, grad, Some(weights), &grad_scale);
+                start_copy(&bucket.weights_shard(), weights);
+            }
+        }
+    }
+}
+
+fn update_shard(kernels: &Kernels, adamw: AdamW, bucket: &Bucket, grad: &Tensor, weights: Option<&Tensor>, grad_scale: &Tensor) {
+    let training = bucket.trained();
+    for span in bucket.layout.spans(bucket.shard.clone()) {
+        let [master, grad, mean, variance] = [&training.master, grad, &training.mean, &training.variance].map(|shard| bucket.at(shard, &span.place));
+        let state = State { master, grad, mean, variance, copy: weights.map(|weights| bucket.at(weights, &span.place)) };
+        // Biases and norm weights do not decay.
+        let weight_decay = if span.piece.is_matrix() { adamw.weight_decay } else { 0.0 };
+        AdamW { weight_decay, ..adamw }.update(kernels, state, grad_scale);
+    }
+}

@@ -1,0 +1,40 @@
+//! The learning rate of each step, as transformers' `get_*_schedule_with_warmup` gives it.
+
+use crate::config::{Optimizer, RateSchedule};
+
+/// `step` counts from 1, and `total` is the run's length.
+pub fn rate(settings: &Optimizer, step: u64, total: u64) -> f64 {
+    // The nudge keeps 0.29 of 100 steps from rounding down to 28.
+    let by_ratio = settings.warmup_ratio.map(|ratio| (ratio * total as f64 + 1e-9) as u64);
+    let (warmup, done) = (settings.warmup_steps.or(by_ratio).unwrap_or(0), step - 1);
+    if done < warmup {
+        return settings.lr * done as f64 / warmup as f64;
+    }
+    let progress = (done - warmup) as f64 / total.saturating_sub(warmup).max(1) as f64;
+    let left = match settings.schedule {
+        RateSchedule::Constant => return settings.lr,
+        RateSchedule::Linear => 1.0 - progress,
+        RateSchedule::Cosine => 0.5 * (1.0 + (std::f64::consts::PI * progress).cos()),
+    };
+    settings.min_lr + (settings.lr - settings.min_lr) * left
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rates_warm_up_from_zero_and_decay_to_the_floor() {
+        let root_half = 0.5_f64.sqrt();
+        for (schedule, min_lr, want) in [
+            (RateSchedule::Constant, 0.0, [0.0, 2.0, 4.0, 4.0, 4.0, 4.0]),
+            (RateSchedule::Linear, 0.0, [0.0, 2.0, 4.0, 3.0, 2.0, 1.0]),
+            (RateSchedule::Cosine, 2.0, [0.0, 2.0, 4.0, 3.0 + root_half, 3.0, 3.0 - root_half]),
+        ] {
+            let settings = Optimizer { lr: 4.0, min_lr, schedule, warmup_ratio: Some(0.45), ..Optimizer::default() };
+            assert!((1..=6).zip(want).all(|(step, want)| (rate(&settings, step, 6) - want).abs() < 1e-12), "{schedule}");
+        }
+        let settings = Optimizer { lr: 29.0, warmup_ratio: Some(0.29), ..Optimizer::default() };
+        assert_eq!(rate(&settings, 29, 100), 28.0);
+    }
+}

@@ -1,0 +1,10 @@
+//! A schedule is a list of actions for each rank, and one executor runs any such list. With one stage the list is
+//! gradient accumulation, so there is one training loop.
+
+mod executor;
+mod schedule;
+mod stages;
+
+pub use executor::{Goal, Pipeline};
+pub use schedule::Schedule;
+pub use stages::stage_layers;
