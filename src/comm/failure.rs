@@ -1,17 +1,21 @@
 //! Ending the whole job from one rank, with the first cause printed once.
 
 use std::path::PathBuf;
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::Communicator;
 
+use crate::device::memory;
+use crate::error::EXIT_FAILED;
+
 /// Longer than a launcher takes to kill a job's other ranks.
 const DEFERENCE: Duration = Duration::from_secs(5);
 
 static RANK: AtomicUsize = AtomicUsize::new(0);
+static MEMORY_ADVICE: OnceLock<String> = OnceLock::new();
 static MARKER: Mutex<Option<PathBuf>> = Mutex::new(None);
 
 pub(super) fn set_rank(rank: usize) {
@@ -21,6 +25,28 @@ pub(super) fn set_rank(rank: usize) {
 /// Names a folder that does not exist yet. Of the ranks that fail, the one that creates it speaks.
 pub fn set_marker(folder: PathBuf) {
     *MARKER.lock().expect("nothing panics with the marker locked") = Some(folder);
+}
+
+/// What to add to the message if memory runs out.
+pub fn set_memory_advice(advice: String) {
+    MEMORY_ADVICE.get_or_init(|| advice);
+}
+
+/// Makes a panic on any thread end the job. libtorch's errors arrive as panics.
+pub fn abort_on_panic() {
+    std::panic::set_hook(Box::new(|panic| {
+        let payload = panic.payload();
+        let message = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied()).unwrap_or_default();
+        // libtorch appends its own stack to each message.
+        let message = message.split("Exception raised from").next().unwrap_or(message).trim_end_matches("\\n");
+        let cause = match panic.location() {
+            _ if memory::is_out_of_memory(message) => format!("out of memory. {}\n{message}", MEMORY_ADVICE.get().map_or("", String::as_str)),
+            Some(place) => format!("internal error at {place}: {message}"),
+            None => format!("internal error: {message}"),
+        };
+        log::debug!("{}", std::backtrace::Backtrace::force_capture());
+        abort(&cause, EXIT_FAILED)
+    }));
 }
 
 /// Prints `cause` and ends every rank. For failures that the other ranks cannot be told of.

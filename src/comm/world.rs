@@ -58,7 +58,7 @@ impl World {
     }
 
     fn join() -> Result<Self> {
-        // `together` lends MPI to a second thread.
+        // `patiently` lends MPI to a second thread.
         let (universe, threading) = mpi::initialize_with_threading(Threading::Serialized).expect("MPI starts once");
         if threading < Threading::Serialized {
             return Err(Error::Launch("this MPI library lacks MPI_THREAD_SERIALIZED; load another".into()));
@@ -107,23 +107,33 @@ impl World {
         starts.iter().zip(&lengths).map(|part| parse(part).expect("all ranks run the same binary")).collect()
     }
 
-    /// Runs `work` on every rank. If it fails on any, it fails on all, and the cause is printed once.
+    /// Runs `work` on every rank, and returns when all are done.
     ///
     /// `work` must not communicate. It may outlast `parallel.timeout`: the ranks exchange heartbeats meanwhile, so
     /// only one that has stopped altogether trips the watchdog.
-    pub fn together<T>(&self, operation: &'static str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub fn patiently<T>(&self, operation: &'static str, work: impl FnOnce() -> T) -> T {
         let (working, finished) = mpsc::channel::<()>();
-        let result = std::thread::scope(|scope| {
+        let is_busy = move || finished.recv_timeout(HEARTBEAT) == Err(RecvTimeoutError::Timeout);
+        std::thread::scope(|scope| {
             if self.size > 1 {
-                scope.spawn(move || {
-                    while anyone_is_busy(operation, finished.recv_timeout(HEARTBEAT) == Err(RecvTimeoutError::Timeout))
-                    {
-                    }
-                });
+                scope.spawn(move || while anyone_is_busy(operation, is_busy()) {});
             }
             let _working = working;
             work()
-        });
+        })
+    }
+
+    /// For work that the other ranks will not wait to hear about: its failure ends the job on the spot.
+    pub fn or_abort<T>(&self, result: Result<T>) -> Result<T> {
+        match result {
+            Err(error) if self.size > 1 => failure::abort(&error.to_string(), error.exit_code()),
+            result => result,
+        }
+    }
+
+    /// Runs `work` [patiently](World::patiently). If it fails on any rank it fails on all, and the cause is printed once.
+    pub fn together<T>(&self, operation: &'static str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let result = self.patiently(operation, work);
         let own_failure = result.as_ref().err().map(|error| (error.exit_code(), error.to_string()));
         let failures = self.share(operation, own_failure);
         let Some((rank, (code, cause))) =

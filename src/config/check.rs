@@ -1,6 +1,6 @@
 //! What can be refused from the config alone, before a model or a row is read.
 
-use super::{Config, PipelineSchedule, Precision, RateSchedule, Switch};
+use super::{Config, PipelineSchedule, Precision, RateSchedule};
 use crate::error::{Error, Result};
 
 fn require(holds: bool, key: &str, problem: &str) -> Result<()> {
@@ -13,8 +13,7 @@ impl Config {
         self.check_counts()?;
         self.check_numbers()?;
         self.check_row_shape()?;
-        self.check_combinations()?;
-        self.refuse_unbuilt()
+        self.check_combinations()
     }
 
     fn check_counts(&self) -> Result<()> {
@@ -96,19 +95,10 @@ impl Config {
         require(validates || !train.validate_first, "train.validate_first", "needs data.validation")?;
         let periodic = train.validate_every_steps.is_some();
         require(validates || !periodic, "train.validate_every_steps", "needs data.validation")?;
-        require(remote.upload.is_none() || remote.dir.is_some(), "remote.upload", "needs remote.dir")
-    }
-
-    fn refuse_unbuilt(&self) -> Result<()> {
         let parallel = &self.parallel;
-        let unbuilt = [
-            ("train.share_prefix", self.train.share_prefix == Switch::Set(true)),
-            ("parallel.zero_group", parallel.zero_group.is_some()),
-            ("parallel.schedule", parallel.schedule != PipelineSchedule::OneForwardOneBackward),
-            ("parallel.chunks", parallel.chunks.is_some()),
-            ("parallel.sequence", parallel.sequence),
-            ("remote", self.remote != super::Remote::default()),
-        ];
-        unbuilt.into_iter().try_for_each(|(key, used)| require(!used, key, "this value is not supported yet"))
+        let interleaves = parallel.schedule == PipelineSchedule::Interleaved;
+        require(interleaves || parallel.chunks.is_none(), "parallel.chunks", "needs parallel.schedule = \"interleaved\"")?;
+        require(parallel.zero > 0 || parallel.zero_group.is_none(), "parallel.zero_group", "needs parallel.zero above 0")?;
+        require(remote.upload.is_none() || remote.dir.is_some(), "remote.upload", "needs remote.dir")
     }
 }

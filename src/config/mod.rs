@@ -65,6 +65,18 @@ impl Config {
         toml::Table::try_from(self).expect("every setting came from a TOML value")
     }
 
+    /// Each key that has another value in `new`, with "was ..., is ...".
+    pub fn differences(&self, new: &Self) -> Vec<(String, String)> {
+        let tables = [self.to_table(), new.to_table()];
+        let difference = |key: String| {
+            let (table, name) = key.split_once('.')?;
+            let [was, is] = tables.each_ref().map(|config| config.get(table).and_then(|table| table.get(name)));
+            let show = |value: Option<&Value>| value.map_or("unset".into(), Value::to_string);
+            (was != is).then(|| (key.clone(), format!("was {}, is {}", show(was), show(is))))
+        };
+        Self::keys().into_iter().filter_map(difference).collect()
+    }
+
     /// Every key, as "table.key".
     pub fn keys() -> Vec<String> {
         let mut config = Self::default();

@@ -48,6 +48,13 @@ table!(Train {
     time_limit: Option<Period> = None,
 });
 
+impl Train {
+    /// One epoch if no length is set; no limit if only `max_steps` is.
+    pub fn epoch_limit(&self) -> Option<u64> {
+        self.epochs.or(self.max_steps.is_none().then_some(1))
+    }
+}
+
 table!(Optimizer {
     lr: f64 = 2e-5,
     betas: Vec<f64> = vec![0.9, 0.999],

@@ -33,6 +33,28 @@ choice!(PipelineSchedule { OneForwardOneBackward = "1f1b", Interleaved = "interl
 choice!(BackendChoice { Auto = "auto", Nccl = "nccl", Mpi = "mpi" });
 choice!(Auto { Auto = "auto" });
 
+impl Dtype {
+    pub fn kind(self) -> tch::Kind {
+        match self {
+            Self::Fp32 => tch::Kind::Float,
+            Self::Bf16 => tch::Kind::BFloat16,
+            Self::Fp16 => tch::Kind::Half,
+        }
+    }
+}
+
+impl Precision {
+    /// `None` for "auto".
+    pub fn dtype(self) -> Option<Dtype> {
+        match self {
+            Self::Auto => None,
+            Self::Fp32 => Some(Dtype::Fp32),
+            Self::Bf16 => Some(Dtype::Bf16),
+            Self::Fp16 => Some(Dtype::Fp16),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(untagged, expecting = "expected true, false or \"auto\"")]
 pub enum Switch {

@@ -30,6 +30,8 @@ pub struct ScoreDropout<'a> {
     pub site: u32,
     /// The global index of the first query head.
     pub first_head: usize,
+    /// Random bits for this micro-batch, for a kernel that draws its own mask.
+    pub kernel_seed: u32,
 }
 
 pub struct Saved {

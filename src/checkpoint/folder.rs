@@ -1,0 +1,97 @@
+//! A run's `checkpoints/` folder.
+//!
+//! A checkpoint has its `step-` name only while it is whole: it is written, and later deleted, under a `partial-`
+//! name. So a kill leaves nothing that looks like damage, and damage never looks like an unfinished save.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use crate::error::{FileContext, Result};
+
+const PARTIAL: &str = "partial-";
+
+#[derive(Clone)]
+pub struct Checkpoints {
+    root: PathBuf,
+}
+
+fn name(step: u64) -> String {
+    format!("step-{step:06}")
+}
+
+impl Checkpoints {
+    pub fn of_run(run: &Path) -> Self {
+        Self { root: run.join("checkpoints") }
+    }
+
+    pub fn folder(&self, step: u64) -> PathBuf {
+        self.root.join(name(step))
+    }
+
+    pub(super) fn partial(&self, step: u64) -> PathBuf {
+        self.root.join(format!("{PARTIAL}{}", name(step)))
+    }
+
+    fn names(&self) -> Result<Vec<String>> {
+        match fs::read_dir(&self.root) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+            entries => entries.and_then(|entries| entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()).while_trying("list", &self.root),
+        }
+    }
+
+    /// Newest first.
+    pub fn steps(&self) -> Result<Vec<u64>> {
+        let step_of = |entry: &String| entry.strip_prefix("step-")?.parse().ok().filter(|&step| name(step) == *entry);
+        let mut steps: Vec<_> = self.names()?.iter().filter_map(step_of).collect();
+        steps.sort_unstable_by(|a, b| b.cmp(a));
+        Ok(steps)
+    }
+
+    pub fn remove_partial(&self) -> Result<()> {
+        for path in self.names()?.iter().filter(|name| name.starts_with(PARTIAL)).map(|name| self.root.join(name)) {
+            log::info!("removing {}, which an earlier job did not finish", path.display());
+            fs::remove_dir_all(&path).while_trying("remove", &path)?;
+        }
+        Ok(())
+    }
+
+    /// Keeps a damaged checkpoint for the user to look at, out of the way of the step's next save.
+    pub fn set_aside(&self, step: u64) -> Result<()> {
+        let mut names = (1..).map(|copy| self.root.join(format!("damaged-{copy}-{}", name(step))));
+        let (from, to) = (self.folder(step), names.find(|path| !path.exists()).expect("some name is free"));
+        fs::rename(&from, to).while_trying("rename", &from)
+    }
+
+    pub(super) fn commit(&self, step: u64) -> Result<()> {
+        let (partial, folder) = (self.partial(step), self.folder(step));
+        sync_folder(&partial)?;
+        fs::rename(&partial, &folder).while_trying("commit", &folder)?;
+        self.root.ancestors().take(2).try_for_each(sync_folder)
+    }
+
+    /// `keep` of 0 keeps all.
+    pub(super) fn rotate(&self, keep: usize) -> Result<()> {
+        for step in self.steps()?.into_iter().skip(if keep == 0 { usize::MAX } else { keep }) {
+            let (folder, partial) = (self.folder(step), self.partial(step));
+            fs::rename(&folder, &partial).and_then(|()| fs::remove_dir_all(&partial)).while_trying("remove", &folder)?;
+        }
+        Ok(())
+    }
+}
+
+/// Makes a folder's entries survive a power cut.
+pub(super) fn sync_folder(folder: &Path) -> Result<()> {
+    match File::open(folder).and_then(|folder| folder.sync_all()) {
+        // Some network file systems cannot sync a folder, and have no need to.
+        Err(error) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) => Ok(()),
+        result => result.while_trying("sync", folder),
+    }
+}
+
+/// The names of the files in a folder, in order.
+pub(super) fn file_names(folder: &Path) -> Result<Vec<String>> {
+    let mut names = Checkpoints { root: folder.into() }.names()?;
+    names.sort();
+    Ok(names)
+}

@@ -1,0 +1,196 @@
+//! `manifest.json`. These types are a released format: add to them only what has a default.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+
+use super::shard;
+use crate::config::Dtype;
+use crate::data::Position;
+use crate::error::{Error, FileContext, Result};
+use crate::hub::Staged;
+use crate::mesh::{Axes, Region};
+use crate::model::Lora;
+use crate::optim::LossScale;
+use crate::parallel::zero::State;
+
+pub const FILE: &str = "manifest.json";
+const VERSION: u32 = 1;
+/// Stands in for the manifest's own checksum while that is computed.
+const BLANK_CHECKSUM: &str = "0000000000000000";
+
+#[derive(Serialize, Deserialize)]
+pub struct Manifest {
+    version: u32,
+    checksum: String,
+    #[serde(flatten)]
+    pub progress: Progress,
+    /// The shards by rank, then the other files.
+    pub files: Vec<StoredFile>,
+    pub tensors: BTreeMap<String, StoredBoxes>,
+}
+
+/// The fields that every version will have.
+#[derive(Deserialize)]
+struct Envelope {
+    version: u32,
+    checksum: String,
+}
+
+/// All that a resume needs beside the tensors and the config.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Progress {
+    pub step: u64,
+    pub position: Position,
+    pub loss_scale: Option<LossScale>,
+    #[serde(flatten)]
+    pub setting: Setting,
+}
+
+/// What stays the same throughout a job.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Setting {
+    pub mesh: Axes,
+    pub on_gpu: bool,
+    /// The date that chat templates see.
+    pub today: String,
+    pub data_fingerprint: String,
+    pub base: Base,
+    pub lora: Option<Lora>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Base {
+    pub folder: PathBuf,
+    /// `model.revision` as the user gave it. The config beside the manifest has the commit that it resolved to.
+    pub requested_revision: Option<String>,
+    pub hash: String,
+    pub dtype: Dtype,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct StoredFile {
+    pub name: String,
+    pub bytes: u64,
+    /// How much of its start the checksum covers: a shard's header, or all of any other file.
+    pub checked_bytes: u64,
+    pub checksum: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct StoredBoxes {
+    pub shape: Vec<usize>,
+    pub boxes: Vec<StoredBox>,
+}
+
+/// A box of a global tensor in a rank's shard: its weights, then its two moments, each in fp32.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct StoredBox {
+    pub rank: usize,
+    #[serde(flatten)]
+    pub region: Region,
+    pub offset: u64,
+    pub checksums: [String; 3],
+}
+
+pub fn hex(checksum: u64) -> String {
+    format!("{checksum:016x}")
+}
+
+impl Manifest {
+    pub fn new(progress: Progress) -> Self {
+        Self { version: VERSION, checksum: BLANK_CHECKSUM.into(), progress, files: Vec::new(), tensors: BTreeMap::new() }
+    }
+
+    pub fn write(&self, folder: &Path) -> Result<()> {
+        let path = folder.join(FILE);
+        self.check_cover(&path).map_err(|error| Error::Failed(error.to_string()))?;
+        let text = serde_json::to_string(self).while_trying("write", &path)?;
+        Staged::write(&path, text.replacen(BLANK_CHECKSUM, &hex(xxh3_64(text.as_bytes())), 1).as_bytes())
+    }
+
+    fn read_text(path: &Path) -> Result<(u32, String)> {
+        let text = std::fs::read_to_string(path).in_file(path)?;
+        let Envelope { version, checksum } = serde_json::from_str(&text).in_file(path)?;
+        if hex(xxh3_64(text.replacen(&checksum, BLANK_CHECKSUM, 1).as_bytes())) != checksum {
+            return Err(Error::input(path.display(), "fails its checksum"));
+        }
+        Ok((version, text))
+    }
+
+    pub fn refuse_if_newer(folder: &Path) -> Result<()> {
+        match Self::read_text(&folder.join(FILE)) {
+            Ok((version, _)) if version > VERSION => Err(Error::input(folder.display(), format!("has format version {version}, which needs a newer meshtune"))),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn read(folder: &Path) -> Result<Self> {
+        Self::refuse_if_newer(folder)?;
+        let path = folder.join(FILE);
+        let manifest: Self = serde_json::from_str(&Self::read_text(&path)?.1).in_file(&path)?;
+        manifest.check_cover(&path).map(|()| manifest)
+    }
+
+    fn check_cover(&self, path: &Path) -> Result<()> {
+        let is_covered = |tensor: &StoredBoxes| {
+            let whole = Region::whole(&tensor.shape);
+            tensor.boxes.iter().map(|stored| stored.region.overlap(&whole).len()).sum::<usize>() == whole.len()
+        };
+        match self.tensors.iter().find(|(_, tensor)| !is_covered(tensor)) {
+            Some((name, _)) => Err(Error::input(path.display(), format!("the boxes of {name} do not add up to the tensor"))),
+            None => Ok(()),
+        }
+    }
+}
+
+impl StoredFile {
+    pub fn of(folder: &Path, name: String) -> Result<Self> {
+        let path = folder.join(&name);
+        let bytes = std::fs::read(&path).while_trying("read", &path)?;
+        Ok(Self { name, bytes: bytes.len() as u64, checked_bytes: bytes.len() as u64, checksum: hex(xxh3_64(&bytes)) })
+    }
+
+    pub fn verify(&self, folder: &Path) -> Result<()> {
+        let path = folder.join(&self.name);
+        let mut file = File::open(&path).in_file(&path)?;
+        let bytes = file.metadata().in_file(&path)?.len();
+        if bytes != self.bytes {
+            return Err(Error::input(path.display(), format!("has {bytes} bytes, not {}", self.bytes)));
+        }
+        let intact = checksum_of_next(&mut file, self.checked_bytes).in_file(&path)? == self.checksum;
+        if intact { Ok(()) } else { Err(Error::input(path.display(), "fails its checksum")) }
+    }
+}
+
+impl StoredBox {
+    pub fn state_bytes(region: &Region) -> u64 {
+        (region.len() * size_of::<f32>()) as u64
+    }
+
+    pub fn offset_of(&self, state: State) -> u64 {
+        self.offset + state as u64 * Self::state_bytes(&self.region)
+    }
+
+    pub fn verify(&self, folder: &Path, tensor: &str) -> Result<()> {
+        let path = folder.join(shard::file_name(self.rank));
+        let mut file = File::open(&path).in_file(&path)?;
+        file.seek(SeekFrom::Start(self.offset)).in_file(&path)?;
+        for expected in &self.checksums {
+            if checksum_of_next(&mut file, Self::state_bytes(&self.region)).in_file(&path)? != *expected {
+                return Err(Error::input(path.display(), format!("a box of {tensor} fails its checksum")));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn checksum_of_next(file: &mut File, bytes: u64) -> std::io::Result<String> {
+    let mut hash = Xxh3::new();
+    std::io::copy(&mut std::io::BufReader::with_capacity(1 << 20, file.take(bytes)), &mut hash)?;
+    Ok(hex(hash.digest()))
+}

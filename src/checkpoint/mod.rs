@@ -1,0 +1,88 @@
+//! Checkpoints: a shard from each rank, and a manifest of the global boxes in them. `docs/formats.md` has the format.
+
+mod export;
+mod folder;
+mod manifest;
+mod saver;
+mod shard;
+
+use std::path::{Path, PathBuf};
+
+use tch::Kind;
+
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::hub::weights::{Part, StoredTensor};
+use crate::mesh::Region;
+use crate::model::Model;
+use crate::parallel::zero::State;
+pub use export::export;
+pub use folder::Checkpoints;
+use manifest::Manifest;
+pub use manifest::{Base, Progress, Setting};
+pub use saver::{Hooks, Saver};
+
+pub const CONFIG_FILE: &str = "config.toml";
+/// The base's config, tokenizer and other small files.
+const BASE_FOLDER: &str = "base";
+/// Where `checkpoint.export` puts a loadable model.
+pub const MODEL_FOLDER: &str = "model";
+
+pub struct Checkpoint {
+    pub folder: PathBuf,
+    manifest: Manifest,
+}
+
+impl Checkpoint {
+    /// Reads and checks the manifest, but none of the files that it lists.
+    pub fn open(folder: &Path) -> Result<Self> {
+        Ok(Self { folder: folder.into(), manifest: Manifest::read(folder)? })
+    }
+
+    /// Whether this is a whole checkpoint of a later format, which must not be passed over as damaged.
+    pub fn refuse_if_newer(folder: &Path) -> Result<()> {
+        Manifest::refuse_if_newer(folder)
+    }
+
+    pub fn progress(&self) -> &Progress {
+        &self.manifest.progress
+    }
+
+    /// The resolved config of the job that wrote it.
+    pub fn config(&self) -> Result<Config> {
+        Config::load(&self.folder.join(CONFIG_FILE), &[])
+    }
+
+    /// Checks one of `parts` disjoint shares of the checkpoint against its checksums.
+    pub fn verify(&self, part: usize, parts: usize) -> Result<()> {
+        let mine = |index: usize| index % parts == part;
+        for (_, file) in self.manifest.files.iter().enumerate().filter(|(index, _)| mine(*index)) {
+            file.verify(&self.folder)?;
+        }
+        for (name, tensor) in &self.manifest.tensors {
+            for stored in tensor.boxes.iter().filter(|stored| mine(stored.rank)) {
+                stored.verify(&self.folder, name)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks that it holds exactly what `model` trains.
+    pub fn check_fits(&self, model: &Model) -> Result<()> {
+        let (wanted, tensors) = (model.trained_tensors(), &self.manifest.tensors);
+        let misfit = wanted.iter().find(|piece| tensors.get(&piece.name).is_none_or(|tensor| tensor.shape != piece.shape));
+        let extra = || tensors.keys().find(|name| wanted.iter().all(|piece| piece.name != **name));
+        match misfit.map(|piece| &piece.name).or_else(extra) {
+            Some(name) => Err(Error::input(self.folder.display(), format!("is of another model or adapter, as tensor {name} shows; use a new output.dir"))),
+            None => Ok(()),
+        }
+    }
+
+    /// A box of one state of a trained tensor.
+    pub fn read(&self, name: &str, state: State, region: &Region) -> Result<tch::Tensor> {
+        let tensor = &self.manifest.tensors[name];
+        let parts = tensor.boxes.iter().filter(|stored| !stored.region.overlap(region).is_empty());
+        let parts = parts.map(|stored| Part { file: self.folder.join(shard::file_name(stored.rank)), offset: stored.offset_of(state), region: stored.region.clone() });
+        StoredTensor { kind: Kind::Float, shape: tensor.shape.clone(), parts: parts.collect() }.read(region)
+    }
+}

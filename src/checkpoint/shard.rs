@@ -1,0 +1,100 @@
+//! One rank's file: the boxes that it answers for.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use tch::{Device, Kind, Tensor};
+use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+
+use super::manifest::{StoredBox, StoredFile, hex};
+use crate::device::host;
+use crate::error::{FileContext, Result};
+use crate::hub::weights::safetensors;
+use crate::mesh::Region;
+use crate::parallel::zero::{State, Store};
+
+/// Small enough that what was hashed is still in cache when it is written.
+const WRITE_BYTES: usize = 1 << 20;
+const STATE_NAMES: [&str; 3] = ["weight", "exp_avg", "exp_avg_sq"];
+
+pub fn file_name(rank: usize) -> String {
+    format!("rank-{rank:05}.safetensors")
+}
+
+/// The boxes to write, in host memory.
+pub struct Snapshot {
+    boxes: Vec<HostBox>,
+    /// They are the optimizer's own buffers, so no update may run until they are written.
+    pub is_live: bool,
+}
+
+struct HostBox {
+    name: String,
+    shape: Vec<usize>,
+    region: Region,
+    states: [Tensor; 3],
+}
+
+/// A shard's entries for the manifest: its file, and each box with its tensor's name and shape.
+#[derive(Serialize, Deserialize)]
+pub struct Index {
+    pub file: StoredFile,
+    pub boxes: Vec<(String, Vec<usize>, StoredBox)>,
+}
+
+impl Snapshot {
+    /// Copies nothing that is in host memory already.
+    pub fn of(store: &Store) -> Self {
+        let boxes = store.owned().flat_map(|(bucket, span)| {
+            Vec::from_iter(span.boxes().map(|(region, place)| HostBox {
+                name: span.piece.name.clone(),
+                shape: span.piece.shape.clone(),
+                region,
+                states: State::ALL.map(|state| bucket.at(&bucket.state(state), &place).to_device(Device::Cpu)),
+            }))
+        });
+        Self { boxes: boxes.collect(), is_live: store.trained_buckets().any(|bucket| bucket.trained().master.device() == Device::Cpu) }
+    }
+
+    /// Calls `release` once the buffers have been read, and returns once the file is on disk.
+    pub fn write(self, folder: &Path, rank: usize, release: impl FnOnce()) -> Result<Index> {
+        let path = folder.join(file_name(rank));
+        let write = || -> io::Result<Index> {
+            std::fs::create_dir_all(folder)?;
+            let mut file = File::create(&path)?;
+            let index = self.write_to(&mut file, rank)?;
+            release();
+            file.sync_all().map(|()| index)
+        };
+        write().while_trying("write", &path)
+    }
+
+    fn write_to(self, file: &mut File, rank: usize) -> io::Result<Index> {
+        let entries = self.boxes.iter().flat_map(|HostBox { name, region: Region { rows, columns }, .. }| {
+            STATE_NAMES.map(|state| (format!("{state}/{name}/{},{}", rows.start, columns.start), vec![rows.len(), columns.len()]))
+        });
+        let header = safetensors::header(entries, Kind::Float);
+        file.write_all(&header)?;
+        let (mut offset, mut boxes) = (header.len() as u64, Vec::new());
+        for HostBox { name, shape, region, states } in self.boxes {
+            let [weight, mean, variance] = &states;
+            let checksums = [write_hashed(file, weight)?, write_hashed(file, mean)?, write_hashed(file, variance)?];
+            let bytes = states.len() as u64 * StoredBox::state_bytes(&region);
+            boxes.push((name, shape, StoredBox { rank, region, offset, checksums }));
+            offset += bytes;
+        }
+        let file = StoredFile { name: file_name(rank), bytes: offset, checked_bytes: header.len() as u64, checksum: hex(xxh3_64(&header)) };
+        Ok(Index { file, boxes })
+    }
+}
+
+fn write_hashed(file: &mut File, values: &Tensor) -> io::Result<String> {
+    let mut hash = Xxh3::new();
+    for bytes in host::bytes(values).chunks(WRITE_BYTES) {
+        hash.update(bytes);
+        file.write_all(bytes)?;
+    }
+    Ok(hex(hash.digest()))
+}

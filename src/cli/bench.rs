@@ -1,0 +1,62 @@
+//! `meshtune bench`.
+
+use std::time::Instant;
+
+use super::{print, with_inputs};
+use crate::comm::{self, World};
+use crate::config::Config;
+use crate::data::{self, Row};
+use crate::device::{self, memory};
+use crate::error::Result;
+use crate::optim::rate;
+use crate::random::Key;
+use crate::train::Job;
+use crate::train::plan::Rows;
+
+const DEFAULT_STEPS: u64 = 4;
+
+pub fn run(world: &World, config: &Config) -> Result<()> {
+    let placement = comm::bind(world, config.train.device, config.parallel.backend)?;
+    with_inputs(world, config, |inputs| {
+        let (mut job, architecture) = (Job::new(world, placement, config, &inputs.model)?, &inputs.model.architecture);
+        let length = world.together("checking the row length", || data::max_length(&config.data, architecture.limits()))?;
+        job.choose(Rows::full(length));
+        let (mut trainer, dealer) = (job.trainer(&inputs.source(true)?, None)?, job.dealer());
+
+        let (steps, rows) = (config.train.max_steps.unwrap_or(DEFAULT_STEPS), config.train.global_batch_size);
+        let mut seconds = Vec::new();
+        for step in 1..=steps {
+            let key = Key::new(config.train.seed, "bench").with(step);
+            let batch: Vec<_> = (0..rows).map(|row| random_row(key.with(row as u64), length, architecture.vocab_size)).collect();
+            let (deal, started) = (dealer.deal(&batch, job.topology.mesh.at.data), Instant::now());
+            let result = trainer.step(step, rate(&config.optimizer, step, steps), &deal, || ());
+            let loss = result.or_else(|error| world.together("reporting a failed step", || Err(error)))?.loss;
+            seconds.push(started.elapsed().as_secs_f64());
+            log::info!("step {step}/{steps}  loss {loss:.4}  {:.3} s", seconds[seconds.len() - 1]);
+        }
+
+        // The first step warms the allocator and the libraries up, and counts only if it is the only one.
+        let timed = &seconds[usize::from(steps > 1)..];
+        let step_seconds = timed.iter().sum::<f64>() / timed.len() as f64;
+        let (device, precision) = (job.placement.device, job.config.train.precision);
+        let flops_per_s = inputs.model.training_flops(length - 1) * rows as f64 / step_seconds;
+        let peak = precision.dtype().and_then(|dtype| device::peak_flops(device, dtype.kind()));
+        let result = serde_json::json!({
+            "tokens_per_s": (rows * length) as f64 / step_seconds,
+            "peak_memory_bytes": world.share("comparing memory", memory::peak_bytes(device)).into_iter().max(),
+            "seconds_per_step": step_seconds,
+            "flops_per_s": flops_per_s,
+            "share_of_peak": peak.map(|peak| flops_per_s / peak / world.size as f64),
+            "device": device::name(device),
+            "ranks": world.size,
+            "precision": precision,
+            "micro_batch_tokens": dealer.token_budget,
+        });
+        world.on_leader("printing the result", || print(result))
+    })
+}
+
+fn random_row(key: Key, length: usize, vocab_size: usize) -> Row {
+    let tokens = (0..length).map(|position| key.with(position as u64).below(vocab_size) as u32).collect();
+    Row { tokens, mask: (0..length).map(|position| u8::from(position > 0)).collect() }
+}

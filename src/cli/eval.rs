@@ -1,0 +1,24 @@
+//! `meshtune eval`.
+
+use super::{print, with_inputs};
+use crate::comm::{self, World};
+use crate::config::Config;
+use crate::data::Split;
+use crate::error::{Error, Result};
+use crate::train::plan::Rows;
+use crate::train::{Job, validate};
+
+pub fn run(world: &World, config: &Config) -> Result<()> {
+    let placement = comm::bind(world, config.train.device, config.parallel.backend)?;
+    with_inputs(world, config, |inputs| {
+        let mut job = Job::new(world, placement, config, &inputs.model)?;
+        let data = inputs.prepare(Split::Validation)?;
+        let source = inputs.source(true)?;
+        job.choose(Rows::of(&data));
+        let validation = validate(&job, &mut job.evaluator(&source)?, &data, || Ok(true))?.expect("nothing stops it");
+        world.on_leader("printing the result", || match validation.val_loss.is_finite() {
+            true => print(serde_json::json!(validation)),
+            false => Err(Error::Failed(format!("the loss is {} in {}", validation.val_loss, job.config.train.precision))),
+        })
+    })
+}

@@ -1,0 +1,185 @@
+//! The command line: one file for each command.
+
+mod bench;
+mod doctor;
+mod eval;
+mod export;
+mod plan;
+mod prepare;
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Args, CommandFactory, Parser, Subcommand};
+
+use crate::comm::{World, failure, watchdog};
+use crate::config::{self, Config};
+use crate::error::{EXIT_STOPPED, Error, Result};
+use crate::train::{self, Inputs, Outcome, Pinned, StopConditions};
+use crate::{logging, report};
+
+/// Fine-tunes Hugging Face language models. Runs as one rank when started plainly, and as many under mpirun or srun.
+#[derive(Parser)]
+#[command(version, after_help = "Exit codes: 0 finished; 2 bad config, data, model or launch; 75 stopped with a checkpoint; 1 other.")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Train, or go on from output.dir's newest checkpoint, and export the model
+    Train {
+        #[command(flatten)]
+        config: ConfigArgs,
+        /// Save and stop after this step, as a preemption would
+        #[arg(long, value_name = "STEP", value_parser = clap::value_parser!(u64).range(1..))]
+        stop_after: Option<u64>,
+        /// Resume even though settings that alter the arithmetic have changed
+        #[arg(long)]
+        accept_changes: bool,
+    },
+    /// Tokenize the data, and show which tokens will be trained
+    Prepare(prepare::Arguments),
+    /// Print a model's loss and accuracy on data.validation, as JSON
+    Eval(ConfigArgs),
+    /// Turn a checkpoint into a Hugging Face model or a PEFT adapter
+    Export(export::Arguments),
+    /// Predict a run's memory, and list the layouts that fit
+    Plan(plan::Arguments),
+    /// Check the launch, the devices, the collectives and the kernels
+    Doctor {
+        /// train.device=... and parallel.backend=... choose what to check
+        #[arg(value_name = "KEY=VALUE")]
+        overrides: Vec<String>,
+    },
+    /// Time steps on random tokens, and print the speed as JSON
+    Bench(ConfigArgs),
+    /// Show the state of runs, and write a page of their curves
+    Report {
+        #[arg(required = true, value_name = "RUN_DIR")]
+        runs: Vec<PathBuf>,
+        /// The page to write [default: report.html]
+        #[arg(long, value_name = "FILE")]
+        to: Option<PathBuf>,
+    },
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args)]
+struct ConfigArgs {
+    /// A TOML file
+    config: PathBuf,
+    /// Settings that replace the file's, such as optimizer.lr=1e-5
+    #[arg(value_name = "KEY=VALUE")]
+    overrides: Vec<String>,
+}
+
+/// Runs the command that the process's arguments name, and returns its exit code.
+pub fn run() -> ExitCode {
+    logging::start();
+    failure::abort_on_panic();
+    let code = match Cli::try_parse() {
+        Ok(cli) => dispatch(cli.command),
+        // Under a launcher every rank has the same complaint, and one of them makes it.
+        Err(usage) => under_launcher(|world| {
+            drop(world.is_leader().then(|| usage.print()));
+            Ok(usage.exit_code() as u8)
+        }),
+    };
+    ExitCode::from(code.unwrap_or_else(|error| {
+        if !matches!(error, Error::Reported { .. }) {
+            log::error!("{error}");
+        }
+        error.exit_code()
+    }))
+}
+
+fn dispatch(command: Command) -> Result<u8> {
+    match command {
+        Command::Train { config, stop_after, accept_changes } => {
+            let (conditions, options) = (StopConditions::listen(), train::Options { stop_after, accept_changes });
+            let outcome = under_launcher(|world| train::train(world, &config.load(world)?, &options, conditions))?;
+            return Ok(if outcome == Outcome::Finished { 0 } else { EXIT_STOPPED });
+        }
+        Command::Eval(config) => under_launcher(|world| eval::run(world, &config.load(world)?)),
+        Command::Bench(config) => under_launcher(|world| bench::run(world, &config.load(world)?)),
+        Command::Doctor { overrides } => under_launcher(|world| run_doctor(world, &overrides)),
+        Command::Prepare(arguments) => on_one_rank(|| prepare::run(arguments)),
+        Command::Export(arguments) => on_one_rank(|| export::run(arguments)),
+        Command::Plan(arguments) => on_one_rank(|| plan::run(arguments)),
+        Command::Report { runs, to } => on_one_rank(|| report::run(&runs, to.as_deref())),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "meshtune", &mut script);
+            print(String::from_utf8_lossy(&script))
+        }
+    }
+    .map(|()| 0)
+}
+
+fn under_launcher<T>(command: impl FnOnce(&World) -> Result<T>) -> Result<T> {
+    let world = World::start()?;
+    if !world.is_leader() {
+        logging::keep_to_errors();
+    }
+    match command(&world) {
+        agreed @ Err(Error::Reported { .. }) => agreed,
+        result => world.or_abort(result),
+    }
+}
+
+/// For a command that needs one process. Started on several, it is still done once.
+fn on_one_rank(command: impl FnOnce() -> Result<()>) -> Result<()> {
+    under_launcher(|world| world.on_leader("the command", command))
+}
+
+fn run_doctor(world: &World, overrides: &[String]) -> Result<()> {
+    const KEYS: [&str; 3] = ["train.device", "parallel.backend", "parallel.timeout"];
+    let Config { train: config::Train { device, .. }, parallel, .. } = world.together("reading the settings", || {
+        if let Some(other) = overrides.iter().find(|given| !KEYS.iter().any(|key| given.starts_with(&format!("{key}=")))) {
+            return Err(Error::config(other, format!("doctor takes only {}", KEYS.join(", "))));
+        }
+        Config::from_table(toml::toml!(model.path = "unused"), overrides)
+    })?;
+    watchdog::start(parallel.timeout);
+    doctor::run(world, device, parallel.backend)
+}
+
+impl ConfigArgs {
+    /// The config, which all ranks must agree on. Starts the watchdog.
+    fn load(&self, world: &World) -> Result<Config> {
+        let config = world.together("reading the config", || Config::load(&self.config, &self.overrides))?;
+        watchdog::start(config.parallel.timeout);
+        let leaders: String = world.on_leader("comparing the configs", || Ok(config.to_table().to_string()))?;
+        world.together("comparing the configs", || {
+            let leaders = Config::from_table(leaders.parse().expect("the leader wrote TOML"), &[])?;
+            match leaders.differences(&config).first() {
+                Some((key, change)) => Err(Error::config(key, format!("the ranks disagree (on rank 0 it {change} here)"))),
+                None => Ok(()),
+            }
+        })?;
+        Ok(config)
+    }
+}
+
+/// Opens the inputs for a command that has no run folder, so fetches any remote ones to a temporary one.
+fn with_inputs<T>(world: &World, config: &Config, command: impl FnOnce(Inputs) -> Result<T>) -> Result<T> {
+    // In the working directory, which the other ranks can see, and only created by a fetch.
+    let fetched = PathBuf::from(format!(".meshtune-fetched-{}", std::process::id()));
+    let result = Inputs::open(world, config, &fetched, Pinned::default()).and_then(command);
+    if world.is_leader() {
+        drop(std::fs::remove_dir_all(fetched));
+    }
+    result
+}
+
+/// Prints a command's result. A reader that has seen enough, such as `head`, is no error.
+fn print(text: impl std::fmt::Display) -> Result<()> {
+    match writeln!(std::io::stdout(), "{text}") {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(Error::Failed(format!("cannot write the output: {error}"))),
+        _ => Ok(()),
+    }
+}

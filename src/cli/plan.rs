@@ -1,0 +1,98 @@
+//! `meshtune plan`.
+
+use std::fmt::Write;
+use std::num::NonZero;
+
+use bytesize::ByteSize;
+use tch::Device;
+
+use super::{ConfigArgs, print, with_inputs};
+use crate::comm::World;
+use crate::config::{Config, DeviceChoice, Precision};
+use crate::data::{self, Order, Position, Split};
+use crate::device::{card, memory};
+use crate::error::Result;
+use crate::parallel::Topology;
+use crate::train::plan::{Layout, Planner, Rows, checkpoint_bytes};
+
+const ASSUMED_CARD: ByteSize = ByteSize::gib(80);
+const MOST_RANKS: i64 = 1 << 20;
+const LISTED_LAYOUTS: usize = 12;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    config: ConfigArgs,
+    /// The job's ranks, over all nodes
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MOST_RANKS))]
+    ranks: u32,
+    /// What each rank may use, such as 80GiB [default: this machine's; 80GiB for train.device=cuda with no GPU here]
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<ByteSize>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let (mut config, ranks) = (Config::load(&arguments.config.config, &arguments.config.overrides)?, arguments.ranks as usize);
+    let has_gpu = config.train.device != DeviceChoice::Cpu && card::visible().is_ok_and(|cards| !cards.is_empty());
+    let on_gpu = has_gpu || config.train.device == DeviceChoice::Cuda;
+    if config.train.precision == Precision::Auto {
+        config.train.precision = if on_gpu { Precision::Bf16 } else { Precision::Fp32 };
+    }
+    let capacity = arguments.memory.map_or_else(
+        || match (on_gpu, has_gpu) {
+            (true, true) => memory::capacity_bytes(Device::Cuda(0)),
+            (true, false) => ASSUMED_CARD.0,
+            (false, _) => memory::capacity_bytes(Device::Cpu) / ranks.min(std::thread::available_parallelism().map_or(1, NonZero::get)) as u64,
+        },
+        |size| size.0,
+    );
+    with_inputs(&World::alone(), &config, |inputs| {
+        let (model, architecture) = (&inputs.model, &inputs.model.architecture);
+        let topology = Topology::new(&config.parallel, architecture, ranks, 0)?;
+        let (rows, steps) = match config.data.train.is_some().then(|| inputs.prepare(Split::Train)).transpose()? {
+            Some(data) => (Rows::of(&data), Some(Order::new(&config, data.rows)?.total_steps(&config.train, 0, Position::default()))),
+            None => (Rows::full(data::max_length(&config.data, architecture.limits())?), config.train.max_steps),
+        };
+        let planner = Planner { config: &config, model, rows, on_gpu, capacity };
+        let (own, layouts) = (planner.estimate(topology), planner.alternatives(ranks));
+        if !arguments.json {
+            return print(describe(&planner, steps, &own, &layouts));
+        }
+        print(serde_json::json!({
+            "steps": steps,
+            "peak_memory_bytes": own.peak_memory_bytes,
+            "fits": planner.fits(&own),
+            "micro_batch_tokens": own.micro_batch_tokens,
+            "checkpoint_bytes": checkpoint_bytes(model),
+            "device": if on_gpu { "cuda" } else { "cpu" },
+            "precision": config.train.precision,
+            "layouts": layouts,
+        }))
+    })
+}
+
+fn describe(planner: &Planner, steps: Option<u64>, own: &Layout, layouts: &[Layout]) -> String {
+    let Planner { config, rows, .. } = planner;
+    let device = if planner.on_gpu { "GPUs" } else { "CPUs (train.device=cuda plans for GPUs)" };
+    let steps = steps.map_or("unknown without data.train".into(), |steps| steps.to_string());
+    let mut text = format!(
+        "Device:      {device}, {} a rank, {}\nSteps:       {steps}; {} rows each, of {} tokens on average and {} at most\n\
+         Checkpoint:  {}\nThis layout: {}; it {}\n\n",
+        ByteSize(planner.capacity), config.train.precision, config.train.global_batch_size, rows.mean, rows.longest,
+        ByteSize(checkpoint_bytes(planner.model)), own.footprint, if planner.fits(own) { "fits" } else { "does not fit" },
+    );
+    let Some(fastest) = layouts.first() else { return text + "No layout fits. More ranks, shorter rows, LoRA or optimizer.offload=true would help." };
+    text += "Layouts that fit. Their time is a rough estimate, relative to the first:\n     memory   time  overrides";
+    for layout in layouts.iter().take(LISTED_LAYOUTS) {
+        let (Layout { tensor, pipeline, zero, recompute, micro_batch_tokens, .. }, memory) = (layout, ByteSize(layout.peak_memory_bytes).to_string());
+        let time = layout.estimated_step_seconds / fastest.estimated_step_seconds;
+        write!(text, "\n{memory:>11}  {time:5.2}  parallel.tensor={tensor} parallel.pipeline={pipeline} parallel.zero={zero} train.recompute={recompute} train.micro_batch_tokens={micro_batch_tokens}").expect("a string grows");
+    }
+    if layouts.len() > LISTED_LAYOUTS {
+        text += &format!("\nand {} slower ones, which --json lists", layouts.len() - LISTED_LAYOUTS);
+    }
+    text
+}

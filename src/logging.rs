@@ -1,0 +1,100 @@
+//! Log lines, to standard error and to the run's `train.log`, and the progress bar that shares the terminal.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Write};
+use std::path::Path;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::SystemTime;
+
+use indicatif::{ProgressBar, ProgressDrawTarget};
+use log::{Level, LevelFilter};
+
+use crate::error::{FileContext, Result};
+
+struct Sink {
+    file: Option<File>,
+    /// What was logged before the file was opened.
+    backlog: Vec<u8>,
+    bar: Option<ProgressBar>,
+}
+
+static SINK: Mutex<Sink> = Mutex::new(Sink { file: None, backlog: Vec::new(), bar: None });
+
+fn sink() -> MutexGuard<'static, Sink> {
+    SINK.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Sink {
+    fn record(&mut self, line: &[u8]) {
+        match &mut self.file {
+            // A log that cannot be written is no reason to lose a run.
+            Some(file) => drop(file.write_all(line)),
+            None => self.backlog.extend(line),
+        }
+    }
+}
+
+struct Both;
+
+impl Write for Both {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        let mut sink = sink();
+        sink.record(line);
+        let print = || io::stderr().write_all(line);
+        sink.bar.as_ref().map_or_else(print, |bar| bar.suspend(print)).map(|()| line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn stamped(message: impl std::fmt::Display) -> String {
+    format!("{} {message}\n", humantime::format_rfc3339_seconds(SystemTime::now()))
+}
+
+pub fn start() {
+    let mut builder = env_logger::Builder::new();
+    builder.filter_module("meshtune", LevelFilter::Info).parse_env("MESHTUNE_LOG").target(env_logger::Target::Pipe(Box::new(Both)));
+    builder.format(|out, record| {
+        let label = match record.level() {
+            Level::Error => "error: ",
+            Level::Warn => "warning: ",
+            _ => "",
+        };
+        out.write_all(stamped(format_args!("{label}{}", record.args())).as_bytes())
+    });
+    builder.init();
+}
+
+/// For every rank but the leader, which would all say the same.
+pub fn keep_to_errors() {
+    log::set_max_level(LevelFilter::Error);
+}
+
+pub fn append_to(path: &Path) -> Result<()> {
+    let file = File::options().create(true).append(true).open(path).while_trying("write", path)?;
+    let mut sink = sink();
+    sink.file = Some(file);
+    let backlog = std::mem::take(&mut sink.backlog);
+    sink.record(&backlog);
+    Ok(())
+}
+
+/// For a line that the progress bar stands in for on the terminal.
+pub fn write_to_file_only(message: &str) {
+    sink().record(stamped(message).as_bytes());
+}
+
+/// A bar that log lines scroll above, if a person is watching.
+pub fn progress_bar(length: u64) -> Option<ProgressBar> {
+    // mpirun gives its ranks pipes and copies them to its own output, so there its terminal is the one that counts.
+    let launcher_has_terminal = || {
+        let output = std::fs::read_link(format!("/proc/{}/fd/2", std::os::unix::process::parent_id()));
+        std::env::var_os("OMPI_COMM_WORLD_RANK").is_some() && output.is_ok_and(|path| path.starts_with("/dev/pts"))
+    };
+    let watched = std::env::var("TERM").is_ok_and(|term| term != "dumb") && (io::stderr().is_terminal() || launcher_has_terminal());
+    let bar = watched.then(|| ProgressBar::with_draw_target(Some(length), ProgressDrawTarget::term_like_with_hz(Box::new(console::Term::stderr()), 10)));
+    sink().bar.clone_from(&bar);
+    bar
+}

@@ -1,0 +1,43 @@
+//! Reads and deals the next step's rows while the current step runs.
+
+use std::path::Path;
+use std::sync::mpsc::{self, Receiver};
+use std::thread::JoinHandle;
+
+use crate::data::{Dataset, Deal, Dealer, Order, Position};
+use crate::error::Result;
+
+pub struct Feed {
+    steps: Option<Receiver<Result<(Deal, Position)>>>,
+    reader: Option<JoinHandle<()>>,
+}
+
+impl Feed {
+    /// Feeds the data-parallel rank `rank`, from `position` on.
+    pub fn start(file: &Path, mut order: Order, mut position: Position, dealer: Dealer, rank: usize) -> Result<Self> {
+        let (dataset, (sender, steps)) = (Dataset::open(file)?, mpsc::sync_channel(0));
+        let reader = std::thread::spawn(move || {
+            let mut next = || {
+                let (indices, after) = order.take(position);
+                position = after;
+                let rows = indices.into_iter().map(|index| dataset.row(index)).collect::<Result<Vec<_>>>()?;
+                Ok((dealer.deal(&rows, rank), after))
+            };
+            while sender.send(next()).is_ok() {}
+        });
+        Ok(Self { steps: Some(steps), reader: Some(reader) })
+    }
+
+    /// A step's rows, and the position after them.
+    pub fn next(&self) -> Result<(Deal, Position)> {
+        self.steps.iter().flatten().next().expect("the reader runs until the feed is dropped")
+    }
+}
+
+impl Drop for Feed {
+    /// HDF5 must not be in use on another thread when the process exits.
+    fn drop(&mut self) {
+        self.steps = None;
+        drop(self.reader.take().map(JoinHandle::join));
+    }
+}

@@ -1,0 +1,86 @@
+//! Finding the model and the data. The leader fetches and tokenizes, and the other ranks open what it found.
+
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use crate::comm::World;
+use crate::config::{self, Config, Init, OneOrMany};
+use crate::data::{self, Prepared, Split};
+use crate::error::Result;
+use crate::hub::{ModelFolder, Need};
+use crate::model::{Architecture, Lora, Model, Source};
+use crate::remote;
+
+pub struct Inputs<'a> {
+    world: &'a World,
+    config: &'a Config,
+    /// Where `scheme://` paths are fetched to.
+    fetched: PathBuf,
+    pub folder: ModelFolder,
+    pub model: Model,
+    /// The date that chat templates see.
+    pub today: String,
+}
+
+/// What a resumed run keeps from its first job.
+#[derive(Default)]
+pub struct Pinned {
+    pub revision: Option<String>,
+    pub today: Option<String>,
+    pub lora: Option<Lora>,
+}
+
+fn local_path(config: &Config, path: &str, fetched: &Path) -> Result<String> {
+    Ok(if remote::is_remote(path) { remote::fetch(&config.remote, path, fetched)?.to_string_lossy().into() } else { path.into() })
+}
+
+impl<'a> Inputs<'a> {
+    /// Reads the model's config, and none of its weights.
+    pub fn open(world: &'a World, config: &'a Config, fetched: &Path, pinned: Pinned) -> Result<Self> {
+        let (folder, today) = world.on_leader("fetching the model's config", || {
+            let revision = pinned.revision.as_deref().or(config.model.revision.as_deref());
+            let folder = ModelFolder::fetch(&local_path(config, &config.model.path, fetched)?, revision, Need::Config)?;
+            let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+            Ok((folder, pinned.today.unwrap_or_else(|| now[.."YYYY-MM-DD".len()].into())))
+        })?;
+        let model = world.together("reading the model's config", || {
+            let architecture = Architecture::read(&folder, config.model.dropout)?;
+            let resolve = |settings| pinned.lora.map_or_else(|| Lora::resolve(settings, &architecture), Ok);
+            Ok(Model { lora: config.lora.as_ref().map(resolve).transpose()?, architecture })
+        })?;
+        Ok(Self { world, config, fetched: fetched.into(), folder, model, today })
+    }
+
+    /// A hub model comes a part at a time, so that bad data is refused before gigabytes are downloaded.
+    fn download(&self, need: Need) -> Result<()> {
+        self.folder.revision.as_deref().map_or(Ok(()), |commit| ModelFolder::fetch(&self.config.model.path, Some(commit), need).map(drop))
+    }
+
+    pub fn prepare(&self, split: Split) -> Result<Prepared> {
+        self.world.on_leader("preparing the data", || {
+            self.download(Need::Tokenizer)?;
+            let mut settings: config::Data = self.config.data.clone();
+            if let Some(paths) = if split == Split::Train { &mut settings.train } else { &mut settings.validation } {
+                let local = paths.as_slice().iter().map(|path| local_path(self.config, path, &self.fetched));
+                *paths = OneOrMany::Many(local.collect::<Result<_>>()?);
+            }
+            data::prepare(&settings, split, &self.folder, self.model.architecture.limits(), &self.today)
+        })
+    }
+
+    pub fn prepare_validation(&self) -> Result<Option<Prepared>> {
+        self.config.data.validation.is_some().then(|| self.prepare(Split::Validation)).transpose()
+    }
+
+    /// The weights to start from. A resumed run has no more need of `lora.init_from`.
+    pub fn source(&self, with_adapter: bool) -> Result<Source> {
+        let base = (self.config.model.init == Init::Pretrained).then_some(self.folder.dir.as_path());
+        let adapter = self.config.lora.as_ref().and_then(|lora| lora.init_from.as_deref()).filter(|_| with_adapter);
+        self.world.on_leader("fetching the model's weights", || base.map_or(Ok(()), |_| self.download(Need::Weights)))?;
+        let source = self.world.together("opening the model's weights", || Source::open(&self.model, base, adapter, self.config.train.seed))?;
+        if let Some(first) = source.unused.first() {
+            log::warn!("{} tensors in the model's files, such as {first}, are not part of this architecture and are left out", source.unused.len());
+        }
+        Ok(source)
+    }
+}

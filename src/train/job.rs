@@ -1,0 +1,119 @@
+//! What every command that runs the model does first: choose the automatic settings, and build this rank's part.
+
+use super::plan::{self, Rows};
+use super::trainer::Trainer;
+use crate::checkpoint::Checkpoint;
+use crate::comm::{Placement, World, failure};
+use crate::config::{Config, Precision, Switch};
+use crate::data::Dealer;
+use crate::device::{self, memory};
+use crate::error::{Error, Result};
+use crate::model::{Model, Source};
+use crate::ops::Kernels;
+use crate::ops::cases::{self, Inputs};
+use crate::parallel::Topology;
+use crate::parallel::zero::State;
+
+pub struct Job<'a> {
+    pub world: &'a World,
+    pub placement: Placement,
+    /// With the automatic choices made, after [`Job::choose`].
+    pub config: Config,
+    pub model: Model,
+    pub topology: Topology,
+    /// Set if training is not expected to fit.
+    memory_warning: Option<String>,
+}
+
+impl<'a> Job<'a> {
+    /// Refuses a mesh that suits neither the ranks nor the model.
+    pub fn new(world: &'a World, placement: Placement, config: &Config, model: &Model) -> Result<Self> {
+        let topology = world.together("checking the mesh", || {
+            if config.train.share_prefix == Switch::Set(true) && model.has_dropout() {
+                return Err(Error::config("train.share_prefix", "cannot be true with dropout, which gives each row's prefix its own mask"));
+            }
+            Topology::new(&config.parallel, &model.architecture, world.size, world.rank)
+        })?;
+        Ok(Self { world, placement, config: config.clone(), model: model.clone(), topology, memory_warning: None })
+    }
+
+    /// Makes the automatic choices that are still open, the same on every rank.
+    pub fn choose(&mut self, rows: Rows) {
+        let device = self.placement.device;
+        if self.config.train.precision == Precision::Auto {
+            self.config.train.precision = if self.placement.has_bf16 { Precision::Bf16 } else { Precision::Fp32 };
+        }
+        let own_capacity = memory::capacity_bytes(device) / self.placement.ranks_on_device as u64;
+        let capacity = self.world.share("comparing devices", own_capacity).into_iter().min().unwrap_or(own_capacity);
+        let planner = plan::Planner { config: &self.config, model: &self.model, rows, on_gpu: device.is_cuda(), capacity };
+        let layout = planner.estimate(self.topology);
+        let (advice, fits) = (planner.advice(&layout), planner.fits(&layout));
+        failure::set_memory_advice(advice.clone());
+        self.config.train.micro_batch_tokens = Some(layout.micro_batch_tokens);
+        self.memory_warning = (!fits).then_some(advice);
+    }
+
+    pub fn dealer(&self) -> Dealer {
+        Dealer {
+            ranks: self.topology.mesh.size.data,
+            token_budget: self.config.train.micro_batch_tokens.expect("a micro-batch size was chosen"),
+            least_micro_batches: self.topology.mesh.size.pipeline,
+            share_prefixes: self.config.train.share_prefix != Switch::Set(false) && !self.model.has_dropout(),
+            cost: self.model.architecture.cost(),
+        }
+    }
+
+    /// A trainer with its weights loaded: the trained ones from `resumed` if there is one, and the rest from `source`.
+    pub fn trainer(&self, source: &Source, resumed: Option<&Checkpoint>) -> Result<Trainer> {
+        self.memory_warning.iter().for_each(|advice| log::warn!("this run is likely to run out of memory. {advice}"));
+        self.build(source, resumed, true)
+    }
+
+    /// A trainer that can only evaluate, and so holds nothing but weights.
+    pub fn evaluator(&self, source: &Source) -> Result<Trainer> {
+        self.build(source, None, false)
+    }
+
+    fn build(&self, source: &Source, resumed: Option<&Checkpoint>, trains: bool) -> Result<Trainer> {
+        let (config, device) = (&self.config, self.placement.device);
+        self.describe();
+        let kernels = self.world.together("building the kernels", || {
+            let kind = config.train.precision.dtype().expect("a precision was chosen").kind();
+            if device.is_cuda() && config.train.precision == Precision::Bf16 && !self.placement.has_bf16 {
+                return Err(Error::config("train.precision", format!("{} has no bf16; use fp16 or fp32", device::name(device))));
+            }
+            device::set_deterministic(config.train.deterministic);
+            let kernels = Kernels::new(config.train.kernels, device)?;
+            // The CPU kernels are built and tested with the binary. The CUDA ones meet their compiler and card only now.
+            if device.is_cuda() {
+                cases::require(&kernels, Inputs { kind, device })?;
+            }
+            Ok(kernels)
+        })?;
+        let mut trainer = self.world.or_abort(Trainer::new(config, &self.model, self.topology, &*self.placement.backend, kernels, device, trains))?;
+        self.world.together("loading the weights", || {
+            let store = &trainer.store;
+            store.load(false, State::Weight, &|piece, region| source.read(piece, region))?;
+            match resumed {
+                None => store.load(true, State::Weight, &|piece, region| source.read(piece, region)),
+                Some(checkpoint) => State::ALL.into_iter().try_for_each(|state| store.load(true, state, &|piece, region| checkpoint.read(&piece.name, state, region))),
+            }
+        })?;
+        trainer.store.publish();
+        trainer.loss_scale = trainer.loss_scale.map(|first| resumed.and_then(|checkpoint| checkpoint.progress().loss_scale).unwrap_or(first));
+        memory::keep_freed_memory();
+        Ok(trainer)
+    }
+
+    fn describe(&self) {
+        let (size, train) = (self.topology.mesh.size, &self.config.train);
+        log::info!(
+            "{} on {} x {}: data {} (ZeRO {}), pipeline {}, tensor {}; {} threads a rank; micro-batches of up to {} tokens",
+            train.precision, self.world.size, device::name(self.placement.device), size.data, self.topology.zero, size.pipeline, size.tensor,
+            tch::get_num_threads(), self.dealer().token_budget
+        );
+        if size.pipeline > 1 && self.topology.shards_gradients() {
+            log::warn!("ZeRO {} reduces gradients after every micro-batch, which is slow in a pipeline; ZeRO 1 does it once a step", self.topology.zero);
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! Predicts a layout's memory from the rules that allocate it, and ranks layouts by a rough estimate of their speed.
+
+mod memory;
+mod speed;
+
+use std::collections::BTreeMap;
+
+use bytesize::ByteSize;
+use serde::Serialize;
+
+use crate::config::{self, Config, PipelineSchedule, Recompute};
+use crate::data::Prepared;
+use crate::model::Model;
+use crate::parallel::Topology;
+use crate::parallel::zero::State;
+use memory::{Footprint, Sizes};
+
+/// What is left of a device after its context, communication buffers and the allocator's fragments.
+const USABLE_SHARE: f64 = 0.88;
+
+/// The rows that a run trains on.
+#[derive(Clone, Copy)]
+pub struct Rows {
+    pub mean: usize,
+    pub longest: usize,
+    pub label_share: f64,
+}
+
+impl Rows {
+    pub fn of(data: &Prepared) -> Self {
+        let [.., longest] = data.summary.lengths;
+        Self { mean: (data.tokens / data.rows as u64) as usize, longest, label_share: data.label_tokens as f64 / data.tokens as f64 }
+    }
+
+    /// All of one length, and all trained.
+    pub fn full(length: usize) -> Self {
+        Self { mean: length, longest: length, label_share: 1.0 }
+    }
+}
+
+pub struct Planner<'a> {
+    /// With its precision chosen.
+    pub config: &'a Config,
+    pub model: &'a Model,
+    pub rows: Rows,
+    pub on_gpu: bool,
+    /// Bytes that one rank may use.
+    pub capacity: u64,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Layout {
+    pub tensor: usize,
+    pub pipeline: usize,
+    pub zero: u8,
+    pub recompute: Recompute,
+    pub peak_memory_bytes: u64,
+    pub micro_batch_tokens: usize,
+    /// For comparing layouts only: it assumes typical hardware.
+    pub estimated_step_seconds: f64,
+    #[serde(skip)]
+    pub footprint: Footprint,
+}
+
+/// One layout, on the way to being estimated.
+struct Case<'a> {
+    planner: &'a Planner<'a>,
+    topology: Topology,
+    recompute: Recompute,
+    sizes: &'a Sizes,
+    /// Tokens in the largest micro-batch.
+    tokens: usize,
+    micro_batches: usize,
+}
+
+pub fn checkpoint_bytes(model: &Model) -> u64 {
+    let elements: usize = model.trained_tensors().iter().map(|piece| piece.region.len()).sum();
+    (elements * State::ALL.len() * size_of::<f32>()) as u64
+}
+
+impl Planner<'_> {
+    pub fn fits(&self, layout: &Layout) -> bool {
+        layout.peak_memory_bytes as f64 <= self.capacity as f64 * if self.on_gpu { USABLE_SHARE } else { 1.0 }
+    }
+
+    /// The config's own layout.
+    pub fn estimate(&self, topology: Topology) -> Layout {
+        self.estimate_with(topology, self.config.parallel.zero, self.config.train.recompute, &Sizes::new(self.model, topology.mesh.size.tensor))
+    }
+
+    /// Takes the largest of the usual micro-batch sizes that fits, unless the config names one.
+    fn estimate_with(&self, topology: Topology, zero: u8, recompute: Recompute, sizes: &Sizes) -> Layout {
+        let (rows, size) = (self.config.train.global_batch_size.div_ceil(topology.mesh.size.data), topology.mesh.size);
+        let step_tokens = rows.saturating_mul(self.rows.mean);
+        let with_budget = |budget: usize| {
+            let micro_batches = step_tokens.div_ceil(budget).max(size.pipeline).min(rows);
+            let even = (step_tokens / micro_batches).saturating_add(self.rows.longest - self.rows.mean);
+            let case = Case { planner: self, topology, recompute, sizes, tokens: budget.min(even).max(self.rows.longest), micro_batches };
+            let footprint = case.footprint();
+            Layout { tensor: size.tensor, pipeline: size.pipeline, zero, recompute, peak_memory_bytes: footprint.total(), micro_batch_tokens: budget, estimated_step_seconds: case.step_seconds(), footprint }
+        };
+        if let Some(budget) = self.config.train.micro_batch_tokens {
+            return with_budget(budget);
+        }
+        // A CPU's matmul is at full speed from a few hundred tokens; room for a few rows lets them share a prefix.
+        let (least, most) = if self.on_gpu { (1024, 16_384) } else { (256, (3 * self.rows.mean).clamp(512, 4096)) };
+        // A pipeline idles less with several micro-batches for each stage.
+        let most = if size.pipeline > 1 { (step_tokens / (4 * size.pipeline)).clamp(least, most) } else { most };
+        let budgets = std::iter::successors(Some(most), |budget| Some(budget / 2)).take_while(|&budget| budget > least);
+        budgets.map(with_budget).find(|layout| self.fits(layout)).unwrap_or_else(|| with_budget(least))
+    }
+
+    /// Every layout that fits on `ranks`, the likely fastest first. The config's other settings stay as they are.
+    pub fn alternatives(&self, ranks: usize) -> Vec<Layout> {
+        let (given, architecture) = (&self.config.parallel, &self.model.architecture);
+        let chunks = if given.schedule == PipelineSchedule::Interleaved { given.chunks.unwrap_or(2) } else { 1 };
+        let (mut sizes, mut layouts) = (BTreeMap::new(), Vec::new());
+        for (tensor, pipeline) in Topology::possible_sizes(architecture, ranks, chunks) {
+            let sizes = sizes.entry(tensor).or_insert_with(|| Sizes::new(self.model, tensor));
+            // With one data-parallel rank the stages are all the same.
+            let stages = if tensor * pipeline == ranks { given.zero..=given.zero } else { u8::from(given.zero_group.is_some())..=3 };
+            for zero in stages {
+                let Ok(topology) = Topology::new(&config::Parallel { tensor, pipeline, zero, ..given.clone() }, architecture, ranks, 0) else { continue };
+                let by_recompute = [Recompute::None, Recompute::Selective, Recompute::Full].map(|recompute| self.estimate_with(topology, zero, recompute, sizes));
+                layouts.extend(by_recompute.into_iter().filter(|layout| self.fits(layout)));
+            }
+        }
+        layouts.sort_by(|a, b| a.estimated_step_seconds.total_cmp(&b.estimated_step_seconds).then(a.peak_memory_bytes.cmp(&b.peak_memory_bytes)));
+        layouts
+    }
+
+    /// The sizes behind a layout's memory, and the settings that would lower it.
+    pub fn advice(&self, layout: &Layout) -> String {
+        let config = self.config;
+        let remedies = [
+            (layout.micro_batch_tokens > self.rows.longest, "a lower train.micro_batch_tokens"),
+            (layout.micro_batch_tokens <= self.rows.longest, "a lower data.max_length"),
+            (layout.recompute != Recompute::Full, "train.recompute=full"),
+            (layout.zero < 3, "parallel.zero=3 on several ranks"),
+            (self.on_gpu && !config.optimizer.offload, "optimizer.offload=true"),
+            (config.lora.is_none(), "LoRA"),
+            (true, "a higher parallel.tensor or parallel.pipeline"),
+        ];
+        format!(
+            "A rank needs about {} and has {}. These would help: {}. `meshtune plan` lists the layouts that fit.",
+            layout.footprint,
+            ByteSize(self.capacity),
+            Vec::from_iter(remedies.into_iter().filter(|(applies, _)| *applies).map(|(_, remedy)| remedy)).join(", ")
+        )
+    }
+}

@@ -1,0 +1,127 @@
+//! Which checkpoint a job goes on from, and whether its settings allow that.
+
+use std::path::Path;
+
+use super::inputs::Pinned;
+use crate::checkpoint::{Checkpoint, Checkpoints, Setting};
+use crate::comm::World;
+use crate::config::{Config, Precision};
+use crate::error::{Error, Result};
+
+/// Keys that matter only through what they lead to: the base's weights, and the training rows.
+const MODEL_KEYS: [&str; 1] = ["model.path"];
+const ROW_KEYS: [&str; 11] = [
+    "data.train", "data.messages", "data.system", "data.prompt", "data.response", "data.text", "data.tokens", "data.chat_template",
+    "data.template_args", "data.max_length", "data.truncation",
+];
+/// With those and the optimizer's and LoRA's tables, all that a run's numbers depend on.
+const OTHER_KEYS: [&str; 9] = [
+    "model.init", "model.dropout", "data.shuffle", "data.drop_last", "train.global_batch_size", "train.seed", "train.epochs",
+    "train.max_steps", "train.precision",
+];
+
+pub struct Resumed {
+    pub checkpoint: Checkpoint,
+    /// Of the job that wrote it.
+    pub config: Config,
+    /// The later steps whose checkpoints were passed over.
+    pub damaged: Vec<u64>,
+}
+
+/// The newest checkpoint that passes its checksums. The ranks divide the checking among them.
+pub fn find(world: &World, run: &Path) -> Result<Option<Resumed>> {
+    let checkpoints = Checkpoints::of_run(run);
+    let (mut damaged, mut faults) = (Vec::new(), Vec::new());
+    for step in world.on_leader("listing the checkpoints", || checkpoints.steps())? {
+        let folder = checkpoints.folder(step);
+        world.on_leader("reading a checkpoint's version", || Checkpoint::refuse_if_newer(&folder))?;
+        let opened = world.patiently("checking a checkpoint", || {
+            let checkpoint = Checkpoint::open(&folder)?;
+            checkpoint.verify(world.rank, world.size).map(|()| checkpoint)
+        });
+        let own_fault = opened.as_ref().err().map(Error::to_string);
+        let Some(fault) = world.share("checking a checkpoint", own_fault).into_iter().flatten().next() else {
+            faults.iter().for_each(|fault| log::warn!("passing over a damaged checkpoint: {fault}"));
+            let checkpoint = opened?;
+            let config = world.together("reading a checkpoint's config", || checkpoint.config())?;
+            return Ok(Some(Resumed { checkpoint, config, damaged }));
+        };
+        damaged.push(step);
+        faults.push(fault);
+    }
+    world.together("checking the checkpoints", || match faults.is_empty() {
+        true => Ok(None),
+        false => Err(Error::input(run.display(), format!("no checkpoint is good; to start again, use another output.dir\n  {}", faults.join("\n  ")))),
+    })
+}
+
+/// The keys whose change would alter the run's numbers, each with its old and new value.
+pub fn changed_keys(old: &Config, new: &Config) -> Vec<(String, String)> {
+    let [old, new] = [old, new].map(|config| {
+        let mut config = config.clone();
+        config.train.epochs = config.train.epoch_limit();
+        if config.train.precision == Precision::Auto {
+            config.train.precision = old.train.precision;
+        }
+        config
+    });
+    let matters = |key: &str| {
+        let listed = MODEL_KEYS.contains(&key) || ROW_KEYS.contains(&key) || OTHER_KEYS.contains(&key);
+        listed || key.starts_with("lora.") || (key.starts_with("optimizer.") && key != "optimizer.offload")
+    };
+    old.differences(&new).into_iter().filter(|(key, _)| matters(key)).collect()
+}
+
+pub fn list_changes(changes: &[(String, String)]) -> String {
+    changes.iter().map(|(key, change)| format!("\n  {key} {change}")).collect()
+}
+
+impl Resumed {
+    fn setting(&self) -> &Setting {
+        &self.checkpoint.progress().setting
+    }
+
+    pub fn pinned(&self, config: &Config) -> Pinned {
+        let (old, setting) = (&self.config, self.setting());
+        let same_base = old.model.path == config.model.path && setting.base.requested_revision == config.model.revision;
+        Pinned {
+            revision: old.model.revision.clone().filter(|_| same_base),
+            today: Some(setting.today.clone()),
+            lora: setting.lora.clone().filter(|_| old.lora == config.lora),
+        }
+    }
+
+    /// Repeats the earlier job's automatic choices: its precision always, its micro-batch size on the same layout.
+    pub fn repeat_choices(&self, config: &mut Config, setting: &Setting) {
+        let (old, was) = (&self.config, self.setting());
+        if config.train.precision == Precision::Auto {
+            config.train.precision = old.train.precision;
+        }
+        let layout = |config: &Config, setting: &Setting| (setting.mesh, setting.on_gpu, config.parallel.zero, config.train.recompute);
+        if layout(old, was) == layout(config, setting) {
+            config.train.micro_batch_tokens = config.train.micro_batch_tokens.or(old.train.micro_batch_tokens);
+        }
+    }
+
+    /// Refuses to go on with other arithmetic, unless the changes are accepted. Moving the same files is no change.
+    pub fn check_arithmetic(&self, config: &Config, setting: &Setting, accept_changes: bool) -> Result<()> {
+        let (mut changes, was) = (changed_keys(&self.config, config), self.setting());
+        for (keys, same, what) in [
+            (&MODEL_KEYS[..], was.base.hash == setting.base.hash, "has other weights or another config.json"),
+            (&ROW_KEYS[..], was.data_fingerprint == setting.data_fingerprint, "gives other tokens: the files, the tokenizer or the template changed"),
+        ] {
+            if same {
+                changes.retain(|(key, _)| !keys.contains(&key.as_str()));
+            } else if !changes.iter().any(|(key, _)| keys.contains(&key.as_str())) {
+                changes.push((keys[0].into(), what.into()));
+            }
+        }
+        let (folder, list) = (self.checkpoint.folder.display(), list_changes(&changes));
+        match (changes.is_empty(), accept_changes) {
+            (true, _) => {}
+            (false, true) => log::warn!("going on from {folder} with other settings:{list}"),
+            (false, false) => return Err(Error::input(folder, format!("was trained with other settings; restore them, use another output.dir, or pass --accept-changes:{list}"))),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,120 @@
+//! Reasons to save and stop before the run's end.
+
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant, SystemTime};
+
+use serde::{Deserialize, Serialize};
+use signal_hook::consts::{SIGTERM, SIGUSR1};
+
+use crate::config::Period;
+use crate::error::{FileContext, Result};
+
+/// Before any save has been timed: a slow shared file system's bytes per second, for the whole job.
+const ASSUMED_WRITE_RATE: f64 = 300e6;
+/// For committing, and for the launcher to wind up.
+const EXIT_MARGIN: Duration = Duration::from_secs(20);
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Cause {
+    Signal,
+    TimeLimit,
+    StopAfter,
+}
+
+impl Cause {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Signal => "signal",
+            Self::TimeLimit => "time-limit",
+            Self::StopAfter => "stop-after",
+        }
+    }
+
+    /// Tells a job script, which sees only the exit code, whether requeueing makes sense.
+    pub fn report_to_script(self, steps_advanced: u64) -> Result<()> {
+        let Some(path) = std::env::var_os("MESHTUNE_STOP_FILE") else { return Ok(()) };
+        std::fs::write(&path, format!("cause={}\nsteps_advanced={steps_advanced}\n", self.name())).while_trying("write", path.as_ref())
+    }
+}
+
+pub struct StopConditions {
+    started: Instant,
+    signalled: Arc<AtomicBool>,
+    time_limit: Option<Duration>,
+    allocation_ends: Option<Instant>,
+    /// How long a save is expected to take until one has been timed.
+    first_save: Duration,
+}
+
+impl StopConditions {
+    /// Call first of all: from here on USR1 and TERM ask for a stop instead of killing the rank.
+    pub fn listen() -> Self {
+        let signalled = Arc::new(AtomicBool::new(false));
+        for signal in [SIGUSR1, SIGTERM] {
+            signal_hook::flag::register(signal, signalled.clone()).expect("these signals can be caught");
+        }
+        Self { started: Instant::now(), signalled, time_limit: None, allocation_ends: None, first_save: Duration::ZERO }
+    }
+
+    pub fn limit_time(&mut self, time_limit: Option<Period>, allocation_left: Option<Duration>, checkpoint_bytes: u64) {
+        self.time_limit = time_limit.map(|limit| limit.0);
+        self.allocation_ends = allocation_left.and_then(|left| Instant::now().checked_add(left));
+        self.first_save = Duration::from_secs_f64(checkpoint_bytes as f64 / ASSUMED_WRITE_RATE);
+    }
+
+    /// Whether to stop now rather than do more work that takes about `next`.
+    pub fn cause(&self, next: Duration, longest_save: Option<Duration>) -> Option<Cause> {
+        // Twice, since a save may have to wait for the one before it.
+        let reserve = 2 * longest_save.unwrap_or(self.first_save) + EXIT_MARGIN;
+        let over_limit = self.time_limit.is_some_and(|limit| self.started.elapsed() + next > limit);
+        let allocation_ending = self.allocation_ends.is_some_and(|end| Instant::now() + 2 * next + reserve > end);
+        if self.signalled.load(Ordering::Relaxed) { Some(Cause::Signal) } else { (over_limit || allocation_ending).then_some(Cause::TimeLimit) }
+    }
+}
+
+/// The time left in this Slurm job, if it is one and has a limit.
+pub fn allocation_left() -> Option<Duration> {
+    let job = std::env::var("SLURM_JOB_ID").ok()?;
+    // Slurm sets this from version 23.02.
+    if let Some(end) = std::env::var("SLURM_JOB_END_TIME").ok().and_then(|seconds| seconds.parse().ok()) {
+        return Some(Duration::from_secs(end).saturating_sub(SystemTime::UNIX_EPOCH.elapsed().ok()?));
+    }
+    let answer = Command::new("squeue").args(["--noheader", "--format=%A %L", "--jobs", &job]).stdin(Stdio::null()).output();
+    let answer = answer.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default();
+    // An array's own id lists all its tasks.
+    let left = answer.lines().find_map(|line| line.strip_prefix(&job)?.strip_prefix(' '));
+    if left.is_none() {
+        log::warn!("squeue did not give job {job}'s time limit; set train.time_limit to save before it");
+    }
+    parse_slurm_time(left?.trim())
+}
+
+/// `[days-][hours:]minutes:seconds`; `None` for "UNLIMITED" and the like.
+fn parse_slurm_time(text: &str) -> Option<Duration> {
+    let (days, clock) = text.split_once('-').unwrap_or(("0", text));
+    let seconds = clock.split(':').try_fold(0, |sum, part| Some(60 * sum + u64::from(part.parse::<u32>().ok()?)))?;
+    Some(Duration::from_secs(86_400 * u64::from(days.parse::<u32>().ok()?) + seconds))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slurm_times_parse() {
+        let seconds = ["0:07", "59:01", "2:00:03", "1-02:00:03", "UNLIMITED", "INVALID", ""].map(|text| parse_slurm_time(text).map(|time| time.as_secs()));
+        assert_eq!(seconds, [Some(7), Some(3541), Some(7203), Some(93_603), None, None, None]);
+    }
+
+    #[test]
+    fn the_allocation_keeps_time_for_a_step_and_a_save() {
+        let seconds = Duration::from_secs;
+        let mut conditions = StopConditions { started: Instant::now(), signalled: Arc::default(), time_limit: None, allocation_ends: None, first_save: seconds(0) };
+        conditions.limit_time(None, Some(seconds(100)), 30_000_000_000);
+        assert_eq!(conditions.cause(seconds(1), None), Some(Cause::TimeLimit));
+        assert_eq!(conditions.cause(seconds(1), Some(seconds(10))), None);
+        assert_eq!(conditions.cause(seconds(35), Some(seconds(10))), Some(Cause::TimeLimit));
+    }
+}
