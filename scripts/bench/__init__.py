@@ -1,0 +1,1 @@
+"""Measures meshtune beside its peers. scripts/benchmark is the way in."""

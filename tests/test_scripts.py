@@ -1,0 +1,260 @@
+"""scripts/setup, quickstart and benchmark on made-up machines, where every program that matters is a stand-in."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from bench import job, summary
+from bench.job import Result
+
+ROOT = Path(__file__).resolve().parent.parent
+BASIC_TOOLS = "bash sh env cat sed grep sort paste xargs printf dirname realpath mkdir ln cp chmod true"
+
+
+class Machine:
+    """A copy of the scripts, and a site that has all that they need in modules, for a user who is not root."""
+
+    def __init__(self, folder):
+        self.folder, self.checkout, self.bin = folder, folder / "my checkout", folder / "bin"
+        for name in ("scripts", "configs"):
+            shutil.copytree(ROOT / name, self.checkout / name)
+        for path in [ROOT / "Cargo.toml", *ROOT.glob("requirements*.txt")]:
+            shutil.copy(path, self.checkout)
+        self.bin.mkdir()
+        for tool in BASIC_TOOLS.split():
+            (self.bin / tool).symlink_to(shutil.which(tool))
+        self.program("bin/id", "echo 1000")
+        self.program("bin/cargo", "echo cargo 1.200.0")
+        self.program("gcc/bin/gcc")
+        self.program("gcc/bin/g++", f"echo '{folder}/gcc/lib64/libstdc++.so.6'")
+        self.program("my mpi/bin/mpicc", f"""echo 'gcc -L"{folder}/my mpi/lib" -L/usr/lib64 -lmpi'""")
+        self.program("hdf5/bin/h5cc")
+        self.files("gcc/lib64/libstdc++.so.6", "hdf5/include/H5pubconf.h", "hdf5/lib/libhdf5.so")
+        self.files("llvm/lib/libclang.so", "llvm/lib/clang/18/include/stddef.h")
+        self.program("bin/python3", f"echo '{self.torch('site/torch', 11)}'")
+        self.modules = ["gcc", "my mpi", "hdf5"]
+        self.env = {"LD_LIBRARY_PATH": f"{folder}/llvm/lib"}
+        self.config = self.checkout / ".cargo" / "config.toml"
+
+    def files(self, *names, text=""):
+        for name in names:
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.folder / name).write_text(text)
+
+    def program(self, name, body=""):
+        self.files(name, text=f'#!/bin/sh\necho "${{0##*/}} $*" >>"{self.folder}/calls"\n{body}\n')
+        (self.folder / name).chmod(0o755)
+
+    def torch(self, name, minor):
+        parts = {"MAJOR": 2, "MINOR": minor, "PATCH": 0}
+        header = "".join(f"#define TORCH_VERSION_{part} {number}\n" for part, number in parts.items())
+        self.files(f"{name}/include/torch/headeronly/version.h", f"{name}/lib/libtorch.so", text=header)
+        return self.folder / name
+
+    def run(self, script="setup", *arguments, code=0, **env):
+        path = ":".join([*(f"{self.folder}/{module}/bin" for module in self.modules), str(self.bin)])
+        env = {"PATH": path, "HOME": str(self.folder)} | self.env | env
+        done = subprocess.run([self.checkout / "scripts" / script, *arguments], env=env, capture_output=True, text=True)
+        assert done.returncode == code, done.stdout + done.stderr
+        return done.stdout + done.stderr
+
+    def calls(self):
+        return (self.folder / "calls").read_text()
+
+    def recorded(self):
+        settings = tomllib.loads(self.config.read_text())["env"]
+        assert all(setting["force"] for setting in settings.values())
+        return {name: setting["value"].replace(str(self.folder), "~") for name, setting in settings.items()}
+
+
+@pytest.fixture
+def machine(tmp_path):
+    return Machine(tmp_path)
+
+
+def test_setup_records_the_sites_modules(machine):
+    machine.run()
+    assert machine.recorded() == {
+        "CC": "~/gcc/bin/gcc",
+        "CXX": "~/gcc/bin/g++",
+        "MPICC": "~/my mpi/bin/mpicc",
+        "HDF5_DIR": "~/hdf5",
+        "LIBCLANG_PATH": "~/llvm/lib",
+        "LIBTORCH": "~/site/torch",
+        "MESHTUNE_RPATH": "~/gcc/lib64:~/my mpi/lib:~/hdf5/lib",
+    }
+    assert not (machine.folder / ".local").exists(), "the site's PyTorch needs no environment"
+
+
+def test_setup_in_a_shell_without_the_modules_changes_nothing(machine):
+    machine.run()
+    before = machine.config.stat().st_mtime_ns
+    machine.modules, machine.env = [], {}
+    (machine.bin / "python3").unlink()
+    assert machine.run() == ""
+    assert machine.config.stat().st_mtime_ns == before
+
+
+def test_another_mpi_is_built_against(machine):
+    machine.run()
+    (machine.checkout / "target").mkdir()
+    machine.run()
+    assert "cargo clean" not in machine.calls()
+    machine.program("mpich/bin/mpicc", "echo gcc -L/opt/mpich/lib -lmpi")
+    machine.run(MPICC=f"{machine.folder}/mpich/bin/mpicc")
+    assert machine.recorded()["MESHTUNE_RPATH"] == "~/gcc/lib64:/opt/mpich/lib:~/hdf5/lib"
+    assert "cargo clean --release --package mpi-sys" in machine.calls()
+
+
+def test_hdf5_in_lib64_is_shown_to_the_build_as_lib(machine):
+    (machine.folder / "hdf5/lib").rename(machine.folder / "hdf5/lib64")
+    machine.run(HDF5_DIR=f"{machine.folder}/hdf5")
+    prefix = Path(machine.recorded()["HDF5_DIR"].replace("~", str(machine.folder)))
+    assert (prefix / "lib/libhdf5.so").exists() and (prefix / "include/H5pubconf.h").exists()
+
+
+def test_hdf5_from_pkg_config(machine):
+    machine.modules.remove("hdf5")
+    machine.program("bin/pkg-config", "case $1 in --variable*) echo /opt/h5/pc ;; *) echo -L/opt/h5/lib ;; esac")
+    machine.run(PKG_CONFIG_PATH="/opt/h5/pc")
+    assert machine.recorded()["PKG_CONFIG_PATH"] == "/opt/h5/pc"
+    assert machine.recorded()["MESHTUNE_RPATH"].endswith(":/opt/h5/lib")
+
+
+@pytest.mark.parametrize("name", ["MPICC", "CXX", "HDF5_DIR", "LIBCLANG_PATH", "LIBTORCH"])
+def test_a_variable_that_points_nowhere_is_refused(machine, name):
+    assert f"{name} is" in machine.run(code=1, **{name: "/nowhere"})
+    assert not machine.config.exists()
+
+
+@pytest.mark.parametrize("minor", [1, 10, 12, 110])
+def test_a_wrong_libtorch_is_refused(machine, minor):
+    assert f"2.{minor}.0" in machine.run(code=1, LIBTORCH=str(machine.torch("other", minor)))
+
+
+def test_a_sites_wrong_pytorch_is_named_and_replaced(machine):
+    old, new = machine.torch("site/torch", 9), machine.torch("downloaded", 11)
+    venv = machine.folder / "elsewhere/venv"
+    machine.program("template/pip", f'case $* in *--no-index*) exit 1 ;; esac; cp -r "{new}" "{venv}/torch"')
+    machine.program("template/python", f"echo '{venv}/torch'")
+    machine.program("bin/python3", f'[ "$1" != -m ] || {{ mkdir -p "$3"; cp -r ~/template "$3/bin"; }}; echo "{old}"')
+    assert "not using PyTorch 2.9.0" in machine.run(MESHTUNE_HOME=str(venv.parent))
+    assert machine.recorded()["LIBTORCH"] == "~/elsewhere/venv/torch"
+    assert f"pip install --requirement {machine.checkout}/requirements.txt" in machine.calls()
+
+
+def break_mpi_and_compiler(machine):
+    machine.program("my mpi/bin/mpicc", '[ "$1" = -show ]')
+    machine.program("gcc/bin/g++", "exit 1")
+
+
+@pytest.mark.parametrize(
+    ("manager", "packages"), [("apt-get", ["g++", "libopenmpi-dev"]), ("dnf", ["gcc-c++", "openmpi-devel"])]
+)
+def test_without_root_all_that_is_missing_is_named(machine, manager, packages):
+    break_mpi_and_compiler(machine)
+    machine.program(f"bin/{manager}")
+    machine.program("bin/sudo", "exit 1")
+    said = machine.run(code=1)
+    assert all(words in said for words in [*packages, "module load openmpi", "module load gcc"])
+    assert "hdf5" not in said and manager not in machine.calls()
+
+
+@pytest.mark.parametrize(
+    ("manager", "packages"), [("apt-get", "g++ libopenmpi-dev openmpi-bin"), ("dnf", "gcc-c++ openmpi-devel")]
+)
+@pytest.mark.parametrize("user", [0, 1000])
+def test_root_or_sudo_installs_only_what_is_missing(machine, manager, packages, user):
+    break_mpi_and_compiler(machine)
+    machine.program("bin/id", f"echo {user}")
+    machine.program("bin/sudo", 'shift; exec "$@"')
+    machine.program("works")
+    machine.program(f"bin/{manager}", 'cp ~/works ~/gcc/bin/g++; cp ~/works ~/"my mpi/bin/mpicc"')
+    machine.run()
+    (install,) = [call for call in machine.calls().splitlines() if call.startswith(f"{manager} install")]
+    assert " ".join(word for word in install.split()[2:] if not word.startswith("-")) == packages
+    assert ("sudo -n" in machine.calls()) == (user != 0)
+
+
+def test_rust_is_installed_where_there_is_none(machine):
+    (machine.bin / "cargo").rename(machine.folder / "cargo")
+    machine.program("bin/curl", "echo 'mkdir -p ~/.cargo/bin; cp ~/cargo ~/.cargo/bin'")
+    assert "rustup" in machine.run()
+    assert (machine.folder / ".cargo/bin/cargo").exists()
+
+
+def test_an_old_rust_is_refused(machine):
+    machine.program("bin/cargo", "echo cargo 1.9.0")
+    assert "module load rust" in machine.run(code=1)
+
+
+@pytest.mark.parametrize(("arguments", "has_slurm", "installs"), [([], 0, 0), (["--tests"], 1, 0), (["--tests"], 0, 1)])
+def test_slurm_is_installed_only_for_tests_and_only_if_absent(machine, arguments, has_slurm, installs):
+    machine.program("bin/id", "echo 0")
+    for name in ["bin/apt-get", "venv/bin/python", "venv/bin/pip", *["bin/sbatch"] * has_slurm]:
+        machine.program(name)
+    machine.run("setup", *arguments, MESHTUNE_HOME=str(machine.folder))
+    assert machine.calls().count("slurmctld") == installs
+
+
+def test_quickstart_launches_two_ranks_and_shows_the_losses(machine):
+    machine.program("my mpi/bin/mpirun", 'test "$OMPI_ALLOW_RUN_AS_ROOT$OMPI_MCA_rmaps_base_oversubscribe" = 11')
+    (machine.checkout / "target").mkdir()
+    records = ['{"step":1,"loss":2.5,"lr":1e-4}', '{"step":2,"loss":7e-3}', '{"step":2,"val_loss":9.0}']
+    machine.files("my checkout/runs/quickstart/metrics.jsonl", text="\n".join(records))
+    said = machine.run("quickstart")
+    assert f"mpirun -np 2 {machine.checkout}/target/release/meshtune train configs/quickstart.toml" in machine.calls()
+    assert "2.5000 at the first step, 0.0070 after 2 steps" in said
+    assert f"{machine.checkout}/runs/quickstart/final" in said
+
+
+def test_example_data_is_what_its_generator_writes(tmp_path):
+    subprocess.run([sys.executable, shutil.copy(ROOT / "examples/make_sbatch.py", tmp_path)], check=True)
+    assert (tmp_path / "sbatch.jsonl").read_text() == (ROOT / "examples/sbatch.jsonl").read_text()
+
+
+def test_benchmark_ratios_are_of_medians():
+    runs = {"meshtune": [Result(s, m, 100) for s, m in [(2, 30), (9, 10), (1, 90)]], "plain": [Result(3, 60, 100)]}
+    assert summary.ratios(runs) == ["meshtune / plain: 1.50x the speed, 0.67x the time, 0.50x the peak memory"]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "losses"), [(9, [1.0, 2.0]), (8, [1.0, 2.001]), (8, [1.0]), (8, [1.0, float("nan")]), (8, [1.00015, 2])]
+)
+def test_benchmark_notices_other_work(tokens, losses):
+    first = [Result(1, 1, 8, [0.99985, 2.0])]
+    assert summary.disagreements({"a": first, "b": first}, [1.0, 2.0]) == []
+    assert summary.disagreements({"a": first, "b": [Result(1, 1, tokens, losses)]}, [1.0, 2.0])
+
+
+@pytest.mark.parametrize(
+    ("benchmark", "error", "code", "row"),
+    [
+        ("train", 0, 0, "8.000 50.0"),
+        ("train", 0.01, 1, "8.000 50.0"),
+        ("lora", 0.01, 0, "8.000"),
+        ("save", 0, 0, "0.250"),
+    ],
+)
+def test_benchmark_reads_meshtunes_metrics(machine, benchmark, error, code, row):
+    step = {"tokens": 100, "seconds": 2.0, "peak_memory_bytes": 2**30}
+    steps = [step | {"loss": loss + error * number} for number, loss in enumerate(job.LOSSES)]
+    steps[0]["seconds"], steps[1]["save_seconds"], steps[4]["save_seconds"] = 60.0, 0.1, 0.4
+    machine.files("metrics.jsonl", "data.jsonl", text="\n".join(map(json.dumps, steps)))
+    machine.program("meshtune", f'run=$(dirname "$2")/run; mkdir "$run"; cp "{machine.folder}/metrics.jsonl" "$run"')
+    done = subprocess.run(
+        [sys.executable, "-m", "bench", benchmark, machine.folder / "data.jsonl", "--cores=1", "--only", "meshtune"],
+        cwd=ROOT / "scripts",
+        env=os.environ | {"MESHTUNE": str(machine.folder / "meshtune")},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == code, done.stderr
+    assert f"meshtune {row}" in " ".join(done.stdout.split())
+    assert machine.calls().count("meshtune train") == 3
