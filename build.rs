@@ -30,6 +30,9 @@ fn main() {
     println!("cargo::rustc-link-arg=-Wl,--no-as-needed");
     println!("cargo::rustc-link-arg=-ltorch");
     println!("cargo::rustc-link-arg=-fopenmp");
+    // cudarc opens NCCL as libnccl.so, which PyTorch's wheel lacks and a site may have in another version. With
+    // this name the loader answers with the binary itself, and so with the NCCL that libtorch brought into it.
+    println!("cargo::rustc-link-arg=-Wl,-soname,libnccl.so");
 }
 
 /// torch-sys skips its own check when `LIBTORCH` is set.

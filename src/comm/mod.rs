@@ -3,8 +3,11 @@
 //! [`World`] starts the job and carries small control messages over MPI. Tensors go through a [`Group`], which is
 //! the same code on every back end.
 
+mod binding;
 pub mod failure;
 mod mpi;
+pub mod nccl;
+mod placement;
 #[cfg(test)]
 pub mod recording;
 pub mod watchdog;
@@ -17,7 +20,11 @@ use tch::Tensor;
 pub use self::mpi::MpiBackend;
 use crate::device::Stopwatch;
 use crate::error::Result;
+pub use placement::{Placement, bind};
 pub use world::World;
+
+/// The name of the group whose members exchange messages, each with the one before and the one after it, in a ring.
+pub const PIPELINE_GROUP: &str = "pipeline";
 
 /// A tensor and the member of the group that it goes to or comes from.
 pub type Message = (usize, Tensor);

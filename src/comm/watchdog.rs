@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Mutex, MutexGuard, mpsc};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use super::failure;
@@ -10,6 +11,7 @@ use crate::config::Period;
 use crate::error::EXIT_FAILED;
 
 const TICK: Duration = Duration::from_millis(200);
+const POLL: Duration = Duration::from_millis(20);
 
 struct Call {
     operation: &'static str,
@@ -40,6 +42,57 @@ impl Drop for Watch {
     }
 }
 
+/// How far a GPU has come with a call.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Progress {
+    /// It waits for this rank's own earlier work, which is no stall however long it takes.
+    Queued,
+    Running,
+    Done,
+}
+
+type Followed = (&'static str, Box<dyn FnMut() -> Progress + Send>);
+
+/// Times one group's calls that a GPU runs, in order, after the host has moved on. Dropping it waits for them.
+///
+/// It asks from a thread of its own: a stuck GPU can block the question too, and the watchdog must stay awake.
+pub struct Follower(Option<(mpsc::Sender<Followed>, JoinHandle<()>)>);
+
+impl Follower {
+    pub fn new(group: &'static str) -> Self {
+        let (sender, followed) = mpsc::channel::<Followed>();
+        let thread = std::thread::spawn(move || {
+            for (operation, mut progress) in followed {
+                let mut timed = watch(operation, group);
+                loop {
+                    match progress() {
+                        Progress::Queued => timed = watch(operation, group),
+                        Progress::Running => (),
+                        Progress::Done => break,
+                    }
+                    std::thread::sleep(POLL);
+                }
+                drop(timed);
+            }
+        });
+        Self(Some((sender, thread)))
+    }
+
+    pub fn follow(&self, operation: &'static str, progress: impl FnMut() -> Progress + Send + 'static) {
+        let (sender, _) = self.0.as_ref().expect("only `drop` takes it");
+        sender.send((operation, Box::new(progress))).expect("work on the GPU has failed");
+    }
+}
+
+impl Drop for Follower {
+    fn drop(&mut self) {
+        if let Some((sender, thread)) = self.0.take().filter(|_| !std::thread::panicking()) {
+            drop(sender);
+            thread.join().expect("work on the GPU has failed");
+        }
+    }
+}
+
 pub fn start(timeout: Period) {
     std::thread::spawn(move || {
         loop {
@@ -57,4 +110,27 @@ pub fn start(timeout: Period) {
             }
         }
     });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Progress::{Done, Queued, Running};
+    use super::*;
+
+    #[test]
+    fn a_queued_call_is_timed_only_from_when_it_runs() {
+        let (follower, (report, waits)) = (Follower::new("followed"), mpsc::channel());
+        let mut states = [Queued, Queued, Running, Running, Done].into_iter();
+        // Each question also does what a tick of the watchdog would.
+        follower.follow("all-reduce", move || {
+            for call in calls().values_mut().filter(|call| call.group == "followed") {
+                call.waited += TICK;
+                report.send(call.waited).unwrap();
+            }
+            states.next().unwrap()
+        });
+        drop(follower);
+        assert_eq!(waits.try_iter().collect::<Vec<_>>(), [1, 1, 1, 2, 3].map(|ticks| ticks * TICK));
+        assert!(calls().values().all(|call| call.group != "followed"));
+    }
 }

@@ -34,7 +34,7 @@ impl World {
         Self { rank: 0, size: 1, _universe: None }
     }
 
-    /// Joins the ranks that a launcher started, if one did.
+    /// Joins the ranks that a launcher started, if one did. Call it before any thread is started.
     pub fn start() -> Result<Self> {
         let launched = std::env::vars_os()
             .any(|(name, _)| LAUNCHER_VARIABLES.iter().any(|start| name.to_string_lossy().starts_with(start)));
@@ -58,6 +58,8 @@ impl World {
     }
 
     fn join() -> Result<Self> {
+        // SAFETY: this is the start of the program, and MPI has yet to start its threads.
+        unsafe { super::nccl::order_launches() };
         // `together` lends MPI to a second thread.
         let (universe, threading) = mpi::initialize_with_threading(Threading::Serialized).expect("MPI starts once");
         if threading < Threading::Serialized {

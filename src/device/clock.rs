@@ -3,7 +3,11 @@
 use std::cell::RefCell;
 use std::time::Instant;
 
+use cudarc::driver::CudaEvent;
+use cudarc::driver::sys::CUevent_flags;
 use tch::Device;
+
+use super::cuda;
 
 /// Adds up the time that a device spends inside chosen stretches of code.
 pub struct Stopwatch {
@@ -11,15 +15,28 @@ pub struct Stopwatch {
     stretches: RefCell<Vec<(Mark, Mark)>>,
 }
 
-struct Mark(Instant);
+enum Mark {
+    Host(Instant),
+    Stream(CudaEvent),
+}
 
 impl Mark {
-    fn now(_device: Device) -> Self {
-        Self(Instant::now())
+    fn now(device: Device) -> Self {
+        if !device.is_cuda() {
+            return Self::Host(Instant::now());
+        }
+        let timed = Some(CUevent_flags::CU_EVENT_DEFAULT);
+        Self::Stream(cuda::compute_stream().record_event(timed).expect("cannot record a CUDA event"))
     }
 
     fn seconds_since(&self, earlier: &Self) -> f64 {
-        (self.0 - earlier.0).as_secs_f64()
+        match (earlier, self) {
+            (Self::Host(start), Self::Host(end)) => (*end - *start).as_secs_f64(),
+            (Self::Stream(start), Self::Stream(end)) => {
+                f64::from(start.elapsed_ms(end).expect("cannot read a CUDA event")) / 1e3
+            }
+            _ => unreachable!("a stopwatch has one device"),
+        }
     }
 }
 

@@ -1,13 +1,20 @@
 //! The device that a rank computes on, and what libtorch's bindings lack.
 
+pub mod attention;
+pub mod card;
 mod clock;
+pub mod cuda;
 pub mod host;
+pub mod libraries;
 pub mod memory;
+pub mod nvrtc;
 mod shim;
 mod tensor;
 pub mod threads;
 mod transfer;
 
+pub use card::{has_bf16, name, peak_flops};
 pub use clock::Stopwatch;
+pub use cuda::set_deterministic;
 pub use tensor::{TensorExt, empty, zeros};
 pub use transfer::{staging, start_copy, synchronize, upload, upload_indices};

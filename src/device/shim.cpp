@@ -1,8 +1,45 @@
 // The parts of libtorch that tch does not bind. src/device/shim.rs declares them to Rust.
+//
+// Only libtorch's device-neutral headers are used, since the others need a CUDA toolkit. A function that can fail
+// returns its exception's text, and otherwise null.
 
+#include <ATen/Context.h>
+#include <ATen/DeviceAccelerator.h>
 #include <ATen/Parallel.h>
+#include <ATen/ops/_efficient_attention_forward.h>
+#include <ATen/ops/_flash_attention_forward.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <torch/headeronly/version.h>
 
 #include <cstdint>
+#include <string>
+
+namespace {
+
+// The text lasts until this thread's next failure.
+template <typename Body>
+const char* guarded(Body body) {
+    thread_local std::string failure;
+    try {
+        body();
+        return nullptr;
+    } catch (const c10::Error& error) {
+        failure = error.what_without_backtrace();
+    } catch (const std::exception& error) {
+        failure = error.what();
+    }
+    return failure.c_str();
+}
+
+template <typename Results>
+void hand_over_first_four(const Results& from, at::Tensor** to) {
+    for (const auto& tensor : {std::get<0>(from), std::get<1>(from), std::get<2>(from), std::get<3>(from)}) {
+        *to++ = new at::Tensor(tensor);
+    }
+}
+
+}  // namespace
 
 extern "C" {
 
@@ -10,6 +47,75 @@ extern "C" {
 void meshtune_parallel_for(int64_t count, void (*task)(const void*, int64_t), const void* context) {
     at::parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
         for (int64_t index = begin; index < end; ++index) task(context, index);
+    });
+}
+
+const char* meshtune_torch_version() { return TORCH_VERSION; }
+
+const char* meshtune_set_deterministic(bool on) {
+    return guarded([&] {
+        at::globalContext().setDeterministicFillUninitializedMemory(false);
+        at::globalContext().setDeterministicAlgorithms(on, /*warn_only=*/false);
+    });
+}
+
+const char* meshtune_keep_matmuls_exact() {
+    return guarded([] {
+        at::globalContext().setAllowTF32CuBLAS(false);
+        at::globalContext().setAllowFP16ReductionCuBLAS(false);
+        at::globalContext().setAllowBF16ReductionCuBLAS(false);
+    });
+}
+
+const char* meshtune_select_gpu(int64_t index) {
+    return guarded([&] {
+        at::globalContext().lazyInitDevice(at::kCUDA);
+        at::accelerator::setDeviceIndex(index);
+    });
+}
+
+const char* meshtune_current_stream(int64_t index, void** stream) {
+    return guarded([&] { *stream = at::accelerator::getCurrentStream(index).native_handle(); });
+}
+
+const char* meshtune_peak_bytes(int64_t index, uint64_t* bytes) {
+    const auto all_pools = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+    return guarded([&] { *bytes = at::accelerator::getDeviceStats(index).allocated_bytes[all_pools].peak; });
+}
+
+const char* meshtune_pinned_bytes(int64_t count, at::Tensor** tensor) {
+    return guarded([&] { *tensor = new at::Tensor(at::empty({count}, at::dtype(at::kByte).pinned_memory(true))); });
+}
+
+// A tensor over host memory, which calls release(data) when its last view is gone.
+const char* meshtune_adopt_bytes(void* data, int64_t count, void (*release)(void*), at::Tensor** tensor) {
+    return guarded([&] { *tensor = new at::Tensor(at::from_blob(data, {count}, release, at::dtype(at::kByte))); });
+}
+
+const char* meshtune_start_copy(const at::Tensor* to, const at::Tensor* from) {
+    return guarded([&] { to->copy_(*from, /*non_blocking=*/true); });
+}
+
+// inputs: the queries, keys and values, and the boundaries of the queries' and the keys' rows.
+const char* meshtune_flash_forward(const at::Tensor* const* inputs, int64_t most_queries, int64_t most_keys,
+                                   double dropout, double scale, int64_t earlier_keys, at::Tensor** results) {
+    return guarded([&] {
+        hand_over_first_four(
+            at::_flash_attention_forward(*inputs[0], *inputs[1], *inputs[2], *inputs[3], *inputs[4], most_queries,
+                                         most_keys, dropout, /*is_causal=*/true, /*return_debug_mask=*/false, scale,
+                                         /*window_size_left=*/earlier_keys, /*window_size_right=*/0),
+            results);
+    });
+}
+
+const char* meshtune_efficient_forward(const at::Tensor* const* inputs, int64_t most_queries, int64_t most_keys,
+                                       int64_t mask_type, double scale, at::Tensor** results) {
+    return guarded([&] {
+        hand_over_first_four(
+            at::_efficient_attention_forward(*inputs[0], *inputs[1], *inputs[2], /*bias=*/std::nullopt, *inputs[3],
+                                             *inputs[4], most_queries, most_keys, /*dropout_p=*/0.0, mask_type,
+                                             /*compute_log_sumexp=*/true, scale),
+            results);
     });
 }
 

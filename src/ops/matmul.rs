@@ -26,6 +26,7 @@ pub fn add_product(total: &Tensor, a: &Tensor, b: &Tensor) {
     } else if total.kind() == a.kind() {
         drop(total.addmm_out(total, a, b));
     } else {
+        // As the result is the first term itself, libtorch copies nothing, and cuBLAS adds in place.
         drop(total.addmm_dtype_out(total, a, b, Kind::Float));
     }
 }

@@ -9,6 +9,7 @@ pub mod adamw;
 pub mod attention;
 pub mod cases;
 mod cpu;
+mod cuda;
 pub mod dropout;
 pub mod loss;
 pub mod matmul;
@@ -17,6 +18,8 @@ pub mod rope;
 pub mod square_sum;
 #[cfg(test)]
 mod tests;
+
+use std::sync::Arc;
 
 use tch::Device;
 
@@ -28,12 +31,15 @@ use crate::error::Result;
 pub enum Kernels {
     Reference,
     Cpu,
+    Cuda(Arc<dyn cuda::Gpu>),
 }
 
 impl Kernels {
-    pub fn new(choice: KernelChoice, _device: Device) -> Result<Self> {
+    /// On a GPU this compiles the kernels, unless an earlier run has.
+    pub fn new(choice: KernelChoice, device: Device) -> Result<Self> {
         Ok(match choice {
             KernelChoice::Reference => Self::Reference,
+            KernelChoice::Fused if device.is_cuda() => Self::Cuda(Arc::new(cuda::Driver::new(device)?)),
             KernelChoice::Fused => Self::Cpu,
         })
     }

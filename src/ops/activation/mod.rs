@@ -1,6 +1,7 @@
 //! The MLP's non-linearity.
 
 mod cpu;
+mod cuda;
 
 use tch::Tensor;
 
@@ -25,6 +26,7 @@ impl Activation {
     pub fn forward(self, kernels: &Kernels, x: &Tensor) -> Tensor {
         match kernels {
             Kernels::Cpu => cpu::forward(self, &x.fp32()).to_kind(x.kind()),
+            Kernels::Cuda(gpu) => cuda::forward(&**gpu, self, x),
             Kernels::Reference => self.reference_forward(&x.fp32()).to_kind(x.kind()),
         }
     }
@@ -33,6 +35,7 @@ impl Activation {
     pub fn backward(self, kernels: &Kernels, x: &Tensor, grad: &Tensor) -> Tensor {
         match kernels {
             Kernels::Cpu => cpu::backward(self, &x.fp32(), &grad.fp32()).to_kind(x.kind()),
+            Kernels::Cuda(gpu) => cuda::backward(&**gpu, self, x, grad),
             Kernels::Reference => self.reference_backward(&x.fp32(), &grad.fp32()).to_kind(x.kind()),
         }
     }

@@ -1,6 +1,7 @@
 //! PyTorch's AdamW update, in one pass over flat buffers.
 
 mod cpu;
+mod cuda;
 
 use tch::Tensor;
 
@@ -29,6 +30,7 @@ pub struct State {
 
 /// The update's scalars, worked out in fp64 and rounded once.
 #[derive(Clone, Copy)]
+#[repr(C)]
 struct Coefficients {
     /// What decay leaves of a weight.
     keep: f32,
@@ -47,6 +49,7 @@ impl AdamW {
     pub fn update(&self, kernels: &Kernels, state: State, grad_scale: &Tensor) {
         match kernels {
             Kernels::Cpu => cpu::update(self.coefficients(), state, grad_scale),
+            Kernels::Cuda(gpu) => cuda::update(&**gpu, self.coefficients(), state, grad_scale),
             Kernels::Reference => reference_update(self.coefficients(), state, grad_scale),
         }
     }

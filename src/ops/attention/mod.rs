@@ -1,6 +1,7 @@
 //! Causal attention over unpadded rows, with grouped KV heads and an optional window.
 
 mod cpu;
+mod cuda;
 mod reference;
 mod rows;
 
@@ -45,6 +46,7 @@ impl Attention<'_> {
         match kernels {
             // libtorch's CPU kernel has no dropout.
             Kernels::Cpu if self.dropout.is_none() => cpu::forward(self, &heads),
+            Kernels::Cuda(gpu) => cuda::forward(&**gpu, self, &heads),
             _ => reference::forward(self, &heads),
         }
     }
@@ -54,6 +56,7 @@ impl Attention<'_> {
         let heads = self.rows.with_prefixes(heads);
         self.rows.summing_prefixes(grads, |grads| match kernels {
             Kernels::Cpu if self.dropout.is_none() => cpu::backward(self, &heads, saved, grad, grads),
+            Kernels::Cuda(gpu) => cuda::backward(&**gpu, self, &heads, saved, grad, grads),
             _ => reference::backward(self, &heads, grad, grads),
         });
     }

@@ -8,6 +8,7 @@ use std::ops::Range;
 use tch::{Device, Kind, Tensor};
 
 use super::Heads;
+use crate::device::attention::Boundaries;
 use crate::device::{TensorExt, empty, upload_indices, zeros};
 use crate::mesh::runs;
 
@@ -24,6 +25,7 @@ pub struct Rows {
     runs: Vec<(Range<usize>, Range<usize>)>,
     /// The token behind each key. Absent where nothing is shared, and the keys are the tokens.
     key_tokens: Option<Tensor>,
+    pub(super) boundaries: Boundaries,
 }
 
 /// Queries of one segment, and the keys that they see. The last query stands at the last key.
@@ -45,7 +47,9 @@ impl Rows {
         });
         let keys = segments.iter().flat_map(|segment| segment.prefix.clone().chain(segment.tokens.clone()));
         let shares = segments.iter().any(|segment| !segment.prefix.is_empty());
-        Self { runs: runs.collect(), key_tokens: shares.then(|| upload_indices(keys, device)) }
+        let runs: Vec<_> = runs.collect();
+        let boundaries = Boundaries::new(&runs, device);
+        Self { runs, key_tokens: shares.then(|| upload_indices(keys, device)), boundaries }
     }
 
     pub(super) fn with_prefixes(&self, heads: &Heads) -> Heads {

@@ -2,6 +2,7 @@
 //! mesh nor recomputation can change it.
 
 mod cpu;
+mod cuda;
 
 use tch::{Kind, Tensor};
 
@@ -25,6 +26,7 @@ impl Dropout<'_> {
     pub fn apply(&self, kernels: &Kernels, x: &Tensor) -> Tensor {
         match kernels {
             Kernels::Cpu if x.numel() > 0 => cpu::apply(self, &x.fp32()).to_kind(x.kind()),
+            Kernels::Cuda(gpu) => cuda::apply(&**gpu, self, x),
             _ => (self.factors(x.column_count()) * x).to_kind(x.kind()),
         }
     }

@@ -1,6 +1,7 @@
 //! Cross-entropy over a slice of the vocabulary, in two passes so that the slices' ranks can compare notes between.
 
 mod cpu;
+mod cuda;
 
 use tch::{Kind, Tensor};
 
@@ -34,6 +35,7 @@ impl Logits<'_> {
     pub fn summarise(&self, kernels: &Kernels) -> Tensor {
         match kernels {
             Kernels::Cpu => cpu::summarise(self),
+            Kernels::Cuda(gpu) => cuda::summarise(&**gpu, self),
             Kernels::Reference => {
                 let values = self.values.fp32();
                 let (largest, index) = values.max_dim(1, true);
@@ -48,6 +50,7 @@ impl Logits<'_> {
     pub fn into_gradient(self, kernels: &Kernels, log_total: &Tensor, scale: f64) {
         match kernels {
             Kernels::Cpu => cpu::into_gradient(&self, log_total, scale as f32),
+            Kernels::Cuda(gpu) => cuda::into_gradient(&**gpu, &self, log_total, scale as f32),
             Kernels::Reference => {
                 let probabilities = (self.values.fp32() - log_total.unsqueeze(1)).exp();
                 self.values.assign(&((probabilities - self.is_target().fp32()) * scale));

@@ -1,6 +1,7 @@
 //! RMS norm and layer norm, fused with the residual add that comes before them.
 
 mod cpu;
+mod cuda;
 
 use tch::{Kind, Tensor};
 
@@ -40,6 +41,7 @@ impl Norm<'_> {
         match kernels {
             // A rank may hold none of a short micro-batch's tokens.
             Kernels::Cpu if x.numel() > 0 => cpu::forward(self, x, added),
+            Kernels::Cuda(gpu) => cuda::forward(&**gpu, self, x, added),
             _ => self.reference_forward(x, added),
         }
     }
@@ -55,6 +57,7 @@ impl Norm<'_> {
     ) -> Gradients {
         match kernels {
             Kernels::Cpu if grad.numel() > 0 => cpu::backward(self, saved, grad, bypass, trained),
+            Kernels::Cuda(gpu) => cuda::backward(&**gpu, self, saved, grad, bypass, trained),
             _ => self.reference_backward(saved, grad, bypass, trained),
         }
     }

@@ -1,6 +1,7 @@
 //! Rotary position embedding, in Hugging Face's layout: element `i` of a head pairs with element `i + dim / 2`.
 
 mod cpu;
+mod cuda;
 
 use tch::Tensor;
 
@@ -37,6 +38,7 @@ impl Angles {
     pub fn rotate(&self, kernels: &Kernels, heads: &Tensor, direction: Direction) {
         match kernels {
             Kernels::Cpu => cpu::rotate(self, heads, direction),
+            Kernels::Cuda(gpu) => cuda::rotate(&**gpu, self, heads, direction),
             Kernels::Reference => self.reference_rotate(heads, direction),
         }
     }

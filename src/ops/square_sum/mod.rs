@@ -1,6 +1,7 @@
 //! The sum of squares behind the gradient norm.
 
 mod cpu;
+mod cuda;
 
 use tch::{Kind, Tensor};
 
@@ -11,6 +12,7 @@ use crate::device::TensorExt;
 pub fn add_squares(kernels: &Kernels, total: &Tensor, values: &Tensor) {
     match kernels {
         Kernels::Cpu => cpu::add_squares(total, values),
+        Kernels::Cuda(gpu) => cuda::add_squares(&**gpu, total, values),
         Kernels::Reference => total.accumulate(&values.square().sum(Kind::Double)),
     }
 }

@@ -1,0 +1,178 @@
+//! `meshtune doctor`: what a job finds where it is launched, and whether that works.
+
+use std::rc::Rc;
+use std::time::Instant;
+
+use tch::{Device, Kind, Tensor};
+
+use crate::comm::{self, Group, PIPELINE_GROUP, Pending, Placement, World, nccl};
+use crate::config::{BackendChoice, DeviceChoice, KernelChoice};
+use crate::device::card::{self, Card};
+use crate::device::{self, Stopwatch, TensorExt, libraries, memory, nvrtc};
+use crate::error::{Error, Result};
+use crate::ops::Kernels;
+use crate::ops::cases::{self, Inputs};
+
+/// The fp32 values in a timed collective: enough to reach a link's full rate.
+const GPU_ELEMENTS: usize = 1 << 25;
+const CPU_ELEMENTS: usize = 1 << 22;
+const TIMED_CALLS: usize = 5;
+
+/// The leader prints. The caller has started the watchdog.
+pub fn run(world: &World, device: DeviceChoice, backend: BackendChoice) -> Result<()> {
+    // First, as they help to explain a launch that is refused.
+    print_section(world, "Versions", versions());
+    let placement = comm::bind(world, device, backend)?;
+    print_section(world, "Ranks", ranks(world, &placement));
+    let mut failures = check_collectives(world, &placement)?;
+    failures.extend(check_kernels(world, &placement)?);
+    world.together("the verdict", || match failures.is_empty() {
+        true => Ok(()),
+        false => Err(Error::Failed(format!("these checks failed: {}", failures.join("; ")))),
+    })?;
+    if world.is_leader() {
+        println!("All checks passed.");
+    }
+    Ok(())
+}
+
+type Table = Vec<Vec<String>>;
+
+fn print_section(world: &World, title: &str, table: Table) {
+    if !world.is_leader() {
+        return;
+    }
+    println!("{title}");
+    let width = |column: usize| table.iter().filter_map(|row| row.get(column)).map(String::len).max().unwrap_or(0);
+    let widths: Vec<_> = (0..table.iter().map(Vec::len).max().unwrap_or(0)).map(width).collect();
+    for row in &table {
+        let cells: Vec<_> = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        println!("  {}", cells.join("  ").trim_end());
+    }
+    println!();
+}
+
+fn cells<const N: usize>(words: [&str; N]) -> Vec<String> {
+    words.map(String::from).into()
+}
+
+fn versions() -> Table {
+    let mpi = mpi::environment::library_version().unwrap_or_default();
+    let (major, minor, patch) = hdf5::library_version();
+    let driver = card::driver_version().map(|code| format!("for CUDA {}.{}", code / 1000, code % 1000 / 10));
+    let nccl = nccl::library().map(|(version, file)| format!("{version} ({})", file.display()));
+    let nvrtc = nvrtc::Compiler::find()
+        .map(|found| format!("{}.{} ({})", found.version.0, found.version.1, found.library.display()));
+    vec![
+        cells(["meshtune", env!("CARGO_PKG_VERSION")]),
+        cells(["PyTorch", &libraries::torch_version()]),
+        cells(["MPI", mpi.split([',', '\n', '\0']).next().unwrap_or_default()]),
+        cells(["HDF5", &format!("{major}.{minor}.{patch}")]),
+        cells(["NCCL", nccl.as_deref().unwrap_or("none")]),
+        cells(["NVRTC", &nvrtc.unwrap_or_else(|cause| format!("none: {cause}"))]),
+        cells(["NVIDIA driver", driver.as_deref().unwrap_or("none")]),
+    ]
+}
+
+fn ranks(world: &World, placement: &Placement) -> Table {
+    let own = vec![
+        world.rank.to_string(),
+        placement.host.clone(),
+        tch::get_num_threads().to_string(),
+        device::name(placement.device),
+        format!("{:.1} GiB", memory::capacity_bytes(placement.device) as f64 / f64::from(1 << 30)),
+        placement.ranks_on_device.to_string(),
+        Card::of(placement.device).map_or_else(|| "-".into(), |card| card.uuid),
+    ];
+    let heading = cells(["rank", "host", "threads", "device", "memory", "ranks on it", "UUID"]);
+    [heading].into_iter().chain(world.gather("listing the ranks", own)).collect()
+}
+
+/// Returns the names of the checks that failed on any rank.
+fn check_collectives(world: &World, placement: &Placement) -> Result<Vec<String>> {
+    let title = format!("Collectives over {}", placement.backend_name);
+    if world.size == 1 {
+        print_section(world, &title, vec![cells(["none with one rank; start several with mpirun or srun"])]);
+        return Ok(Vec::new());
+    }
+    let (rank, size, device) = (world.rank, world.size, placement.device);
+    let (members, exposed) = (Vec::from_iter(0..size), Rc::new(Stopwatch::new(device)));
+    // As a pipeline, since messages are checked too.
+    let group = Group::new(&*placement.backend, PIPELINE_GROUP, &members, rank, exposed)?;
+    let part = if device.is_cuda() { GPU_ELEMENTS } else { CPU_ELEMENTS } / size;
+    let (whole, own) = (0..part * size, part * rank..part * (rank + 1));
+
+    // Small whole numbers, which sum exactly, and differ by place and by rank.
+    let places = Tensor::arange(whole.end as i64, (Kind::Int64, device));
+    let pattern = places.remainder(251).fp32();
+    let of_rank = |rank: usize| &pattern + rank as f64;
+    let sum = &pattern * size as f64 + (size * (size - 1) / 2) as f64;
+    let gathered = &pattern + places.floor_divide_scalar(part as i64);
+    let (next, previous, sent) = ((rank + 1) % size, (rank + size - 1) % size, of_rank(rank));
+    let pass_on = |into: &Tensor| group.exchange(&[(next, sent.shallow_clone())], &[(previous, into.shallow_clone())]);
+
+    // The share of the buffer that crosses each rank's link turns a time into a rate that any job size can compare.
+    let others = (size - 1) as f64 / size as f64;
+    type Start<'a> = &'a dyn Fn(&Tensor) -> Pending;
+    let checks: [(&str, Start, Tensor, _, f64); 4] = [
+        ("all-reduce", &|buffer| group.all_reduce(buffer), sum.shallow_clone(), whole.clone(), 2.0 * others),
+        ("reduce-scatter", &|buffer| group.reduce_scatter(buffer), sum, own, others),
+        ("all-gather", &|buffer| group.all_gather(buffer), gathered, whole.clone(), others),
+        ("send and receive", &pass_on, of_rank(previous), whole.clone(), 1.0),
+    ];
+    let bytes = (4 * whole.len()) as f64;
+    let (mut table, mut failures) = (vec![cells(["call", "values", "size", "time", "bus bandwidth"])], Vec::new());
+    for (name, start, expected, defined, crossing) in checks {
+        let buffer = of_rank(rank);
+        start(&buffer).wait();
+        let right = buffer.rows(defined.clone()).equal(&expected.rows(defined));
+        let right = !world.share("comparing values", right).contains(&false);
+        let own_seconds = seconds_per_call(device, || start(&buffer).wait());
+        let seconds = world.share("comparing times", own_seconds).into_iter().fold(0.0, f64::max);
+        table.push(cells([
+            name,
+            if right { "ok" } else { "WRONG" },
+            &format!("{:.0} MB", bytes / 1e6),
+            &format!("{:.2} ms", seconds * 1e3),
+            &format!("{:.2} GB/s", bytes * crossing / seconds / 1e9),
+        ]));
+        failures.extend((!right).then(|| name.to_string()));
+    }
+    print_section(world, &title, table);
+    Ok(failures)
+}
+
+fn seconds_per_call(device: Device, call: impl Fn()) -> f64 {
+    let start = Instant::now();
+    (0..TIMED_CALLS).for_each(|_| call());
+    device::synchronize(device);
+    start.elapsed().as_secs_f64() / TIMED_CALLS as f64
+}
+
+/// Returns the names of the checks that failed on any rank.
+fn check_kernels(world: &World, placement: &Placement) -> Result<Vec<String>> {
+    let device = placement.device;
+    let kernels = world.together("building the kernels", || Kernels::new(KernelChoice::Fused, device))?;
+    let (mut table, mut failures) = (vec![cells(["precision", "result", "cases", "largest error"])], Vec::new());
+    for (precision, kind) in [("fp32", Kind::Float), ("bf16", Kind::BFloat16), ("fp16", Kind::Half)] {
+        if kind == Kind::BFloat16 && device.is_cuda() && !placement.has_bf16 {
+            table.push(cells([precision, "not on this GPU"]));
+            continue;
+        }
+        let outcomes =
+            world.together("checking the kernels", || Ok(cases::check(&kernels, Inputs { kind, device })))?;
+        let failed = outcomes.iter().filter(|outcome| !outcome.passed);
+        let own: Vec<_> = failed.map(|outcome| format!("{} (off by {:.1e})", outcome.name, outcome.error)).collect();
+        let failed = world.share("comparing the kernels", own).into_iter().enumerate().find(|(_, own)| !own.is_empty());
+        let worst = outcomes.iter().max_by(|a, b| a.error.total_cmp(&b.error)).expect("there are cases");
+        table.push(cells([
+            precision,
+            if failed.is_none() { "ok" } else { "WRONG" },
+            &outcomes.len().to_string(),
+            &format!("{:.1e} in {}", worst.error, worst.name),
+        ]));
+        failures.extend(failed.map(|(rank, names)| format!("in {precision} on rank {rank}, {}", names.join(", "))));
+    }
+    print_section(world, "Fused kernels against their references", table);
+    Ok(failures)
+}

@@ -1,0 +1,251 @@
+//! GPU tensors over NCCL.
+//!
+//! Each communicator has a stream of its own. A call waits there for what the compute stream has queued, and its
+//! completion makes the compute stream wait in turn, so the host waits for neither.
+//!
+//! Communicators last as long as the process. Destroying one waits for its other members, which would hold up a rank
+//! that has an error to report.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use cudarc::driver::{CudaEvent, CudaStream};
+use cudarc::nccl::result::{self, NcclError, NcclStatus};
+use cudarc::nccl::sys::ncclDataType_t::{self, ncclFloat32, ncclFloat64, ncclUint8};
+use cudarc::nccl::sys::ncclRedOp_t::ncclSum;
+use cudarc::nccl::sys::{self, ncclComm_t, ncclResult_t, ncclUniqueId};
+use mpi::traits::{Communicator as _, Root};
+use tch::{Device, Kind, Tensor};
+
+use super::watchdog::{self, Follower, Progress};
+use super::{Backend, Completion, Message, PIPELINE_GROUP, Transport, failure};
+use crate::device::{cuda, libraries, zeros};
+use crate::error::{EXIT_FAILED, Result};
+
+/// CUDA clamps this to its highest priority. A collective then starts as soon as a running kernel makes room.
+const URGENT: i32 = -100;
+
+/// Makes the GPU start the calls of all communicators in the program's order, which is what rules out deadlock.
+///
+/// # Safety
+/// No other thread may be reading the environment.
+pub(super) unsafe fn order_launches() {
+    const SETTING: &str = "NCCL_LAUNCH_ORDER_IMPLICIT";
+    if std::env::var_os(SETTING).is_none() {
+        // SAFETY: the caller's promise.
+        unsafe { std::env::set_var(SETTING, "1") };
+    }
+}
+
+/// The version and the file of the NCCL that calls go to. None if PyTorch was built without it.
+pub fn library() -> Option<(String, PathBuf)> {
+    // SAFETY: only looks the name up. build.rs sees to it that cudarc finds a library.
+    let function = unsafe { *sys::culib().get::<*const c_void>(b"ncclGetVersion").ok()? };
+    let code = result::get_nccl_version().ok()?;
+    Some((format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100), libraries::holder_of(function)?))
+}
+
+/// Ends the job if NCCL has failed.
+fn require<T>(operation: &str, group: &str, outcome: Result<T, NcclError>) -> T {
+    outcome.unwrap_or_else(|error| {
+        let cause = format!("{operation} in the {group} group failed: {}", describe(error));
+        failure::abort(&cause, EXIT_FAILED)
+    })
+}
+
+fn describe(NcclError(code): NcclError) -> String {
+    // SAFETY: both return static strings, and the second ignores its communicator.
+    let [kind, detail] = unsafe {
+        [sys::ncclGetErrorString(code), sys::ncclGetLastError(std::ptr::null_mut())]
+            .map(|text| CStr::from_ptr(text).to_string_lossy())
+    };
+    format!("NCCL reports {kind}. {detail}").trim_end().into()
+}
+
+#[derive(Clone, Copy)]
+struct Communicator(ncclComm_t);
+
+// SAFETY: the only call from a second thread is `ncclCommGetAsyncError`, which is meant for that.
+unsafe impl Send for Communicator {}
+
+impl Communicator {
+    /// What NCCL's own threads have met, such as a lost connection.
+    fn async_error(self) -> Result<NcclStatus, NcclError> {
+        let mut state = ncclResult_t::ncclSuccess;
+        // SAFETY: the communicator is never destroyed, and the call writes one value.
+        unsafe { sys::ncclCommGetAsyncError(self.0, &mut state) }.result().and_then(|_| state.result())
+    }
+}
+
+pub struct NcclBackend;
+
+impl Backend for NcclBackend {
+    fn connect(&self, name: &'static str, members: &[usize]) -> Result<Box<dyn Transport>> {
+        let bootstrap = super::mpi::communicator_of(name, members);
+        let (size, index, _watch) = (bootstrap.size(), bootstrap.rank(), watchdog::watch("connecting", name));
+        let mut id = match index {
+            0 => require("connecting", name, result::get_uniqueid()),
+            _ => ncclUniqueId { internal: [0; 128] },
+        };
+        bootstrap.process_at_rank(0).broadcast_into(bytemuck::cast_slice_mut::<c_char, u8>(&mut id.internal));
+        let stream = cuda::context().new_stream_with_priority(URGENT).expect("cannot create a CUDA stream");
+        let mut handle = std::ptr::null_mut();
+        // SAFETY: this rank's GPU is the current one, and the call writes one pointer.
+        require("connecting", name, unsafe { result::comm_init_rank(&mut handle, size, id, index) });
+        let (size, index) = (size as usize, index as usize);
+        let group =
+            NcclGroup { name, size, index, communicator: Communicator(handle), stream, follower: Follower::new(name) };
+        if name == PIPELINE_GROUP {
+            group.connect_neighbours();
+        }
+        Ok(Box::new(group))
+    }
+}
+
+struct NcclGroup {
+    name: &'static str,
+    size: usize,
+    index: usize,
+    communicator: Communicator,
+    stream: Arc<CudaStream>,
+    follower: Follower,
+}
+
+/// Keeps a call's tensors from libtorch's allocator until the compute stream is ordered after the call.
+struct InFlight {
+    done: Arc<CudaEvent>,
+    _tensors: Vec<Tensor>,
+}
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            cuda::compute_stream().wait(&self.done).expect("cannot wait for a CUDA event");
+        }
+    }
+}
+
+fn byte_count(tensor: &Tensor) -> usize {
+    tensor.numel() * tensor.kind().elt_size_in_bytes()
+}
+
+fn sum_type(tensor: &Tensor) -> ncclDataType_t {
+    match tensor.kind() {
+        Kind::Float => ncclFloat32,
+        Kind::Double => ncclFloat64,
+        other => panic!("sums are not taken in {other:?}"),
+    }
+}
+
+impl NcclGroup {
+    /// The first message between two members blocks the host until the other's host arrives, and with it the rest of
+    /// that exchange. A schedule may count on that rest to progress, so these first messages go now.
+    fn connect_neighbours(&self) {
+        let options = (Kind::Float, Device::Cuda(cuda::context().ordinal()));
+        let message = |steps: usize| [((self.index + steps) % self.size, zeros([1], options))];
+        for steps in [1, self.size - 1] {
+            self.exchange(&message(steps), &message(self.size - steps))();
+        }
+    }
+
+    fn start<'t>(
+        &self,
+        operation: &'static str,
+        tensors: impl IntoIterator<Item = &'t Tensor>,
+        call: impl FnOnce(ncclComm_t, sys::cudaStream_t) -> Result<NcclStatus, NcclError>,
+    ) -> Completion {
+        let tensors: Vec<_> = tensors.into_iter().map(Tensor::shallow_clone).collect();
+        let usable = |tensor: &Tensor| tensor.device().is_cuda() && tensor.is_contiguous();
+        assert!(tensors.iter().all(usable), "{operation} over NCCL needs contiguous GPU tensors");
+        let mark = |stream: &CudaStream| stream.record_event(None).expect("cannot record a CUDA event");
+        self.stream.wait(&mark(&cuda::compute_stream())).expect("cannot wait for a CUDA event");
+        let (begun, communicator, name) = (mark(&self.stream), self.communicator, self.name);
+        {
+            // NCCL connects on first use, and then the host does wait for other ranks.
+            let _watch = watchdog::watch(operation, name);
+            require(operation, name, call(communicator.0, self.stream.cu_stream().cast()));
+        }
+        let in_flight = InFlight { done: Arc::new(mark(&self.stream)), _tensors: tensors };
+        let done = in_flight.done.clone();
+        self.follower.follow(operation, move || {
+            cuda::context().bind_to_thread().expect("work on the GPU has failed");
+            require(operation, name, communicator.async_error());
+            match (begun.is_complete(), done.is_complete()) {
+                (_, true) => Progress::Done,
+                (true, false) => Progress::Running,
+                (false, false) => Progress::Queued,
+            }
+        });
+        Box::new(move || drop(in_flight))
+    }
+
+    /// The address of this member's part. NCCL works in place when one of its two buffers is just that.
+    fn own_part(&self, buffer: &Tensor) -> *mut c_void {
+        assert!(buffer.numel().is_multiple_of(self.size));
+        buffer.data_ptr().wrapping_byte_add(byte_count(buffer) / self.size * self.index)
+    }
+}
+
+impl Transport for NcclGroup {
+    fn all_reduce(&self, buffer: &Tensor) -> Completion {
+        let (all, count) = (buffer.data_ptr(), buffer.numel());
+        // SAFETY: `start` checks the tensor, and keeps it alive for as long as NCCL uses it.
+        self.start("all-reduce", [buffer], |communicator, stream| unsafe {
+            result::all_reduce(all, all, count, sum_type(buffer), ncclSum, communicator, stream)
+        })
+    }
+
+    fn reduce_scatter(&self, buffer: &Tensor) -> Completion {
+        let (all, own, count) = (buffer.data_ptr(), self.own_part(buffer), buffer.numel() / self.size);
+        // SAFETY: as in `all_reduce`.
+        self.start("reduce-scatter", [buffer], |communicator, stream| unsafe {
+            result::reduce_scatter(all, own, count, sum_type(buffer), ncclSum, communicator, stream)
+        })
+    }
+
+    fn all_gather(&self, buffer: &Tensor) -> Completion {
+        let (all, own, bytes) = (buffer.data_ptr(), self.own_part(buffer), byte_count(buffer) / self.size);
+        // SAFETY: as in `all_reduce`.
+        self.start("all-gather", [buffer], |communicator, stream| unsafe {
+            result::all_gather(own, all, bytes, ncclUint8, communicator, stream)
+        })
+    }
+
+    fn exchange(&self, sends: &[Message], receives: &[Message]) -> Completion {
+        let tensors = sends.iter().chain(receives).map(|(_, tensor)| tensor);
+        // SAFETY: as in `all_reduce`.
+        self.start("send and receive", tensors, |communicator, stream| unsafe {
+            result::group_start()?;
+            for (to, tensor) in sends {
+                result::send(tensor.data_ptr(), byte_count(tensor), ncclUint8, *to as i32, communicator, stream)?;
+            }
+            for (from, tensor) in receives {
+                result::recv(tensor.data_ptr(), byte_count(tensor), ncclUint8, *from as i32, communicator, stream)?;
+            }
+            result::group_end()
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn calls_go_to_the_nccl_that_libtorch_loaded() {
+        let (version, file) = library().unwrap();
+        assert_eq!(Some(&file), libraries::supplier_of(c"ncclGetVersion").as_ref());
+        assert!(version.starts_with("2.28.") && file.ends_with("nccl/lib/libnccl.so.2"), "{version} {file:?}");
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        let mapped =
+            maps.lines().filter_map(|line| line.split_once('/')).filter(|(_, path)| path.contains("/libnccl.so"));
+        assert_eq!(mapped.map(|(_, path)| path).collect::<std::collections::BTreeSet<_>>().len(), 1);
+    }
+
+    #[test]
+    fn errors_are_described_in_nccls_words() {
+        let error = Communicator(std::ptr::null_mut()).async_error().err().unwrap();
+        assert!(describe(error).contains("invalid argument"));
+    }
+}

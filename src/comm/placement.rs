@@ -1,0 +1,84 @@
+//! Putting each rank on its device, with its share of the CPUs and a back end for its tensors.
+
+use std::env;
+
+use tch::Device;
+
+use super::binding::{self, Surroundings};
+use super::nccl::NcclBackend;
+use super::{Backend, MpiBackend, World};
+use crate::config::{BackendChoice, DeviceChoice};
+use crate::device::card::{self, AMPERE, Card};
+use crate::device::{cuda, threads};
+use crate::error::Result;
+
+pub struct Placement {
+    pub device: Device,
+    pub host: String,
+    pub backend: Box<dyn Backend>,
+    pub backend_name: &'static str,
+    /// The ranks that share this rank's memory, itself included: those on its card, or on CPUs those on its host.
+    pub ranks_on_device: usize,
+    /// Whether every rank's device has bf16, so that all choose the same precision.
+    pub has_bf16: bool,
+}
+
+/// All ranks call this together, before any tensor is made on a GPU.
+pub fn bind(world: &World, choice: DeviceChoice, backend: BackendChoice) -> Result<Placement> {
+    // Starting the driver can take a minute on a node whose cards are asleep.
+    let own = world.together("looking for GPUs", || Ok(look_around(choice)))?;
+    let ranks = world.share("comparing devices", own.clone());
+    let indices = world.together("choosing devices", || {
+        let indices = binding::decide(&ranks, choice, backend)?;
+        indices.as_ref().map_or(Ok(()), |indices| cuda::select(indices[world.rank])).map(|()| indices)
+    })?;
+
+    let neighbours: Vec<_> = ranks.iter().filter(|other| other.host == own.host).map(|other| &other.cpus[..]).collect();
+    threads::take_share(&own.cpus, &neighbours);
+    let mut placement = Placement {
+        device: Device::Cpu,
+        host: own.host.clone(),
+        backend: Box::new(MpiBackend),
+        backend_name: "mpi",
+        ranks_on_device: neighbours.len(),
+        has_bf16: false,
+    };
+    if let Some(indices) = indices {
+        let cards: Vec<&Card> = ranks.iter().zip(&indices).map(|(rank, &index)| &rank.cards()[index]).collect();
+        placement.device = Device::Cuda(indices[world.rank]);
+        placement.ranks_on_device = cards.iter().filter(|card| card.uuid == cards[world.rank].uuid).count();
+        placement.has_bf16 = cards.iter().all(|card| card.capability >= AMPERE);
+        if backend != BackendChoice::Mpi {
+            (placement.backend, placement.backend_name) = (Box::new(NcclBackend), "nccl");
+        }
+    } else if let Err(cause) = &own.cards
+        && choice == DeviceChoice::Auto
+        && world.is_leader()
+        && card::driver_version().is_some()
+    {
+        log::warn!("running on CPUs, as {cause}");
+    }
+    Ok(placement)
+}
+
+fn look_around(choice: DeviceChoice) -> Surroundings {
+    Surroundings {
+        host: std::fs::read_to_string("/proc/sys/kernel/hostname").expect("Linux names its host").trim().into(),
+        cpus: threads::allowed_cpus(),
+        cards: if choice == DeviceChoice::Cpu { Ok(Vec::new()) } else { card::visible() },
+        grant: binding::slurm_grant(|name| env::var(name).ok()),
+        nccl_host_id: env::var("NCCL_HOSTID").ok(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_rank_on_a_cpu_starts_no_mpi() {
+        let placement = bind(&World::alone(), DeviceChoice::Cpu, BackendChoice::Auto).unwrap();
+        assert_eq!((placement.device, placement.backend_name, placement.ranks_on_device), (Device::Cpu, "mpi", 1));
+        assert!(!mpi::environment::is_initialized());
+    }
+}

@@ -1,0 +1,58 @@
+//! The one GPU that this process computes on. cudarc and libtorch share its primary context.
+
+use std::sync::{Arc, OnceLock};
+
+use cudarc::driver::{CudaContext, CudaStream};
+
+use super::shim;
+use crate::error::{Error, Result};
+
+static CONTEXT: OnceLock<Arc<CudaContext>> = OnceLock::new();
+
+/// Makes a card this process's GPU, where fp32 means fp32 and half-precision products are summed in it.
+pub fn select(index: usize) -> Result<()> {
+    let unusable = |cause: String| Error::Launch(format!("cannot use GPU {index}: {cause}"));
+    let context = CudaContext::new(index).map_err(|error| unusable(error.to_string()))?;
+    shim::meshtune_select_gpu(index as i64).result().map_err(unusable)?;
+    shim::check(shim::meshtune_keep_matmuls_exact());
+    assert_eq!(CONTEXT.get_or_init(|| context).ordinal(), index, "a process has one GPU");
+    Ok(())
+}
+
+pub fn context() -> &'static Arc<CudaContext> {
+    CONTEXT.get().expect("comm::bind selects the GPU before anything uses it")
+}
+
+/// The stream on which libtorch queues its work.
+pub fn compute_stream() -> Arc<CudaStream> {
+    let mut stream = std::ptr::null_mut();
+    // SAFETY: the call writes one pointer, to a stream of this context that libtorch never destroys.
+    unsafe {
+        shim::check(shim::meshtune_current_stream(context().ordinal() as i64, &mut stream));
+        context().wrap_borrowed_stream(stream.cast())
+    }
+}
+
+/// Makes libtorch sum in a fixed order where it would use atomics: in attention's backward pass and in `index_add`.
+///
+/// cuBLAS needs no setting, as libtorch gives it a workspace for each stream.
+pub fn set_deterministic(on: bool) {
+    shim::check(shim::meshtune_set_deterministic(on));
+}
+
+#[cfg(test)]
+mod tests {
+    use tch::{Device, Kind};
+
+    use super::*;
+
+    #[test]
+    fn determinism_leaves_new_tensors_unfilled() {
+        shim::check(shim::meshtune_keep_matmuls_exact());
+        set_deterministic(true);
+        // libtorch would fill it with NaN. Memory of this size comes from the system, zeroed.
+        let fresh = crate::device::empty([1 << 24], (Kind::Float, Device::Cpu));
+        set_deterministic(false);
+        assert_eq!(fresh.isnan().all().int64_value(&[]), 0);
+    }
+}

@@ -1,0 +1,140 @@
+//! Compiling CUDA source at run time, with the results cached on disk.
+
+use std::ffi::{CString, c_char, c_void};
+use std::fs;
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use cudarc::nvrtc::{result, sys};
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::card::Capability;
+use super::libraries;
+
+pub struct Compiler {
+    pub version: (i32, i32),
+    pub library: PathBuf,
+}
+
+impl Compiler {
+    /// The NVRTC in PyTorch's wheel, unless a CUDA toolkit's is on the library path: cudarc prefers that one.
+    pub fn find() -> Result<Self, String> {
+        if let Some(runtime) = libraries::supplier_of(c"cudaGetDeviceCount") {
+            // Their folder is on no search path. Once loaded, they are found by name.
+            for name in ["libnvrtc-builtins.so.13.0", "libnvrtc.so.13"] {
+                let path =
+                    CString::new(runtime.with_file_name(name).as_os_str().as_bytes()).expect("a path has no NUL");
+                // SAFETY: these are NVIDIA's libraries. If one is missing, the check below says so.
+                unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY) };
+            }
+        }
+        let mut version = (0, 0);
+        // SAFETY: the library is there before it is called; the call writes two integers.
+        let function = unsafe {
+            if !sys::is_culib_present() {
+                return Err("libnvrtc.so.13 is neither beside PyTorch's CUDA runtime nor on the library path".into());
+            }
+            sys::nvrtcVersion(&mut version.0, &mut version.1).result().map_err(|error| error.to_string())?;
+            *sys::culib().get::<*const c_void>(b"nvrtcVersion").expect("it has just been called")
+        };
+        Ok(Self { version, library: libraries::holder_of(function).unwrap_or_default() })
+    }
+
+    /// Machine code for cards of this capability, from the folder `cache` if it has a sound copy.
+    pub fn cubin(&self, source: &str, (major, minor): Capability, cache: Option<&Path>) -> Result<Vec<u8>, String> {
+        // Without contraction, all variants of a kernel round alike.
+        let options = [&format!("--gpu-architecture=sm_{major}{minor}"), "--std=c++17", "--fmad=false"];
+        let key = xxh3_128(format!("{:?} {options:?} {source}", self.version).as_bytes());
+        let entry = cache.map(|folder| folder.join(format!("v1-{key:032x}")));
+        if let Some(cubin) = entry.as_deref().and_then(read_entry) {
+            return Ok(cubin);
+        }
+        let cubin = compile(source, &options).map_err(|log| format!("{} reports: {log}", self.library.display()))?;
+        if let Some(entry) = entry
+            && let Err(error) = write_entry(&entry, &cubin)
+        {
+            log::warn!("cannot write {}, so every run will compile the kernels: {error}", entry.display());
+        }
+        Ok(cubin)
+    }
+}
+
+/// Where the user's compiled kernels are kept.
+pub fn cache_folder() -> Option<PathBuf> {
+    let named = std::env::var_os("XDG_CACHE_HOME").filter(|folder| !folder.is_empty()).map(PathBuf::from);
+    Some(named.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("meshtune/kernels"))
+}
+
+/// cudarc's own `compile_ptx` stops at PTX, which each process would have the driver compile again.
+fn compile(source: &str, options: &[&str]) -> Result<Vec<u8>, String> {
+    let source = CString::new(source).expect("CUDA source has no NUL");
+    let program = result::create_program(&source, Some(c"meshtune.cu")).map_err(|error| error.to_string())?;
+    // SAFETY: the program lives until the last of these calls, and the buffer has the size that NVRTC asks for.
+    unsafe {
+        let compiled = result::compile_program(program, options).and_then(|()| {
+            let mut size = 0;
+            sys::nvrtcGetCUBINSize(program, &mut size).result()?;
+            let mut cubin = vec![0_u8; size];
+            sys::nvrtcGetCUBIN(program, cubin.as_mut_ptr().cast()).result().map(|()| cubin)
+        });
+        let log = result::get_program_log(program).unwrap_or_default();
+        let _ = result::destroy_program(program);
+        let log = String::from_utf8_lossy(bytemuck::cast_slice::<c_char, u8>(&log));
+        compiled.map_err(|error| format!("{error}: {}", log.trim_end_matches(['\0', '\n'])))
+    }
+}
+
+/// An entry is a checksum and then the cubin. The driver is given no length, so it must never see a short one.
+fn read_entry(entry: &Path) -> Option<Vec<u8>> {
+    let bytes = fs::read(entry).ok()?;
+    let (checksum, cubin) = bytes.split_first_chunk()?;
+    (u128::from_le_bytes(*checksum) == xxh3_128(cubin)).then(|| cubin.to_vec())
+}
+
+/// Many ranks may do this at once: each renames a whole file of its own into place.
+fn write_entry(entry: &Path, cubin: &[u8]) -> std::io::Result<()> {
+    let folder = entry.parent().expect("an entry is in a folder");
+    fs::create_dir_all(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(&[&xxh3_128(cubin).to_le_bytes(), cubin].concat())?;
+    Ok(file.persist(entry).map(drop)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SOURCE: &str = "extern \"C\" __global__ void clear(float* x) { *x = 0; }";
+
+    #[test]
+    fn the_cache_is_shared_used_and_mended() {
+        let (compiler, folder) = (Compiler::find().unwrap(), tempfile::tempdir().unwrap());
+        let cubin = |source, capability| compiler.cubin(source, capability, Some(folder.path())).unwrap();
+        let entries = || fs::read_dir(folder.path()).unwrap().map(|entry| entry.unwrap().path()).collect::<Vec<_>>();
+        let results = std::thread::scope(|scope| {
+            [(); 4].map(|()| scope.spawn(|| cubin(SOURCE, (8, 0)))).map(|rank| rank.join().unwrap())
+        });
+        assert!(results[0].starts_with(b"\x7fELF") && results.iter().all(|result| *result == results[0]));
+        let [entry] = &entries()[..] else { panic!("expected one entry, got {:?}", entries()) };
+
+        let sound = fs::read(entry).unwrap();
+        for damaged in [&[][..], &sound[..sound.len() - 1], &sound.iter().map(|byte| byte | 1).collect::<Vec<_>>()] {
+            fs::write(entry, damaged).unwrap();
+            assert_eq!(cubin(SOURCE, (8, 0)), results[0]);
+            assert_eq!(fs::read(entry).unwrap(), sound);
+        }
+        write_entry(entry, b"cached").unwrap();
+        assert_eq!(cubin(SOURCE, (8, 0)), b"cached");
+        assert!(cubin(SOURCE, (9, 0)).starts_with(b"\x7fELF"));
+        let edited = SOURCE.replace('0', "1");
+        assert!(cubin(&edited, (8, 0)).starts_with(b"\x7fELF"));
+        assert_eq!(compiler.cubin(SOURCE, (8, 0), Some(&entry.join("unwritable"))).unwrap(), results[0]);
+    }
+
+    #[test]
+    fn a_failure_carries_the_compilers_log() {
+        let error = Compiler::find().unwrap().cubin("int x = undeclared;", (8, 0), None).unwrap_err();
+        assert!(error.contains("libnvrtc") && error.contains("undeclared"), "{error}");
+    }
+}

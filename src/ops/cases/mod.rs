@@ -1,0 +1,91 @@
+//! Checks every fused kernel against its reference: in the tests, in `meshtune doctor` and when a run starts.
+
+mod table;
+
+use tch::{Device, Kind, Tensor};
+
+use super::Kernels;
+use crate::device::{self, upload, upload_indices};
+use crate::error::{Error, Result};
+use crate::random::Key;
+use table::{PRODUCTS, products, table};
+#[cfg(test)]
+pub use table::{heads_of, segments};
+
+/// Makes the same inputs for a kernel and its reference.
+#[derive(Clone, Copy)]
+pub struct Inputs {
+    pub kind: Kind,
+    pub device: Device,
+}
+
+impl Inputs {
+    pub fn fp32(&self, name: &str, shape: &[i64]) -> Tensor {
+        let (key, count) = (Key::new(0, name), shape.iter().product::<i64>() as u64);
+        let values: Vec<_> = (0..count).map(|index| key.with(index).normal()).collect();
+        upload(&values, self.device).view(shape)
+    }
+
+    pub fn normal(&self, name: &str, shape: &[i64]) -> Tensor {
+        self.fp32(name, shape).to_kind(self.kind)
+    }
+
+    pub fn indices(&self, count: i64, bound: usize) -> Tensor {
+        upload_indices((0..count as u64).map(|index| Key::new(0, "indices").with(index).below(bound)), self.device)
+    }
+}
+
+pub struct Outcome {
+    pub name: String,
+    /// The largest difference from the reference, over the largest value, in the worst of the case's results.
+    pub error: f64,
+    pub passed: bool,
+}
+
+type Case = Box<dyn Fn(&Kernels, Inputs) -> Vec<Tensor>>;
+
+pub fn check(kernels: &Kernels, inputs: Inputs) -> Vec<Outcome> {
+    let outcome =
+        |(name, case): (String, Case)| compare(name, case(kernels, inputs), case(&Kernels::Reference, inputs));
+    table().into_iter().map(outcome).chain([products(inputs)]).collect()
+}
+
+/// The check at start-up: stops a job whose kernels give wrong results on this device, in this precision.
+pub fn require(kernels: &Kernels, inputs: Inputs) -> Result<()> {
+    let Inputs { kind, device } = inputs;
+    let card = device::name(device);
+    if device.is_cuda() && kind == Kind::BFloat16 && !device::has_bf16(device) {
+        return Err(Error::config("train.precision", format!("the {card} has no bf16; use \"fp16\" or \"fp32\"")));
+    }
+    let outcomes = if matches!(kernels, Kernels::Reference) { vec![products(inputs)] } else { check(kernels, inputs) };
+    let Some(Outcome { name, error, .. }) = outcomes.into_iter().find(|outcome| !outcome.passed) else { return Ok(()) };
+    let remedy = match name.as_str() {
+        PRODUCTS => "They are libtorch's own, so try another train.precision",
+        _ => "Set train.kernels = \"reference\" to train without the fused kernels",
+    };
+    Err(Error::Failed(format!("the check \"{name}\" in {kind:?} is off by {error:.1e} on the {card}. {remedy}")))
+}
+
+fn compare(name: String, got: Vec<Tensor>, want: Vec<Tensor>) -> Outcome {
+    let (mut error, mut passed) = (0.0, got.len() == want.len());
+    for (got, want) in got.into_iter().zip(want) {
+        let this_error = relative_error(&got, &want);
+        error = std::cmp::max_by(error, this_error, f64::total_cmp);
+        passed &= got.kind() == want.kind() && got.size() == want.size() && this_error <= tolerance(want.kind());
+    }
+    Outcome { name, error, passed }
+}
+
+pub fn relative_error(got: &Tensor, want: &Tensor) -> f64 {
+    let (got, want) = (got.to_kind(Kind::Double), want.to_kind(Kind::Double));
+    ((got - &want).abs().max().double_value(&[]) / want.abs().max().double_value(&[]).max(f64::MIN_POSITIVE)).abs()
+}
+
+/// Two units in the last place of a half-precision result; the rounding of long sums in an fp32 one.
+fn tolerance(kind: Kind) -> f64 {
+    match kind {
+        Kind::BFloat16 => 2.0 / 128.0,
+        Kind::Half => 2.0 / 1024.0,
+        _ => 2e-5,
+    }
+}

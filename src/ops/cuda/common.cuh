@@ -1,0 +1,126 @@
+// What the CUDA kernels share. It includes nothing, so NVRTC needs no toolkit's headers.
+//
+// A kernel is a template over its element type T and the N elements that a thread moves at once: 16 bytes' worth, or
+// one. Its only parameter is a struct, which a #[repr(C)] struct in the cuda.rs beside it mirrors. Kernels compute in
+// fp32 and sum in a fixed order.
+
+using Index = long long;
+
+struct Bf16 { unsigned short bits; };
+struct Fp16 { unsigned short bits; };
+
+#define INLINE __device__ __forceinline__
+
+// The tests take these from host.h instead.
+#ifdef __CUDACC_RTC__
+#define ENTRY(name, Arguments, ...) \
+    extern "C" __global__ void __launch_bounds__(256) name(const Arguments arguments) { __VA_ARGS__(arguments); }
+
+INLINE float fast_exp(float x) { return __expf(x); }
+
+INLINE float from_fp16(unsigned short bits) {
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+    return x;
+}
+
+INLINE unsigned short to_fp16(float x) {
+    unsigned short bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+    return bits;
+}
+#endif
+
+#define VARIANTS(kernel, Arguments, type, T)                              \
+    ENTRY(kernel##_##type##_vector, Arguments, kernel<T, 16 / sizeof(T)>) \
+    ENTRY(kernel##_##type##_scalar, Arguments, kernel<T, 1>)
+
+#define KERNEL(kernel, Arguments)            \
+    VARIANTS(kernel, Arguments, fp32, float) \
+    VARIANTS(kernel, Arguments, bf16, Bf16)  \
+    VARIANTS(kernel, Arguments, fp16, Fp16)
+
+#define EACH_LANE(lane) _Pragma("unroll") for (int lane = 0; lane < N; ++lane)
+
+INLINE float widen(float x) { return x; }
+INLINE float widen(Bf16 x) { return __uint_as_float(unsigned(x.bits) << 16); }
+INLINE float widen(Fp16 x) { return from_fp16(x.bits); }
+
+// These round to nearest, and ties to even.
+INLINE void narrow(float x, float& result) { result = x; }
+INLINE void narrow(float x, Fp16& result) { result.bits = to_fp16(x); }
+INLINE void narrow(float x, Bf16& result) {
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(result.bits) : "f"(x));
+#else
+    const unsigned bits = __float_as_uint(x);
+    result.bits = x != x ? 0x7fff : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+#endif
+}
+
+// Its alignment is what makes a copy of it one wide access.
+template <typename T, int N>
+struct alignas(N == 1 ? sizeof(T) : 16) Pack {
+    T lanes[N];
+    INLINE T& operator[](int lane) { return lanes[lane]; }
+};
+
+template <int N>
+using Floats = Pack<float, N>;
+
+// The N elements of a buffer of T that start at an element's index.
+template <typename T, int N>
+INLINE Floats<N> load(const void* buffer, Index at) {
+    Pack<T, N> pack = *reinterpret_cast<const Pack<T, N>*>(static_cast<const T*>(buffer) + at);
+    Floats<N> values;
+    EACH_LANE(i) values[i] = widen(pack[i]);
+    return values;
+}
+
+// Returns the values as they were stored.
+template <typename T, int N>
+INLINE Floats<N> store(void* buffer, Index at, Floats<N> values) {
+    Pack<T, N> pack;
+    EACH_LANE(i) narrow(values[i], pack[i]);
+    *reinterpret_cast<Pack<T, N>*>(static_cast<T*>(buffer) + at) = pack;
+    EACH_LANE(i) values[i] = widen(pack[i]);
+    return values;
+}
+
+// Under Grid::items, where each thread has N neighbouring elements of a matrix. The last threads lie past its rows.
+struct Item { Index row, column; };
+
+template <int N>
+INLINE Index own_element() { return (Index(blockIdx.x) * blockDim.x + threadIdx.x) * N; }
+
+template <int N>
+INLINE Item own_item(Index width) { return {own_element<N>() / width, own_element<N>() % width}; }
+
+// Under Grid::rows, where the threads along x share a row. Those past the last row get no columns, but must still
+// take part in each reduction.
+INLINE Index own_row() { return Index(blockIdx.x) * blockDim.y + threadIdx.y; }
+
+#define EACH_COLUMN(column, matrix)                                                                   \
+    for (Index column = threadIdx.x * N; own_row() < matrix.rows && column < matrix.width; column += blockDim.x * N)
+
+// Combines a value from each thread of a row, and gives all of them the result.
+template <typename Combine>
+INLINE float reduce_row(float value, Combine combine) {
+    for (int distance = 16; distance > 0; distance /= 2) {
+        value = combine(value, __shfl_xor_sync(0xffffffff, value, distance));
+    }
+    const int warps = blockDim.x / 32;
+    if (warps == 1) return value;
+    __shared__ float of_warp[8];
+    float* of_row = of_warp + threadIdx.y * warps;
+    if (threadIdx.x % 32 == 0) of_row[threadIdx.x / 32] = value;
+    __syncthreads();
+    value = of_row[0];
+    for (int warp = 1; warp < warps; ++warp) value = combine(value, of_row[warp]);
+    __syncthreads();
+    return value;
+}
+
+INLINE float row_sum(float value) {
+    return reduce_row(value, [](float a, float b) { return a + b; });
+}

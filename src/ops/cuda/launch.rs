@@ -1,0 +1,144 @@
+//! From tensors to a kernel's arguments, its variant and its grid.
+
+use std::ops::Range;
+
+use tch::{Kind, Tensor};
+
+use super::Gpu;
+
+/// `common.cuh` is written for blocks of this many threads.
+const BLOCK_THREADS: usize = 256;
+const WARP_THREADS: usize = 32;
+const VECTOR_BYTES: usize = 16;
+
+/// A pointer on the GPU; 0 for an absent buffer.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Address(usize);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Grid {
+    pub blocks: u32,
+    /// Along x and along y.
+    pub threads: [u32; 2],
+}
+
+impl Grid {
+    pub fn blocks(count: usize) -> Self {
+        Self::rows(count, usize::MAX)
+    }
+
+    /// A thread for each item.
+    pub fn items(count: usize) -> Self {
+        Self::blocks(count.div_ceil(BLOCK_THREADS))
+    }
+
+    /// Whole warps for each row: about a thread to two packs, up to a block.
+    pub fn rows(rows: usize, packs_per_row: usize) -> Self {
+        let across = (packs_per_row / 2).clamp(WARP_THREADS, BLOCK_THREADS).next_power_of_two();
+        let down = BLOCK_THREADS / across;
+        let blocks = i32::try_from(rows.div_ceil(down)).expect("no GPU holds the data for 2^31 blocks");
+        Self { blocks: blocks as u32, threads: [across as u32, down as u32] }
+    }
+}
+
+/// A flat buffer's parts, so that an odd length does not cost all of it the vector variant.
+pub fn body_and_tail(length: usize) -> impl Iterator<Item = Range<usize>> {
+    let most_lanes = VECTOR_BYTES / Kind::Half.elt_size_in_bytes();
+    let body = length - length % most_lanes;
+    [0..body, body..length].into_iter().filter(|part| !part.is_empty())
+}
+
+/// Checks a kernel's buffers, and picks the vector variant if the width and all of them allow it.
+pub struct Launch<'a> {
+    gpu: &'a dyn Gpu,
+    kind: Kind,
+    width: usize,
+    /// The elements that a thread moves at once.
+    lanes: usize,
+    /// Contiguous copies of inputs, which must last until the kernel is queued.
+    copies: Vec<Tensor>,
+}
+
+impl<'a> Launch<'a> {
+    /// The kernel moves elements of `kind`, in runs of `width`.
+    pub fn new(gpu: &'a dyn Gpu, kind: Kind, width: usize) -> Self {
+        let mut launch = Self { gpu, kind, width, lanes: VECTOR_BYTES / kind.elt_size_in_bytes(), copies: Vec::new() };
+        launch.vector_needs(width.is_multiple_of(launch.lanes));
+        launch
+    }
+
+    /// A tensor that is only read, and so may have any layout and any floating-point type.
+    pub fn input<'t>(&mut self, tensor: impl Into<Option<&'t Tensor>>, length: usize) -> Address {
+        let Some(tensor) = tensor.into() else { return Address(0) };
+        if tensor.kind() == self.kind && tensor.is_contiguous() {
+            return self.packed(tensor, self.kind, length);
+        }
+        let copy = tensor.to_kind(self.kind).contiguous();
+        let address = self.packed(&copy, self.kind, length);
+        self.copies.push(copy);
+        address
+    }
+
+    pub fn output<'t>(&mut self, tensor: impl Into<Option<&'t Tensor>>, length: usize) -> Address {
+        tensor.into().map_or(Address(0), |tensor| self.packed(tensor, self.kind, length))
+    }
+
+    /// A buffer that is fp32 in every variant.
+    pub fn floats(&mut self, tensor: &Tensor, length: usize) -> Address {
+        self.packed(tensor, Kind::Float, length)
+    }
+
+    /// A buffer that every variant reads or writes an element at a time.
+    pub fn scalars(&self, tensor: &Tensor, kind: Kind, length: usize) -> Address {
+        assert!(tensor.is_contiguous() && tensor.numel() == length, "expected {length} in a row: {:?}", tensor.size());
+        self.address(tensor, kind)
+    }
+
+    /// A matrix that may be some of the columns of a wider one, and the elements from one row to the next.
+    pub fn strided(&mut self, matrix: &Tensor) -> (Address, usize) {
+        let (address, stride) = (self.address(matrix, self.kind), matrix.stride());
+        assert!(stride[1] == 1 || matrix.size()[1] <= 1 || matrix.numel() == 0, "a row must be contiguous");
+        self.vector_needs(address.0.is_multiple_of(VECTOR_BYTES) && (stride[0] as usize).is_multiple_of(self.lanes));
+        (address, stride[0] as usize)
+    }
+
+    /// The accesses that cover the width. Ask once all the buffers are known.
+    pub fn packs(&self) -> usize {
+        self.width / self.lanes
+    }
+
+    /// # Safety
+    /// `A` has the layout of the kernel's struct, and its buffers hold all that the grid touches.
+    pub unsafe fn run<A>(&self, kernel: &str, grid: Grid, arguments: &A) {
+        if grid.blocks == 0 {
+            return;
+        }
+        let kind = match self.kind {
+            Kind::Float => "fp32",
+            Kind::BFloat16 => "bf16",
+            Kind::Half => "fp16",
+            other => panic!("{kernel} does not take {other:?}"),
+        };
+        let variant = format!("{kernel}_{kind}_{}", if self.lanes == 1 { "scalar" } else { "vector" });
+        // SAFETY: the caller's promise.
+        unsafe { self.gpu.launch(&variant, grid, std::ptr::from_ref(arguments).cast(), size_of::<A>()) }
+    }
+
+    fn packed(&mut self, tensor: &Tensor, kind: Kind, length: usize) -> Address {
+        let address = self.scalars(tensor, kind, length);
+        self.vector_needs(address.0.is_multiple_of(VECTOR_BYTES));
+        address
+    }
+
+    fn address(&self, tensor: &Tensor, kind: Kind) -> Address {
+        assert_eq!((tensor.kind(), tensor.device()), (kind, self.gpu.device()));
+        Address(tensor.data_ptr().expose_provenance())
+    }
+
+    fn vector_needs(&mut self, condition: bool) {
+        if !condition {
+            self.lanes = 1;
+        }
+    }
+}
