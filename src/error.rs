@@ -41,6 +41,11 @@ impl Error {
         Self::Input { place: place.to_string(), problem: problem.to_string() }
     }
 
+    /// What is still to be printed.
+    pub fn message(&self) -> Option<String> {
+        (!matches!(self, Self::Reported { .. })).then(|| self.to_string())
+    }
+
     pub fn exit_code(&self) -> u8 {
         match self {
             Self::Config { .. } | Self::Input { .. } | Self::Launch(_) => EXIT_BAD_INPUT,

@@ -90,8 +90,8 @@ pub fn run() -> ExitCode {
         }),
     };
     ExitCode::from(code.unwrap_or_else(|error| {
-        if !matches!(error, Error::Reported { .. }) {
-            log::error!("{error}");
+        if let Some(message) = error.message() {
+            log::error!("{message}");
         }
         error.exit_code()
     }))

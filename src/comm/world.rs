@@ -34,7 +34,7 @@ impl World {
         Self { rank: 0, size: 1, _universe: None }
     }
 
-    /// Joins the ranks that a launcher started, if one did.
+    /// Joins the ranks that a launcher started, if one did. Call it before any thread is started.
     pub fn start() -> Result<Self> {
         let launched = std::env::vars_os()
             .any(|(name, _)| LAUNCHER_VARIABLES.iter().any(|start| name.to_string_lossy().starts_with(start)));
@@ -58,6 +58,8 @@ impl World {
     }
 
     fn join() -> Result<Self> {
+        // SAFETY: this is the start of the program, and MPI has yet to start its threads.
+        unsafe { super::nccl::order_launches() };
         // `patiently` lends MPI to a second thread.
         let (universe, threading) = mpi::initialize_with_threading(Threading::Serialized).expect("MPI starts once");
         if threading < Threading::Serialized {
@@ -134,14 +136,14 @@ impl World {
     /// Runs `work` [patiently](World::patiently). If it fails on any rank it fails on all, and the cause is printed once.
     pub fn together<T>(&self, operation: &'static str, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let result = self.patiently(operation, work);
-        let own_failure = result.as_ref().err().map(|error| (error.exit_code(), error.to_string()));
+        let own_failure = result.as_ref().err().map(|error| (error.exit_code(), error.message()));
         let failures = self.share(operation, own_failure);
         let Some((rank, (code, cause))) =
             failures.into_iter().enumerate().find_map(|(rank, failure)| Some((rank, failure?)))
         else {
             return result;
         };
-        if self.is_leader() {
+        if let Some(cause) = cause.filter(|_| self.is_leader()) {
             log::error!("{}{cause}", if rank == 0 { String::new() } else { format!("rank {rank}: ") });
         }
         Err(Error::Reported { code })

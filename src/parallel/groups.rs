@@ -5,7 +5,7 @@ use std::rc::Rc;
 use tch::Device;
 
 use super::Topology;
-use crate::comm::{Backend, Group};
+use crate::comm::{Backend, Group, PIPELINE_GROUP};
 use crate::device::Stopwatch;
 use crate::error::Result;
 use crate::mesh::Axes;
@@ -38,7 +38,7 @@ impl Groups {
         Ok(Self {
             tensor: group("tensor", &|at| Axes { tensor: 0, ..at })?,
             kv_replicas: group("KV head", &|at| Axes { tensor: at.tensor / kv_replicas, ..at })?,
-            pipeline: group("pipeline", &|at| Axes { pipeline: 0, ..at })?,
+            pipeline: group(PIPELINE_GROUP, &|at| Axes { pipeline: 0, ..at })?,
             tied: group("tied embedding", &|at| if joins_first_stage(at) { Axes { pipeline: 0, ..at } } else { at })?,
             shards: group("ZeRO shard", &|at| Axes { data: at.data / shards, ..at })?,
             replicas: group("data replica", &|at| Axes { data: at.data % shards, ..at })?,
