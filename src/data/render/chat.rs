@@ -60,7 +60,7 @@ impl Chat {
             Error::config(KEY, format!("is needed: the model has several templates, and none is {DEFAULT_TEMPLATE:?}"))
         };
         let (usual, with_tools) = (named(DEFAULT_TEMPLATE)?.ok_or_else(no_default)?, named(TOOL_TEMPLATE)?);
-        if usual.1.turn_ends.is_empty() {
+        if usual.1.last_end.is_none() {
             log::warn!(
                 "{origin} ends a turn with none of the tokenizer's special tokens, so the model will not learn to stop"
             );
@@ -74,7 +74,7 @@ impl Chat {
 
     pub fn trained(&self) -> TrainedTemplate {
         let layouts = std::iter::once(&self.usual).chain(&self.with_tools).map(|(_, layout)| layout);
-        let mut stop_tokens: Vec<_> = layouts.filter_map(|layout| Some(layout.turn_ends.first()?.1)).collect();
+        let mut stop_tokens: Vec<_> = layouts.filter_map(|layout| Some(layout.last_end.as_ref()?.1)).collect();
         stop_tokens.dedup();
         TrainedTemplate { sources: self.sources.clone(), stop_tokens }
     }

@@ -45,17 +45,9 @@ impl Encoder {
         today: &str,
     ) -> Result<Self> {
         let templates = FieldTemplates::new(settings)?;
-        let shapes: Vec<_> = sources.iter().map(|source| Shape::of(source, settings)).collect::<Result<_>>()?;
-        let summaries: Vec<_> = sources.iter().filter_map(summary_in).collect();
-        let row_settings = row_settings(settings);
-        if let Some(key) = unused_key(&row_settings, &shapes, &summaries)
-            && !serves_other_split(settings, split, key)
-        {
-            let wanted = if TEMPLATE_KEYS.contains(&key) { "conversations" } else { "rows with fields" };
-            let problem =
-                format!("would have no effect: it applies to {wanted}, and {} has none", sources[0].path.display());
-            return Err(Error::config(key, problem));
-        }
+        let (survey, row_settings) = (Survey::of(sources, settings)?, row_settings(settings));
+        refuse_unused(settings, split, &survey, &sources[0])?;
+        let Survey { shapes, summaries } = survey;
         let has = |kind| shapes.iter().flatten().any(|shape| shape.kind() == kind);
         let tokenizer = (has(Kind::Conversation) || has(Kind::Text)).then(|| Tokenizer::load(model)).transpose()?;
         let chat = tokenizer.as_ref().filter(|_| has(Kind::Conversation));
@@ -118,32 +110,41 @@ fn row_settings(settings: &config::Data) -> BTreeMap<String, String> {
     all.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value.clone()?))).collect()
 }
 
-fn summary_in(source: &Source) -> Option<Summary> {
-    (source.format == Format::Hdf5).then(|| store::summary(&store::open_file(&source.path).ok()?))?
+/// What a split's files hold.
+struct Survey {
+    shapes: Vec<Option<Shape>>,
+    /// Of the files that `meshtune prepare` wrote.
+    summaries: Vec<Summary>,
 }
 
-/// A setting has its effect on a file of these shapes, or had it when one of these files was prepared.
-fn is_used(key: &str, value: &str, shapes: &[Option<Shape>], summaries: &[Summary]) -> bool {
-    shapes.iter().flatten().any(|shape| shape.kind() == Kind::Conversation || !TEMPLATE_KEYS.contains(&key))
-        || summaries.iter().any(|summary| summary.row_settings.get(key).is_some_and(|then| then == value))
+impl Survey {
+    fn of(sources: &[Source], settings: &config::Data) -> Result<Self> {
+        let stored = sources.iter().filter(|source| source.format == Format::Hdf5);
+        Ok(Self {
+            shapes: sources.iter().map(|source| Shape::of(source, settings)).collect::<Result<_>>()?,
+            summaries: stored.filter_map(|source| store::summary(&store::open_file(&source.path).ok()?)).collect(),
+        })
+    }
+
+    /// Whether a setting has its effect on one of the files, or had it when one of them was prepared.
+    fn uses(&self, key: &str, value: &str) -> bool {
+        self.shapes.iter().flatten().any(|shape| shape.kind() == Kind::Conversation || !TEMPLATE_KEYS.contains(&key))
+            || self.summaries.iter().any(|summary| summary.row_settings.get(key).is_some_and(|then| then == value))
+    }
 }
 
-fn unused_key<'a>(
-    settings: &'a BTreeMap<String, String>,
-    shapes: &[Option<Shape>],
-    summaries: &[Summary],
-) -> Option<&'a str> {
-    settings.iter().find(|(key, value)| !is_used(key, value, shapes, summaries)).map(|(key, _)| key.as_str())
-}
-
-/// Both splits share the settings. If the other cannot be read, that is for its own preparation to say.
-fn serves_other_split(settings: &config::Data, split: Split, key: &str) -> bool {
+/// Both splits share the settings, so it is enough that one of them has a use for each.
+fn refuse_unused(settings: &config::Data, split: Split, survey: &Survey, example: &Source) -> Result<()> {
+    let mut unused = row_settings(settings);
+    unused.retain(|key, value| !survey.uses(key, value));
     let other = if split == Split::Train { Split::Validation } else { Split::Train };
-    let serves = || -> Result<bool> {
-        let sources = read::sources(settings, other)?;
-        let shapes: Vec<_> = sources.iter().map(|source| Shape::of(source, settings)).collect::<Result<_>>()?;
-        let summaries: Vec<_> = sources.iter().filter_map(summary_in).collect();
-        Ok(is_used(key, &row_settings(settings)[key], &shapes, &summaries))
-    };
-    other.patterns(settings).is_some() && serves().unwrap_or(true)
+    if !unused.is_empty() && other.patterns(settings).is_some() {
+        // If the other split cannot be read, that is for its own preparation to say.
+        let other = read::sources(settings, other).and_then(|sources| Survey::of(&sources, settings));
+        unused.retain(|key, value| other.as_ref().is_ok_and(|other| !other.uses(key, value)));
+    }
+    let Some(key) = unused.keys().next() else { return Ok(()) };
+    let wanted = if TEMPLATE_KEYS.contains(&key.as_str()) { "conversations" } else { "rows with fields" };
+    let problem = format!("would have no effect: it applies to {wanted}, and {} has none", example.path.display());
+    Err(Error::config(key, problem))
 }

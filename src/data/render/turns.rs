@@ -17,8 +17,10 @@ use crate::hub::Tokenizer;
 pub struct Layout {
     /// The template has `{% generation %}` blocks.
     pub marks_itself: bool,
-    /// The token that ends the last turn, then any other that ends earlier ones.
-    pub turn_ends: Vec<(String, u32)>,
+    /// The token that ends the last turn, with its id.
+    pub last_end: Option<(String, u32)>,
+    /// The token that ends an earlier turn. Mostly it is the same one.
+    inner_end: Option<String>,
     /// What comes before each assistant's turn, wherever the turn is.
     header: String,
     /// What a prompt may have after the header, and a finished turn may not: the opening of a reasoning block.
@@ -47,16 +49,14 @@ impl Layout {
         let all = system.map(|text| ("system", text)).into_iter().chain(turns.iter().copied());
         let messages: Vec<_> = all.map(|(role, text)| jinja::value(message(role, text))).collect();
         let render = |count, prompt| template.render(&messages[..count], &Value::from(()), prompt);
-        let after = |text: &str, word: &str| {
-            let lost = "it leaves out what the user or the assistant says in a plain conversation";
-            text.rsplit_once(word).map(|(_, rest)| rest.to_owned()).ok_or(lost)
-        };
+        let lost = "it leaves out what the user or the assistant says in a plain conversation";
+        let after = |text: &str, word: &str| text.rsplit_once(word).map(|(_, rest)| rest.to_owned()).ok_or(lost);
         let whole = render(messages.len(), false)?;
         // The text between each message and the next, or the end.
         let mut gaps = Vec::new();
         for (index, (_, word)) in turns.iter().enumerate() {
             let rest = after(&whole.text, word)?;
-            let next = turns.get(index + 1).and_then(|(_, next)| rest.find(next));
+            let next = turns.get(index + 1).map(|(_, next)| rest.find(next).ok_or(lost)).transpose()?;
             gaps.push(rest[..next.unwrap_or(rest.len())].to_owned());
         }
         let (last_question, asked) = (turns[turns.len() - 2].1, messages.len() - 1);
@@ -78,12 +78,16 @@ impl Layout {
         let last_end = tokenizer.first_marker(&gaps[gaps.len() - 1]);
         // Between turns, a marker that comes first ends the turn, unless it is what opens any turn.
         let opening = whole.text.split(turns[0].1).next().unwrap_or_default();
-        let inner_end =
-            tokenizer.first_marker(&gaps[1]).filter(|end| last_end.is_some() && Some(end) != last_end.as_ref());
-        let inner_end = inner_end.filter(|(token, _)| gaps[0].starts_with(token) || !opening.contains(token));
+        let is_end = |end: &(String, u32)| {
+            last_end
+                .as_ref()
+                .is_some_and(|last| end == last || gaps[0].starts_with(&end.0) || !opening.contains(&end.0))
+        };
+        let inner_end = tokenizer.first_marker(&gaps[1]).filter(is_end).map(|(token, _)| token);
         Ok(Self {
             marks_itself: !whole.marked.is_empty(),
-            turn_ends: last_end.into_iter().chain(inner_end).collect(),
+            last_end,
+            inner_end,
             header: header.into(),
             prompt_tail: prompted.strip_prefix(lead).unwrap_or_default().into(),
             unprompted_header: unprompted_header.into(),
@@ -123,8 +127,7 @@ impl Layout {
                 let shorter = render(turn + 1, false)?;
                 let as_last =
                     start_in(&shorter).map(|start| &shorter[start..]).map(|text| &text[..self.length_as_last(text)]);
-                let unchanged = as_last.filter(|text| rest.starts_with(text)).map(str::len);
-                unchanged.or_else(|| self.length_as_rewritten(rest, &messages[turn]))
+                self.length_as_inner(rest, as_last, &messages[turn])
             };
             spans.push(start..start + length.ok_or_else(unplaced)?);
         }
@@ -152,14 +155,20 @@ impl Layout {
 
     /// Through the last end-of-turn token, since the assistant may quote one.
     fn length_as_last(&self, text: &str) -> usize {
-        let ends = self.turn_ends.iter().filter_map(|(token, _)| Some(text.rfind(token)? + token.len()));
-        ends.max().unwrap_or(text.trim_end().len())
+        let through = |token: &String| Some(text.rfind(token)? + token.len());
+        let end = self.last_end.as_ref().and_then(|(token, _)| through(token));
+        end.or_else(|| through(self.inner_end.as_ref()?)).unwrap_or(text.trim_end().len())
     }
 
-    /// Through the first end-of-turn token, which is right only if the assistant quotes none.
-    fn length_as_rewritten(&self, text: &str, message: &serde_json::Value) -> Option<usize> {
-        let ends = self.turn_ends.iter().filter_map(|(token, _)| Some(text.find(token)? + token.len()));
-        ends.min().filter(|_| !self.turn_ends.iter().any(|(token, _)| mentions(message, token)))
+    /// The length of the turn that `text` begins with. `as_last` is how it reads when nothing follows it.
+    fn length_as_inner(&self, text: &str, as_last: Option<&str>, message: &serde_json::Value) -> Option<usize> {
+        let length_of = |turn: &str| text.starts_with(turn).then_some(turn.len());
+        as_last.and_then(length_of).or_else(|| match &self.inner_end {
+            // The first such token is the turn's end only if the assistant quotes none.
+            Some(token) if mentions(message, token) => None,
+            Some(token) => Some(text.find(token)? + token.len()),
+            None => length_of(as_last?.strip_suffix(&self.last_end.as_ref()?.0)?.trim_end()),
+        })
     }
 }
 

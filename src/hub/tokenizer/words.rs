@@ -93,8 +93,9 @@ impl Memory {
                 for &(id, length) in pieces {
                     // A token that holds part of a character spans all of it.
                     let end = at + length as usize;
-                    let whole_start = (0..=at).rfind(|&index| part.is_char_boundary(index)).unwrap_or(0);
-                    let whole_end = (end..part.len()).find(|&index| part.is_char_boundary(index)).unwrap_or(end);
+                    let is_boundary = |index: &usize| part.is_char_boundary(*index);
+                    let whole_start = (0..=at).rfind(is_boundary).unwrap_or(0);
+                    let whole_end = (end..part.len()).find(is_boundary).unwrap_or(part.len());
                     to.ids.push(id);
                     to.spans.push(offset + whole_start..offset + whole_end);
                     at = end;
