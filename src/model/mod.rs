@@ -19,7 +19,7 @@ mod source;
 
 use std::ops::Range;
 
-pub use architecture::{Architecture, NormPlace};
+pub use architecture::Architecture;
 use embedding::Embedding;
 use head::Head;
 use layer::Layer;

@@ -79,9 +79,6 @@ impl<'a> Job<'a> {
         self.describe();
         let kernels = self.world.together("building the kernels", || {
             let kind = config.train.precision.dtype().expect("a precision was chosen").kind();
-            if device.is_cuda() && config.train.precision == Precision::Bf16 && !self.placement.has_bf16 {
-                return Err(Error::config("train.precision", format!("{} has no bf16; use fp16 or fp32", device::name(device))));
-            }
             device::set_deterministic(config.train.deterministic);
             let kernels = Kernels::new(config.train.kernels, device)?;
             // The CPU kernels are built and tested with the binary. The CUDA ones meet their compiler and card only now.

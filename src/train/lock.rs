@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::status::STALE_AFTER;
 use crate::comm::{World, failure};
-use crate::error::{Error, FileContext, Result};
+use crate::error::{Error, Result};
 
 const LOCK: &str = "lock";
 const OWNER: &str = "owner.json";

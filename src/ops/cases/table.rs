@@ -157,7 +157,7 @@ fn attention_dropout(kernels: &Kernels, inputs: Inputs) -> Vec<Tensor> {
     let (rows, token_keys) = (&Rows::new(&segments(false), inputs.device), &inputs.indices(50, 1 << 32));
     let [heads, grads] = ["fused", "stale"].map(|name| heads_of(&inputs.normal(name, &[50, 10, 16])));
     let at = |site, first_head| {
-        let dropout = Some(ScoreDropout { rate: 0.3, token_keys, site, first_head });
+        let dropout = Some(ScoreDropout { rate: 0.3, token_keys, site, first_head, kernel_seed: 11 });
         Attention { rows, window: None, dropout }
     };
     let saved = at(5, 0).forward(kernels, &heads);

@@ -29,7 +29,7 @@ impl Case<'_> {
         let seconds_per_byte = |ranks: usize, stride: usize| (ranks - 1) as f64 / ranks as f64 / hardware.links[usize::from(ranks * stride > RANKS_PER_NODE)];
 
         let passes = if planner.model.lora.is_some() { 2.0 } else { 3.0 };
-        let redone = match self.recompute {
+        let redone: f64 = match self.recompute {
             Recompute::None => 0.0,
             Recompute::Selective => 0.05,
             Recompute::Full => 1.0,
