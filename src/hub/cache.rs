@@ -1,4 +1,4 @@
-//! One model's folder in the hub cache, laid out as Python's `huggingface_hub` does, so that each finds the other's files.
+//! One model's folder in the hub cache, laid out as Python's `huggingface_hub` does, so that the two share files.
 
 use std::collections::BTreeMap;
 use std::fs;

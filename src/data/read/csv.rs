@@ -26,6 +26,7 @@ pub fn read(source: &Source, text: impl Read, sink: Sink) -> Result<()> {
         .buffer_capacity(BUFFER)
         .from_reader(first_line.as_slice().chain(text).chain(ending.as_bytes()));
     let (mut record, mut header, mut number) = (ByteRecord::new(), None::<Vec<String>>, 0);
+    let mut is_spaced = false;
     loop {
         let refuse = |problem: String| match number {
             0 => Error::input(format!("{}, header", source.path.display()), problem),
@@ -44,10 +45,16 @@ pub fn read(source: &Source, text: impl Read, sink: Sink) -> Result<()> {
             continue;
         }
         let cells = record.iter().map(|cell| std::str::from_utf8(cell).map(|cell| cell.replace("\r\n", "\n")));
-        let cells: Vec<_> = cells.collect::<Result<_, _>>().map_err(|_| refuse(NOT_UTF8.into()))?;
+        let mut cells: Vec<_> = cells.collect::<Result<_, _>>().map_err(|_| refuse(NOT_UTF8.into()))?;
         match &header {
-            None => header = Some(names(cells).map_err(refuse)?),
+            None => {
+                is_spaced = cells.iter().skip(1).all(|name| name.starts_with(' '));
+                header = Some(names(cells).map_err(refuse)?);
+            }
             Some(names) => {
+                if is_spaced {
+                    remove_spacing(&mut cells).map_err(refuse)?;
+                }
                 if cells.len() < names.len() || cells[names.len()..].iter().any(|cell| !cell.is_empty()) {
                     let (found, delimiter) = (cells.len(), char::from(delimiter));
                     return Err(refuse(format!(
@@ -80,6 +87,17 @@ fn delimiter(text: &mut impl BufRead) -> io::Result<(u8, Vec<u8>)> {
     // The last of equals wins, so a header of one column is read with commas.
     let most_used = b"|\t;,".iter().max_by_key(|&delimiter| unquoted().filter(|&byte| byte == delimiter).count());
     Ok((*most_used.unwrap_or(&b','), line))
+}
+
+/// For a file that has, like its header, a space after each separator.
+fn remove_spacing(cells: &mut [String]) -> Result<(), String> {
+    for cell in cells.iter_mut().skip(1).filter(|cell| cell.starts_with(' ')) {
+        cell.remove(0);
+        if cell.starts_with('"') {
+            return Err("a space between a separator and a quote makes the quote part of the text; remove it".into());
+        }
+    }
+    Ok(())
 }
 
 fn names(cells: Vec<String>) -> Result<Vec<String>, String> {

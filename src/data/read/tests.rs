@@ -74,7 +74,7 @@ fn csv_in_any_dialect_gives_the_same_rows() {
         let rows: Vec<_> =
             (0..3).map(|row| [format!("{row}{}", awkward_text(&mut random)), awkward_text(&mut random)]).collect();
         let mut writer = ::csv::WriterBuilder::new().delimiter(b",;\t"[random.usize(..3)]).from_writer(Vec::new());
-        writer.write_record(["q", " a"]).unwrap();
+        writer.write_record(["q", "a "]).unwrap();
         rows.iter().for_each(|row| writer.write_record(row).unwrap());
         let plain = String::from_utf8(writer.into_inner().unwrap()).unwrap();
         let expected: Value = rows.iter().map(|[q, a]| json!({"q": q, "a": a})).collect();
@@ -82,6 +82,7 @@ fn csv_in_any_dialect_gives_the_same_rows() {
             assert_eq!(read("a.csv", &text).as_ref(), Ok(&expected), "{text}");
         }
     }
+    assert_eq!(read("a.csv", "q, a\n1, 2 3\n"), Ok(json!([{"q": "1", "a": "2 3"}])));
     assert_eq!(read("a.csv", "sep=;\nq,r;a\n;\n1,5;2;;\n"), Ok(json!([{"q,r": "1,5", "a": "2"}])));
 }
 
@@ -90,6 +91,7 @@ fn bad_csv_is_located() {
     assert_refused("a.csv", "q,a\n1,2\n3,4,5\n", ["row 2", "3 cells"]);
     assert_refused("a.csv", "q,a\n1\n", ["row 1", "needs quotes"]);
     assert_refused("a.csv", "q,a\n1,\"2\n3,4\n", ["row 1", "never closed"]);
+    assert_refused("a.csv", "q, a\n1, \"2\"\n", ["row 1", "a space between"]);
     assert_refused("a.csv", "q,q\n1,2\n", ["header", "two columns"]);
     assert_refused("a.csv", b"q,a\n1,\xe9\n", ["row 1", "UTF-8"]);
     assert_refused("a.csv", format!("q\n\"{}", "x\n".repeat(MOST_ROW_BYTES)), ["row 1", "16 MiB"]);

@@ -123,8 +123,8 @@ fn choose(setting: Option<&str>, model: &ModelFolder, tokenizer: &Tokenizer) -> 
         return Ok((format!("the chat template in {}", model.dir.display()), own));
     }
     let fits = BUILT_IN.iter().find(|(_, tokens, _)| tokens.iter().all(|token| tokenizer.id(token).is_some()));
-    let problem = "is needed: the model has no chat template, and its tokenizer has the tokens of neither \"llama3\" nor \
-                   \"chatml\". Name a Jinja file, or train on plain text with data.text";
+    let problem = "is needed: the model has no chat template, and its tokenizer has the tokens of neither \
+                   \"llama3\" nor \"chatml\". Name a Jinja file, or train on plain text with data.text";
     let (name, _, source) = fits.ok_or_else(|| Error::config(KEY, problem))?;
     log::info!("the model has no chat template; using {name}, whose tokens its tokenizer has");
     only(name, source)

@@ -48,7 +48,9 @@ fn every_shape_gives_the_same_exchange() {
         ("messages = 'a.messages'", json!({"a": chat(&[("user", "q"), ("assistant", "18")])})),
         ("messages = 'a'", json!({"a": chat(&[("user", "q"), ("assistant", "18")])["messages"].to_string()})),
         (
-            "system = '{{ s | default(\"\") }}'\nprompt = '{{ row[\"the q\"] }}{% if s %}!{% endif %}'\nresponse = '{{ a.b }}'",
+            "system = '{{ s | default(\"\") }}'\n\
+             prompt = '{{ row[\"the q\"] }}{% if s %}!{% endif %}'\n\
+             response = '{{ a.b }}'",
             json!({"the q": "q", "a": {"b": 18}, "s": null}),
         ),
     ] {
@@ -104,7 +106,8 @@ fn the_built_in_templates_write_their_formats() {
 
 #[test]
 fn a_token_that_straddles_the_header_is_a_label() {
-    let template = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}{{ 'assistant: ' if add_generation_prompt }}";
+    let template = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}\
+                    {{ 'assistant: ' if add_generation_prompt }}";
     let row = chat(&[("user", "q"), ("assistant", "ab")]);
     assert_eq!(show("", Some(template), row).unwrap().0, "user: q</s>assistant:⟦ ab</s>⟧");
 }
@@ -155,7 +158,8 @@ fn whatever_the_messages_quote_the_labels_are_right_or_the_row_is_refused() {
 
 #[test]
 fn generation_blocks_win() {
-    let template = "{% for m in messages %}\r\n  {%- generation -%} {{ m.role[0] }} {%- endgeneration %}\r\n{{ m.content }}{% endfor %}";
+    let template = "{% for m in messages %}\r\n  {%- generation -%} {{ m.role[0] }} {%- endgeneration %}\r\n\
+                    {{ m.content }}{% endfor %}";
     assert_eq!(show("", Some(template), two_exchanges()).unwrap().0, "⟦s⟧S⟦u⟧q⟦a⟧x⟦u⟧r⟦a⟧y");
 }
 

@@ -94,7 +94,8 @@ impl Layout {
         })
     }
 
-    /// The bytes of `whole` that the assistant's turns take. `render` renders so many messages, with or without a prompt.
+    /// The bytes of `whole` that the assistant's turns take.
+    /// `render` renders so many messages, with or without a prompt.
     pub fn assistant_spans(
         &self,
         conversation: &Conversation,

@@ -98,7 +98,7 @@ impl Job<'_> {
         Ok(self.cache.link(commit, name, entry)?)
     }
 
-    /// The cached commit if it can serve, else what it lacks. Python fetches no licence or README, so those may be absent.
+    /// The cached commit if it can serve, else what it lacks. Python fetches no licence, so that may be absent.
     fn cached(&self) -> Result<String, String> {
         let commit = self.cache.commit(self.revision).ok_or("it")?;
         let (dir, listing) = (self.cache.snapshot(&commit), self.cache.listing(&commit));

@@ -90,7 +90,10 @@ fn serve(mut stream: TcpStream, state: &Mutex<State>) {
     let mut state = state.lock().unwrap();
     state.requests += 1;
     let list = |range: std::ops::Range<usize>| {
-        let item = |at: usize| json!({"type": "file", "path": FILES[at].0, "size": FILES[at].1.len(), "oid": format!("a{at}")});
+        let item = |at: usize| {
+            let (name, text) = FILES[at];
+            json!({"type": "file", "path": name, "size": text.len(), "oid": format!("a{at}")})
+        };
         json!(range.map(item).collect::<Vec<_>>()).to_string()
     };
     let file = FILES.iter().find(|(name, _)| url == format!("/{ID}/resolve/{COMMIT}/{name}"));

@@ -5,7 +5,8 @@ use std::fs;
 
 use serde_json::{Map, Value, json};
 use tokenizers::models::bpe::BPE;
-use tokenizers::{AddedToken, DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper};
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+use tokenizers::{AddedToken, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::Tokenizer;
@@ -121,9 +122,9 @@ fn class(settings: &Map<String, Value>, model: &Value, core: &tokenizers::Tokeni
 fn impose(class: Class, settings: &Map<String, Value>, core: &mut tokenizers::Tokenizer) -> tokenizers::Result<()> {
     let flag = |name| settings.get(name).and_then(Value::as_bool);
     let prefix_space = flag("add_prefix_space").unwrap_or(class == Class::Llama);
-    let bytes = |splits: bool| json!({"type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": false, "use_regex": splits});
+    let bytes = |splits: bool| ByteLevel::new(prefix_space, false, splits);
     let (normalizer, splitter) = match class {
-        Class::Gpt2 => (Value::Null, bytes(true)),
+        Class::Gpt2 => (Value::Null, json!(bytes(true))),
         Class::Qwen2 => {
             let words =
                 json!({"type": "Split", "pattern": {"Regex": QWEN2_WORDS}, "behavior": "Isolated", "invert": false});
@@ -141,7 +142,7 @@ fn impose(class: Class, settings: &Map<String, Value>, core: &mut tokenizers::To
     core.with_normalizer(serde_json::from_str::<Option<NormalizerWrapper>>(&normalizer.to_string())?)?;
     core.with_pre_tokenizer(Some(serde_json::from_str::<PreTokenizerWrapper>(&splitter.to_string())?));
     if class != Class::Llama {
-        core.with_decoder(Some(serde_json::from_str::<DecoderWrapper>(&bytes(true).to_string())?));
+        core.with_decoder(Some(bytes(true)));
     }
     if let tokenizers::ModelWrapper::BPE(model) = core.get_model()
         && (model.ignore_merges || model.dropout.is_some())
