@@ -55,7 +55,10 @@ fn stamped(message: impl std::fmt::Display) -> String {
 
 pub fn start() {
     let mut builder = env_logger::Builder::new();
-    builder.filter_module("meshtune", LevelFilter::Info).parse_env("MESHTUNE_LOG").target(env_logger::Target::Pipe(Box::new(Both)));
+    builder
+        .filter_module("meshtune", LevelFilter::Info)
+        .parse_env("MESHTUNE_LOG")
+        .target(env_logger::Target::Pipe(Box::new(Both)));
     builder.format(|out, record| {
         let label = match record.level() {
             Level::Error => "error: ",
@@ -93,8 +96,14 @@ pub fn progress_bar(length: u64) -> Option<ProgressBar> {
         let output = std::fs::read_link(format!("/proc/{}/fd/2", std::os::unix::process::parent_id()));
         std::env::var_os("OMPI_COMM_WORLD_RANK").is_some() && output.is_ok_and(|path| path.starts_with("/dev/pts"))
     };
-    let watched = std::env::var("TERM").is_ok_and(|term| term != "dumb") && (io::stderr().is_terminal() || launcher_has_terminal());
-    let bar = watched.then(|| ProgressBar::with_draw_target(Some(length), ProgressDrawTarget::term_like_with_hz(Box::new(console::Term::stderr()), 10)));
+    let watched = std::env::var("TERM").is_ok_and(|term| term != "dumb")
+        && (io::stderr().is_terminal() || launcher_has_terminal());
+    let bar = watched.then(|| {
+        ProgressBar::with_draw_target(
+            Some(length),
+            ProgressDrawTarget::term_like_with_hz(Box::new(console::Term::stderr()), 10),
+        )
+    });
     sink().bar.clone_from(&bar);
     bar
 }

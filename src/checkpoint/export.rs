@@ -27,7 +27,8 @@ type Read<'a> = &'a dyn Fn(&Piece, &Region) -> Result<Tensor>;
 /// The folder `to` appears whole or not at all, and replaces any that is there. `dtype` defaults to the base's.
 pub fn export(checkpoint: &Checkpoint, to: &Path, merge: bool, dtype: Option<Dtype>) -> Result<()> {
     let to = std::path::absolute(to).in_file(to)?;
-    let sibling = |suffix: &str| to.with_file_name(format!(".{}.{suffix}", to.file_name().unwrap_or_default().display()));
+    let sibling =
+        |suffix: &str| to.with_file_name(format!(".{}.{suffix}", to.file_name().unwrap_or_default().display()));
     let (partial, replaced) = (sibling("partial"), sibling("replaced"));
     let clear = || [&partial, &replaced].map(|folder| fs::remove_dir_all(folder).is_ok());
     clear();
@@ -47,8 +48,12 @@ pub fn export(checkpoint: &Checkpoint, to: &Path, merge: bool, dtype: Option<Dty
 }
 
 fn write_folder(checkpoint: &Checkpoint, to: &Path, merge: bool, dtype: Dtype) -> Result<()> {
-    let (config, side_files) = (checkpoint.config()?, ModelFolder { dir: checkpoint.folder.join(BASE_FOLDER), revision: None });
-    let model = Model { architecture: Architecture::read(&side_files, None)?, lora: checkpoint.progress().setting.lora.clone() };
+    let (config, side_files) =
+        (checkpoint.config()?, ModelFolder { dir: checkpoint.folder.join(BASE_FOLDER), revision: None });
+    let model = Model {
+        architecture: Architecture::read(&side_files, None)?,
+        lora: checkpoint.progress().setting.lora.clone(),
+    };
     checkpoint.check_fits(&model)?;
     for name in file_names(&side_files.dir)?.into_iter().filter(|name| name != MODEL_CONFIG) {
         let from = side_files.dir.join(&name);
@@ -60,7 +65,9 @@ fn write_folder(checkpoint: &Checkpoint, to: &Path, merge: bool, dtype: Dtype) -
         None => write_model(to, &model.base_tensors(), dtype, &trained)?,
         Some(lora) if merge => {
             let base = open_base(checkpoint, &config, &model)?;
-            write_model(to, &model.base_tensors(), dtype, &|piece, region| merged(checkpoint, &base, lora, piece, region))?;
+            write_model(to, &model.base_tensors(), dtype, &|piece, region| {
+                merged(checkpoint, &base, lora, piece, region)
+            })?;
         }
         Some(lora) => {
             // With a config.json beside it, transformers would look for a whole model here.
@@ -79,7 +86,8 @@ fn open_base(checkpoint: &Checkpoint, config: &Config, model: &Model) -> Result<
         Init::Pretrained if recorded.folder.is_dir() => ModelFolder { dir: recorded.folder.clone(), revision: None },
         Init::Pretrained => ModelFolder::fetch(&config.model.path, config.model.revision.as_deref(), Need::Weights)?,
     };
-    let source = Source::open(model, (config.model.init == Init::Pretrained).then_some(&folder.dir), None, config.train.seed)?;
+    let source =
+        Source::open(model, (config.model.init == Init::Pretrained).then_some(&folder.dir), None, config.train.seed)?;
     if source.base_hash(&folder)? != recorded.hash {
         return Err(Error::input(&config.model.path, "is no longer the model that this adapter was trained on"));
     }
@@ -89,7 +97,9 @@ fn open_base(checkpoint: &Checkpoint, config: &Config, model: &Model) -> Result<
 /// Whole rows of a base tensor, plus its adapter's `scale B A`.
 fn merged(checkpoint: &Checkpoint, base: &Source, lora: &Lora, piece: &Piece, band: &Region) -> Result<Tensor> {
     let weight = base.read(piece, band)?;
-    let Some(module) = piece.name.strip_suffix(".weight").filter(|module| lora.modules.contains(*module)) else { return Ok(weight) };
+    let Some(module) = piece.name.strip_suffix(".weight").filter(|module| lora.modules.contains(*module)) else {
+        return Ok(weight);
+    };
     let [down, up] = Lora::tensor_names(module);
     let down = checkpoint.read(&down, State::Weight, &Region { rows: 0..lora.rank, columns: band.columns.clone() })?;
     let up = checkpoint.read(&up, State::Weight, &Region { rows: band.rows.clone(), columns: 0..lora.rank })?;
@@ -141,13 +151,17 @@ fn write_shards(folder: &Path, tensors: &[Piece], dtype: Dtype, max_bytes: usize
 
 fn write_file(path: &Path, tensors: &[Piece], dtype: Dtype, read: Read) -> Result<()> {
     let mut file = File::create(path).while_trying("write", path)?;
-    let header = safetensors::header(tensors.iter().map(|piece| (piece.name.clone(), piece.shape.clone())), dtype.kind());
+    let header =
+        safetensors::header(tensors.iter().map(|piece| (piece.name.clone(), piece.shape.clone())), dtype.kind());
     file.write_all(&header).while_trying("write", path)?;
     for piece in tensors {
         for band in piece.region.bands(BAND_ELEMENTS) {
             let values = read(piece, &band)?.to_kind(dtype.kind());
             if values.isfinite().all().to_kind(Kind::Int64).int64_value(&[]) == 0 {
-                return Err(Error::Failed(format!("tensor {} is not finite in {dtype}; a wider output.dtype may hold it", piece.name)));
+                return Err(Error::Failed(format!(
+                    "tensor {} is not finite in {dtype}; a wider output.dtype may hold it",
+                    piece.name
+                )));
             }
             file.write_all(host::bytes(&values)).while_trying("write", path)?;
         }
@@ -164,12 +178,23 @@ mod tests {
     fn a_model_too_large_for_one_file_reads_back_from_its_shards() {
         let (model, folder) = (Model { architecture: toy("qwen2"), lora: None }, tempfile::tempdir().unwrap());
         let random = Source::open(&model, None, None, 1).unwrap();
-        write_shards(folder.path(), &model.base_tensors(), Dtype::Bf16, 8000, &|piece, region| random.read(piece, region)).unwrap();
+        write_shards(folder.path(), &model.base_tensors(), Dtype::Bf16, 8000, &|piece, region| {
+            random.read(piece, region)
+        })
+        .unwrap();
         assert!(file_names(folder.path()).unwrap().len() > 3);
         let stored = Source::open(&model, Some(folder.path()), None, 2).unwrap();
         for piece in model.base_tensors() {
-            let corner = Region { rows: piece.region.rows.end / 2..piece.region.rows.end, columns: 1..piece.region.columns.end - 1 };
-            assert!(stored.read(&piece, &corner).unwrap().equal(&random.read(&piece, &corner).unwrap().to_kind(Kind::BFloat16)));
+            let corner = Region {
+                rows: piece.region.rows.end / 2..piece.region.rows.end,
+                columns: 1..piece.region.columns.end - 1,
+            };
+            assert!(
+                stored
+                    .read(&piece, &corner)
+                    .unwrap()
+                    .equal(&random.read(&piece, &corner).unwrap().to_kind(Kind::BFloat16))
+            );
         }
     }
 }

@@ -36,7 +36,9 @@ impl Checkpoints {
     fn names(&self) -> Result<Vec<String>> {
         match fs::read_dir(&self.root) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-            entries => entries.and_then(|entries| entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()).while_trying("list", &self.root),
+            entries => entries
+                .and_then(|entries| entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect())
+                .while_trying("list", &self.root),
         }
     }
 
@@ -74,7 +76,9 @@ impl Checkpoints {
     pub(super) fn rotate(&self, keep: usize) -> Result<()> {
         for step in self.steps()?.into_iter().skip(if keep == 0 { usize::MAX } else { keep }) {
             let (folder, partial) = (self.folder(step), self.partial(step));
-            fs::rename(&folder, &partial).and_then(|()| fs::remove_dir_all(&partial)).while_trying("remove", &folder)?;
+            fs::rename(&folder, &partial)
+                .and_then(|()| fs::remove_dir_all(&partial))
+                .while_trying("remove", &folder)?;
         }
         Ok(())
     }

@@ -103,7 +103,13 @@ pub fn hex(checksum: u64) -> String {
 
 impl Manifest {
     pub fn new(progress: Progress) -> Self {
-        Self { version: VERSION, checksum: BLANK_CHECKSUM.into(), progress, files: Vec::new(), tensors: BTreeMap::new() }
+        Self {
+            version: VERSION,
+            checksum: BLANK_CHECKSUM.into(),
+            progress,
+            files: Vec::new(),
+            tensors: BTreeMap::new(),
+        }
     }
 
     pub fn write(&self, folder: &Path) -> Result<()> {
@@ -124,7 +130,10 @@ impl Manifest {
 
     pub fn refuse_if_newer(folder: &Path) -> Result<()> {
         match Self::read_text(&folder.join(FILE)) {
-            Ok((version, _)) if version > VERSION => Err(Error::input(folder.display(), format!("has format version {version}, which needs a newer meshtune"))),
+            Ok((version, _)) if version > VERSION => Err(Error::input(
+                folder.display(),
+                format!("has format version {version}, which needs a newer meshtune"),
+            )),
             _ => Ok(()),
         }
     }
@@ -142,7 +151,9 @@ impl Manifest {
             tensor.boxes.iter().map(|stored| stored.region.overlap(&whole).len()).sum::<usize>() == whole.len()
         };
         match self.tensors.iter().find(|(_, tensor)| !is_covered(tensor)) {
-            Some((name, _)) => Err(Error::input(path.display(), format!("the boxes of {name} do not add up to the tensor"))),
+            Some((name, _)) => {
+                Err(Error::input(path.display(), format!("the boxes of {name} do not add up to the tensor")))
+            }
             None => Ok(()),
         }
     }

@@ -70,10 +70,14 @@ impl Checkpoint {
     /// Checks that it holds exactly what `model` trains.
     pub fn check_fits(&self, model: &Model) -> Result<()> {
         let (wanted, tensors) = (model.trained_tensors(), &self.manifest.tensors);
-        let misfit = wanted.iter().find(|piece| tensors.get(&piece.name).is_none_or(|tensor| tensor.shape != piece.shape));
+        let misfit =
+            wanted.iter().find(|piece| tensors.get(&piece.name).is_none_or(|tensor| tensor.shape != piece.shape));
         let extra = || tensors.keys().find(|name| wanted.iter().all(|piece| piece.name != **name));
         match misfit.map(|piece| &piece.name).or_else(extra) {
-            Some(name) => Err(Error::input(self.folder.display(), format!("is of another model or adapter, as tensor {name} shows; use a new output.dir"))),
+            Some(name) => Err(Error::input(
+                self.folder.display(),
+                format!("is of another model or adapter, as tensor {name} shows; use a new output.dir"),
+            )),
             None => Ok(()),
         }
     }
@@ -82,7 +86,11 @@ impl Checkpoint {
     pub fn read(&self, name: &str, state: State, region: &Region) -> Result<tch::Tensor> {
         let tensor = &self.manifest.tensors[name];
         let parts = tensor.boxes.iter().filter(|stored| !stored.region.overlap(region).is_empty());
-        let parts = parts.map(|stored| Part { file: self.folder.join(shard::file_name(stored.rank)), offset: stored.offset_of(state), region: stored.region.clone() });
+        let parts = parts.map(|stored| Part {
+            file: self.folder.join(shard::file_name(stored.rank)),
+            offset: stored.offset_of(state),
+            region: stored.region.clone(),
+        });
         StoredTensor { kind: Kind::Float, shape: tensor.shape.clone(), parts: parts.collect() }.read(region)
     }
 }

@@ -54,7 +54,14 @@ fn join<T>(thread: JoinHandle<T>) -> T {
 
 /// All ranks make the same calls, in the same order.
 impl<'a> Saver<'a> {
-    pub fn new(world: &'a World, checkpoints: Checkpoints, config: Config, base: ModelFolder, template: Option<TrainedTemplate>, hooks: Arc<dyn Hooks>) -> Self {
+    pub fn new(
+        world: &'a World,
+        checkpoints: Checkpoints,
+        config: Config,
+        base: ModelFolder,
+        template: Option<TrainedTemplate>,
+        hooks: Arc<dyn Hooks>,
+    ) -> Self {
         let committer = Arc::new(Committer { checkpoints, config, base, template, hooks });
         Self { world, committer, state: State::Idle, reading_live: None, longest_write: None }
     }
@@ -94,13 +101,17 @@ impl<'a> Saver<'a> {
             State::Idle => {}
             State::Writing(progress, thread) => {
                 let written = self.world.together("writing a checkpoint", || join(thread));
-                let (index, took) = written.inspect_err(|_| self.committer.discard(self.world.is_leader(), progress.step))?;
+                let (index, took) =
+                    written.inspect_err(|_| self.committer.discard(self.world.is_leader(), progress.step))?;
                 self.longest_write = self.longest_write.max(Some(took));
-                let (shards, committer) = (self.world.gather("listing a checkpoint's boxes", index), self.committer.clone());
+                let (shards, committer) =
+                    (self.world.gather("listing a checkpoint's boxes", index), self.committer.clone());
                 let commit = move || committer.commit(*progress, shards);
                 self.state = State::Committing(self.world.is_leader().then(|| std::thread::spawn(commit)));
             }
-            State::Committing(thread) => self.world.together("committing a checkpoint", || thread.map_or(Ok(()), join))?,
+            State::Committing(thread) => {
+                self.world.together("committing a checkpoint", || thread.map_or(Ok(()), join))?
+            }
         }
         Ok(())
     }
@@ -148,7 +159,10 @@ impl Committer {
         let base = folder.join(BASE_FOLDER);
         write_side_files(&self.base, self.template.as_ref(), &base).while_trying("write", &base)?;
         sync_folder(&base)?;
-        for name in [CONFIG_FILE.into()].into_iter().chain(file_names(&base)?.iter().map(|name| format!("{BASE_FOLDER}/{name}"))) {
+        for name in [CONFIG_FILE.into()]
+            .into_iter()
+            .chain(file_names(&base)?.iter().map(|name| format!("{BASE_FOLDER}/{name}")))
+        {
             manifest.files.push(StoredFile::of(&folder, name)?);
         }
         manifest.write(&folder)

@@ -55,7 +55,10 @@ impl Snapshot {
                 states: State::ALL.map(|state| bucket.at(&bucket.state(state), &place).to_device(Device::Cpu)),
             }))
         });
-        Self { boxes: boxes.collect(), is_live: store.trained_buckets().any(|bucket| bucket.trained().master.device() == Device::Cpu) }
+        Self {
+            boxes: boxes.collect(),
+            is_live: store.trained_buckets().any(|bucket| bucket.trained().master.device() == Device::Cpu),
+        }
     }
 
     /// Calls `release` once the buffers have been read, and returns once the file is on disk.
@@ -73,7 +76,9 @@ impl Snapshot {
 
     fn write_to(self, file: &mut File, rank: usize) -> io::Result<Index> {
         let entries = self.boxes.iter().flat_map(|HostBox { name, region: Region { rows, columns }, .. }| {
-            STATE_NAMES.map(|state| (format!("{state}/{name}/{},{}", rows.start, columns.start), vec![rows.len(), columns.len()]))
+            STATE_NAMES.map(|state| {
+                (format!("{state}/{name}/{},{}", rows.start, columns.start), vec![rows.len(), columns.len()])
+            })
         });
         let header = safetensors::header(entries, Kind::Float);
         file.write_all(&header)?;
@@ -85,7 +90,12 @@ impl Snapshot {
             boxes.push((name, shape, StoredBox { rank, region, offset, checksums }));
             offset += bytes;
         }
-        let file = StoredFile { name: file_name(rank), bytes: offset, checked_bytes: header.len() as u64, checksum: hex(xxh3_64(&header)) };
+        let file = StoredFile {
+            name: file_name(rank),
+            bytes: offset,
+            checked_bytes: header.len() as u64,
+            checksum: hex(xxh3_64(&header)),
+        };
         Ok(Index { file, boxes })
     }
 }

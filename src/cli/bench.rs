@@ -19,7 +19,8 @@ pub fn run(world: &World, config: &Config) -> Result<()> {
     let placement = comm::bind(world, config.train.device, config.parallel.backend)?;
     with_inputs(world, config, |inputs| {
         let (mut job, architecture) = (Job::new(world, placement, config, &inputs.model)?, &inputs.model.architecture);
-        let length = world.together("checking the row length", || data::max_length(&config.data, architecture.limits()))?;
+        let length =
+            world.together("checking the row length", || data::max_length(&config.data, architecture.limits()))?;
         job.choose(Rows::full(length));
         let (mut trainer, dealer) = (job.trainer(&inputs.source(true)?, None)?, job.dealer());
 
@@ -27,7 +28,8 @@ pub fn run(world: &World, config: &Config) -> Result<()> {
         let mut seconds = Vec::new();
         for step in 1..=steps {
             let key = Key::new(config.train.seed, "bench").with(step);
-            let batch: Vec<_> = (0..rows).map(|row| random_row(key.with(row as u64), length, architecture.vocab_size)).collect();
+            let batch: Vec<_> =
+                (0..rows).map(|row| random_row(key.with(row as u64), length, architecture.vocab_size)).collect();
             let (deal, started) = (dealer.deal(&batch, job.topology.mesh.at.data), Instant::now());
             let result = trainer.step(step, rate(&config.optimizer, step, steps), &deal, || ());
             let loss = result.or_else(|error| world.together("reporting a failed step", || Err(error)))?.loss;

@@ -18,7 +18,9 @@ pub fn run(world: &World, config: &Config) -> Result<()> {
         let validation = validate(&job, &mut job.evaluator(&source)?, &data, || Ok(true))?.expect("nothing stops it");
         world.on_leader("printing the result", || match validation.val_loss.is_finite() {
             true => print(serde_json::json!(validation)),
-            false => Err(Error::Failed(format!("the loss is {} in {}", validation.val_loss, job.config.train.precision))),
+            false => {
+                Err(Error::Failed(format!("the loss is {} in {}", validation.val_loss, job.config.train.precision)))
+            }
         })
     })
 }

@@ -21,7 +21,10 @@ use crate::{logging, report};
 
 /// Fine-tunes Hugging Face language models. Runs as one rank when started plainly, and as many under mpirun or srun.
 #[derive(Parser)]
-#[command(version, after_help = "Exit codes: 0 finished; 2 bad config, data, model or launch; 75 stopped with a checkpoint; 1 other.")]
+#[command(
+    version,
+    after_help = "Exit codes: 0 finished; 2 bad config, data, model or launch; 75 stopped with a checkpoint; 1 other."
+)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -138,12 +141,15 @@ fn on_one_rank(command: impl FnOnce() -> Result<()>) -> Result<()> {
 
 fn run_doctor(world: &World, overrides: &[String]) -> Result<()> {
     const KEYS: [&str; 3] = ["train.device", "parallel.backend", "parallel.timeout"];
-    let Config { train: config::Train { device, .. }, parallel, .. } = world.together("reading the settings", || {
-        if let Some(other) = overrides.iter().find(|given| !KEYS.iter().any(|key| given.starts_with(&format!("{key}=")))) {
-            return Err(Error::config(other, format!("doctor takes only {}", KEYS.join(", "))));
-        }
-        Config::from_table(toml::toml!(model.path = "unused"), overrides)
-    })?;
+    let Config { train: config::Train { device, .. }, parallel, .. } =
+        world.together("reading the settings", || {
+            if let Some(other) =
+                overrides.iter().find(|given| !KEYS.iter().any(|key| given.starts_with(&format!("{key}="))))
+            {
+                return Err(Error::config(other, format!("doctor takes only {}", KEYS.join(", "))));
+            }
+            Config::from_table(toml::toml!(model.path = "unused"), overrides)
+        })?;
     watchdog::start(parallel.timeout);
     doctor::run(world, device, parallel.backend)
 }
@@ -157,7 +163,9 @@ impl ConfigArgs {
         world.together("comparing the configs", || {
             let leaders = Config::from_table(leaders.parse().expect("the leader wrote TOML"), &[])?;
             match leaders.differences(&config).first() {
-                Some((key, change)) => Err(Error::config(key, format!("the ranks disagree (on rank 0 it {change} here)"))),
+                Some((key, change)) => {
+                    Err(Error::config(key, format!("the ranks disagree (on rank 0 it {change} here)")))
+                }
                 None => Ok(()),
             }
         })?;
@@ -179,7 +187,9 @@ fn with_inputs<T>(world: &World, config: &Config, command: impl FnOnce(Inputs) -
 /// Prints a command's result. A reader that has seen enough, such as `head`, is no error.
 fn print(text: impl std::fmt::Display) -> Result<()> {
     match writeln!(std::io::stdout(), "{text}") {
-        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(Error::Failed(format!("cannot write the output: {error}"))),
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
+            Err(Error::Failed(format!("cannot write the output: {error}")))
+        }
         _ => Ok(()),
     }
 }

@@ -35,7 +35,8 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let (mut config, ranks) = (Config::load(&arguments.config.config, &arguments.config.overrides)?, arguments.ranks as usize);
+    let (mut config, ranks) =
+        (Config::load(&arguments.config.config, &arguments.config.overrides)?, arguments.ranks as usize);
     let has_gpu = config.train.device != DeviceChoice::Cpu && card::visible().is_ok_and(|cards| !cards.is_empty());
     let on_gpu = has_gpu || config.train.device == DeviceChoice::Cuda;
     if config.train.precision == Precision::Auto {
@@ -45,7 +46,10 @@ pub fn run(arguments: Arguments) -> Result<()> {
         || match (on_gpu, has_gpu) {
             (true, true) => memory::capacity_bytes(Device::Cuda(0)),
             (true, false) => ASSUMED_CARD.0,
-            (false, _) => memory::capacity_bytes(Device::Cpu) / ranks.min(std::thread::available_parallelism().map_or(1, NonZero::get)) as u64,
+            (false, _) => {
+                memory::capacity_bytes(Device::Cpu)
+                    / ranks.min(std::thread::available_parallelism().map_or(1, NonZero::get)) as u64
+            }
         },
         |size| size.0,
     );
@@ -53,7 +57,10 @@ pub fn run(arguments: Arguments) -> Result<()> {
         let (model, architecture) = (&inputs.model, &inputs.model.architecture);
         let topology = Topology::new(&config.parallel, architecture, ranks, 0)?;
         let (rows, steps) = match config.data.train.is_some().then(|| inputs.prepare(Split::Train)).transpose()? {
-            Some(data) => (Rows::of(&data), Some(Order::new(&config, data.rows)?.total_steps(&config.train, 0, Position::default()))),
+            Some(data) => (
+                Rows::of(&data),
+                Some(Order::new(&config, data.rows)?.total_steps(&config.train, 0, Position::default())),
+            ),
             None => (Rows::full(data::max_length(&config.data, architecture.limits())?), config.train.max_steps),
         };
         let planner = Planner { config: &config, model, rows, on_gpu, capacity };
@@ -81,13 +88,22 @@ fn describe(planner: &Planner, steps: Option<u64>, own: &Layout, layouts: &[Layo
     let mut text = format!(
         "Device:      {device}, {} a rank, {}\nSteps:       {steps}; {} rows each, of {} tokens on average and {} at most\n\
          Checkpoint:  {}\nThis layout: {}; it {}\n\n",
-        ByteSize(planner.capacity), config.train.precision, config.train.global_batch_size, rows.mean, rows.longest,
-        ByteSize(checkpoint_bytes(planner.model)), own.footprint, if planner.fits(own) { "fits" } else { "does not fit" },
+        ByteSize(planner.capacity),
+        config.train.precision,
+        config.train.global_batch_size,
+        rows.mean,
+        rows.longest,
+        ByteSize(checkpoint_bytes(planner.model)),
+        own.footprint,
+        if planner.fits(own) { "fits" } else { "does not fit" },
     );
-    let Some(fastest) = layouts.first() else { return text + "No layout fits. More ranks, shorter rows, LoRA or optimizer.offload=true would help." };
+    let Some(fastest) = layouts.first() else {
+        return text + "No layout fits. More ranks, shorter rows, LoRA or optimizer.offload=true would help.";
+    };
     text += "Layouts that fit. Their time is a rough estimate, relative to the first:\n     memory   time  overrides";
     for layout in layouts.iter().take(LISTED_LAYOUTS) {
-        let (Layout { tensor, pipeline, zero, recompute, micro_batch_tokens, .. }, memory) = (layout, ByteSize(layout.peak_memory_bytes).to_string());
+        let (Layout { tensor, pipeline, zero, recompute, micro_batch_tokens, .. }, memory) =
+            (layout, ByteSize(layout.peak_memory_bytes).to_string());
         let time = layout.estimated_step_seconds / fastest.estimated_step_seconds;
         write!(text, "\n{memory:>11}  {time:5.2}  parallel.tensor={tensor} parallel.pipeline={pipeline} parallel.zero={zero} train.recompute={recompute} train.micro_batch_tokens={micro_batch_tokens}").expect("a string grows");
     }

@@ -25,7 +25,10 @@ pub fn run(arguments: Arguments) -> Result<()> {
     with_inputs(&World::alone(), &config, |inputs| {
         // With neither set, it is the training data that is missed.
         let trains = config.data.train.is_some() || config.data.validation.is_none();
-        let splits = [("train", trains.then(|| inputs.prepare(Split::Train)).transpose()?), ("validation", inputs.prepare_validation()?)];
+        let splits = [
+            ("train", trains.then(|| inputs.prepare(Split::Train)).transpose()?),
+            ("validation", inputs.prepare_validation()?),
+        ];
         for (name, prepared) in splits.iter().filter_map(|(name, prepared)| Some((name, prepared.as_ref()?))) {
             if let Some(folder) = &arguments.to {
                 data::copy_to(prepared, &folder.join(format!("{name}.h5")))?;

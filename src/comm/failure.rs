@@ -1,8 +1,8 @@
 //! Ending the whole job from one rank, with the first cause printed once.
 
 use std::path::PathBuf;
-use std::sync::{Mutex, OnceLock};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
 use mpi::topology::SimpleCommunicator;
@@ -36,11 +36,17 @@ pub fn set_memory_advice(advice: String) {
 pub fn abort_on_panic() {
     std::panic::set_hook(Box::new(|panic| {
         let payload = panic.payload();
-        let message = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied()).unwrap_or_default();
+        let message = payload
+            .downcast_ref::<String>()
+            .map(String::as_str)
+            .or(payload.downcast_ref::<&str>().copied())
+            .unwrap_or_default();
         // libtorch appends its own stack to each message.
         let message = message.split("Exception raised from").next().unwrap_or(message).trim_end_matches("\\n");
         let cause = match panic.location() {
-            _ if memory::is_out_of_memory(message) => format!("out of memory. {}\n{message}", MEMORY_ADVICE.get().map_or("", String::as_str)),
+            _ if memory::is_out_of_memory(message) => {
+                format!("out of memory. {}\n{message}", MEMORY_ADVICE.get().map_or("", String::as_str))
+            }
             Some(place) => format!("internal error at {place}: {message}"),
             None => format!("internal error: {message}"),
         };

@@ -97,8 +97,16 @@ impl Config {
         require(validates || !periodic, "train.validate_every_steps", "needs data.validation")?;
         let parallel = &self.parallel;
         let interleaves = parallel.schedule == PipelineSchedule::Interleaved;
-        require(interleaves || parallel.chunks.is_none(), "parallel.chunks", "needs parallel.schedule = \"interleaved\"")?;
-        require(parallel.zero > 0 || parallel.zero_group.is_none(), "parallel.zero_group", "needs parallel.zero above 0")?;
+        require(
+            interleaves || parallel.chunks.is_none(),
+            "parallel.chunks",
+            "needs parallel.schedule = \"interleaved\"",
+        )?;
+        require(
+            parallel.zero > 0 || parallel.zero_group.is_none(),
+            "parallel.zero_group",
+            "needs parallel.zero above 0",
+        )?;
         require(remote.upload.is_none() || remote.dir.is_some(), "remote.upload", "needs remote.dir")
     }
 }

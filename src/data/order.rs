@@ -32,7 +32,13 @@ impl Order {
             let problem = format!("leaves no steps: the data has {rows} rows, and train.global_batch_size is {batch}");
             return Err(Error::config("data.drop_last", problem));
         }
-        Ok(Self { rows, batch, drop_last, shuffle: config.data.shuffle.then(|| Key::new(config.train.seed, "order")), current: None })
+        Ok(Self {
+            rows,
+            batch,
+            drop_last,
+            shuffle: config.data.shuffle.then(|| Key::new(config.train.seed, "order")),
+            current: None,
+        })
     }
 
     /// Every row, unshuffled.
@@ -53,7 +59,9 @@ impl Order {
     /// The steps from `position` to the end of `epochs` epochs.
     pub fn steps_left(&self, position: Position, epochs: u64) -> u64 {
         let Some(later_epochs) = epochs.checked_sub(position.epochs + 1) else { return 0 };
-        later_epochs.saturating_mul(self.steps_in(self.rows)).saturating_add(self.steps_in(self.rows.saturating_sub(position.rows)))
+        later_epochs
+            .saturating_mul(self.steps_in(self.rows))
+            .saturating_add(self.steps_in(self.rows.saturating_sub(position.rows)))
     }
 
     /// Moves a position that has no step left in its epoch to the start of the next.
@@ -93,7 +101,8 @@ mod tests {
         for _ in 0..300 {
             let mut config = Config::default();
             let (rows, batch) = (random.usize(9..40), random.usize(1..10));
-            (config.train.global_batch_size, config.data.shuffle, config.data.drop_last) = (batch, random.bool(), random.bool());
+            (config.train.global_batch_size, config.data.shuffle, config.data.drop_last) =
+                (batch, random.bool(), random.bool());
             let (mut order, mut position) = (Order::new(&config, rows).unwrap(), Position::default());
             let (mut epochs, total) = (vec![Vec::new(); 3], order.steps_left(position, 3));
             for step in 0..total {

@@ -43,7 +43,9 @@ pub struct Architecture {
 pub enum Positions {
     Rotary(Rotary),
     /// A table whose row for position 0 is `offset`.
-    Learned { offset: usize },
+    Learned {
+        offset: usize,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -115,16 +117,22 @@ impl Architecture {
         let projection = |name, depth| self.is_projected().then(|| (self.module(name), depth));
         let in_layers = (0..self.layers).flat_map(|layer| {
             let [attention, mlp] = Self::depths(layer);
-            let attention = VALUE_KEY_QUERY.iter().chain([&self.names.attention_output]).map(move |name| (name, attention));
+            let attention =
+                VALUE_KEY_QUERY.iter().chain([&self.names.attention_output]).map(move |name| (name, attention));
             let mlp = self.names.mlp_inputs.iter().chain([&self.names.mlp_output]).map(move |name| (name, mlp));
             attention.chain(mlp).map(move |(name, depth)| (self.layer_module(layer, name), depth))
         });
-        projection("project_in", 0).into_iter().chain(in_layers).chain(projection("project_out", 2 * self.layers + 1)).collect()
+        projection("project_in", 0)
+            .into_iter()
+            .chain(in_layers)
+            .chain(projection("project_out", 2 * self.layers + 1))
+            .collect()
     }
 
     /// The elements of one layer's matrices.
     pub fn layer_size(&self) -> usize {
-        self.hidden * (2 * (self.heads + self.kv_heads) * self.head_dim + (self.activation.inputs() + 1) * self.mlp_width)
+        self.hidden
+            * (2 * (self.heads + self.kv_heads) * self.head_dim + (self.activation.inputs() + 1) * self.mlp_width)
     }
 
     pub fn head_size(&self) -> usize {

@@ -49,10 +49,14 @@ impl SelfAttention {
         let kv = |name| Module::outputs(name, [model.kv_heads * dim, model.hidden], keys.clone(), Sharing::KvReplicas);
         let query = Module::outputs(query, [model.heads * dim, model.hidden], queries.clone(), Sharing::Nobody);
         let output = Module::inputs(name(model.names.attention_output), [model.hidden, model.heads * dim], queries);
-        let normed = [("self_attn.k_norm", &columns[1]), ("self_attn.q_norm", &columns[2])].into_iter().filter(|_| model.head_norms);
+        let normed = [("self_attn.k_norm", &columns[1]), ("self_attn.q_norm", &columns[2])]
+            .into_iter()
+            .filter(|_| model.head_norms);
         Self {
             input: Linear::new(builder, &[kv(value), kv(key), query], Split::Outputs, model.biases.qkv, Tokens::All),
-            head_norms: normed.map(|(norm, columns)| (NormModule::new(builder, &name(norm), dim, Sharing::Inside), columns.clone())).collect(),
+            head_norms: normed
+                .map(|(norm, columns)| (NormModule::new(builder, &name(norm), dim, Sharing::Inside), columns.clone()))
+                .collect(),
             output: Linear::new(builder, &[output], Split::Inputs, model.biases.attention_output, output_tokens),
             output_tokens,
             columns,
@@ -127,14 +131,28 @@ impl Branch for SelfAttention {
         (result, Saved { input, head_norms, fused, attention, output })
     }
 
-    fn backward(&self, pass: &Pass, x: impl FnOnce() -> Tensor, saved: Saved, grad: &Tensor, passes_on: bool) -> Option<Tensor> {
+    fn backward(
+        &self,
+        pass: &Pass,
+        x: impl FnOnce() -> Tensor,
+        saved: Saved,
+        grad: &Tensor,
+        passes_on: bool,
+    ) -> Option<Tensor> {
         let goes_below = passes_on || self.input.is_trained();
-        let mut grad = self.output.backward(pass, || self.mixed(pass, &saved.attention), saved.output, grad, goes_below)?;
+        let mut grad =
+            self.output.backward(pass, || self.mixed(pass, &saved.attention), saved.output, grad, goes_below)?;
         if self.output_tokens == Tokens::Labelled {
             grad = pass.spread_labelled(&grad);
         }
         let grad_fused = saved.fused.empty_like();
-        self.op(pass).backward(pass.kernels, &self.heads(&saved.fused), &saved.attention, &self.by_head(&grad), &self.heads(&grad_fused));
+        self.op(pass).backward(
+            pass.kernels,
+            &self.heads(&saved.fused),
+            &saved.attention,
+            &self.by_head(&grad),
+            &self.heads(&grad_fused),
+        );
         self.rotate(pass, &grad_fused, Direction::Backward);
         for ((norm, columns), saved) in self.head_norms.iter().zip(&saved.head_norms) {
             self.map_heads(&grad_fused, columns, |grad| norm.backward(pass, saved, grad, None));

@@ -25,7 +25,12 @@ pub struct Saved(Option<(Tensor, linear::Saved)>);
 /// This rank's rows of the token table, or of the head.
 pub fn declare_table(builder: &mut Builder, name: String) -> SlotId {
     let model = builder.architecture;
-    let module = Module::outputs(name, [model.vocab_size, model.embedding_width], builder.share.vocabulary.clone(), Sharing::Nobody);
+    let module = Module::outputs(
+        name,
+        [model.vocab_size, model.embedding_width],
+        builder.share.vocabulary.clone(),
+        Sharing::Nobody,
+    );
     builder.base(vec![module.weight(builder.matrix_fill())])
 }
 
@@ -36,15 +41,23 @@ impl Embedding {
         let table = declare_table(builder, model.token_table());
         builder.block = Block::Input;
         let projection = Module::whole(model.module("project_in"), [model.hidden, model.embedding_width]);
-        let projection = model.is_projected().then(|| Linear::new(builder, &[projection], Split::None, false, Tokens::All));
+        let projection =
+            model.is_projected().then(|| Linear::new(builder, &[projection], Split::None, false, Tokens::All));
         let positions = match model.positions {
             Positions::Learned { offset } => {
-                let module = Module::whole(model.module("embed_positions"), [model.max_positions + offset, model.hidden]);
+                let module =
+                    Module::whole(model.module("embed_positions"), [model.max_positions + offset, model.hidden]);
                 Some((builder.base(vec![module.weight(builder.matrix_fill())]), offset))
             }
             Positions::Rotary(_) => None,
         };
-        Self { table, vocabulary: builder.share.vocabulary.clone(), padding_token: model.padding_token, projection, positions }
+        Self {
+            table,
+            vocabulary: builder.share.vocabulary.clone(),
+            padding_token: model.padding_token,
+            projection,
+            positions,
+        }
     }
 
     /// The tokens whose ids this rank holds, other than `skipped`, and their rows of its table.
@@ -75,7 +88,10 @@ impl Embedding {
 
     pub fn backward(&self, pass: &Pass, saved: Saved, grad: &Tensor) {
         if let Some((positions, offset)) = self.positions {
-            pass.contribute(positions, || Contribution::Scatter { rows: Self::position_rows(pass, offset), values: grad.shallow_clone() });
+            pass.contribute(positions, || Contribution::Scatter {
+                rows: Self::position_rows(pass, offset),
+                values: grad.shallow_clone(),
+            });
         }
         let grad = match self.projection.as_ref().zip(saved.0) {
             Some((projection, (input, saved))) => projection.backward(pass, || input, saved, grad, self.table.trained),

@@ -35,8 +35,12 @@ impl Head {
         builder.block = Block::Output;
         let projection = Module::whole(model.module("project_out"), [model.embedding_width, model.hidden]);
         Self {
-            norm: model.final_norm.then(|| NormModule::new(builder, &model.module(model.names.final_norm), model.hidden, Sharing::Outside)),
-            projection: model.is_projected().then(|| Linear::new(builder, &[projection], Split::None, false, Tokens::Labelled)),
+            norm: model.final_norm.then(|| {
+                NormModule::new(builder, &model.module(model.names.final_norm), model.hidden, Sharing::Outside)
+            }),
+            projection: model
+                .is_projected()
+                .then(|| Linear::new(builder, &[projection], Split::None, false, Tokens::Labelled)),
             table,
             first_id: builder.share.vocabulary.start,
         }
@@ -51,8 +55,10 @@ impl Head {
             }
             None => (stream.sum(), None),
         };
-        let (projected, projection_saved) = self.projection.as_ref().map(|projection| projection.forward(pass, &normed)).unzip();
-        let (sums, mut grad) = self.score(pass, &pass.enter(projected.as_ref().unwrap_or(&normed), Tokens::Labelled), scale);
+        let (projected, projection_saved) =
+            self.projection.as_ref().map(|projection| projection.forward(pass, &normed)).unzip();
+        let (sums, mut grad) =
+            self.score(pass, &pass.enter(projected.as_ref().unwrap_or(&normed), Tokens::Labelled), scale);
         if let Some((projection, saved)) = self.projection.as_ref().zip(projection_saved) {
             grad = grad.and_then(|grad| projection.backward(pass, || normed, saved, &grad, true));
         }

@@ -43,17 +43,26 @@ impl<'a> HfConfig<'a> {
     }
 
     pub fn rate(&self, key: &str, default: f64) -> Result<f64> {
-        Some(self.or(key, default)?).filter(|rate| (0.0..1.0).contains(rate)).ok_or_else(|| self.refuse(key, "must be at least 0 and below 1"))
+        Some(self.or(key, default)?)
+            .filter(|rate| (0.0..1.0).contains(rate))
+            .ok_or_else(|| self.refuse(key, "must be at least 0 and below 1"))
     }
 
     /// Refuses a value, other than those given, of a key that would change the arithmetic.
     pub fn only(&self, key: &str, supported: &[Value]) -> Result<()> {
         let value = &self.json[key];
         let is = |other: &Value| other == value || other.as_f64().is_some_and(|number| value.as_f64() == Some(number));
-        if value.is_null() || supported.iter().any(is) { Ok(()) } else { Err(self.refuse(key, format!("{value} is not supported"))) }
+        if value.is_null() || supported.iter().any(is) {
+            Ok(())
+        } else {
+            Err(self.refuse(key, format!("{value} is not supported")))
+        }
     }
 
     pub fn table(&self, key: &str) -> Option<HfConfig<'a>> {
-        self.json.get(key).filter(|table| table.as_object().is_some_and(|keys| !keys.is_empty())).map(|json| Self { json, ..*self })
+        self.json
+            .get(key)
+            .filter(|table| table.as_object().is_some_and(|keys| !keys.is_empty()))
+            .map(|json| Self { json, ..*self })
     }
 }

@@ -18,7 +18,14 @@ pub trait Branch {
     fn needs_input(&self) -> bool;
     fn forward(&self, pass: &Pass, x: &Tensor) -> (Tensor, Self::Saved);
     /// Returns the gradient of `x` if `passes_on`.
-    fn backward(&self, pass: &Pass, x: impl FnOnce() -> Tensor, saved: Self::Saved, grad: &Tensor, passes_on: bool) -> Option<Tensor>;
+    fn backward(
+        &self,
+        pass: &Pass,
+        x: impl FnOnce() -> Tensor,
+        saved: Self::Saved,
+        grad: &Tensor,
+        passes_on: bool,
+    ) -> Option<Tensor>;
 }
 
 struct Sublayer<B> {
@@ -63,15 +70,22 @@ impl<B: Branch> Sublayer<B> {
                 let (normed, norm) = self.norm.forward(pass, &stream.residual, stream.pending.as_ref());
                 drop(stream);
                 let (output, branch) = self.branch.forward(pass, &normed);
-                let stream = Stream { residual: pass.narrow(&norm.input, self.keeps), pending: Some(self.dropped(pass, &output)) };
+                let stream = Stream {
+                    residual: pass.narrow(&norm.input, self.keeps),
+                    pending: Some(self.dropped(pass, &output)),
+                };
                 let branch_input = (pass.saves_cheap_outputs && self.branch.needs_input()).then_some(normed);
                 (stream, SublayerSaved { norm, branch_input, branch })
             }
             NormPlace::After => {
                 let input = stream.sum();
                 let (output, branch) = self.branch.forward(pass, &input);
-                let (normed, norm) = self.norm.forward(pass, &pass.narrow(&input, self.keeps), Some(&self.dropped(pass, &output)));
-                (Stream::new(normed), SublayerSaved { norm, branch_input: self.branch.needs_input().then_some(input), branch })
+                let (normed, norm) =
+                    self.norm.forward(pass, &pass.narrow(&input, self.keeps), Some(&self.dropped(pass, &output)));
+                (
+                    Stream::new(normed),
+                    SublayerSaved { norm, branch_input: self.branch.needs_input().then_some(input), branch },
+                )
             }
         }
     }
@@ -79,9 +93,12 @@ impl<B: Branch> Sublayer<B> {
     fn backward(&self, pass: &Pass, saved: SublayerSaved<B>, grad: &Tensor) -> Option<Tensor> {
         let SublayerSaved { norm, branch_input, branch } = saved;
         let input = || branch_input.unwrap_or_else(|| self.norm.forward(pass, &norm.input, None).0);
-        let through_branch = |grad: &Tensor| self.branch.backward(pass, input, branch, &self.dropped(pass, grad), self.passes_on);
+        let through_branch =
+            |grad: &Tensor| self.branch.backward(pass, input, branch, &self.dropped(pass, grad), self.passes_on);
         match self.place {
-            NormPlace::Before => Some(self.norm.backward(pass, &norm, &through_branch(grad)?, Some(&pass.widen(grad, self.keeps)))),
+            NormPlace::Before => {
+                Some(self.norm.backward(pass, &norm, &through_branch(grad)?, Some(&pass.widen(grad, self.keeps))))
+            }
             NormPlace::After => {
                 let grad = self.norm.backward(pass, &norm, grad, None);
                 Some(through_branch(&grad)? + pass.widen(&grad, self.keeps))
@@ -102,7 +119,8 @@ impl Layer {
         builder.block = Block::Layer(layer);
         let (model, [attention_depth, mlp_depth]) = (builder.architecture, Architecture::depths(layer));
         let tokens = if layer + 1 == model.layers { Tokens::Labelled } else { Tokens::All };
-        let [attention_norm, mlp_norm] = [model.names.attention_norm, model.names.mlp_norm].map(|name| model.layer_module(layer, name));
+        let [attention_norm, mlp_norm] =
+            [model.names.attention_norm, model.names.mlp_norm].map(|name| model.layer_module(layer, name));
         let (attention, mlp) = (SelfAttention::new(builder, layer, tokens), Mlp::new(builder, layer, tokens));
         Self {
             attention: Sublayer::new(builder, &attention_norm, attention_depth, tokens, tokens, attention),

@@ -66,12 +66,24 @@ impl Module {
     }
 
     pub fn weight(&self, fill: Fill) -> Piece {
-        Piece { name: format!("{}.weight", self.name), shape: self.shape.to_vec(), region: self.region.clone(), sharing: self.sharing, fill }
+        Piece {
+            name: format!("{}.weight", self.name),
+            shape: self.shape.to_vec(),
+            region: self.region.clone(),
+            sharing: self.sharing,
+            fill,
+        }
     }
 
     fn bias(&self, held: bool) -> Piece {
         let region = Region { rows: 0..1, columns: if held { self.region.rows.clone() } else { 0..0 } };
-        Piece { name: format!("{}.bias", self.name), shape: vec![self.shape[0]], region, sharing: self.sharing, fill: Fill::Constant(0.0) }
+        Piece {
+            name: format!("{}.bias", self.name),
+            shape: vec![self.shape[0]],
+            region,
+            sharing: self.sharing,
+            fill: Fill::Constant(0.0),
+        }
     }
 
     /// The factor on the side that is split is split alike. The other is whole on every rank.
@@ -82,8 +94,20 @@ impl Module {
         let up_region = Region { rows: self.region.rows.clone(), columns: 0..rank };
         let bound = (inputs as f32).sqrt().recip();
         [
-            Piece { name: down, shape: vec![rank, inputs], region: down_region, sharing: sharing(Split::Outputs), fill: Fill::Uniform { bound } },
-            Piece { name: up, shape: vec![outputs, rank], region: up_region, sharing: sharing(Split::Inputs), fill: Fill::Constant(0.0) },
+            Piece {
+                name: down,
+                shape: vec![rank, inputs],
+                region: down_region,
+                sharing: sharing(Split::Outputs),
+                fill: Fill::Uniform { bound },
+            },
+            Piece {
+                name: up,
+                shape: vec![outputs, rank],
+                region: up_region,
+                sharing: sharing(Split::Inputs),
+                fill: Fill::Constant(0.0),
+            },
         ]
     }
 }
@@ -95,7 +119,14 @@ impl Linear {
         // Declared even where it is empty, so that slots have the same ids on all ranks.
         let bias = biased.then(|| builder.base(modules.iter().map(|module| module.bias(holds_bias)).collect()));
         let adapters = builder.lora.map_or_else(Vec::new, |lora| Adapters::declare(builder, lora, modules, split));
-        Self { split, tokens, weight, bias: bias.filter(|_| holds_bias), adapters, first_input: modules[0].region.columns.start }
+        Self {
+            split,
+            tokens,
+            weight,
+            bias: bias.filter(|_| holds_bias),
+            adapters,
+            first_input: modules[0].region.columns.start,
+        }
     }
 
     /// Whether the backward pass needs the input.
@@ -119,7 +150,8 @@ impl Linear {
         let input = self.entered_if(Split::Outputs, pass, input);
         let output = product(&input, &pass.weight(self.weight).tr(), self.bias.map(|bias| pass.weight(bias)));
         let adapt = |adapters: &Adapters| {
-            let narrow = product(&self.dropped(pass, adapters, &input), &pass.weight(adapters.down).tr(), None) * adapters.scale;
+            let narrow =
+                product(&self.dropped(pass, adapters, &input), &pass.weight(adapters.down).tr(), None) * adapters.scale;
             for ((up, columns), narrow) in adapters.ups.iter().zip(adapters.per_adapter(&narrow)) {
                 add_product(&output.columns(columns.clone()), &narrow, &pass.weight(*up).tr());
             }
@@ -130,7 +162,14 @@ impl Linear {
     }
 
     /// Returns the input's gradient if `passes_on`. `input` is called only if something here is trained.
-    pub fn backward(&self, pass: &Pass, input: impl FnOnce() -> Tensor, saved: Saved, grad: &Tensor, passes_on: bool) -> Option<Tensor> {
+    pub fn backward(
+        &self,
+        pass: &Pass,
+        input: impl FnOnce() -> Tensor,
+        saved: Saved,
+        grad: &Tensor,
+        passes_on: bool,
+    ) -> Option<Tensor> {
         let grad = self.entered_if(Split::Inputs, pass, grad);
         let input = self.is_trained().then(|| self.entered_if(Split::Outputs, pass, &input()));
         let grad_narrows: Vec<_> = self.adapters.iter().map(|adapters| adapters.grad_narrow(pass, &grad)).collect();
@@ -148,12 +187,21 @@ impl Linear {
 
         // The weights' gradients are computed while the ranks sum the input's.
         if let Some(input) = input {
-            pass.contribute(self.weight, || Contribution::Product { grad_output: grad.shallow_clone(), input: input.shallow_clone() });
+            pass.contribute(self.weight, || Contribution::Product {
+                grad_output: grad.shallow_clone(),
+                input: input.shallow_clone(),
+            });
             self.bias.into_iter().for_each(|bias| pass.contribute(bias, || Contribution::RowSum(grad.shallow_clone())));
             for ((adapters, narrow), grad_output) in self.adapters.iter().zip(saved.0).zip(grad_narrows) {
-                pass.contribute(adapters.down, || Contribution::Product { grad_output, input: self.dropped(pass, adapters, &input) });
+                pass.contribute(adapters.down, || Contribution::Product {
+                    grad_output,
+                    input: self.dropped(pass, adapters, &input),
+                });
                 for ((up, columns), input) in adapters.ups.iter().zip(adapters.per_adapter(&narrow)) {
-                    pass.contribute(*up, || Contribution::Product { grad_output: grad.columns(columns.clone()), input });
+                    pass.contribute(*up, || Contribution::Product {
+                        grad_output: grad.columns(columns.clone()),
+                        input,
+                    });
                 }
             }
         }
@@ -172,11 +220,16 @@ impl Adapters {
         // Under dropout each adapter has a mask of its own, and so an input of its own.
         let together = if lora.dropout > 0.0 { 1 } else { modules.len() };
         let declare = |group: &[(&Module, Range<usize>)]| {
-            let (downs, ups): (Vec<_>, Vec<_>) = group.iter().map(|(module, _)| module.lora_factors(lora, split).into()).unzip();
+            let (downs, ups): (Vec<_>, Vec<_>) =
+                group.iter().map(|(module, _)| module.lora_factors(lora, split).into()).unzip();
             Self {
                 dropout: DropoutSite::new(lora.dropout, &downs[0].name),
                 down: builder.adapter(downs),
-                ups: ups.into_iter().zip(group).map(|(up, (_, columns))| (builder.adapter(vec![up]), columns.clone())).collect(),
+                ups: ups
+                    .into_iter()
+                    .zip(group)
+                    .map(|(up, (_, columns))| (builder.adapter(vec![up]), columns.clone()))
+                    .collect(),
                 scale: lora.scale(),
             }
         };
@@ -189,7 +242,11 @@ impl Adapters {
 
     /// The gradient of the input times A.
     fn grad_narrow(&self, pass: &Pass, grad: &Tensor) -> Tensor {
-        let parts: Vec<_> = self.ups.iter().map(|(up, columns)| product(&grad.columns(columns.clone()), pass.weight(*up), None)).collect();
+        let parts: Vec<_> = self
+            .ups
+            .iter()
+            .map(|(up, columns)| product(&grad.columns(columns.clone()), pass.weight(*up), None))
+            .collect();
         Tensor::cat(&parts, 1) * self.scale
     }
 }

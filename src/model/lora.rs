@@ -31,7 +31,13 @@ impl Lora {
         let targets = settings.targets.as_ref().map(|targets| targeted(targets.as_slice(), all())).transpose()?;
         let Some(folder) = &settings.init_from else {
             let (rank, alpha) = (settings.rank.unwrap_or(16), settings.alpha.unwrap_or(32.0));
-            return Ok(Self { rank, alpha, rank_stabilised: false, dropout: settings.dropout, modules: targets.unwrap_or_else(all) });
+            return Ok(Self {
+                rank,
+                alpha,
+                rank_stabilised: false,
+                dropout: settings.dropout,
+                modules: targets.unwrap_or_else(all),
+            });
         };
         let lora = Self::of_adapter(folder, all(), settings.dropout)?;
         let conflicts = [
@@ -40,27 +46,48 @@ impl Lora {
             ("lora.targets", targets.is_some_and(|modules| modules != lora.modules)),
         ];
         match conflicts.into_iter().find(|(_, conflicts)| *conflicts) {
-            Some((key, _)) => Err(Error::config(key, format!("differs from the adapter's in {}; leave it out", folder.display()))),
+            Some((key, _)) => {
+                Err(Error::config(key, format!("differs from the adapter's in {}; leave it out", folder.display())))
+            }
             None => Ok(lora),
         }
     }
 
     fn of_adapter(folder: &Path, mut modules: BTreeSet<String>, dropout: f64) -> Result<Self> {
         let file = &folder.join(ADAPTER_CONFIG);
-        let config = HfConfig { file, json: &serde_json::from_slice(&std::fs::read(file).in_file(file)?).in_file(file)? };
+        let config =
+            HfConfig { file, json: &serde_json::from_slice(&std::fs::read(file).in_file(file)?).in_file(file)? };
         config.only("peft_type", &[json!("LORA")])?;
-        for variant in ["rank_pattern", "alpha_pattern", "use_dora", "lora_bias", "bias", "layer_replication", "alora_invocation_tokens", "use_qalora", "arrow_config"] {
+        for variant in [
+            "rank_pattern",
+            "alpha_pattern",
+            "use_dora",
+            "lora_bias",
+            "bias",
+            "layer_replication",
+            "alora_invocation_tokens",
+            "use_qalora",
+            "arrow_config",
+        ] {
             config.only(variant, &[json!({}), json!([]), json!(false), json!("none")])?;
         }
         // These starts also change the base's weights, which the adapter's files do not record.
-        if config.json["init_lora_weights"].as_str().is_some_and(|start| ["pissa", "olora", "corda", "loftq"].iter().any(|name| start.starts_with(name))) {
-            return Err(config.refuse("init_lora_weights", "this adapter needs a changed base; convert it to plain LoRA with PEFT"));
+        if config.json["init_lora_weights"]
+            .as_str()
+            .is_some_and(|start| ["pissa", "olora", "corda", "loftq"].iter().any(|name| start.starts_with(name)))
+        {
+            return Err(config
+                .refuse("init_lora_weights", "this adapter needs a changed base; convert it to plain LoRA with PEFT"));
         }
         // The tensors say what was targeted, however the config spells it.
         let mut tensors = weights::open_adapter(folder)?;
-        modules.retain(|module| Self::tensor_names(module).map(|name| tensors.remove(&name)).iter().any(Option::is_some));
+        modules
+            .retain(|module| Self::tensor_names(module).map(|name| tensors.remove(&name)).iter().any(Option::is_some));
         if let Some(name) = tensors.keys().next() {
-            return Err(Error::input(folder.display(), format!("tensor {name} is no LoRA factor of one of this model's projections")));
+            return Err(Error::input(
+                folder.display(),
+                format!("tensor {name} is no LoRA factor of one of this model's projections"),
+            ));
         }
         if modules.is_empty() {
             return Err(Error::input(folder.display(), "has no LoRA factors"));
@@ -81,7 +108,10 @@ impl Lora {
     /// The contents of [`ADAPTER_CONFIG`].
     pub fn peft_config(&self, architecture: &Architecture, base: &str, revision: Option<&str>) -> Value {
         let short: BTreeSet<_> = self.modules.iter().map(|module| short_name(module)).collect();
-        let in_every_layer = architecture.linear_modules().iter().all(|(name, _)| self.modules.contains(name) == short.contains(short_name(name)));
+        let in_every_layer = architecture
+            .linear_modules()
+            .iter()
+            .all(|(name, _)| self.modules.contains(name) == short.contains(short_name(name)));
         json!({
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
@@ -105,12 +135,17 @@ fn short_name(module: &str) -> &str {
 
 /// As in PEFT, a target is a module's name or the end of it.
 fn targeted(targets: &[String], mut modules: BTreeSet<String>) -> Result<BTreeSet<String>> {
-    let names = |target: &String, module: &String| target == "all-linear" || module == target || module.ends_with(&format!(".{target}"));
+    let names = |target: &String, module: &String| {
+        target == "all-linear" || module == target || module.ends_with(&format!(".{target}"))
+    };
     let unknown = targets.iter().find(|target| !modules.iter().any(|module| names(target, module)));
     if unknown.is_some() || targets.is_empty() {
         let known = Vec::from_iter(modules.iter().map(|module| short_name(module)).collect::<BTreeSet<_>>()).join(", ");
         let given = unknown.map_or("an empty list", String::as_str);
-        return Err(Error::config("lora.targets", format!("{given} names nothing that can be adapted; this model has {known}")));
+        return Err(Error::config(
+            "lora.targets",
+            format!("{given} names nothing that can be adapted; this model has {known}"),
+        ));
     }
     modules.retain(|module| targets.iter().any(|target| names(target, module)));
     Ok(modules)

@@ -24,9 +24,17 @@ pub struct Saved {
 impl Mlp {
     pub fn new(builder: &mut Builder, layer: usize, tokens: Tokens) -> Self {
         let (model, share) = (builder.architecture, builder.share.mlp.clone());
-        let input = |name: &&str| Module::outputs(model.layer_module(layer, name), [model.mlp_width, model.hidden], share.clone(), Sharing::Nobody);
+        let input = |name: &&str| {
+            Module::outputs(
+                model.layer_module(layer, name),
+                [model.mlp_width, model.hidden],
+                share.clone(),
+                Sharing::Nobody,
+            )
+        };
         let inputs: Vec<_> = model.names.mlp_inputs.iter().map(input).collect();
-        let output = Module::inputs(model.layer_module(layer, model.names.mlp_output), [model.hidden, model.mlp_width], share);
+        let output =
+            Module::inputs(model.layer_module(layer, model.names.mlp_output), [model.hidden, model.mlp_width], share);
         Self {
             input: Linear::new(builder, &inputs, Split::Outputs, model.biases.mlp, tokens),
             activation: model.activation,
@@ -50,7 +58,14 @@ impl Branch for Mlp {
         (result, Saved { input, wide, activated, output })
     }
 
-    fn backward(&self, pass: &Pass, x: impl FnOnce() -> Tensor, saved: Saved, grad: &Tensor, passes_on: bool) -> Option<Tensor> {
+    fn backward(
+        &self,
+        pass: &Pass,
+        x: impl FnOnce() -> Tensor,
+        saved: Saved,
+        grad: &Tensor,
+        passes_on: bool,
+    ) -> Option<Tensor> {
         let Saved { input, wide, activated, output } = saved;
         let activated = || activated.unwrap_or_else(|| self.activation.forward(pass.kernels, &wide));
         let grad = self.output.backward(pass, activated, output, grad, passes_on || self.input.is_trained())?;

@@ -65,7 +65,8 @@ impl Model {
     /// One tensor rank's share of some runs of layers, and the slots that they need.
     pub fn build(&self, share: Share, runs: &[Range<usize>]) -> (Vec<Section>, Vec<Slot>) {
         let (architecture, lora) = (&self.architecture, self.lora.as_ref());
-        let lowest_adapted = |lora: &Lora| architecture.linear_modules().into_iter().find(|(name, _)| lora.modules.contains(name));
+        let lowest_adapted =
+            |lora: &Lora| architecture.linear_modules().into_iter().find(|(name, _)| lora.modules.contains(name));
         let lowest_trained = lora.and_then(lowest_adapted).map_or(0, |(_, depth)| depth);
         let mut builder = Builder { architecture, lora, share, block: Block::Input, slots: Vec::new(), lowest_trained };
         let head_blocks = [Block::Output].into_iter().chain(architecture.tied.then_some(Block::TokenTable));
@@ -80,14 +81,19 @@ impl Model {
                 blocks: vec![Block::Layer(layer)],
                 has_backward: lowest_trained <= Architecture::depths(layer)[1],
             })),
-            head: (layers.end == architecture.layers).then(|| Unit { module: Head::new(&mut builder), blocks: head_blocks.clone().collect(), has_backward: true }),
+            head: (layers.end == architecture.layers).then(|| Unit {
+                module: Head::new(&mut builder),
+                blocks: head_blocks.clone().collect(),
+                has_backward: true,
+            }),
         };
         (runs.iter().map(section).collect(), builder.slots)
     }
 
     /// Every tensor that training changes, whole.
     pub fn trained_tensors(&self) -> Vec<Piece> {
-        let (_, slots) = self.build(Share::new(&self.architecture, 1, 0), std::slice::from_ref(&(0..self.architecture.layers)));
+        let (_, slots) =
+            self.build(Share::new(&self.architecture, 1, 0), std::slice::from_ref(&(0..self.architecture.layers)));
         slots.into_iter().filter(|slot| slot.id.trained).flat_map(|slot| slot.pieces).collect()
     }
 
@@ -107,7 +113,11 @@ impl Model {
     }
 
     pub fn has_dropout(&self) -> bool {
-        let rates = [self.architecture.dropout, Some(self.architecture.attention_dropout), self.lora.as_ref().map(|lora| lora.dropout)];
+        let rates = [
+            self.architecture.dropout,
+            Some(self.architecture.attention_dropout),
+            self.lora.as_ref().map(|lora| lora.dropout),
+        ];
         rates.into_iter().flatten().any(|rate| rate > 0.0)
     }
 }

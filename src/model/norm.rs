@@ -17,12 +17,24 @@ pub struct NormModule {
 impl NormModule {
     pub fn new(builder: &mut Builder, name: &str, width: usize, sharing: Sharing) -> Self {
         let (kind, eps) = (builder.architecture.norm, builder.architecture.norm_eps);
-        let mut declare = |part, value| builder.base(vec![Piece::whole(format!("{name}.{part}"), vec![width], sharing, Fill::Constant(value))]);
-        Self { kind, eps, weight: declare("weight", 1.0), bias: (kind == NormKind::Layer).then(|| declare("bias", 0.0)) }
+        let mut declare = |part, value| {
+            builder.base(vec![Piece::whole(format!("{name}.{part}"), vec![width], sharing, Fill::Constant(value))])
+        };
+        Self {
+            kind,
+            eps,
+            weight: declare("weight", 1.0),
+            bias: (kind == NormKind::Layer).then(|| declare("bias", 0.0)),
+        }
     }
 
     fn op<'a>(&self, pass: &'a Pass) -> Norm<'a> {
-        Norm { kind: self.kind, eps: self.eps, weight: pass.weight(self.weight), bias: self.bias.map(|bias| pass.weight(bias)) }
+        Norm {
+            kind: self.kind,
+            eps: self.eps,
+            weight: pass.weight(self.weight),
+            bias: self.bias.map(|bias| pass.weight(bias)),
+        }
     }
 
     pub fn forward(&self, pass: &Pass, x: &Tensor, added: Option<&Tensor>) -> (Tensor, Saved) {

@@ -57,15 +57,25 @@ pub struct Batch<'a> {
 
 impl<'a> Batch<'a> {
     /// `dropout` is the step's key, if any dropout applies.
-    pub fn new(host: &'a MicroBatch, architecture: &Architecture, seams: &dyn Seams, dropout: Option<Key>, device: Device) -> Self {
+    pub fn new(
+        host: &'a MicroBatch,
+        architecture: &Architecture,
+        seams: &dyn Seams,
+        dropout: Option<Key>,
+        device: Device,
+    ) -> Self {
         let positions = upload_indices(host.positions.iter().copied(), device);
         let labelled = upload_indices(host.labelled.iter().copied(), device);
         let angles = match &architecture.positions {
-            Positions::Rotary(rotary) => Some(Angles::new(&positions, &upload(&rotary.frequencies, device), rotary.magnitude)),
+            Positions::Rotary(rotary) => {
+                Some(Angles::new(&positions, &upload(&rotary.frequencies, device), rotary.magnitude))
+            }
             Positions::Learned { .. } => None,
         };
-        let token_key = |key: Key, token: usize| key.with(host.rows[token] as u64).with(host.positions[token] as u64).bits();
-        let keys = dropout.map(|key| upload_indices((0..host.tokens.len()).map(|token| token_key(key, token) as usize), device));
+        let token_key =
+            |key: Key, token: usize| key.with(host.rows[token] as u64).with(host.positions[token] as u64).bits();
+        let keys = dropout
+            .map(|key| upload_indices((0..host.tokens.len()).map(|token| token_key(key, token) as usize), device));
         let set = |count, keys| TokenSet { count, own: seams.own_tokens(count), keys };
         Self {
             labelled_tokens: set(host.labelled.len(), keys.as_ref().map(|keys| keys.index_select(0, &labelled))),
@@ -141,7 +151,9 @@ impl Pass<'_> {
     pub fn narrow(&self, own: &Tensor, tokens: Tokens) -> Tensor {
         match tokens {
             Tokens::All => own.shallow_clone(),
-            Tokens::Labelled => self.enter(own, Tokens::All).index_select(0, &self.batch.labelled.rows(self.batch.labelled_tokens.own.clone())),
+            Tokens::Labelled => self
+                .enter(own, Tokens::All)
+                .index_select(0, &self.batch.labelled.rows(self.batch.labelled_tokens.own.clone())),
         }
     }
 
@@ -155,7 +167,11 @@ impl Pass<'_> {
 
     /// A row for every token, from one for every labelled token; the others are zero.
     pub fn spread_labelled(&self, rows: &Tensor) -> Tensor {
-        zeros([self.batch.all_tokens.count, rows.column_count()], rows.options()).index_copy_(0, &self.batch.labelled, rows)
+        zeros([self.batch.all_tokens.count, rows.column_count()], rows.options()).index_copy_(
+            0,
+            &self.batch.labelled,
+            rows,
+        )
     }
 }
 

@@ -23,16 +23,22 @@ impl Rotary {
             return Err(config.refuse("head_dim", "must be even for RoPE"));
         }
         // transformers 4 writes `rope_scaling` beside `rope_theta`; version 5 puts all in `rope_parameters`.
-        let rope = config.table("rope_scaling").or(config.table("rope_parameters")).unwrap_or(HfConfig { json: &serde_json::Value::Null, ..config });
+        let rope = config
+            .table("rope_scaling")
+            .or(config.table("rope_parameters"))
+            .unwrap_or(HfConfig { json: &serde_json::Value::Null, ..config });
         config.only("partial_rotary_factor", &[json!(1)])?;
-        for (key, supported) in [("partial_rotary_factor", &[json!(1)][..]), ("full_attention", &[]), ("sliding_attention", &[])] {
+        for (key, supported) in
+            [("partial_rotary_factor", &[json!(1)][..]), ("full_attention", &[]), ("sliding_attention", &[])]
+        {
             rope.only(key, supported)?;
         }
         let theta: f64 = rope.or("rope_theta", config.or("rope_theta", 10_000.0)?)?;
         let original_key = "original_max_position_embeddings";
         let original: f64 = config.or(original_key, rope.or(original_key, max_positions as f64)?)?;
         // In fp32, as transformers does it: far positions magnify the last bit.
-        let plain = (0..head_dim / 2).map(|pair| f64::from((theta as f32).powf(2.0 * pair as f32 / head_dim as f32).recip()));
+        let plain =
+            (0..head_dim / 2).map(|pair| f64::from((theta as f32).powf(2.0 * pair as f32 / head_dim as f32).recip()));
 
         // Each scaling slows a pair down by `factor`, not at all, or by a blend: `slowed` gives that share.
         let blended = |factor: f64, slowed: &dyn Fn(usize, f64) -> f64| {
@@ -55,16 +61,24 @@ impl Rotary {
                 let rotary = blended(factor, &|pair, _| (pair as f64 - first) / (last - first));
                 Self { magnitude: yarn_magnitude(rope, factor)?, reach: (factor * original) as usize, ..rotary }
             }
-            other => return Err(rope.refuse("rope_type", format!("{other:?} is not supported; default, linear, llama3 and yarn are"))),
+            other => {
+                return Err(rope
+                    .refuse("rope_type", format!("{other:?} is not supported; default, linear, llama3 and yarn are")));
+            }
         };
-        if rotary.frequencies.iter().all(|frequency| frequency.is_finite()) { Ok(rotary) } else { Err(rope.refuse("rope_theta", "with this scaling gives no finite frequencies")) }
+        if rotary.frequencies.iter().all(|frequency| frequency.is_finite()) {
+            Ok(rotary)
+        } else {
+            Err(rope.refuse("rope_theta", "with this scaling gives no finite frequencies"))
+        }
     }
 }
 
 /// The pairs between which YaRN goes from keeping a frequency to slowing it.
 fn yarn_ramp(rope: HfConfig, head_dim: usize, theta: f64, original: f64) -> Result<(f64, f64)> {
     let pair_that_turns = |times: f64| head_dim as f64 * (original / (times * TAU)).ln() / (2.0 * theta.ln());
-    let (mut first, mut last) = (pair_that_turns(rope.or("beta_fast", 32.0)?), pair_that_turns(rope.or("beta_slow", 1.0)?));
+    let (mut first, mut last) =
+        (pair_that_turns(rope.or("beta_fast", 32.0)?), pair_that_turns(rope.or("beta_slow", 1.0)?));
     if rope.or("truncate", true)? {
         (first, last) = (first.floor(), last.ceil());
     }

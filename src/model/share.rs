@@ -22,7 +22,8 @@ impl Share {
     /// Up to the KV-head count, whole groups are dealt out. Above it, each KV head is replicated and its query
     /// heads are dealt out.
     pub fn is_possible(architecture: &Architecture, ranks: usize) -> bool {
-        let heads_split = ranks <= architecture.kv_heads || (ranks.is_multiple_of(architecture.kv_heads) && ranks <= architecture.heads);
+        let heads_split = ranks <= architecture.kv_heads
+            || (ranks.is_multiple_of(architecture.kv_heads) && ranks <= architecture.heads);
         heads_split && ranks <= architecture.mlp_width.min(architecture.vocab_size)
     }
 
@@ -61,15 +62,29 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(7);
         for _ in 0..500 {
             let (kv_heads, group) = (random.usize(1..6), random.usize(1..8));
-            let architecture = Architecture { kv_heads, heads: kv_heads * group, mlp_width: random.usize(1..200), vocab_size: random.usize(1..999), ..toy("llama") };
+            let architecture = Architecture {
+                kv_heads,
+                heads: kv_heads * group,
+                mlp_width: random.usize(1..200),
+                vocab_size: random.usize(1..999),
+                ..toy("llama")
+            };
             for ranks in (1..40).filter(|&ranks| Share::is_possible(&architecture, ranks)) {
                 let shares: Vec<_> = (0..ranks).map(|rank| Share::new(&architecture, ranks, rank)).collect();
-                let covers = |part: fn(&Share) -> &Range<usize>, total| shares.iter().all(|share| !part(share).is_empty()) && shares.iter().flat_map(|share| part(share).clone()).eq(0..total);
-                assert!(covers(|share| &share.heads, architecture.heads) && covers(|share| &share.mlp, architecture.mlp_width));
+                let covers = |part: fn(&Share) -> &Range<usize>, total| {
+                    shares.iter().all(|share| !part(share).is_empty())
+                        && shares.iter().flat_map(|share| part(share).clone()).eq(0..total)
+                };
+                assert!(
+                    covers(|share| &share.heads, architecture.heads)
+                        && covers(|share| &share.mlp, architecture.mlp_width)
+                );
                 assert!(covers(|share| &share.vocabulary, architecture.vocab_size));
                 for Share { heads, kv_heads, .. } in shares {
                     let local_group = heads.len() / kv_heads.len();
-                    assert!(heads.enumerate().all(|(local, head)| head / group == kv_heads.start + local / local_group));
+                    assert!(
+                        heads.enumerate().all(|(local, head)| head / group == kv_heads.start + local / local_group)
+                    );
                 }
             }
         }

@@ -53,7 +53,9 @@ impl Source {
         }
         let (key, width) = (Key::new(self.seed, &piece.name), region.columns.len());
         let draw = |index: usize| {
-            let key = key.with((region.rows.start + index / width) as u64).with((region.columns.start + index % width) as u64);
+            let key = key
+                .with((region.rows.start + index / width) as u64)
+                .with((region.columns.start + index % width) as u64);
             match piece.fill {
                 Fill::Constant(value) => value,
                 Fill::Normal { std } => std * key.normal(),
@@ -87,7 +89,10 @@ impl Source {
 
 /// The name that a tensor has in the files. A bare decoder is saved without the `model.` prefix.
 fn name_in(found: &Tensors, name: &str) -> String {
-    name.strip_prefix("model.").filter(|bare| !found.contains_key(name) && found.contains_key(*bare)).unwrap_or(name).into()
+    name.strip_prefix("model.")
+        .filter(|bare| !found.contains_key(name) && found.contains_key(*bare))
+        .unwrap_or(name)
+        .into()
 }
 
 /// Moves the wanted tensors out of `found`.
@@ -95,8 +100,12 @@ fn claim(found: &mut Tensors, wanted: Vec<Piece>, folder: &Path) -> Result<Tenso
     let claim_one = |Piece { name, shape, .. }| {
         let refuse = |problem: String| Err(Error::input(folder.display(), format!("tensor {name} {problem}")));
         match found.remove(&name_in(found, &name)) {
-            Some(stored) if stored.shape != shape => refuse(format!("has shape {:?}, but the config gives {shape:?}", stored.shape)),
-            Some(stored) if matches!(stored.kind, Kind::Float | Kind::BFloat16 | Kind::Half | Kind::Double) => Ok((name, stored)),
+            Some(stored) if stored.shape != shape => {
+                refuse(format!("has shape {:?}, but the config gives {shape:?}", stored.shape))
+            }
+            Some(stored) if matches!(stored.kind, Kind::Float | Kind::BFloat16 | Kind::Half | Kind::Double) => {
+                Ok((name, stored))
+            }
             _ => refuse("is missing from the weight files, or is not floating-point".into()),
         }
     };
@@ -108,9 +117,13 @@ fn merge_tied(found: &mut Tensors, table: &str, folder: &Path) -> Result<()> {
     let Some(head) = found.remove(&format!("{UNTIED_HEAD}.weight")) else { return Ok(()) };
     let table = found.entry(name_in(found, &format!("{table}.weight"))).or_insert_with(|| head.clone());
     let sample = Region::whole(&head.shape).bands(1 << 16).next().unwrap_or(Region { rows: 0..0, columns: 0..0 });
-    if table.shape == head.shape && table.kind == head.kind && host::bytes(&table.read(&sample)?) == host::bytes(&head.read(&sample)?) {
+    if table.shape == head.shape
+        && table.kind == head.kind
+        && host::bytes(&table.read(&sample)?) == host::bytes(&head.read(&sample)?)
+    {
         return Ok(());
     }
-    let problem = format!("{UNTIED_HEAD}.weight differs from the token table; set tie_word_embeddings to false in config.json");
+    let problem =
+        format!("{UNTIED_HEAD}.weight differs from the token table; set tie_word_embeddings to false in config.json");
     Err(Error::input(folder.display(), problem))
 }

@@ -149,7 +149,8 @@ fn attention_matches_autograd_across_tiles() {
 #[test]
 fn attention_with_dropout_matches_autograd() {
     let (fused, rows) = (leaf("fused", &[50, 10, 8]), Rows::new(&cases::segments(false), Device::Cpu));
-    let dropout = ScoreDropout { rate: 0.4, token_keys: &INPUTS.indices(50, 1 << 32), site: 3, first_head: 2, kernel_seed: 0 };
+    let dropout =
+        ScoreDropout { rate: 0.4, token_keys: &INPUTS.indices(50, 1 << 32), site: 3, first_head: 2, kernel_seed: 0 };
     let attention = Attention { rows: &rows, window: None, dropout: Some(dropout) };
     let saved = attention.forward(&Reference, &heads_of(&fused));
     let (grad, grads) = (backpropagate(&saved.output), fused.empty_like());

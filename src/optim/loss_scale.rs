@@ -25,7 +25,11 @@ impl LossScale {
     }
 
     pub fn after_good_step(self) -> Self {
-        if self.good_steps + 1 == STEPS_BEFORE_GROWTH { Self::new(Some(self.value * 2.0)) } else { Self { good_steps: self.good_steps + 1, ..self } }
+        if self.good_steps + 1 == STEPS_BEFORE_GROWTH {
+            Self::new(Some(self.value * 2.0))
+        } else {
+            Self { good_steps: self.good_steps + 1, ..self }
+        }
     }
 }
 

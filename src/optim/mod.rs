@@ -52,7 +52,8 @@ impl Optimizer {
     }
 
     fn update_on_host(&self, store: &Store, adamw: AdamW, grad_scale: &Tensor) {
-        let offloaded = || store.trained_buckets().filter_map(|bucket| Some((bucket, bucket.trained().offloaded.as_ref()?)));
+        let offloaded =
+            || store.trained_buckets().filter_map(|bucket| Some((bucket, bucket.trained().offloaded.as_ref()?)));
         offloaded().for_each(|(bucket, [grad, _])| start_copy(grad, &bucket.trained().grad));
         synchronize(self.device);
         let grad_scale = grad_scale.to_device(Device::Cpu);
@@ -66,11 +67,20 @@ impl Optimizer {
     }
 }
 
-fn update_shard(kernels: &Kernels, adamw: AdamW, bucket: &Bucket, grad: &Tensor, weights: Option<&Tensor>, grad_scale: &Tensor) {
+fn update_shard(
+    kernels: &Kernels,
+    adamw: AdamW,
+    bucket: &Bucket,
+    grad: &Tensor,
+    weights: Option<&Tensor>,
+    grad_scale: &Tensor,
+) {
     let training = bucket.trained();
     for span in bucket.layout.spans(bucket.shard.clone()) {
-        let [master, grad, mean, variance] = [&training.master, grad, &training.mean, &training.variance].map(|shard| bucket.at(shard, &span.place));
-        let state = State { master, grad, mean, variance, copy: weights.map(|weights| bucket.at(weights, &span.place)) };
+        let [master, grad, mean, variance] =
+            [&training.master, grad, &training.mean, &training.variance].map(|shard| bucket.at(shard, &span.place));
+        let state =
+            State { master, grad, mean, variance, copy: weights.map(|weights| bucket.at(weights, &span.place)) };
         // Biases and norm weights do not decay.
         let weight_decay = if span.piece.is_matrix() { adamw.weight_decay } else { 0.0 };
         AdamW { weight_decay, ..adamw }.update(kernels, state, grad_scale);

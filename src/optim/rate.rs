@@ -32,7 +32,10 @@ mod tests {
             (RateSchedule::Cosine, 2.0, [0.0, 2.0, 4.0, 3.0 + root_half, 3.0, 3.0 - root_half]),
         ] {
             let settings = Optimizer { lr: 4.0, min_lr, schedule, warmup_ratio: Some(0.45), ..Optimizer::default() };
-            assert!((1..=6).zip(want).all(|(step, want)| (rate(&settings, step, 6) - want).abs() < 1e-12), "{schedule}");
+            assert!(
+                (1..=6).zip(want).all(|(step, want)| (rate(&settings, step, 6) - want).abs() < 1e-12),
+                "{schedule}"
+            );
         }
         let settings = Optimizer { lr: 29.0, warmup_ratio: Some(0.29), ..Optimizer::default() };
         assert_eq!(rate(&settings, 29, 100), 28.0);

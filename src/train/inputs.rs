@@ -31,7 +31,11 @@ pub struct Pinned {
 }
 
 fn local_path(config: &Config, path: &str, fetched: &Path) -> Result<String> {
-    Ok(if remote::is_remote(path) { remote::fetch(&config.remote, path, fetched)?.to_string_lossy().into() } else { path.into() })
+    Ok(if remote::is_remote(path) {
+        remote::fetch(&config.remote, path, fetched)?.to_string_lossy().into()
+    } else {
+        path.into()
+    })
 }
 
 impl<'a> Inputs<'a> {
@@ -53,7 +57,10 @@ impl<'a> Inputs<'a> {
 
     /// A hub model comes a part at a time, so that bad data is refused before gigabytes are downloaded.
     fn download(&self, need: Need) -> Result<()> {
-        self.folder.revision.as_deref().map_or(Ok(()), |commit| ModelFolder::fetch(&self.config.model.path, Some(commit), need).map(drop))
+        self.folder
+            .revision
+            .as_deref()
+            .map_or(Ok(()), |commit| ModelFolder::fetch(&self.config.model.path, Some(commit), need).map(drop))
     }
 
     pub fn prepare(&self, split: Split) -> Result<Prepared> {
@@ -76,10 +83,16 @@ impl<'a> Inputs<'a> {
     pub fn source(&self, with_adapter: bool) -> Result<Source> {
         let base = (self.config.model.init == Init::Pretrained).then_some(self.folder.dir.as_path());
         let adapter = self.config.lora.as_ref().and_then(|lora| lora.init_from.as_deref()).filter(|_| with_adapter);
-        self.world.on_leader("fetching the model's weights", || base.map_or(Ok(()), |_| self.download(Need::Weights)))?;
-        let source = self.world.together("opening the model's weights", || Source::open(&self.model, base, adapter, self.config.train.seed))?;
+        self.world
+            .on_leader("fetching the model's weights", || base.map_or(Ok(()), |_| self.download(Need::Weights)))?;
+        let source = self.world.together("opening the model's weights", || {
+            Source::open(&self.model, base, adapter, self.config.train.seed)
+        })?;
         if let Some(first) = source.unused.first() {
-            log::warn!("{} tensors in the model's files, such as {first}, are not part of this architecture and are left out", source.unused.len());
+            log::warn!(
+                "{} tensors in the model's files, such as {first}, are not part of this architecture and are left out",
+                source.unused.len()
+            );
         }
         Ok(source)
     }

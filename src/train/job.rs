@@ -30,7 +30,10 @@ impl<'a> Job<'a> {
     pub fn new(world: &'a World, placement: Placement, config: &Config, model: &Model) -> Result<Self> {
         let topology = world.together("checking the mesh", || {
             if config.train.share_prefix == Switch::Set(true) && model.has_dropout() {
-                return Err(Error::config("train.share_prefix", "cannot be true with dropout, which gives each row's prefix its own mask"));
+                return Err(Error::config(
+                    "train.share_prefix",
+                    "cannot be true with dropout, which gives each row's prefix its own mask",
+                ));
             }
             Topology::new(&config.parallel, &model.architecture, world.size, world.rank)
         })?;
@@ -45,7 +48,8 @@ impl<'a> Job<'a> {
         }
         let own_capacity = memory::capacity_bytes(device) / self.placement.ranks_on_device as u64;
         let capacity = self.world.share("comparing devices", own_capacity).into_iter().min().unwrap_or(own_capacity);
-        let planner = plan::Planner { config: &self.config, model: &self.model, rows, on_gpu: device.is_cuda(), capacity };
+        let planner =
+            plan::Planner { config: &self.config, model: &self.model, rows, on_gpu: device.is_cuda(), capacity };
         let layout = planner.estimate(self.topology);
         let (advice, fits) = (planner.advice(&layout), planner.fits(&layout));
         failure::set_memory_advice(advice.clone());
@@ -87,17 +91,29 @@ impl<'a> Job<'a> {
             }
             Ok(kernels)
         })?;
-        let mut trainer = self.world.or_abort(Trainer::new(config, &self.model, self.topology, &*self.placement.backend, kernels, device, trains))?;
+        let mut trainer = self.world.or_abort(Trainer::new(
+            config,
+            &self.model,
+            self.topology,
+            &*self.placement.backend,
+            kernels,
+            device,
+            trains,
+        ))?;
         self.world.together("loading the weights", || {
             let store = &trainer.store;
             store.load(false, State::Weight, &|piece, region| source.read(piece, region))?;
             match resumed {
                 None => store.load(true, State::Weight, &|piece, region| source.read(piece, region)),
-                Some(checkpoint) => State::ALL.into_iter().try_for_each(|state| store.load(true, state, &|piece, region| checkpoint.read(&piece.name, state, region))),
+                Some(checkpoint) => State::ALL.into_iter().try_for_each(|state| {
+                    store.load(true, state, &|piece, region| checkpoint.read(&piece.name, state, region))
+                }),
             }
         })?;
         trainer.store.publish();
-        trainer.loss_scale = trainer.loss_scale.map(|first| resumed.and_then(|checkpoint| checkpoint.progress().loss_scale).unwrap_or(first));
+        trainer.loss_scale = trainer
+            .loss_scale
+            .map(|first| resumed.and_then(|checkpoint| checkpoint.progress().loss_scale).unwrap_or(first));
         memory::keep_freed_memory();
         Ok(trainer)
     }
@@ -106,11 +122,21 @@ impl<'a> Job<'a> {
         let (size, train) = (self.topology.mesh.size, &self.config.train);
         log::info!(
             "{} on {} x {}: data {} (ZeRO {}), pipeline {}, tensor {}; {} threads a rank; micro-batches of up to {} tokens",
-            train.precision, self.world.size, device::name(self.placement.device), size.data, self.topology.zero, size.pipeline, size.tensor,
-            tch::get_num_threads(), self.dealer().token_budget
+            train.precision,
+            self.world.size,
+            device::name(self.placement.device),
+            size.data,
+            self.topology.zero,
+            size.pipeline,
+            size.tensor,
+            tch::get_num_threads(),
+            self.dealer().token_budget
         );
         if size.pipeline > 1 && self.topology.shards_gradients() {
-            log::warn!("ZeRO {} reduces gradients after every micro-batch, which is slow in a pipeline; ZeRO 1 does it once a step", self.topology.zero);
+            log::warn!(
+                "ZeRO {} reduces gradients after every micro-batch, which is slow in a pipeline; ZeRO 1 does it once a step",
+                self.topology.zero
+            );
         }
     }
 }

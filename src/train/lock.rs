@@ -81,7 +81,9 @@ impl Owner {
         if (&other.host, &other.process_space) == (&self.host, &self.process_space) {
             return Some(start_of(other.process) == Some(other.started));
         }
-        let was_requeued = other.slurm_job.is_some() && other.slurm_job == self.slurm_job && other.slurm_restarts < self.slurm_restarts;
+        let was_requeued = other.slurm_job.is_some()
+            && other.slurm_job == self.slurm_job
+            && other.slurm_restarts < self.slurm_restarts;
         was_requeued.then_some(false)
     }
 }
@@ -96,7 +98,11 @@ fn has_heartbeat(lock: &Path) -> bool {
     let (last, watching) = (last_heartbeat(lock), Instant::now());
     let age = last.map_or(STALE_AFTER, |beat| beat.elapsed().unwrap_or_default());
     let patience = STALE_AFTER.saturating_sub(age).max(3 * HEARTBEAT);
-    log::info!("{} is held from another node; waiting up to {} s for a sign of life", lock.display(), patience.as_secs());
+    log::info!(
+        "{} is held from another node; waiting up to {} s for a sign of life",
+        lock.display(),
+        patience.as_secs()
+    );
     while watching.elapsed() < patience && last_heartbeat(lock) == last {
         std::thread::sleep(POLL);
     }
@@ -121,17 +127,22 @@ impl Claim {
     fn take(&self) -> Result<()> {
         let (lock, draft) = (self.lock(), self.beside_lock("new", &self.owner.tag()));
         let owner = serde_json::to_vec(&self.owner).expect("an owner is plain data");
-        fs::create_dir_all(&draft).and_then(|()| fs::write(draft.join(OWNER), owner)).map_err(|error| Error::config("output.dir", format!("cannot write in {}: {error}", self.run.display())))?;
+        fs::create_dir_all(&draft)
+            .and_then(|()| fs::write(draft.join(OWNER), owner))
+            .map_err(|error| Error::config("output.dir", format!("cannot write in {}: {error}", self.run.display())))?;
         let taken = fs::rename(&draft, &lock).or_else(|_| {
             let holder = Owner::read(&lock);
-            if holder.as_ref().and_then(|holder| self.owner.knows_alive(holder)).unwrap_or_else(|| has_heartbeat(&lock)) {
-                let who = holder.map_or_else(String::new, |holder| format!(" (process {} on {})", holder.process, holder.host));
+            if holder.as_ref().and_then(|holder| self.owner.knows_alive(holder)).unwrap_or_else(|| has_heartbeat(&lock))
+            {
+                let who = holder
+                    .map_or_else(String::new, |holder| format!(" (process {} on {})", holder.process, holder.host));
                 return Err(Error::Launch(format!("another live job{who} is using {}", self.run.display())));
             }
             // The dead lock is kept under its owner's name. So of two jobs that both found it dead, the second
             // cannot move the first's lock there too, and fails below.
             drop(fs::rename(&lock, self.beside_lock("dead", &holder.map_or_else(String::new, |holder| holder.tag()))));
-            fs::rename(&draft, &lock).map_err(|error| Error::Launch(format!("another job has just taken {}: {error}", self.run.display())))
+            fs::rename(&draft, &lock)
+                .map_err(|error| Error::Launch(format!("another job has just taken {}: {error}", self.run.display())))
         });
         taken.inspect_err(|_| drop(fs::remove_dir_all(&draft)))
     }
@@ -143,7 +154,12 @@ impl Claim {
             while released.recv_timeout(HEARTBEAT) == Err(RecvTimeoutError::Timeout) {
                 if self.check().is_ok() {
                     // The same bytes again, so that the file server sets the time. A missed beat does no harm.
-                    drop(File::options().write(true).open(self.lock().join(OWNER)).and_then(|mut file| std::io::Write::write_all(&mut file, &owner)));
+                    drop(
+                        File::options()
+                            .write(true)
+                            .open(self.lock().join(OWNER))
+                            .and_then(|mut file| std::io::Write::write_all(&mut file, &owner)),
+                    );
                 }
             }
         });
@@ -159,7 +175,8 @@ impl RunLock {
             claim.take().map(|()| (claim.owner, created_run))
         })?;
         let claim = Claim { run: run.into(), owner };
-        let lock = Self { heartbeat: world.is_leader().then(|| claim.clone().beat_until_dropped()), claim, created_run };
+        let lock =
+            Self { heartbeat: world.is_leader().then(|| claim.clone().beat_until_dropped()), claim, created_run };
         world.together("looking for output.dir", || lock.wait_until_visible())?;
         failure::set_marker(lock.claim.lock().join("failed"));
         Ok(lock)
@@ -170,7 +187,13 @@ impl RunLock {
         while self.claim.check().is_err() {
             if waiting.elapsed() > VISIBLE_WITHIN {
                 let host = Owner::this_process().host;
-                return Err(Error::config("output.dir", format!("{} on {host} is not the folder that rank 0 sees; it must be on a shared file system", run.display())));
+                return Err(Error::config(
+                    "output.dir",
+                    format!(
+                        "{} on {host} is not the folder that rank 0 sees; it must be on a shared file system",
+                        run.display()
+                    ),
+                ));
             }
             // Listing a folder makes NFS forget that an entry was missing from it.
             run.ancestors().take(2).for_each(|folder| drop(fs::read_dir(folder).map(Iterator::count)));
@@ -189,7 +212,9 @@ impl Drop for RunLock {
         // What cannot be removed here is taken over or removed by the next job.
         drop(fs::rename(self.claim.lock(), self.claim.beside_lock("dead", &owner.tag())));
         let entries = fs::read_dir(run).into_iter().flatten().flatten();
-        entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(&format!(".{LOCK}-dead-"))).for_each(|entry| drop(fs::remove_dir_all(entry.path())));
+        entries
+            .filter(|entry| entry.file_name().to_string_lossy().starts_with(&format!(".{LOCK}-dead-")))
+            .for_each(|entry| drop(fs::remove_dir_all(entry.path())));
         if self.created_run {
             // Succeeds only if the job was refused before it wrote anything.
             drop(fs::remove_dir(run));
@@ -228,7 +253,8 @@ mod tests {
     fn a_lock_from_another_node_holds_for_as_long_as_it_beats() {
         let run = tempfile::tempdir().unwrap();
         let (elsewhere, here) = (claim(run.path(), |owner| owner.host = "other".into()), claim(run.path(), |_| ()));
-        let make_stale = || File::open(elsewhere.lock().join(OWNER)).unwrap().set_modified(SystemTime::now() - STALE_AFTER).unwrap();
+        let make_stale =
+            || File::open(elsewhere.lock().join(OWNER)).unwrap().set_modified(SystemTime::now() - STALE_AFTER).unwrap();
         elsewhere.take().unwrap();
         let beating = elsewhere.clone().beat_until_dropped();
         make_stale();

@@ -69,7 +69,8 @@ impl Metrics {
         file.set_len(kept_bytes).while_trying("write", &path)?;
 
         let style = ProgressStyle::with_template("{pos}/{len} {bar:24} {msg}").expect("a valid template");
-        let bar = logging::progress_bar(total_steps).map(|bar| bar.with_style(style).with_position(resumed_after.unwrap_or(0)));
+        let bar = logging::progress_bar(total_steps)
+            .map(|bar| bar.with_style(style).with_position(resumed_after.unwrap_or(0)));
         let events = EventFile::create(&run.join("tensorboard"), resumed_after)?;
         Ok(Self { path, file, events, total_steps, bar, step_seconds: None, starts_validated })
     }
@@ -82,17 +83,21 @@ impl Metrics {
         let fields = serde_json::to_value(record).expect("a record is plain data");
         self.append(&fields)?;
         let curves = fields.as_object().into_iter().flatten().filter(|(name, _)| *name != "step");
-        let curves: Vec<_> = curves.filter_map(|(name, value)| Some((format!("train/{name}"), value.as_f64()?))).collect();
+        let curves: Vec<_> =
+            curves.filter_map(|(name, value)| Some((format!("train/{name}"), value.as_f64()?))).collect();
         self.events.scalars(record.step, &Vec::from_iter(curves.iter().map(|(tag, value)| (tag.as_str(), *value))))?;
         self.show(record);
         Ok(())
     }
 
     fn show(&mut self, &StepRecord { step, loss, grad_norm, lr, tokens, seconds, .. }: &StepRecord) {
-        let smoothed = *self.step_seconds.insert(self.step_seconds.map_or(seconds, |smoothed| 0.8 * smoothed + 0.2 * seconds));
-        let left = humantime::format_duration(Duration::from_secs((smoothed * (self.total_steps - step) as f64) as u64));
+        let smoothed =
+            *self.step_seconds.insert(self.step_seconds.map_or(seconds, |smoothed| 0.8 * smoothed + 0.2 * seconds));
+        let left =
+            humantime::format_duration(Duration::from_secs((smoothed * (self.total_steps - step) as f64) as u64));
         let pace = format!("{:.0} tokens/s  {left} left", tokens as f64 / seconds);
-        let line = format!("step {step}/{}  loss {loss:.4}  grad norm {grad_norm:.3}  lr {lr:.2e}  {pace}", self.total_steps);
+        let line =
+            format!("step {step}/{}  loss {loss:.4}  grad norm {grad_norm:.3}  lr {lr:.2e}  {pace}", self.total_steps);
         match &self.bar {
             None => log::info!("{line}"),
             Some(bar) => {

@@ -31,7 +31,10 @@ pub fn is_finished(run: &Path) -> Result<bool> {
     }
     let has_checkpoints = !Checkpoints::of_run(run).steps()?.is_empty();
     match [CONFIG_FILE, metrics::FILE, FINAL].into_iter().find(|name| !has_checkpoints && run.join(name).exists()) {
-        Some(name) => Err(Error::config("output.dir", format!("{} is not a run's folder, and its {name} would be overwritten", run.display()))),
+        Some(name) => Err(Error::config(
+            "output.dir",
+            format!("{} is not a run's folder, and its {name} would be overwritten", run.display()),
+        )),
         None => Ok(false),
     }
 }
@@ -40,7 +43,13 @@ pub fn is_finished(run: &Path) -> Result<bool> {
 pub fn asks_for_the_same(run: &Path, config: &Config, accept_changes: bool) -> Result<bool> {
     let changes = changed_keys(&Config::load(&run.join(CONFIG_FILE), &[])?, config);
     match (changes.is_empty(), Checkpoints::of_run(run).steps()?.is_empty()) {
-        (false, true) => Err(Error::input(run.display(), format!("has a finished run with other settings and no checkpoint; use another output.dir:{}", list_changes(&changes)))),
+        (false, true) => Err(Error::input(
+            run.display(),
+            format!(
+                "has a finished run with other settings and no checkpoint; use another output.dir:{}",
+                list_changes(&changes)
+            ),
+        )),
         (same, no_checkpoints) => Ok(same && (no_checkpoints || !accept_changes)),
     }
 }

@@ -11,13 +11,29 @@ use crate::error::{Error, Result};
 /// Keys that matter only through what they lead to: the base's weights, and the training rows.
 const MODEL_KEYS: [&str; 1] = ["model.path"];
 const ROW_KEYS: [&str; 11] = [
-    "data.train", "data.messages", "data.system", "data.prompt", "data.response", "data.text", "data.tokens", "data.chat_template",
-    "data.template_args", "data.max_length", "data.truncation",
+    "data.train",
+    "data.messages",
+    "data.system",
+    "data.prompt",
+    "data.response",
+    "data.text",
+    "data.tokens",
+    "data.chat_template",
+    "data.template_args",
+    "data.max_length",
+    "data.truncation",
 ];
 /// With those and the optimizer's and LoRA's tables, all that a run's numbers depend on.
 const OTHER_KEYS: [&str; 9] = [
-    "model.init", "model.dropout", "data.shuffle", "data.drop_last", "train.global_batch_size", "train.seed", "train.epochs",
-    "train.max_steps", "train.precision",
+    "model.init",
+    "model.dropout",
+    "data.shuffle",
+    "data.drop_last",
+    "train.global_batch_size",
+    "train.seed",
+    "train.epochs",
+    "train.max_steps",
+    "train.precision",
 ];
 
 pub struct Resumed {
@@ -51,7 +67,10 @@ pub fn find(world: &World, run: &Path) -> Result<Option<Resumed>> {
     }
     world.together("checking the checkpoints", || match faults.is_empty() {
         true => Ok(None),
-        false => Err(Error::input(run.display(), format!("no checkpoint is good; to start again, use another output.dir\n  {}", faults.join("\n  ")))),
+        false => Err(Error::input(
+            run.display(),
+            format!("no checkpoint is good; to start again, use another output.dir\n  {}", faults.join("\n  ")),
+        )),
     })
 }
 
@@ -97,7 +116,9 @@ impl Resumed {
         if config.train.precision == Precision::Auto {
             config.train.precision = old.train.precision;
         }
-        let layout = |config: &Config, setting: &Setting| (setting.mesh, setting.on_gpu, config.parallel.zero, config.train.recompute);
+        let layout = |config: &Config, setting: &Setting| {
+            (setting.mesh, setting.on_gpu, config.parallel.zero, config.train.recompute)
+        };
         if layout(old, was) == layout(config, setting) {
             config.train.micro_batch_tokens = config.train.micro_batch_tokens.or(old.train.micro_batch_tokens);
         }
@@ -108,7 +129,11 @@ impl Resumed {
         let (mut changes, was) = (changed_keys(&self.config, config), self.setting());
         for (keys, same, what) in [
             (&MODEL_KEYS[..], was.base.hash == setting.base.hash, "has other weights or another config.json"),
-            (&ROW_KEYS[..], was.data_fingerprint == setting.data_fingerprint, "gives other tokens: the files, the tokenizer or the template changed"),
+            (
+                &ROW_KEYS[..],
+                was.data_fingerprint == setting.data_fingerprint,
+                "gives other tokens: the files, the tokenizer or the template changed",
+            ),
         ] {
             if same {
                 changes.retain(|(key, _)| !keys.contains(&key.as_str()));
@@ -120,7 +145,14 @@ impl Resumed {
         match (changes.is_empty(), accept_changes) {
             (true, _) => {}
             (false, true) => log::warn!("going on from {folder} with other settings:{list}"),
-            (false, false) => return Err(Error::input(folder, format!("was trained with other settings; restore them, use another output.dir, or pass --accept-changes:{list}"))),
+            (false, false) => {
+                return Err(Error::input(
+                    folder,
+                    format!(
+                        "was trained with other settings; restore them, use another output.dir, or pass --accept-changes:{list}"
+                    ),
+                ));
+            }
         }
         Ok(())
     }

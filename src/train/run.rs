@@ -57,7 +57,13 @@ struct Vote {
 impl Vote {
     /// This rank's view, before work that takes about `next`.
     fn new(conditions: &StopConditions, saver: &Saver, next: Duration) -> Self {
-        Self { stop: conditions.cause(next, saver.longest_write), saver_ready: saver.is_ready(), save_overdue: false, peak_memory_bytes: 0, computed_tokens: 0 }
+        Self {
+            stop: conditions.cause(next, saver.longest_write),
+            saver_ready: saver.is_ready(),
+            save_overdue: false,
+            peak_memory_bytes: 0,
+            computed_tokens: 0,
+        }
     }
 
     fn count(self, world: &World) -> Self {
@@ -88,7 +94,9 @@ impl Run<'_> {
                 cause.report_to_script(step - first_step).inspect(|()| output.wait_for_uploads())
             }
         };
-        let result = saved.and(outcome).and_then(|outcome| world.on_leader("concluding the run", || conclude(outcome)).map(|()| outcome));
+        let result = saved
+            .and(outcome)
+            .and_then(|outcome| world.on_leader("concluding the run", || conclude(outcome)).map(|()| outcome));
         if result.is_err() && world.is_leader() {
             // The failure itself has been printed, and may well be what keeps this from being written.
             drop(output.set_state(RunState::Failed));
@@ -98,7 +106,9 @@ impl Run<'_> {
 
     fn train(&mut self) -> Result<Outcome> {
         let (world, settings, total) = (self.job.world, &self.job.config.checkpoint, self.output.total_steps);
-        let mut starts_validated = world.on_leader("reading the metrics", || Ok(self.metrics.as_ref().is_some_and(|metrics| metrics.starts_validated)))?;
+        let mut starts_validated = world.on_leader("reading the metrics", || {
+            Ok(self.metrics.as_ref().is_some_and(|metrics| metrics.starts_validated))
+        })?;
         let (mut last_save, saving, mut stop) = (Instant::now(), Stopwatch::new(tch::Device::Cpu), None);
         loop {
             // A step is saved before it is validated, so a stop need not wait: the next job validates instead.
@@ -108,7 +118,9 @@ impl Run<'_> {
             } else if step == total {
                 stop = None;
             }
-            if let Some(cause) = stop.or(self.stop_after.filter(|&last| step >= last && step < total).map(|_| Cause::StopAfter)) {
+            if let Some(cause) =
+                stop.or(self.stop_after.filter(|&last| step >= last && step < total).map(|_| Cause::StopAfter))
+            {
                 return self.save().map(|()| Outcome::Stopped(cause));
             }
             if step == total {
@@ -165,16 +177,20 @@ impl Run<'_> {
         let Job { world, config, topology, model, .. } = self.job;
         let (step, started, saved_before) = (self.progress.step + 1, Instant::now(), saving.read());
         let (deal, position) = world.or_abort(self.feed.next())?;
-        let (data_seconds, lr) = (started.elapsed().as_secs_f64(), rate(&config.optimizer, step, self.output.total_steps));
+        let (data_seconds, lr) =
+            (started.elapsed().as_secs_f64(), rate(&config.optimizer, step, self.output.total_steps));
         let result = self.trainer.step(step, lr, &deal, || saving.time(|| self.saver.wait_for_buffers()));
         let result = result.or_else(|error| world.together("reporting a failed step", || Err(error)))?;
         let (took, saved_during) = (started.elapsed(), saving.read());
         (self.progress.step, self.progress.position) = (step, position);
 
         let feeds_first_layer = topology.mesh.at.tensor == 0 && topology.mesh.at.pipeline == 0;
-        let computed_tokens = deal.micro_batches.iter().filter(|_| feeds_first_layer).map(|batch| batch.tokens.len()).sum();
+        let computed_tokens =
+            deal.micro_batches.iter().filter(|_| feeds_first_layer).map(|batch| batch.tokens.len()).sum();
         let peak_memory_bytes = memory::peak_bytes(self.trainer.device);
-        let vote = Vote { save_overdue, peak_memory_bytes, computed_tokens, ..Vote::new(&self.conditions, &self.saver, took) }.count(world);
+        let vote =
+            Vote { save_overdue, peak_memory_bytes, computed_tokens, ..Vote::new(&self.conditions, &self.saver, took) }
+                .count(world);
         if let Some(metrics) = &mut self.metrics {
             let not_compute = result.communication_seconds + result.optimizer_seconds + data_seconds + saved_during;
             world.or_abort(metrics.step(&StepRecord {

@@ -30,17 +30,29 @@ pub struct Options {
 }
 
 pub fn train(world: &World, config: &Config, options: &Options, mut conditions: StopConditions) -> Result<Outcome> {
-    let run = world.together("checking the config", || config.output.dir.as_deref().ok_or_else(|| Error::config("output.dir", "is required")))?;
+    let run = world.together("checking the config", || {
+        config.output.dir.as_deref().ok_or_else(|| Error::config("output.dir", "is required"))
+    })?;
     let placement = comm::bind(world, config.train.device, config.parallel.backend)?;
     let lock = RunLock::acquire(world, run)?;
     let finished = world.on_leader("reading the run's state", || output::is_finished(run))?;
-    if finished && world.on_leader("reading the run's config", || output::asks_for_the_same(run, config, options.accept_changes))? {
+    if finished
+        && world
+            .on_leader("reading the run's config", || output::asks_for_the_same(run, config, options.accept_changes))?
+    {
         return Ok(already_finished(run));
     }
-    let uploader = world.together("checking the upload command", || if world.is_leader() { Uploader::start(&config.remote, run) } else { Ok(None) })?;
+    let uploader = world.together("checking the upload command", || {
+        if world.is_leader() { Uploader::start(&config.remote, run) } else { Ok(None) }
+    })?;
 
     let resumed = resume::find(world, run)?;
-    let inputs = Inputs::open(world, config, &run.join("fetched"), resumed.as_ref().map(|resumed| resumed.pinned(config)).unwrap_or_default())?;
+    let inputs = Inputs::open(
+        world,
+        config,
+        &run.join("fetched"),
+        resumed.as_ref().map(|resumed| resumed.pinned(config)).unwrap_or_default(),
+    )?;
     let mut job = Job::new(world, placement, config, &inputs.model)?;
     let (data, validation) = (inputs.prepare(Split::Train)?, inputs.prepare_validation()?);
     let order = world.together("ordering the rows", || Order::new(config, data.rows))?;
@@ -58,28 +70,65 @@ pub fn train(world: &World, config: &Config, options: &Options, mut conditions: 
         })?;
     }
     let resumed_after = checkpoint.map(|checkpoint| checkpoint.progress().step);
-    let (step, position) = (resumed_after.unwrap_or(0), checkpoint.map(|checkpoint| checkpoint.progress().position).unwrap_or_default());
+    let (step, position) =
+        (resumed_after.unwrap_or(0), checkpoint.map(|checkpoint| checkpoint.progress().position).unwrap_or_default());
     let total_steps = order.total_steps(&config.train, step, position).max(step);
     if finished && step == total_steps {
         return Ok(already_finished(run));
     }
-    log::info!("{} rows with {} tokens, {} of them labels; {total_steps} steps", data.rows, data.tokens, data.label_tokens);
+    log::info!(
+        "{} rows with {} tokens, {} of them labels; {total_steps} steps",
+        data.rows,
+        data.tokens,
+        data.label_tokens
+    );
     world.on_leader("looking at the head's rows", || warnings::untrained_head_rows(&inputs, &source, &data))?;
-    let feed = world.together("opening the data", || Feed::start(&data.path, order, position, job.dealer(), job.topology.mesh.at.data))?;
+    let feed = world.together("opening the data", || {
+        Feed::start(&data.path, order, position, job.dealer(), job.topology.mesh.at.data)
+    })?;
     let trainer = job.trainer(&source, checkpoint)?;
     checkpoint.iter().for_each(|checkpoint| log::info!("resuming from {}", checkpoint.folder.display()));
 
-    let output = Arc::new(Output { run: run.into(), config: job.config.clone(), total_steps, claim: lock.claim.clone(), uploader });
+    let output = Arc::new(Output {
+        run: run.into(),
+        config: job.config.clone(),
+        total_steps,
+        claim: lock.claim.clone(),
+        uploader,
+    });
     let metrics = world.together("opening the run's files", || {
         let begin = || output.begin(resumed_after, resumed.as_ref().map_or(&[], |resumed| &resumed.damaged));
-        let metrics = world.is_leader().then(|| begin().and_then(|()| Metrics::open(run, resumed_after, total_steps))).transpose()?;
+        let metrics = world
+            .is_leader()
+            .then(|| begin().and_then(|()| Metrics::open(run, resumed_after, total_steps)))
+            .transpose()?;
         logging::append_to(&run.join("train.log")).map(|()| metrics)
     })?;
     let allocation_left = world.on_leader("asking Slurm for the time limit", || Ok(stop::allocation_left()))?;
     conditions.limit_time(config.train.time_limit, allocation_left, plan::checkpoint_bytes(&job.model));
-    let saver = Saver::new(world, Checkpoints::of_run(run), job.config.clone(), inputs.folder.clone(), data.template, output.clone());
+    let saver = Saver::new(
+        world,
+        Checkpoints::of_run(run),
+        job.config.clone(),
+        inputs.folder.clone(),
+        data.template,
+        output.clone(),
+    );
     let progress = Progress { step, position, loss_scale: trainer.loss_scale, setting };
-    Run { job: &job, trainer, feed, validation, saver, metrics, output, conditions, stop_after: options.stop_after, progress, saved_step: resumed_after }.run()
+    Run {
+        job: &job,
+        trainer,
+        feed,
+        validation,
+        saver,
+        metrics,
+        output,
+        conditions,
+        stop_after: options.stop_after,
+        progress,
+        saved_step: resumed_after,
+    }
+    .run()
 }
 
 fn already_finished(run: &Path) -> Outcome {
@@ -93,7 +142,12 @@ fn setting(job: &Job, inputs: &Inputs, source: &Source, data: &Prepared) -> Resu
         Some(Kind::Half) => Dtype::Fp16,
         _ => Dtype::Fp32,
     };
-    let base = Base { folder: inputs.folder.dir.clone(), requested_revision: job.config.model.revision.clone(), hash: source.base_hash(&inputs.folder)?, dtype };
+    let base = Base {
+        folder: inputs.folder.dir.clone(),
+        requested_revision: job.config.model.revision.clone(),
+        hash: source.base_hash(&inputs.folder)?,
+        dtype,
+    };
     Ok(Setting {
         mesh: job.topology.mesh.size,
         on_gpu: job.placement.device.is_cuda(),

@@ -35,7 +35,8 @@ impl Cause {
     /// Tells a job script, which sees only the exit code, whether requeueing makes sense.
     pub fn report_to_script(self, steps_advanced: u64) -> Result<()> {
         let Some(path) = std::env::var_os("MESHTUNE_STOP_FILE") else { return Ok(()) };
-        std::fs::write(&path, format!("cause={}\nsteps_advanced={steps_advanced}\n", self.name())).while_trying("write", path.as_ref())
+        std::fs::write(&path, format!("cause={}\nsteps_advanced={steps_advanced}\n", self.name()))
+            .while_trying("write", path.as_ref())
     }
 }
 
@@ -70,7 +71,11 @@ impl StopConditions {
         let reserve = 2 * longest_save.unwrap_or(self.first_save) + EXIT_MARGIN;
         let over_limit = self.time_limit.is_some_and(|limit| self.started.elapsed() + next > limit);
         let allocation_ending = self.allocation_ends.is_some_and(|end| Instant::now() + 2 * next + reserve > end);
-        if self.signalled.load(Ordering::Relaxed) { Some(Cause::Signal) } else { (over_limit || allocation_ending).then_some(Cause::TimeLimit) }
+        if self.signalled.load(Ordering::Relaxed) {
+            Some(Cause::Signal)
+        } else {
+            (over_limit || allocation_ending).then_some(Cause::TimeLimit)
+        }
     }
 }
 
@@ -81,7 +86,8 @@ pub fn allocation_left() -> Option<Duration> {
     if let Some(end) = std::env::var("SLURM_JOB_END_TIME").ok().and_then(|seconds| seconds.parse().ok()) {
         return Some(Duration::from_secs(end).saturating_sub(SystemTime::UNIX_EPOCH.elapsed().ok()?));
     }
-    let answer = Command::new("squeue").args(["--noheader", "--format=%A %L", "--jobs", &job]).stdin(Stdio::null()).output();
+    let answer =
+        Command::new("squeue").args(["--noheader", "--format=%A %L", "--jobs", &job]).stdin(Stdio::null()).output();
     let answer = answer.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default();
     // An array's own id lists all its tasks.
     let left = answer.lines().find_map(|line| line.strip_prefix(&job)?.strip_prefix(' '));
@@ -104,14 +110,21 @@ mod tests {
 
     #[test]
     fn slurm_times_parse() {
-        let seconds = ["0:07", "59:01", "2:00:03", "1-02:00:03", "UNLIMITED", "INVALID", ""].map(|text| parse_slurm_time(text).map(|time| time.as_secs()));
+        let seconds = ["0:07", "59:01", "2:00:03", "1-02:00:03", "UNLIMITED", "INVALID", ""]
+            .map(|text| parse_slurm_time(text).map(|time| time.as_secs()));
         assert_eq!(seconds, [Some(7), Some(3541), Some(7203), Some(93_603), None, None, None]);
     }
 
     #[test]
     fn the_allocation_keeps_time_for_a_step_and_a_save() {
         let seconds = Duration::from_secs;
-        let mut conditions = StopConditions { started: Instant::now(), signalled: Arc::default(), time_limit: None, allocation_ends: None, first_save: seconds(0) };
+        let mut conditions = StopConditions {
+            started: Instant::now(),
+            signalled: Arc::default(),
+            time_limit: None,
+            allocation_ends: None,
+            first_save: seconds(0),
+        };
         conditions.limit_time(None, Some(seconds(100)), 30_000_000_000);
         assert_eq!(conditions.cause(seconds(1), None), Some(Cause::TimeLimit));
         assert_eq!(conditions.cause(seconds(1), Some(seconds(10))), None);

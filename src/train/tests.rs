@@ -12,10 +12,17 @@ use crate::parallel::Topology;
 
 /// Two steps, the second of a single row, and an evaluation.
 fn record(config: &Config, model: &Model, ranks: usize, rank: usize, rows: &[Row]) -> Log {
-    let (topology, recorder) = (Topology::new(&config.parallel, &model.architecture, ranks, rank).unwrap(), Recorder::default());
+    let (topology, recorder) =
+        (Topology::new(&config.parallel, &model.architecture, ranks, rank).unwrap(), Recorder::default());
     let mut trainer = Trainer::new(config, model, topology, &recorder, Kernels::Cpu, Device::Cpu, true).unwrap();
     let size = topology.mesh.size;
-    let dealer = Dealer { ranks: size.data, token_budget: 12, least_micro_batches: size.pipeline, share_prefixes: !model.has_dropout(), cost: model.architecture.cost() };
+    let dealer = Dealer {
+        ranks: size.data,
+        token_budget: 12,
+        least_micro_batches: size.pipeline,
+        share_prefixes: !model.has_dropout(),
+        cost: model.architecture.cost(),
+    };
     trainer.store.publish();
     for (step, rows) in [(1, rows), (2, &rows[..1])] {
         trainer.attempt(step, 0.1, &dealer.deal(rows, topology.mesh.at.data), &mut || ());
@@ -30,12 +37,30 @@ fn record(config: &Config, model: &Model, ranks: usize, rank: usize, rows: &[Row
 fn the_ranks_calls_match_on_any_mesh() {
     let mut random = fastrand::Rng::with_seed(9);
     let mut meshes = Vec::new();
-    for (data, tensor, pipeline) in [(2, 1, 1), (3, 1, 1), (1, 2, 1), (1, 4, 1), (1, 1, 2), (1, 1, 4), (2, 2, 1), (2, 1, 3), (1, 2, 2), (2, 2, 2), (4, 1, 2)] {
+    for (data, tensor, pipeline) in [
+        (2, 1, 1),
+        (3, 1, 1),
+        (1, 2, 1),
+        (1, 4, 1),
+        (1, 1, 2),
+        (1, 1, 4),
+        (2, 2, 1),
+        (2, 1, 3),
+        (1, 2, 2),
+        (2, 2, 2),
+        (4, 1, 2),
+    ] {
         meshes.extend((0..4).map(|zero| (data, tensor, pipeline, zero)));
     }
     for (data, tensor, pipeline, zero) in meshes {
-        let mut overrides = vec!["model.path=toy".to_owned(), format!("parallel.tensor={tensor}"), format!("parallel.pipeline={pipeline}"), format!("parallel.zero={zero}")];
-        let mut pick = |key: &str, values: &[&str]| overrides.push(format!("{key}={}", values[random.usize(..values.len())]));
+        let mut overrides = vec![
+            "model.path=toy".to_owned(),
+            format!("parallel.tensor={tensor}"),
+            format!("parallel.pipeline={pipeline}"),
+            format!("parallel.zero={zero}"),
+        ];
+        let mut pick =
+            |key: &str, values: &[&str]| overrides.push(format!("{key}={}", values[random.usize(..values.len())]));
         pick("parallel.schedule", &["1f1b", "interleaved", "zero-bubble"]);
         pick("parallel.sequence", &["true", "false"]);
         pick("train.recompute", &["none", "selective", "full"]);
@@ -49,8 +74,12 @@ fn the_ranks_calls_match_on_any_mesh() {
         }
         let config = Config::from_table(toml::Table::new(), &overrides).unwrap();
         let architecture = toy(["llama", "qwen2", "qwen3", "opt"][random.usize(..4)]);
-        let model = Model { lora: config.lora.as_ref().map(|lora| Lora::resolve(lora, &architecture).unwrap()), architecture };
-        let row = |length: usize| Row { tokens: (0..length as u32).collect(), mask: (0..length).map(|at| u8::from(2 * at >= length)).collect() };
+        let model =
+            Model { lora: config.lora.as_ref().map(|lora| Lora::resolve(lora, &architecture).unwrap()), architecture };
+        let row = |length: usize| Row {
+            tokens: (0..length as u32).collect(),
+            mask: (0..length).map(|at| u8::from(2 * at >= length)).collect(),
+        };
         let rows: Vec<_> = (0..random.usize(1..10)).map(|_| row(random.usize(2..12))).collect();
 
         let ranks = data * tensor * pipeline;
@@ -67,11 +96,19 @@ fn each_zero_stage_frees_what_it_shards() {
         let overrides = ["model.path=toy".into(), "train.precision=fp32".into(), format!("parallel.zero={zero}")];
         let config = Config::from_table(toml::Table::new(), &overrides).unwrap();
         let topology = Topology::new(&config.parallel, &model.architecture, 4, 1).unwrap();
-        let mut trainer = Trainer::new(&config, &model, topology, &Recorder::default(), Kernels::Cpu, Device::Cpu, true).unwrap();
-        let dealer = Dealer { ranks: 1, token_budget: 9, least_micro_batches: 1, share_prefixes: false, cost: model.architecture.cost() };
+        let mut trainer =
+            Trainer::new(&config, &model, topology, &Recorder::default(), Kernels::Cpu, Device::Cpu, true).unwrap();
+        let dealer = Dealer {
+            ranks: 1,
+            token_budget: 9,
+            least_micro_batches: 1,
+            share_prefixes: false,
+            cost: model.architecture.cost(),
+        };
         trainer.attempt(1, 0.1, &dealer.deal(&[Row { tokens: vec![1, 2, 3], mask: vec![0, 1, 1] }], 0), &mut || ());
         let buckets = &trainer.store.buckets;
-        buckets.iter().map(|bucket| bucket.elements_held()).sum::<usize>() as f64 / buckets.iter().map(|bucket| bucket.layout.len).sum::<usize>() as f64
+        buckets.iter().map(|bucket| bucket.elements_held()).sum::<usize>() as f64
+            / buckets.iter().map(|bucket| bucket.layout.len).sum::<usize>() as f64
     };
     assert_eq!([0, 1, 2, 3].map(held), [4.0, 2.5, 1.75, 1.0]);
 }

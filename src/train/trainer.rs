@@ -40,7 +40,15 @@ pub struct StepResult {
 
 impl Trainer {
     /// Connects this rank's groups and allocates its state, all zero. `config` has its automatic choices made.
-    pub fn new(config: &Config, model: &Model, topology: Topology, backend: &dyn Backend, kernels: Kernels, device: Device, trains: bool) -> Result<Self> {
+    pub fn new(
+        config: &Config,
+        model: &Model,
+        topology: Topology,
+        backend: &dyn Backend,
+        kernels: Kernels,
+        device: Device,
+        trains: bool,
+    ) -> Result<Self> {
         let options = (config.train.precision.dtype().expect("a precision was chosen").kind(), device);
         let groups = Rc::new(Groups::connect(backend, &topology, model, device)?);
         let (sections, layouts) = lay_out(model, &topology, trains);
@@ -49,7 +57,15 @@ impl Trainer {
             loss_scale: (config.train.precision == Precision::Fp16).then(|| LossScale::new(config.train.loss_scale)),
             device,
             optimizer: Optimizer { settings: config.optimizer.clone(), kernels: kernels.clone(), device },
-            pipeline: Pipeline { architecture: model.architecture.clone(), topology, groups, sections, kernels, options, recompute: config.train.recompute },
+            pipeline: Pipeline {
+                architecture: model.architecture.clone(),
+                topology,
+                groups,
+                sections,
+                kernels,
+                options,
+                recompute: config.train.recompute,
+            },
             dropout: model.has_dropout().then(|| Key::new(config.train.seed, "dropout")),
             updating: Stopwatch::new(device),
         })
@@ -66,11 +82,16 @@ impl Trainer {
             let (loss, accuracy) = (loss_sum / deal.label_tokens as f64, right / deal.label_tokens as f64);
             if loss.is_finite() && grad_norm.is_finite() {
                 self.loss_scale = self.loss_scale.map(LossScale::after_good_step);
-                let (communication_seconds, optimizer_seconds) = (self.pipeline.groups.exposed.read(), self.updating.read());
+                let (communication_seconds, optimizer_seconds) =
+                    (self.pipeline.groups.exposed.read(), self.updating.read());
                 return Ok(StepResult { loss, accuracy, grad_norm, communication_seconds, optimizer_seconds });
             }
             let Some(lower) = self.loss_scale.filter(|_| loss.is_finite()).and_then(LossScale::after_overflow) else {
-                let remedy = if self.loss_scale.is_some() { "fp16's range may be too small for this model: try bf16" } else { "try a lower optimizer.lr" };
+                let remedy = if self.loss_scale.is_some() {
+                    "fp16's range may be too small for this model: try bf16"
+                } else {
+                    "try a lower optimizer.lr"
+                };
                 return Err(Error::Failed(format!(
                     "step {step} is not finite (loss {loss}, gradient norm {grad_norm}), so it was not applied; {remedy}"
                 )));
@@ -83,10 +104,14 @@ impl Trainer {
     /// Returns the summed loss, the right predictions and the gradient's norm. Updates only if those are finite.
     pub(super) fn attempt(&mut self, step: u64, lr: f64, deal: &Deal, before_update: &mut dyn FnMut()) -> [f64; 3] {
         let loss_scale = self.loss_scale.map_or(1.0, |scale| scale.value);
-        let goal = Goal::Train { scale: loss_scale / deal.label_tokens as f64, dropout: self.dropout.map(|key| key.with(step)) };
+        let goal = Goal::Train {
+            scale: loss_scale / deal.label_tokens as f64,
+            dropout: self.dropout.map(|key| key.with(step)),
+        };
         let sums = self.pipeline.run(&mut self.store, &deal.micro_batches, goal);
         self.store.finish_gradients();
-        let totals = Tensor::cat(&[self.counted_once(sums), self.updating.time(|| self.optimizer.square_sum(&self.store))], 0);
+        let totals =
+            Tensor::cat(&[self.counted_once(sums), self.updating.time(|| self.optimizer.square_sum(&self.store))], 0);
         self.pipeline.groups.world.all_reduce(&totals).wait();
         let norm = totals.get(2).sqrt_().g_div_scalar_(loss_scale);
         let grad_scale = self.optimizer.grad_scale(&norm, &totals.isfinite().all(), loss_scale);

@@ -15,7 +15,12 @@ pub struct Validation {
 }
 
 /// `goes_on` is asked between batches, and gives the same answer on all ranks. `None` if it said no.
-pub fn validate(job: &Job, trainer: &mut Trainer, data: &Prepared, mut goes_on: impl FnMut() -> Result<bool>) -> Result<Option<Validation>> {
+pub fn validate(
+    job: &Job,
+    trainer: &mut Trainer,
+    data: &Prepared,
+    mut goes_on: impl FnMut() -> Result<bool>,
+) -> Result<Option<Validation>> {
     let order = Order::as_in_file(data.rows, job.config.train.global_batch_size);
     let batches = order.steps_left(Position::default(), 1);
     let start = || Feed::start(&data.path, order, Position::default(), job.dealer(), job.topology.mesh.at.data);

@@ -20,7 +20,9 @@ const NAMED_TOKENS: usize = 5;
 pub fn loss_of_random_weights(config: &Config, architecture: &Architecture, first_loss: f64) {
     let guessing = (architecture.vocab_size as f64).ln();
     if config.model.init == Init::Pretrained && first_loss > 0.95 * guessing {
-        log::warn!("the first loss, {first_loss:.2}, is that of random weights ({guessing:.2} or more); check that the tokens are from this model's tokenizer and that its weights are trained");
+        log::warn!(
+            "the first loss, {first_loss:.2}, is that of random weights ({guessing:.2} or more); check that the tokens are from this model's tokenizer and that its weights are trained"
+        );
     }
 }
 
@@ -32,11 +34,19 @@ pub fn untrained_head_rows(inputs: &Inputs, source: &Source, data: &Prepared) ->
     let (dataset, untrained, mut found) = (Dataset::open(&data.path)?, untrained_rows(head)?, BTreeSet::new());
     for index in (0..dataset.len()).step_by(dataset.len().div_ceil(SAMPLED_ROWS)) {
         let row = dataset.row(index)?;
-        found.extend(row.tokens.into_iter().zip(row.mask).filter(|&(id, label)| label != 0 && untrained[id as usize]).map(|(id, _)| id));
+        found.extend(
+            row.tokens
+                .into_iter()
+                .zip(row.mask)
+                .filter(|&(id, label)| label != 0 && untrained[id as usize])
+                .map(|(id, _)| id),
+        );
     }
     if !found.is_empty() {
         let tokenizer = Tokenizer::load(&inputs.folder).ok();
-        let name = |&id: &u32| tokenizer.as_ref().map_or_else(|| id.to_string(), |tokenizer| format!("{:?}", tokenizer.decode(&[id])));
+        let name = |&id: &u32| {
+            tokenizer.as_ref().map_or_else(|| id.to_string(), |tokenizer| format!("{:?}", tokenizer.decode(&[id])))
+        };
         let names = Vec::from_iter(found.iter().take(NAMED_TOKENS).map(name)).join(", ");
         log::warn!(
             "{} label tokens ({names}) have untrained rows in the head, which LoRA keeps frozen: the model cannot learn to \
@@ -51,12 +61,14 @@ pub fn untrained_head_rows(inputs: &Inputs, source: &Source, data: &Prepared) ->
 fn untrained_rows(head: &StoredTensor) -> Result<Vec<bool>> {
     let (mut norms, mut like_next) = (Vec::new(), Vec::new());
     for band in Region::whole(&head.shape).bands(BAND_ELEMENTS) {
-        let rows = head.read(&Region { rows: band.rows.start..head.shape[0].min(band.rows.end + 1), ..band.clone() })?.fp32();
+        let rows =
+            head.read(&Region { rows: band.rows.start..head.shape[0].min(band.rows.end + 1), ..band.clone() })?.fp32();
         let pairs = rows.row_count() - 1;
         norms.push(rows.rows(0..band.rows.len()).norm_scalaropt_dim(2, 1, false));
         like_next.push(Tensor::cosine_similarity(&rows.rows(0..pairs), &rows.rows(1..pairs + 1), 1, 1e-12).gt(0.995));
     }
     let (norms, like_next) = (Tensor::cat(&norms, 0), Tensor::cat(&like_next, 0).to_kind(Kind::Int64));
     let has_twin = like_next.constant_pad_nd([0, 1]) + like_next.constant_pad_nd([1, 0]);
-    Ok(Vec::try_from(has_twin.gt(0).logical_or(&norms.lt_tensor(&(norms.median() * 0.01)))).expect("one flag for each row"))
+    Ok(Vec::try_from(has_twin.gt(0).logical_or(&norms.lt_tensor(&(norms.median() * 0.01))))
+        .expect("one flag for each row"))
 }

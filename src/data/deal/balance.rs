@@ -24,7 +24,9 @@ pub fn balance(items: &[Item], count: usize) -> Vec<Vec<Item>> {
     let fair = (load(items) / count as u64).max(1);
     let packs = families.into_values().flat_map(|family| {
         let pieces = ((load(&family) + fair / 2) / fair).clamp(1, family.len().min(count) as u64);
-        heaviest_first(family.into_iter().map(|item| vec![item]).collect(), pieces as usize).into_iter().map(|bin| bin.items)
+        heaviest_first(family.into_iter().map(|item| vec![item]).collect(), pieces as usize)
+            .into_iter()
+            .map(|bin| bin.items)
     });
     let mut bins = heaviest_first(packs.collect(), count);
     while even_out(&mut bins, fair) {}

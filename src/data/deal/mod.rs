@@ -74,9 +74,14 @@ impl Dealer {
             Item { shared, own: self.cost.of_row(computed_length(row), label_count(row)) - shared, ..*item }
         });
         let hands = balance(&by_cost.collect::<Vec<_>>(), self.ranks);
-        let hands: Vec<Vec<_>> = hands.iter().map(|hand| hand.iter().map(|item| by_tokens[item.row]).collect()).collect();
+        let hands: Vec<Vec<_>> =
+            hands.iter().map(|hand| hand.iter().map(|item| by_tokens[item.row]).collect()).collect();
 
-        let count = hands.iter().map(|hand| self.fewest_bins(hand).len().max(self.least_micro_batches.min(hand.len()))).max().unwrap_or(0);
+        let count = hands
+            .iter()
+            .map(|hand| self.fewest_bins(hand).len().max(self.least_micro_batches.min(hand.len())))
+            .max()
+            .unwrap_or(0);
         let mut bins = self.bins(&hands[rank], count).unwrap_or_else(|| self.fewest_bins(&hands[rank]));
         bins.resize(count, Vec::new());
         Deal {
@@ -91,8 +96,12 @@ impl Dealer {
         let budget = self.token_budget as u64;
         let (long, short): (Vec<Item>, Vec<Item>) = hand.iter().partition(|item| item.shared + item.own >= budget);
         let room = count.checked_sub(long.len()).filter(|&room| room > 0 || short.is_empty())?;
-        let packed = if room >= short.len() { short.iter().map(|&item| vec![item]).collect() } else { balance(&short, room) };
-        packed.iter().all(|bin| load(bin) <= budget).then(|| long.iter().map(|&item| vec![item]).chain(packed).collect())
+        let packed =
+            if room >= short.len() { short.iter().map(|&item| vec![item]).collect() } else { balance(&short, room) };
+        packed
+            .iter()
+            .all(|bin| load(bin) <= budget)
+            .then(|| long.iter().map(|&item| vec![item]).chain(packed).collect())
     }
 
     fn fewest_bins(&self, hand: &[Item]) -> Vec<Vec<Item>> {
@@ -125,7 +134,13 @@ fn lay_out(mut bin: Vec<Item>, rows: &[Row]) -> MicroBatch {
 }
 
 impl MicroBatch {
-    fn append(&mut self, rows: &[Row], index: usize, positions: std::ops::Range<usize>, prefix: std::ops::Range<usize>) {
+    fn append(
+        &mut self,
+        rows: &[Row],
+        index: usize,
+        positions: std::ops::Range<usize>,
+        prefix: std::ops::Range<usize>,
+    ) {
         let (row, start) = (&rows[index], self.tokens.len());
         for position in positions {
             if row.mask[position + 1] != 0 {

@@ -11,15 +11,21 @@ const MOST_ROWS: usize = 512;
 
 /// Each row's family, and its tokens inside and after that family's prefix, by row.
 pub fn items(rows: &[Row], share: bool) -> Vec<Item> {
-    let mut items: Vec<_> = rows.iter().enumerate().map(|(index, row)| Item { row: index, family: index, shared: 0, own: computed_length(row) as u64 }).collect();
+    let mut items: Vec<_> = rows
+        .iter()
+        .enumerate()
+        .map(|(index, row)| Item { row: index, family: index, shared: 0, own: computed_length(row) as u64 })
+        .collect();
     if !share {
         return items;
     }
     // A prefix ends before the token that predicts the first label, so it has no loss of its own.
     let shareable = |row: &Row| row.mask[1..].iter().take_while(|&&label| label == 0).count();
-    let mut sorted: Vec<_> = rows.iter().enumerate().map(|(index, row)| (&row.tokens[..shareable(row)], index)).collect();
+    let mut sorted: Vec<_> =
+        rows.iter().enumerate().map(|(index, row)| (&row.tokens[..shareable(row)], index)).collect();
     sorted.sort_unstable();
-    let common: Vec<_> = sorted.windows(2).map(|pair| pair[0].0.iter().zip(pair[1].0).take_while(|(a, b)| a == b).count()).collect();
+    let common: Vec<_> =
+        sorted.windows(2).map(|pair| pair[0].0.iter().zip(pair[1].0).take_while(|(a, b)| a == b).count()).collect();
 
     // Families are runs of the sorted rows. `best[end]` is the most that the first `end` rows can save, with the
     // start and the prefix of their last family.
@@ -39,7 +45,8 @@ pub fn items(rows: &[Row], share: bool) -> Vec<Item> {
     while end > 0 {
         let (_, start, prefix) = best[end];
         for &(_, row) in &sorted[start..end] {
-            items[row] = Item { row, family: sorted[start].1, shared: prefix as u64, own: items[row].own - prefix as u64 };
+            items[row] =
+                Item { row, family: sorted[start].1, shared: prefix as u64, own: items[row].own - prefix as u64 };
         }
         end = start;
     }

@@ -32,9 +32,15 @@ fn predictions(batch: &MicroBatch) -> impl Iterator<Item = Vec<u32>> {
 fn any_deal_predicts_each_label_once_from_its_own_row() {
     let mut random = fastrand::Rng::with_seed(4);
     for _ in 0..400 {
-        let shapes: Vec<_> = (0..random.usize(1..25)).map(|_| (random.u32(..3), 10 * random.usize(..4), random.usize(2..40))).collect();
-        let rows: Vec<_> = shapes.into_iter().map(|(family, prefix, rest)| row(&mut random, family, prefix, rest)).collect();
-        let dealer = Dealer { least_micro_batches: random.usize(1..5), share_prefixes: random.bool(), ..dealer(random.usize(1..6), random.usize(1..200)) };
+        let shapes: Vec<_> =
+            (0..random.usize(1..25)).map(|_| (random.u32(..3), 10 * random.usize(..4), random.usize(2..40))).collect();
+        let rows: Vec<_> =
+            shapes.into_iter().map(|(family, prefix, rest)| row(&mut random, family, prefix, rest)).collect();
+        let dealer = Dealer {
+            least_micro_batches: random.usize(1..5),
+            share_prefixes: random.bool(),
+            ..dealer(random.usize(1..6), random.usize(1..200))
+        };
         let deals: Vec<_> = (0..dealer.ranks).map(|rank| dealer.deal(&rows, rank)).collect();
 
         let count = deals[0].micro_batches.len();
@@ -42,10 +48,15 @@ fn any_deal_predicts_each_label_once_from_its_own_row() {
         assert!(deals.iter().all(|deal| deal.micro_batches.len() == count));
         let batches = || deals.iter().flat_map(|deal| &deal.micro_batches);
         assert!(batches().all(|batch| batch.tokens.len() <= dealer.token_budget || batch.segments.len() == 1));
-        assert!(dealer.share_prefixes || batches().flat_map(|batch| &batch.segments).all(|segment| segment.prefix.is_empty()));
+        assert!(
+            dealer.share_prefixes
+                || batches().flat_map(|batch| &batch.segments).all(|segment| segment.prefix.is_empty())
+        );
 
         let mut got: Vec<_> = batches().flat_map(predictions).collect();
-        let labels = |row: &Row| (0..row.mask.len()).filter(|&at| row.mask[at] == 1).map(|at| row.tokens[..=at].to_vec()).collect::<Vec<_>>();
+        let labels = |row: &Row| {
+            (0..row.mask.len()).filter(|&at| row.mask[at] == 1).map(|at| row.tokens[..=at].to_vec()).collect::<Vec<_>>()
+        };
         let mut want: Vec<_> = rows.iter().flat_map(labels).collect();
         got.sort();
         want.sort();

@@ -63,7 +63,8 @@ impl StoredTensor {
         let (stored, size) = (&part.region, self.kind.elt_size_in_bytes());
         let stretch = if wanted.columns == stored.columns { wanted.len() } else { wanted.columns.len() };
         for (row, bytes) in wanted.rows.clone().zip(host::bytes_mut(&mut values).chunks_mut(stretch * size)) {
-            let element = (row - stored.rows.start) * stored.columns.len() + wanted.columns.start - stored.columns.start;
+            let element =
+                (row - stored.rows.start) * stored.columns.len() + wanted.columns.start - stored.columns.start;
             file.read_exact_at(bytes, part.offset + (element * size) as u64).in_file(&part.file)?;
         }
         Ok(values)
@@ -93,7 +94,8 @@ fn open(folder: &Path, names: [&str; 2]) -> Result<Tensors> {
             return open_file(&whole);
         }
         if index.exists() {
-            let Index { weight_map } = serde_json::from_slice(&std::fs::read(&index).in_file(&index)?).in_file(&index)?;
+            let Index { weight_map } =
+                serde_json::from_slice(&std::fs::read(&index).in_file(&index)?).in_file(&index)?;
             let mut tensors = Tensors::new();
             for shard in weight_map.values().collect::<BTreeSet<_>>() {
                 tensors.extend(open_file(&folder.join(shard))?);
@@ -101,7 +103,10 @@ fn open(folder: &Path, names: [&str; 2]) -> Result<Tensors> {
             return Ok(tensors);
         }
     }
-    Err(Error::input(folder.display(), format!("has no weights: found neither {} nor {}, whole or sharded", names[0], names[1])))
+    Err(Error::input(
+        folder.display(),
+        format!("has no weights: found neither {} nor {}, whole or sharded", names[0], names[1]),
+    ))
 }
 
 fn open_file(file: &Path) -> Result<Tensors> {
@@ -109,5 +114,7 @@ fn open_file(file: &Path) -> Result<Tensors> {
         return safetensors::index(file);
     }
     let entries = pytorch::index(file)?.into_iter();
-    Ok(entries.map(|(name, entry)| (name, StoredTensor::in_one_piece(file, entry.offset, entry.kind, entry.shape))).collect())
+    Ok(entries
+        .map(|(name, entry)| (name, StoredTensor::in_one_piece(file, entry.offset, entry.kind, entry.shape)))
+        .collect())
 }

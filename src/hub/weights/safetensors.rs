@@ -13,7 +13,8 @@ use crate::error::{Error, FileContext, Result};
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
-const KINDS: [(Dtype, Kind); 4] = [(Dtype::F32, Kind::Float), (Dtype::BF16, Kind::BFloat16), (Dtype::F16, Kind::Half), (Dtype::F64, Kind::Double)];
+const KINDS: [(Dtype, Kind); 4] =
+    [(Dtype::F32, Kind::Float), (Dtype::BF16, Kind::BFloat16), (Dtype::F16, Kind::Half), (Dtype::F64, Kind::Double)];
 
 /// The file's floating-point tensors. Others are buffers, or belong to a quantised model.
 pub fn index(path: &Path) -> Result<Tensors> {
@@ -21,7 +22,11 @@ pub fn index(path: &Path) -> Result<Tensors> {
     let (file_bytes, mut prefix) = (file.metadata().in_file(path)?.len(), [0; 8]);
     let header_bytes = file.read_exact(&mut prefix).map_or(u64::MAX, |()| u64::from_le_bytes(prefix));
     if header_bytes > MAX_HEADER_BYTES.min(file_bytes) {
-        let hint = if &prefix == b"version " { "a Git LFS pointer; run git lfs pull" } else { "not a safetensors file, or is cut short" };
+        let hint = if &prefix == b"version " {
+            "a Git LFS pointer; run git lfs pull"
+        } else {
+            "not a safetensors file, or is cut short"
+        };
         return Err(Error::input(path.display(), format!("is {hint}")));
     }
     let mut header = vec![0; header_bytes as usize];
@@ -29,11 +34,17 @@ pub fn index(path: &Path) -> Result<Tensors> {
     let metadata: Metadata = serde_json::from_slice(&header).in_file(path)?;
     let (data_start, expected) = (8 + header_bytes, (8 + header_bytes).saturating_add(metadata.data_len() as u64));
     if file_bytes != expected {
-        return Err(Error::input(path.display(), format!("has {file_bytes} bytes, but its header promises {expected}")));
+        return Err(Error::input(
+            path.display(),
+            format!("has {file_bytes} bytes, but its header promises {expected}"),
+        ));
     }
     let stored = |(name, info): (String, &TensorInfo)| {
         let &(_, kind) = KINDS.iter().find(|(dtype, _)| *dtype == info.dtype)?;
-        Some((name, StoredTensor::in_one_piece(path, data_start + info.data_offsets.0 as u64, kind, info.shape.clone())))
+        Some((
+            name,
+            StoredTensor::in_one_piece(path, data_start + info.data_offsets.0 as u64, kind, info.shape.clone()),
+        ))
     };
     Ok(metadata.tensors().into_iter().filter_map(stored).collect())
 }
@@ -47,7 +58,8 @@ pub fn header(tensors: impl Iterator<Item = (String, Vec<usize>)>, kind: Kind) -
         end += shape.iter().product::<usize>() * kind.elt_size_in_bytes();
         (name, TensorInfo { dtype, shape, data_offsets: (start, end) })
     });
-    let metadata = Metadata::new(Some([("format".into(), "pt".into())].into()), infos.collect()).expect("the offsets follow the shapes");
+    let metadata = Metadata::new(Some([("format".into(), "pt".into())].into()), infos.collect())
+        .expect("the offsets follow the shapes");
     let mut json = serde_json::to_vec(&metadata).expect("a header is plain data");
     json.resize(json.len().next_multiple_of(8), b' ');
     [(json.len() as u64).to_le_bytes().to_vec(), json].concat()

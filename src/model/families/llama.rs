@@ -29,7 +29,8 @@ struct Defaults {
     head_dim: Option<usize>,
 }
 
-const LLAMA: Defaults = Defaults { vocab_size: 32_000, mlp_width: 11_008, max_positions: 2048, kv_heads: None, head_dim: None };
+const LLAMA: Defaults =
+    Defaults { vocab_size: 32_000, mlp_width: 11_008, max_positions: 2048, kv_heads: None, head_dim: None };
 const MISTRAL: Defaults = Defaults { mlp_width: 14_336, max_positions: 131_072, kv_heads: Some(8), ..LLAMA };
 const QWEN2: Defaults = Defaults { vocab_size: 151_936, mlp_width: 22_016, max_positions: 32_768, ..LLAMA };
 const QWEN3: Defaults = Defaults { head_dim: Some(128), ..QWEN2 };
@@ -61,7 +62,8 @@ fn common(config: HfConfig, defaults: Defaults) -> Result<Architecture> {
     let vocab_size = config.size("vocab_size", defaults.vocab_size)?;
     let (hidden, heads) = (config.size("hidden_size", 4096)?, config.size("num_attention_heads", 32)?);
     let head_dim = config.size("head_dim", defaults.head_dim.unwrap_or(hidden / heads))?;
-    let (layers, max_positions) = (config.size("num_hidden_layers", 32)?, config.size("max_position_embeddings", defaults.max_positions)?);
+    let (layers, max_positions) =
+        (config.size("num_hidden_layers", 32)?, config.size("max_position_embeddings", defaults.max_positions)?);
     let rotary = Rotary::read(config, head_dim, max_positions)?;
     Ok(Architecture {
         vocab_size,
@@ -105,7 +107,10 @@ fn qwen_windows(config: HfConfig, layers: usize) -> Result<Vec<Option<usize>>> {
     let window_of = |layer: usize| match types.get(layer).map(String::as_str) {
         Some("full_attention") => Ok(None),
         Some("sliding_attention") if window.is_some() => Ok(window),
-        other => Err(config.refuse("layer_types", format!("layer {layer} is {}, which this config cannot have", other.unwrap_or("missing")))),
+        other => Err(config.refuse(
+            "layer_types",
+            format!("layer {layer} is {}, which this config cannot have", other.unwrap_or("missing")),
+        )),
     };
     (0..layers).map(window_of).collect()
 }

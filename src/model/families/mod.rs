@@ -10,14 +10,21 @@ use crate::hub::ModelFolder;
 
 type Family = fn(HfConfig) -> Result<Architecture>;
 
-const FAMILIES: [(&str, Family); 5] = [("llama", llama::llama), ("mistral", llama::mistral), ("qwen2", llama::qwen2), ("qwen3", llama::qwen3), ("opt", opt::opt)];
+const FAMILIES: [(&str, Family); 5] = [
+    ("llama", llama::llama),
+    ("mistral", llama::mistral),
+    ("qwen2", llama::qwen2),
+    ("qwen3", llama::qwen3),
+    ("opt", opt::opt),
+];
 /// The loss carries token ids in fp32, which is exact up to here.
 const MAX_VOCABULARY: usize = 1 << 24;
 
 impl Architecture {
     /// `dropout` replaces the config's rates.
     pub fn read(folder: &ModelFolder, dropout: Option<f64>) -> Result<Self> {
-        let mut architecture = Self::from_config(HfConfig { file: &folder.dir.join("config.json"), json: &folder.config()? })?;
+        let mut architecture =
+            Self::from_config(HfConfig { file: &folder.dir.join("config.json"), json: &folder.config()? })?;
         if let Some(rate) = dropout {
             (architecture.dropout, architecture.attention_dropout) = (architecture.dropout.map(|_| rate), rate);
         }
@@ -31,7 +38,10 @@ impl Architecture {
             return Err(config.refuse("model_type", format!("{model_type:?} is not supported; these are: {known}")));
         };
         if config.table("quantization_config").is_some() {
-            return Err(config.refuse("quantization_config", "quantised weights cannot be trained; use the model that they were made from"));
+            return Err(config.refuse(
+                "quantization_config",
+                "quantised weights cannot be trained; use the model that they were made from",
+            ));
         }
         let architecture = family(config)?;
         if !architecture.heads.is_multiple_of(architecture.kv_heads) {

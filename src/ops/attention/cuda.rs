@@ -26,7 +26,8 @@ fn choose(gpu: &dyn Gpu, attention: &Attention, query: &Tensor) -> Option<Kernel
         return Some(Kernel::Flash {
             earlier_keys: window.map_or(-1, |window| window as i64 - 1),
             dropout: dropout.map_or(0.0, |dropout| dropout.rate),
-            seed: dropout.map_or(0, |dropout| u64::from(dropout.site ^ dropout.kernel_seed) << 32 | dropout.first_head as u64),
+            seed: dropout
+                .map_or(0, |dropout| u64::from(dropout.site ^ dropout.kernel_seed) << 32 | dropout.first_head as u64),
         });
     }
     // PyTorch itself never gives this kernel a window, and its backward pass misplaces one after a prefix. Dropout

@@ -11,7 +11,9 @@ use crate::comm::Pending;
 use crate::config::Recompute;
 use crate::data::MicroBatch;
 use crate::device::{TensorExt, empty, zeros};
-use crate::model::{Architecture, Batch, Block, Contribution, Pass, Seams, Section, SlotId, Stream, Unit, embedding, layer};
+use crate::model::{
+    Architecture, Batch, Block, Contribution, Pass, Seams, Section, SlotId, Stream, Unit, embedding, layer,
+};
 use crate::ops::Kernels;
 use crate::parallel::seams::TensorSeams;
 use crate::parallel::zero::Store;
@@ -33,7 +35,10 @@ pub struct Pipeline {
 #[derive(Clone, Copy)]
 pub enum Goal {
     /// Also leaves in the store `scale` times the summed loss's gradient.
-    Train { scale: f64, dropout: Option<Key> },
+    Train {
+        scale: f64,
+        dropout: Option<Key>,
+    },
     Evaluate,
 }
 
@@ -74,9 +79,13 @@ impl Pipeline {
     /// Returns the summed loss and the count of right predictions in fp64; zeros on a rank without the head.
     pub fn run(&self, store: &mut Store, micro_batches: &[MicroBatch], goal: Goal) -> Tensor {
         let trains = matches!(goal, Goal::Train { .. });
-        let actions = self.topology.schedule.actions(micro_batches.len(), trains).swap_remove(self.topology.mesh.at.pipeline);
+        let actions =
+            self.topology.schedule.actions(micro_batches.len(), trains).swap_remove(self.topology.mesh.at.pipeline);
         if trains {
-            store.expect_passes(&self.sections.iter().flat_map(Section::blocks).collect::<Vec<_>>(), micro_batches.len());
+            store.expect_passes(
+                &self.sections.iter().flat_map(Section::blocks).collect::<Vec<_>>(),
+                micro_batches.len(),
+            );
         }
         let mut execution = Execution {
             pipeline: self,
@@ -110,15 +119,24 @@ impl<'a> Execution<'a> {
 
     /// The shape of what passes between stages.
     fn boundary(&self, task: Task) -> [usize; 2] {
-        [self.seams.own_tokens(self.micro_batches[task.micro_batch].tokens.len()).len(), self.pipeline.architecture.hidden]
+        [
+            self.seams.own_tokens(self.micro_batches[task.micro_batch].tokens.len()).len(),
+            self.pipeline.architecture.hidden,
+        ]
     }
 
     fn exchange(&mut self, sends: &[(usize, Task)], receives: &[(usize, Task)]) {
-        let mut outgoing = Vec::from_iter(sends.iter().filter_map(|(peer, task)| Some((*peer, self.inputs.remove(task)?))));
-        let mut incoming = Vec::from_iter(receives.iter().map(|&(peer, task)| (peer, empty(self.boundary(task), self.pipeline.options))));
-        self.inputs.extend(receives.iter().zip(&incoming).map(|((_, task), (_, tensor))| (*task, tensor.shallow_clone())));
+        let mut outgoing =
+            Vec::from_iter(sends.iter().filter_map(|(peer, task)| Some((*peer, self.inputs.remove(task)?))));
+        let mut incoming = Vec::from_iter(
+            receives.iter().map(|&(peer, task)| (peer, empty(self.boundary(task), self.pipeline.options))),
+        );
+        self.inputs
+            .extend(receives.iter().zip(&incoming).map(|((_, task), (_, tensor))| (*task, tensor.shallow_clone())));
         // Both ends know when a rank has no tokens.
-        [&mut outgoing, &mut incoming].into_iter().for_each(|messages| messages.retain(|(_, tensor)| tensor.numel() > 0));
+        [&mut outgoing, &mut incoming]
+            .into_iter()
+            .for_each(|messages| messages.retain(|(_, tensor)| tensor.numel() > 0));
         if !outgoing.is_empty() || !incoming.is_empty() {
             let pending = self.pipeline.groups.pipeline.exchange(&outgoing, &incoming);
             self.exchanges.push_back((pending, receives.iter().map(|(_, task)| *task).collect()));
@@ -135,7 +153,14 @@ impl<'a> Execution<'a> {
     /// Lends a unit its weights for `work`, while those of the `next` unit are on their way.
     ///
     /// An empty micro-batch has no `batch` and does no work, but takes its part in gathering the weights.
-    fn with_weights<T>(&self, blocks: &[Block], next: &[Block], batch: Option<&Batch>, gradients: &dyn Fn(SlotId, Contribution), work: impl FnOnce(&Pass) -> T) -> Option<T> {
+    fn with_weights<T>(
+        &self,
+        blocks: &[Block],
+        next: &[Block],
+        batch: Option<&Batch>,
+        gradients: &dyn Fn(SlotId, Contribution),
+        work: impl FnOnce(&Pass) -> T,
+    ) -> Option<T> {
         let weights = &self.store.borrow_mut().weights(blocks);
         self.store.borrow_mut().prefetch(next);
         let (kernels, saves_cheap_outputs) = (&self.pipeline.kernels, self.pipeline.recompute != Recompute::Selective);
@@ -152,13 +177,23 @@ impl<'a> Execution<'a> {
             Goal::Train { scale, dropout } => (Some(scale), dropout),
             Goal::Evaluate => (None, None),
         };
-        let batch = (!host.tokens.is_empty()).then(|| Batch::new(host, &pipeline.architecture, &self.seams, dropout, pipeline.options.1));
+        let batch = (!host.tokens.is_empty())
+            .then(|| Batch::new(host, &pipeline.architecture, &self.seams, dropout, pipeline.options.1));
         let (mut tape, mut stream) = (Tape::default(), self.take_input(task).map(Stream::new));
         let gradients = &|slot, contribution| self.add_gradient(slot, contribution);
-        let after = |layer: usize| section.layers.get(layer).map(|unit| &unit.blocks[..]).or(section.head.as_ref().map(|unit| &unit.blocks[..])).unwrap_or(&[]);
+        let after = |layer: usize| {
+            section
+                .layers
+                .get(layer)
+                .map(|unit| &unit.blocks[..])
+                .or(section.head.as_ref().map(|unit| &unit.blocks[..]))
+                .unwrap_or(&[])
+        };
 
         if let Some(unit) = &section.embedding {
-            let (x, saved) = self.with_weights(&unit.blocks, after(0), batch.as_ref(), gradients, |pass| unit.module.forward(pass)).unzip();
+            let (x, saved) = self
+                .with_weights(&unit.blocks, after(0), batch.as_ref(), gradients, |pass| unit.module.forward(pass))
+                .unzip();
             (stream, tape.embedding) = (x.map(Stream::new), saved);
         }
         for (index, unit) in section.layers.iter().enumerate() {
@@ -186,7 +221,8 @@ impl<'a> Execution<'a> {
 
     fn backward(&mut self, task: Task) {
         let (section, mut grad) = (self.section(task), self.take_input(task));
-        let Tape { batch, embedding, mut layers } = self.tapes.remove(&(task.stage, task.micro_batch)).expect("forward came first");
+        let Tape { batch, embedding, mut layers } =
+            self.tapes.remove(&(task.stage, task.micro_batch)).expect("forward came first");
         let mut units = section.layers.iter().rev().filter(|unit| unit.has_backward).peekable();
         while let Some(unit) = units.next() {
             let next = units.peek().map_or(&[][..], |unit| &unit.blocks);
@@ -213,14 +249,33 @@ impl<'a> Execution<'a> {
     }
 
     /// One unit's backward pass, whose weight gradients are computed at once or put off as the schedule says.
-    fn unit_backward<T>(&self, task: Task, unit: &'a Unit<T>, [reads, next]: [&[Block]; 2], batch: Option<&Batch>, work: impl FnOnce(&Pass) -> Option<Tensor>) -> Option<Tensor> {
+    fn unit_backward<T>(
+        &self,
+        task: Task,
+        unit: &'a Unit<T>,
+        [reads, next]: [&[Block]; 2],
+        batch: Option<&Batch>,
+        work: impl FnOnce(&Pass) -> Option<Tensor>,
+    ) -> Option<Tensor> {
         if !self.pipeline.topology.schedule.splits_backward {
-            let grad = self.with_weights(reads, next, batch, &|slot, contribution| self.add_gradient(slot, contribution), work);
+            let grad = self.with_weights(
+                reads,
+                next,
+                batch,
+                &|slot, contribution| self.add_gradient(slot, contribution),
+                work,
+            );
             self.store.borrow_mut().end_pass(&unit.blocks);
             return grad.flatten();
         }
         let terms = RefCell::new(Vec::new());
-        let grad = self.with_weights(reads, next, batch, &|slot, contribution| terms.borrow_mut().push((slot, contribution)), work);
+        let grad = self.with_weights(
+            reads,
+            next,
+            batch,
+            &|slot, contribution| terms.borrow_mut().push((slot, contribution)),
+            work,
+        );
         self.put_off.borrow_mut().entry((task.stage, task.micro_batch)).or_default().push((&unit.blocks, terms.take()));
         grad.flatten()
     }
@@ -233,7 +288,13 @@ impl<'a> Execution<'a> {
     }
 }
 
-fn forward_layer(unit: &Unit<layer::Layer>, pass: &Pass, stream: Stream, tape: Option<&mut Vec<LayerTape>>, recompute: Recompute) -> Stream {
+fn forward_layer(
+    unit: &Unit<layer::Layer>,
+    pass: &Pass,
+    stream: Stream,
+    tape: Option<&mut Vec<LayerTape>>,
+    recompute: Recompute,
+) -> Stream {
     match tape {
         None => unit.module.forward(pass, stream).0,
         Some(tape) if recompute == Recompute::Full => {

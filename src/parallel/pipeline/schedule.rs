@@ -35,7 +35,10 @@ pub struct Task {
 pub enum Action {
     Run(Task),
     /// Each transfer is a peer, and the task whose input moves.
-    Exchange { sends: Vec<(usize, Task)>, receives: Vec<(usize, Task)> },
+    Exchange {
+        sends: Vec<(usize, Task)>,
+        receives: Vec<(usize, Task)>,
+    },
 }
 
 /// How far one rank has come through each phase's tasks.
@@ -70,20 +73,29 @@ impl Schedule {
     /// A rank's tasks of one phase, in order: as many micro-batches as there are ranks go through each chunk in turn.
     fn tasks(&self, rank: usize, phase: Phase, micro_batches: usize) -> Vec<Task> {
         let chunk = |turn: usize| if phase == Phase::Forward { turn } else { self.chunks - 1 - turn };
-        let rounds = runs(micro_batches, self.ranks).flat_map(|round| (0..self.chunks).map(move |turn| (round.clone(), turn)));
-        rounds.flat_map(|(round, turn)| round.map(move |micro_batch| Task { phase, stage: chunk(turn) * self.ranks + rank, micro_batch })).collect()
+        let rounds =
+            runs(micro_batches, self.ranks).flat_map(|round| (0..self.chunks).map(move |turn| (round.clone(), turn)));
+        rounds
+            .flat_map(|(round, turn)| {
+                round.map(move |micro_batch| Task { phase, stage: chunk(turn) * self.ranks + rank, micro_batch })
+            })
+            .collect()
     }
 
     /// Every rank's actions. Without `backward`, only forward passes.
     pub fn actions(&self, micro_batches: usize, backward: bool) -> Vec<Vec<Action>> {
         let queue = |rank, phase, wanted| self.tasks(rank, phase, if wanted { micro_batches } else { 0 });
-        let phases = [(Phase::Forward, true), (Phase::Backward, backward), (Phase::Weights, backward && self.splits_backward)];
-        let queues: Vec<_> = (0..self.ranks).map(|rank| phases.map(|(phase, wanted)| queue(rank, phase, wanted))).collect();
+        let phases =
+            [(Phase::Forward, true), (Phase::Backward, backward), (Phase::Weights, backward && self.splits_backward)];
+        let queues: Vec<_> =
+            (0..self.ranks).map(|rank| phases.map(|(phase, wanted)| queue(rank, phase, wanted))).collect();
         let first_tasks = (0..micro_batches).map(|micro_batch| Task { phase: Phase::Forward, stage: 0, micro_batch });
         let mut ready: HashSet<_> = first_tasks.collect();
         let (mut done, mut actions) = (vec![Done::default(); self.ranks], vec![Vec::new(); self.ranks]);
         loop {
-            let tick: Vec<_> = (0..self.ranks).filter_map(|rank| Some((rank, self.pick(rank, &queues[rank], &mut done[rank], &ready)?))).collect();
+            let tick: Vec<_> = (0..self.ranks)
+                .filter_map(|rank| Some((rank, self.pick(rank, &queues[rank], &mut done[rank], &ready)?)))
+                .collect();
             if tick.is_empty() {
                 return actions;
             }
@@ -113,7 +125,13 @@ impl Schedule {
 
     /// A backward pass frees memory and unblocks the stage before, so it goes first, but only once the rank has
     /// run far enough ahead to keep the later stages fed. Weight gradients take what time is left.
-    fn pick(&self, rank: usize, [forward, backward, weights]: &[Vec<Task>; 3], done: &mut Done, ready: &HashSet<Task>) -> Option<Task> {
+    fn pick(
+        &self,
+        rank: usize,
+        [forward, backward, weights]: &[Vec<Task>; 3],
+        done: &mut Done,
+        ready: &HashSet<Task>,
+    ) -> Option<Task> {
         let next = |queue: &[Task], done: usize| queue.get(done).copied().filter(|task| ready.contains(task));
         let has_room = backward.is_empty() || done.forward - done.backward < self.most_in_flight(rank);
         // Putting weight gradients off may cost a rank as much memory as the first rank needs anyway.
@@ -152,8 +170,12 @@ mod tests {
                             Phase::Backward => ran.contains(&Task { phase: Phase::Forward, ..task }),
                             Phase::Weights => ran.contains(&Task { phase: Phase::Backward, ..task }),
                         };
-                        let has_producer = task.phase != Phase::Weights && task.stage != if task.phase == Phase::Forward { 0 } else { schedule.stages() - 1 };
-                        assert!(earlier && task.stage % schedule.ranks == rank && (!has_producer || holder[&task] == rank), "{task:?}");
+                        let has_producer = task.phase != Phase::Weights
+                            && task.stage != if task.phase == Phase::Forward { 0 } else { schedule.stages() - 1 };
+                        assert!(
+                            earlier && task.stage % schedule.ranks == rank && (!has_producer || holder[&task] == rank),
+                            "{task:?}"
+                        );
                         holder.extend(schedule.consumer(task).map(|consumer| (consumer, rank)));
                         ran.push(task);
                         clocks[rank] += 1;
@@ -162,7 +184,9 @@ mod tests {
                     Some(Action::Exchange { sends, .. }) => {
                         for (peer, task) in sends {
                             let Some(Action::Exchange { receives, .. }) = lists[peer].last_mut() else { continue };
-                            let Some(place) = receives.iter().position(|receive| *receive == (rank, task)) else { continue };
+                            let Some(place) = receives.iter().position(|receive| *receive == (rank, task)) else {
+                                continue;
+                            };
                             receives.remove(place);
                             if let Some(Action::Exchange { sends, .. }) = lists[rank].last_mut() {
                                 sends.retain(|send| *send != (peer, task));
@@ -188,7 +212,8 @@ mod tests {
     fn every_schedule_runs_each_task_once_within_its_memory() {
         let mut random = fastrand::Rng::with_seed(8);
         for _ in 0..600 {
-            let (chunks, splits_backward) = [(1, false), (1, true), (2, false), (3, false), (4, false)][random.usize(..5)];
+            let (chunks, splits_backward) =
+                [(1, false), (1, true), (2, false), (3, false), (4, false)][random.usize(..5)];
             let schedule = Schedule { ranks: random.usize(1..9), chunks, splits_backward };
             let (micro_batches, backward) = (random.usize(1..20), random.u8(..4) > 0);
             let (ran, _) = play(schedule, schedule.actions(micro_batches, backward));

@@ -118,7 +118,9 @@ impl Bucket {
 
     fn take_collecting(&mut self) -> (Tensor, Vec<bool>) {
         let (length, slots, training) = (self.layout.len, self.layout.slots.len(), self.trained_mut());
-        let whole = |training: &Training| training.kept.as_ref().map_or_else(|| empty([length], training.grad.options()), Tensor::shallow_clone);
+        let whole = |training: &Training| {
+            training.kept.as_ref().map_or_else(|| empty([length], training.grad.options()), Tensor::shallow_clone)
+        };
         training.collecting.take().unwrap_or_else(|| (whole(training), vec![false; slots]))
     }
 
@@ -159,7 +161,9 @@ impl Training {
             master: if kind == Kind::Float && !offload { bucket.weights_shard() } else { state() },
             mean: state(),
             variance: state(),
-            grad: kept.as_ref().map_or_else(|| zeros([length], (Kind::Float, device)), |whole| whole.rows(bucket.shard.clone())),
+            grad: kept
+                .as_ref()
+                .map_or_else(|| zeros([length], (Kind::Float, device)), |whole| whole.rows(bucket.shard.clone())),
             offloaded: offload.then(|| [Kind::Float, kind].map(|kind| staging(length, kind, device).zero_())),
             kept,
             collecting: None,
@@ -179,10 +183,21 @@ impl Bucket {
     pub fn elements_held(&self) -> usize {
         let training = self.trained();
         let mut buffers = vec![&self.weights, &training.master, &training.mean, &training.variance, &training.grad];
-        buffers.extend(training.kept.iter().chain(training.collecting.iter().map(|(whole, _)| whole)).chain(self.arriving.iter().map(|(whole, _)| whole)));
-        let extent = |buffer: &Tensor| buffer.data_ptr() as usize..buffer.data_ptr() as usize + buffer.numel() * size_of::<f32>();
+        buffers.extend(
+            training
+                .kept
+                .iter()
+                .chain(training.collecting.iter().map(|(whole, _)| whole))
+                .chain(self.arriving.iter().map(|(whole, _)| whole)),
+        );
+        let extent = |buffer: &Tensor| {
+            buffer.data_ptr() as usize..buffer.data_ptr() as usize + buffer.numel() * size_of::<f32>()
+        };
         let is_view = |buffer: &Tensor, of: &Tensor| extent(of).contains(&extent(buffer).start);
         buffers.sort_by_key(|buffer| std::cmp::Reverse(buffer.numel()));
-        (0..buffers.len()).filter(|&index| !buffers[..index].iter().any(|larger| is_view(buffers[index], larger))).map(|index| buffers[index].numel()).sum()
+        (0..buffers.len())
+            .filter(|&index| !buffers[..index].iter().any(|larger| is_view(buffers[index], larger)))
+            .map(|index| buffers[index].numel())
+            .sum()
     }
 }

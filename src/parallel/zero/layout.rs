@@ -54,7 +54,9 @@ impl Layout {
     /// The pieces in a range of the bucket, without the padding between them.
     pub fn spans(&self, range: Range<usize>) -> impl Iterator<Item = Span<'_>> {
         let placed = self.slots.iter().flat_map(|(slot, offset)| {
-            slot.pieces.iter().scan(*offset, |start, piece| Some((piece, std::mem::replace(start, *start + piece.region.len()))))
+            slot.pieces
+                .iter()
+                .scan(*offset, |start, piece| Some((piece, std::mem::replace(start, *start + piece.region.len()))))
         });
         placed.filter_map(move |(piece, start)| {
             let place = overlap(&(start..start + piece.region.len()), &range);
@@ -67,6 +69,10 @@ impl Span<'_> {
     /// Up to three boxes of the global tensor, each with its place in the bucket.
     pub fn boxes(&self) -> impl Iterator<Item = (Region, Range<usize>)> {
         let start = self.place.start;
-        self.piece.region.cover(self.elements.clone()).into_iter().map(move |(region, run)| (region, start + run.start..start + run.end))
+        self.piece
+            .region
+            .cover(self.elements.clone())
+            .into_iter()
+            .map(move |(region, run)| (region, start + run.start..start + run.end))
     }
 }

@@ -43,8 +43,16 @@ pub struct Store {
 }
 
 impl Store {
-    pub fn new(layouts: Vec<Layout>, topology: Topology, groups: Rc<Groups>, options: (Kind, Device), offload: bool) -> Self {
-        let slots = layouts.iter().enumerate().flat_map(|(bucket, layout)| layout.slots.iter().enumerate().map(move |(index, (slot, _))| (slot.id, (bucket, index))));
+    pub fn new(
+        layouts: Vec<Layout>,
+        topology: Topology,
+        groups: Rc<Groups>,
+        options: (Kind, Device),
+        offload: bool,
+    ) -> Self {
+        let slots = layouts.iter().enumerate().flat_map(|(bucket, layout)| {
+            layout.slots.iter().enumerate().map(move |(index, (slot, _))| (slot.id, (bucket, index)))
+        });
         Self {
             places: slots.collect(),
             buckets: layouts.into_iter().map(|layout| Bucket::new(layout, &topology, options, offload)).collect(),
@@ -85,14 +93,19 @@ impl Store {
     }
 
     pub fn prefetch(&mut self, blocks: &[Block]) {
-        self.buckets.iter_mut().filter(|bucket| blocks.contains(&bucket.layout.block)).for_each(|bucket| bucket.prefetch(&self.groups.shards));
+        self.buckets
+            .iter_mut()
+            .filter(|bucket| blocks.contains(&bucket.layout.block))
+            .for_each(|bucket| bucket.prefetch(&self.groups.shards));
     }
 
     pub fn weights(&mut self, blocks: &[Block]) -> Weights {
         let mut weights = Weights::new();
         for bucket in self.buckets.iter_mut().filter(|bucket| blocks.contains(&bucket.layout.block)) {
             let whole = bucket.whole_weights(&self.groups.shards);
-            weights.extend(bucket.layout.slots.iter().enumerate().map(|(index, (slot, _))| (slot.id, bucket.slot(&whole, index))));
+            weights.extend(
+                bucket.layout.slots.iter().enumerate().map(|(index, (slot, _))| (slot.id, bucket.slot(&whole, index))),
+            );
         }
         weights
     }
@@ -148,7 +161,8 @@ impl Store {
     }
 
     fn sum_shared(&self, bucket: &Bucket, group: &Group, sharings: &[Sharing]) {
-        let spans: Vec<_> = bucket.layout.spans(bucket.shard.clone()).filter(|span| sharings.contains(&span.piece.sharing)).collect();
+        let spans: Vec<_> =
+            bucket.layout.spans(bucket.shard.clone()).filter(|span| sharings.contains(&span.piece.sharing)).collect();
         if group.size == 1 || spans.is_empty() {
             return;
         }
@@ -168,7 +182,8 @@ impl Store {
     /// The trained elements that this rank answers for. Over all ranks, each logical element is here exactly once.
     pub fn owned(&self) -> impl Iterator<Item = (&Bucket, Span<'_>)> {
         let Groups { tied, tensor, kv_replicas, replicas, .. } = &*self.groups;
-        let buckets = self.trained_buckets().filter(|bucket| bucket.layout.block != Block::TokenTable || tied.index == 0);
+        let buckets =
+            self.trained_buckets().filter(|bucket| bucket.layout.block != Block::TokenTable || tied.index == 0);
         let spans = buckets.flat_map(|bucket| {
             let (part, start) = (split(bucket.shard.len(), replicas.size, replicas.index), bucket.shard.start);
             bucket.layout.spans(start + part.start..start + part.end).map(move |span| (bucket, span))

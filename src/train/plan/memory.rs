@@ -42,8 +42,13 @@ impl Footprint {
 
 impl fmt::Display for Footprint {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [state, activations, working] = [self.state, self.activations, self.working].map(|bytes| ByteSize(bytes as u64));
-        write!(formatter, "{} ({state} of weights and optimizer state, {activations} of activations, {working} of working space)", ByteSize(self.total()))
+        let [state, activations, working] =
+            [self.state, self.activations, self.working].map(|bytes| ByteSize(bytes as u64));
+        write!(
+            formatter,
+            "{} ({state} of weights and optimizer state, {activations} of activations, {working} of working space)",
+            ByteSize(self.total())
+        )
     }
 }
 
@@ -71,9 +76,17 @@ impl Case<'_> {
         let (schedule, architecture) = (self.topology.schedule, &self.planner.model.architecture);
         let stages = stage_layers(architecture, schedule.stages());
         let of_rank = |rank: usize| {
-            let layers: Vec<_> = stages.iter().skip(rank).step_by(schedule.ranks).flat_map(|layers| layers.clone().map(Block::Layer)).collect();
+            let layers: Vec<_> = stages
+                .iter()
+                .skip(rank)
+                .step_by(schedule.ranks)
+                .flat_map(|layers| layers.clone().map(Block::Layer))
+                .collect();
             let embedding = [Block::TokenTable, Block::Input].into_iter().filter(|_| rank == 0);
-            let head = [Block::Output].into_iter().chain(architecture.tied.then_some(Block::TokenTable)).filter(|_| rank + 1 == schedule.ranks);
+            let head = [Block::Output]
+                .into_iter()
+                .chain(architecture.tied.then_some(Block::TokenTable))
+                .filter(|_| rank + 1 == schedule.ranks);
             self.rank_footprint(rank, &layers, &embedding.collect::<Vec<_>>(), &head.collect::<Vec<_>>())
         };
         (0..schedule.ranks).map(of_rank).max_by_key(Footprint::total).unwrap_or_default()
@@ -89,17 +102,31 @@ impl Case<'_> {
         let taped = if self.recompute == Recompute::Full { self.stream_bytes() } else { self.saved_bytes() };
         let put_off = if schedule.splits_backward { self.put_off_bytes() } else { 0 };
         // A rank that puts weight gradients off holds, for each micro-batch, either what it saved or what it put off.
-        let activations = layers_of(in_flight(rank) - 1) * taped + layers_of(1) * taped.max(put_off) + layers_of(in_flight(0) - in_flight(rank)) * put_off;
+        let activations = layers_of(in_flight(rank) - 1) * taped
+            + layers_of(1) * taped.max(put_off)
+            + layers_of(in_flight(0) - in_flight(rank)) * put_off;
 
         // The peak comes in the head, in the top layer's backward pass, or in the embedding's.
         let layer = &layers[..1];
         let redone = if self.recompute == Recompute::Full { self.saved_bytes() } else { 0 };
-        let in_head = if head.is_empty() { 0 } else { self.gathered_bytes(head) + self.whole_grad_bytes(head) + self.logits_bytes() };
-        let reducing = self.whole_grad_bytes(layer).max(head.iter().map(|&block| self.whole_grad_bytes(&[block])).max().unwrap_or(0));
-        let in_layer = 2 * self.gathered_bytes(layer) + self.whole_grad_bytes(layer) + reducing + redone + self.layer_grad_bytes();
-        let in_embedding = self.gathered_bytes(embedding).max(self.whole_grad_bytes(embedding)) + self.gathered_bytes(layer).max(self.whole_grad_bytes(layer));
+        let in_head = if head.is_empty() {
+            0
+        } else {
+            self.gathered_bytes(head) + self.whole_grad_bytes(head) + self.logits_bytes()
+        };
+        let reducing = self
+            .whole_grad_bytes(layer)
+            .max(head.iter().map(|&block| self.whole_grad_bytes(&[block])).max().unwrap_or(0));
+        let in_layer =
+            2 * self.gathered_bytes(layer) + self.whole_grad_bytes(layer) + reducing + redone + self.layer_grad_bytes();
+        let in_embedding = self.gathered_bytes(embedding).max(self.whole_grad_bytes(embedding))
+            + self.gathered_bytes(layer).max(self.whole_grad_bytes(layer));
         let libraries = if self.planner.on_gpu { GPU_WORKSPACE_BYTES } else { CPU_PROCESS_BYTES };
-        Footprint { state, activations, working: libraries + in_head.max(in_layer).max(in_embedding.saturating_sub(layers_of(1) * taped)) }
+        Footprint {
+            state,
+            activations,
+            working: libraries + in_head.max(in_layer).max(in_embedding.saturating_sub(layers_of(1) * taped)),
+        }
     }
 
     fn state_bytes(&self, block: Block) -> usize {
@@ -111,7 +138,9 @@ impl Case<'_> {
             (true, false) => 4 * FP32 + element,
             (false, _) => 2 * FP32 + if element == FP32 { 0 } else { FP32 },
         };
-        sharded_if(topology.shards_weights(), (frozen + trained) * element) + sharded_if(topology.shards_gradients(), trained * FP32) + sharded_if(true, trained * optimizer)
+        sharded_if(topology.shards_weights(), (frozen + trained) * element)
+            + sharded_if(topology.shards_gradients(), trained * FP32)
+            + sharded_if(true, trained * optimizer)
     }
 
     fn gathered_bytes(&self, blocks: &[Block]) -> usize {
@@ -130,21 +159,36 @@ impl Case<'_> {
 
     /// One copy of the residual stream.
     fn stream_bytes(&self) -> usize {
-        self.columns_bytes(self.planner.model.architecture.hidden) / if self.topology.sequence { self.topology.mesh.size.tensor } else { 1 }
+        self.columns_bytes(self.planner.model.architecture.hidden)
+            / if self.topology.sequence { self.topology.mesh.size.tensor } else { 1 }
     }
 
     /// The widths of the queries, the keys, the activation's input and its output.
     fn widths(&self) -> [usize; 4] {
         let (share, model) = (&self.sizes.share, &self.planner.model.architecture);
-        [share.heads.len() * model.head_dim, share.kv_heads.len() * model.head_dim, share.mlp.len() * model.activation.inputs(), share.mlp.len()]
+        [
+            share.heads.len() * model.head_dim,
+            share.kv_heads.len() * model.head_dim,
+            share.mlp.len() * model.activation.inputs(),
+            share.mlp.len(),
+        ]
     }
 
     /// What a layer's forward pass saves.
     fn saved_bytes(&self) -> usize {
         let ([queries, keys, wide, activated], Model { architecture, lora }) = (self.widths(), self.planner.model);
-        let trains = |names: &[&str]| lora.as_ref().is_none_or(|lora| names.iter().any(|name| lora.modules.contains(&architecture.layer_module(architecture.layers - 1, name))));
-        let cheap_if = |trained: bool, bytes: usize| if trained && self.recompute != Recompute::Selective { bytes } else { 0 };
-        let cheap = cheap_if(true, self.stream_bytes()) + cheap_if(trains(architecture.names.mlp_inputs), self.stream_bytes()) + cheap_if(trains(&[architecture.names.mlp_output]), self.columns_bytes(activated));
+        let trains = |names: &[&str]| {
+            lora.as_ref().is_none_or(|lora| {
+                names
+                    .iter()
+                    .any(|name| lora.modules.contains(&architecture.layer_module(architecture.layers - 1, name)))
+            })
+        };
+        let cheap_if =
+            |trained: bool, bytes: usize| if trained && self.recompute != Recompute::Selective { bytes } else { 0 };
+        let cheap = cheap_if(true, self.stream_bytes())
+            + cheap_if(trains(architecture.names.mlp_inputs), self.stream_bytes())
+            + cheap_if(trains(&[architecture.names.mlp_output]), self.columns_bytes(activated));
         let head_norms = if architecture.head_norms { queries + keys } else { 0 };
         let adapters = lora.as_ref().map_or(0, |lora| lora.rank * lora.modules.len() / architecture.layers);
         2 * self.stream_bytes() + self.columns_bytes(2 * (queries + keys) + wide + head_norms + adapters) + cheap
@@ -164,7 +208,8 @@ impl Case<'_> {
 
     fn logits_bytes(&self) -> usize {
         let labels = (self.tokens as f64 * self.planner.rows.label_share).ceil() as usize;
-        let chunks = labels.div_ceil(head::chunk_tokens(if self.planner.on_gpu { Device::Cuda(0) } else { Device::Cpu }));
+        let chunks =
+            labels.div_ceil(head::chunk_tokens(if self.planner.on_gpu { Device::Cuda(0) } else { Device::Cpu }));
         let logits = labels.div_ceil(chunks) * self.sizes.share.vocabulary.len() * self.copies();
         (logits + 4 * labels * self.planner.model.architecture.hidden) * self.element_bytes()
     }

@@ -29,7 +29,11 @@ pub struct Rows {
 impl Rows {
     pub fn of(data: &Prepared) -> Self {
         let [.., longest] = data.summary.lengths;
-        Self { mean: (data.tokens / data.rows as u64) as usize, longest, label_share: data.label_tokens as f64 / data.tokens as f64 }
+        Self {
+            mean: (data.tokens / data.rows as u64) as usize,
+            longest,
+            label_share: data.label_tokens as f64 / data.tokens as f64,
+        }
     }
 
     /// All of one length, and all trained.
@@ -85,7 +89,12 @@ impl Planner<'_> {
 
     /// The config's own layout.
     pub fn estimate(&self, topology: Topology) -> Layout {
-        self.estimate_with(topology, self.config.parallel.zero, self.config.train.recompute, &Sizes::new(self.model, topology.mesh.size.tensor))
+        self.estimate_with(
+            topology,
+            self.config.parallel.zero,
+            self.config.train.recompute,
+            &Sizes::new(self.model, topology.mesh.size.tensor),
+        )
     }
 
     /// Takes the largest of the usual micro-batch sizes that fits, unless the config names one.
@@ -95,15 +104,31 @@ impl Planner<'_> {
         let with_budget = |budget: usize| {
             let micro_batches = step_tokens.div_ceil(budget).max(size.pipeline).min(rows);
             let even = (step_tokens / micro_batches).saturating_add(self.rows.longest - self.rows.mean);
-            let case = Case { planner: self, topology, recompute, sizes, tokens: budget.min(even).max(self.rows.longest), micro_batches };
+            let case = Case {
+                planner: self,
+                topology,
+                recompute,
+                sizes,
+                tokens: budget.min(even).max(self.rows.longest),
+                micro_batches,
+            };
             let footprint = case.footprint();
-            Layout { tensor: size.tensor, pipeline: size.pipeline, zero, recompute, peak_memory_bytes: footprint.total(), micro_batch_tokens: budget, estimated_step_seconds: case.step_seconds(), footprint }
+            Layout {
+                tensor: size.tensor,
+                pipeline: size.pipeline,
+                zero,
+                recompute,
+                peak_memory_bytes: footprint.total(),
+                micro_batch_tokens: budget,
+                estimated_step_seconds: case.step_seconds(),
+                footprint,
+            }
         };
         if let Some(budget) = self.config.train.micro_batch_tokens {
             return with_budget(budget);
         }
         // A CPU's matmul is at full speed from a few hundred tokens; room for a few rows lets them share a prefix.
-        let (least, most) = if self.on_gpu { (1024, 16_384) } else { (256, (3 * self.rows.mean).clamp(512, 4096)) };
+        let (least, most) = if self.on_gpu { (1024, 16_384) } else { (256, (2 * self.rows.mean).clamp(512, 4096)) };
         // A pipeline idles less with several micro-batches for each stage.
         let most = if size.pipeline > 1 { (step_tokens / (4 * size.pipeline)).clamp(least, most) } else { most };
         let budgets = std::iter::successors(Some(most), |budget| Some(budget / 2)).take_while(|&budget| budget > least);
@@ -118,14 +143,30 @@ impl Planner<'_> {
         for (tensor, pipeline) in Topology::possible_sizes(architecture, ranks, chunks) {
             let sizes = sizes.entry(tensor).or_insert_with(|| Sizes::new(self.model, tensor));
             // With one data-parallel rank the stages are all the same.
-            let stages = if tensor * pipeline == ranks { given.zero..=given.zero } else { u8::from(given.zero_group.is_some())..=3 };
+            let stages = if tensor * pipeline == ranks {
+                given.zero..=given.zero
+            } else {
+                u8::from(given.zero_group.is_some())..=3
+            };
             for zero in stages {
-                let Ok(topology) = Topology::new(&config::Parallel { tensor, pipeline, zero, ..given.clone() }, architecture, ranks, 0) else { continue };
-                let by_recompute = [Recompute::None, Recompute::Selective, Recompute::Full].map(|recompute| self.estimate_with(topology, zero, recompute, sizes));
+                let Ok(topology) = Topology::new(
+                    &config::Parallel { tensor, pipeline, zero, ..given.clone() },
+                    architecture,
+                    ranks,
+                    0,
+                ) else {
+                    continue;
+                };
+                let by_recompute = [Recompute::None, Recompute::Selective, Recompute::Full]
+                    .map(|recompute| self.estimate_with(topology, zero, recompute, sizes));
                 layouts.extend(by_recompute.into_iter().filter(|layout| self.fits(layout)));
             }
         }
-        layouts.sort_by(|a, b| a.estimated_step_seconds.total_cmp(&b.estimated_step_seconds).then(a.peak_memory_bytes.cmp(&b.peak_memory_bytes)));
+        layouts.sort_by(|a, b| {
+            a.estimated_step_seconds
+                .total_cmp(&b.estimated_step_seconds)
+                .then(a.peak_memory_bytes.cmp(&b.peak_memory_bytes))
+        });
         layouts
     }
 

@@ -26,7 +26,9 @@ impl Case<'_> {
         let tokens = planner.config.train.global_batch_size.div_ceil(size.data) as f64 * planner.rows.mean as f64;
         let micro_batches = self.micro_batches as f64;
         // Each rank of a ring moves this share of a buffer in a gather or a scatter.
-        let seconds_per_byte = |ranks: usize, stride: usize| (ranks - 1) as f64 / ranks as f64 / hardware.links[usize::from(ranks * stride > RANKS_PER_NODE)];
+        let seconds_per_byte = |ranks: usize, stride: usize| {
+            (ranks - 1) as f64 / ranks as f64 / hardware.links[usize::from(ranks * stride > RANKS_PER_NODE)]
+        };
 
         let passes = if planner.model.lora.is_some() { 2.0 } else { 3.0 };
         let redone: f64 = match self.recompute {
@@ -34,23 +36,38 @@ impl Case<'_> {
             Recompute::Selective => 0.05,
             Recompute::Full => 1.0,
         };
-        let rate = hardware.multiply_adds * size.tensor as f64 / (1.0 + hardware.half_rate_tokens * micro_batches / tokens);
+        let rate =
+            hardware.multiply_adds * size.tensor as f64 / (1.0 + hardware.half_rate_tokens * micro_batches / tokens);
         let layer_work = model.cost().of_row(planner.rows.mean, 0) as f64 / (planner.rows.mean * model.layers) as f64;
         // A layer's forward pass all-reduces twice, and so does its backward pass.
-        let layer_traffic = (2.0 + redone.floor()) * 2.0 * 2.0 * (model.hidden * size_of::<f32>()) as f64 * seconds_per_byte(size.tensor, 1);
+        let layer_traffic = (2.0 + redone.floor())
+            * 2.0
+            * 2.0
+            * (model.hidden * size_of::<f32>()) as f64
+            * seconds_per_byte(size.tensor, 1);
         let layer = (passes + redone) * layer_work / rate + layer_traffic;
         let head = passes * planner.rows.label_share * model.head_size() as f64 / rate;
         let stages = stage_layers(model, schedule.stages());
-        let stage = |(index, layers): (usize, &std::ops::Range<usize>)| layers.len() as f64 * layer + if index + 1 == stages.len() { head } else { 0.0 };
+        let stage = |(index, layers): (usize, &std::ops::Range<usize>)| {
+            layers.len() as f64 * layer + if index + 1 == stages.len() { head } else { 0.0 }
+        };
         let slowest_rank = stages.iter().enumerate().map(stage).fold(0.0, f64::max) * schedule.chunks as f64;
-        let bubble = (size.pipeline - 1) as f64 / (micro_batches * schedule.chunks as f64) / if schedule.splits_backward { 3.0 } else { 1.0 };
+        let bubble = (size.pipeline - 1) as f64
+            / (micro_batches * schedule.chunks as f64)
+            / if schedule.splits_backward { 3.0 } else { 1.0 };
 
         let blocks = (0..model.layers).map(Block::Layer).chain([Block::TokenTable, Block::Input, Block::Output]);
-        let [frozen, trained] = [0, 1].map(|kind| blocks.clone().map(|block| self.sizes.of(block)[kind]).sum::<usize>() as f64 / size.pipeline as f64);
+        let [frozen, trained] = [0, 1].map(|kind| {
+            blocks.clone().map(|block| self.sizes.of(block)[kind]).sum::<usize>() as f64 / size.pipeline as f64
+        });
         let (gradients, element) = (trained * size_of::<f32>() as f64, self.element_bytes() as f64);
         let scattered = gradients * if topology.shards_gradients() { micro_batches } else { 1.0 };
-        let gathered = element * if topology.shards_weights() { 2.0 * micro_batches * (frozen + trained) } else { trained };
-        let replicated = 2.0 * gradients / topology.shards as f64 * seconds_per_byte(size.data / topology.shards, size.tensor * topology.shards);
-        tokens * slowest_rank * (1.0 + bubble) + (scattered + gathered) * seconds_per_byte(topology.shards, size.tensor) + replicated
+        let gathered =
+            element * if topology.shards_weights() { 2.0 * micro_batches * (frozen + trained) } else { trained };
+        let replicated = 2.0 * gradients / topology.shards as f64
+            * seconds_per_byte(size.data / topology.shards, size.tensor * topology.shards);
+        tokens * slowest_rank * (1.0 + bubble)
+            + (scattered + gathered) * seconds_per_byte(topology.shards, size.tensor)
+            + replicated
     }
 }
