@@ -88,3 +88,22 @@ fn any_override_is_refused_or_survives_a_round_trip() {
     }
     assert!(accepted > 100);
 }
+
+#[test]
+fn the_reference_page_has_every_key_with_its_default() {
+    let (page, defaults) = (include_str!("../../docs/config.md"), Config { lora: Some(Lora::default()), ..Config::default() }.to_table());
+    let mut listed = Vec::new();
+    for row in page.lines().filter(|line| line.starts_with("| `")) {
+        let cells: Vec<_> = row.split('|').map(str::trim).collect();
+        for (table, name) in cells[1].split(", ").filter_map(|key| key.trim_matches('`').split_once('.')).filter(|(table, _)| TABLES.contains(table)) {
+            // A default in code style is a TOML value. One in plain words is for a key that is unset.
+            let documented = cells[2].strip_prefix('`').map(|text| text.trim_end_matches('`').parse::<Value>().unwrap());
+            assert_eq!(documented.as_ref(), defaults[table].get(name).filter(|value| value.as_str() != Some("")), "{table}.{name}");
+            listed.push(format!("{table}.{name}"));
+        }
+    }
+    let mut keys = Config::keys();
+    keys.sort();
+    listed.sort();
+    assert_eq!(listed, keys);
+}

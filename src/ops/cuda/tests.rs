@@ -66,7 +66,7 @@ fn attention_takes_a_kernel_only_where_it_is_right() {
         (H100, Kind::Float, 8, None, Some(0.2), None),
     ] {
         let fused = Inputs { kind, ..HALF }.normal("fused", &[50, 10, head_dim]);
-        let dropout = rate.map(|rate| ScoreDropout { rate, token_keys, site: 1, first_head: 0 });
+        let dropout = rate.map(|rate| ScoreDropout { rate, token_keys, site: 1, first_head: 0, kernel_seed: 0 });
         let attention = Attention { rows: &Rows::new(&cases::segments(true), Device::Cpu), window, dropout };
         let reached = reached(capability, |kernels| {
             let [got, want] =
