@@ -3,7 +3,6 @@
 import csv
 import datetime
 import json
-import os
 import pickle
 import subprocess
 
@@ -14,8 +13,8 @@ import pyarrow.parquet as pq
 import pytest
 import tokenizers
 import transformers
+from launch import BINARY, write_config, write_rows
 
-BINARY = os.environ.get("MESHTUNE", "meshtune")
 VOCAB_SIZE = 600
 MARKERS = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"]
 PAIRS = [
@@ -71,9 +70,7 @@ def make_model(folder, template=CHATML, style="bytes", **settings):
 
 def run_prepare(folder, data, settings=None):
     settings = {"model.path": folder, "data.train": data, "data.cache_dir": folder / "cache"} | (settings or {})
-    config = folder / "job.toml"
-    config.write_text("".join(f"{key} = {json.dumps(value, default=str)}\n" for key, value in settings.items()))
-    command = [BINARY, "prepare", config, "--to", folder / "out"]
+    command = [BINARY, "prepare", write_config(folder / "job.toml", settings), "--to", folder / "out"]
     return subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
 
 
@@ -89,9 +86,7 @@ def prepared(folder, data, settings=None):
 
 
 def jsonl(folder, rows):
-    path = folder / "rows.jsonl"
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
+    return write_rows(folder / "rows.jsonl", rows)
 
 
 def chat(*pairs):

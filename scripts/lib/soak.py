@@ -1,0 +1,264 @@
+"""Kills training jobs at random moments, restarts each on another mesh, and checks that nothing is lost.
+
+A run is short, so that kills also meet its end. Each finished run is compared with an undisturbed one, and a new run
+begins. The seed fixes the meshes, the victims and the moments that are aimed at, but not the machine's timing.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+STEPS = 20
+HANG_SECONDS = 120
+# What rounding does to this job's numbers is over ten times less, and what a lost step does is far more.
+TOLERANCE = 1e-5
+MODEL = {
+    "model_type": "opt",
+    "vocab_size": 211,
+    "hidden_size": 48,
+    "ffn_dim": 100,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 3,
+    "max_position_embeddings": 64,
+    "activation_function": "gelu",
+    "dropout": 0.1,
+}
+# With a large epsilon, Adam does not magnify rounding.
+CONFIG = f"""
+model = {{ path = "model", init = "random" }}
+data = {{ train = "rows.jsonl", cache_dir = "cache" }}
+train = {{ global_batch_size = 6, micro_batch_tokens = 64, max_steps = {STEPS}, device = "cpu", precision = "fp32" }}
+optimizer = {{ lr = 0.02, eps = 0.05, min_lr = 0.01, weight_decay = 0.1 }}
+checkpoint = {{ every_steps = 1 }}
+"""
+# The ranks, and their [parallel] table.
+MESHES = [
+    (1, ""),
+    (2, "zero=0"),
+    (2, "zero=3"),
+    (2, "tensor=2"),
+    (2, "pipeline=2 schedule=zero-bubble"),
+    (3, "zero=2"),
+    (3, "tensor=3 sequence=true"),
+    (4, "tensor=2 zero=1"),
+    (4, "tensor=2 pipeline=2 schedule=interleaved"),
+    (4, "zero=3 zero_group=2"),
+]
+MOMENTS = ["start-up", "start-up", "a step", "a step", "a save", "a save", "a save", "the export"]
+
+
+class Lost(Exception):
+    """A promise about recovery was broken."""
+
+
+def require(holds: bool, problem: str) -> None:
+    if not holds:
+        raise Lost(problem)
+
+
+class Run:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def lines(self) -> list[str]:
+        """The whole lines of the metrics."""
+        path = self.folder / "metrics.jsonl"
+        return path.read_text().split("\n")[:-1] if path.exists() else []
+
+    def saved_step(self) -> int:
+        return max((int(path.name[len("step-") :]) for path in self.folder.glob("checkpoints/step-*")), default=0)
+
+    def compare(self, undisturbed: "Run") -> float:
+        """Returns the largest difference in any weight."""
+        records, expected = ([json.loads(line) for line in run.lines()] for run in (self, undisturbed))
+        steps = [record["step"] for record in records]
+        require(steps == list(range(1, STEPS + 1)), f"the metrics have the steps {steps}")
+        for record, wanted in zip(records, expected, strict=True):
+            for field in ("loss", "grad_norm"):
+                close = abs(record[field] / wanted[field] - 1) < TOLERANCE
+                require(close, f"step {record['step']} has {field} {record[field]}, not {wanted[field]}")
+        ours, theirs = (load_file(run.folder / "final" / "model.safetensors") for run in (self, undisturbed))
+        require(ours.keys() == theirs.keys(), "the export has other tensors")
+        differences = [float((ours[name] - theirs[name]).abs().max()) for name in ours]
+        require(all(each < TOLERANCE for each in differences), f"the weights differ by {max(differences):.1e}")
+        return max(differences)
+
+
+class Job:
+    """One launch. It has a session of its own, by which its processes are found even once the launcher is dead."""
+
+    def __init__(self, run: Run, ranks: int, layout: str) -> None:
+        self.run, self.ranks, self.log = run, ranks, run.folder.with_name("last-job.log")
+        self.resumes_after = run.saved_step()
+        self.saved_lines = run.lines()[: self.resumes_after]
+        work = run.folder.parent
+        command = [os.environ["MESHTUNE"], "train", "job.toml", f"output.dir={run.folder.name}"]
+        command += [f"parallel.{word}" for word in layout.split()]
+        # A killed launcher cannot remove its temporary files, so they go where ours are.
+        env = os.environ | {"TMPDIR": str(work), "OMPI_MCA_btl_vader_backing_directory": str(work)}
+        with self.log.open("w") as log:
+            self.launcher = subprocess.Popen(
+                ["mpirun", "-np", str(ranks), *command] if ranks > 1 else command,
+                cwd=work,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self.started = time.monotonic()
+
+    def processes(self) -> list[int]:
+        found = []
+        for stat in Path("/proc").glob("[0-9]*/stat"):
+            with contextlib.suppress(OSError):
+                state, _parent, _group, session = stat.read_text().rpartition(")")[2].split()[:4]
+                if int(session) == self.launcher.pid and state != "Z":
+                    found.append(int(stat.parent.name))
+        return sorted(found)
+
+    def wait_until(self, condition: Callable[[], bool]) -> None:
+        """Also returns if the job ends first."""
+        while self.launcher.poll() is None and not condition():
+            require(time.monotonic() < self.started + HANG_SECONDS, f"the job hangs after {HANG_SECONDS} s")
+            time.sleep(0.001)
+
+    def wait_for_moment(self, moment: str, chance: random.Random, start_up_seconds: float) -> None:
+        step, fraction = min(STEPS, self.resumes_after + chance.randint(1, 4)), chance.random()
+        if moment == "start-up":
+            # Weighted to the end: the first part only loads libraries.
+            self.wait_until(lambda: time.monotonic() > self.started + start_up_seconds * fraction**0.3)
+        elif moment == "a step":
+            self.wait_until(lambda: f" step {step}/" in self.log.read_text())
+            time.sleep(0.03 * fraction)
+        elif moment == "a save":
+            self.wait_until(lambda: f" step {step}/" in self.log.read_text())
+            self.wait_until(lambda: any(self.run.folder.glob("checkpoints/partial-*")))
+            time.sleep(0.005 * fraction)
+        else:
+            self.wait_until((self.run.folder / ".final.partial").exists)
+
+    def kill_one_rank(self, fraction: float) -> bool:
+        ranks = [pid for pid in self.processes() if pid != self.launcher.pid or self.ranks == 1]
+        return bool(ranks) and kill(ranks[int(fraction * len(ranks))])
+
+    def kill_all(self) -> bool:
+        hit = self.launcher.poll() is None
+        while processes := self.processes():
+            for pid in processes:
+                kill(pid)
+        return hit
+
+    def end(self, killed: bool) -> bool:
+        """Waits for the end, checks that the job went on from the newest checkpoint, and says if it finished."""
+        self.wait_until(lambda: False)
+        code, log = self.launcher.returncode, self.log.read_text()
+        require(code == 0 or killed, f"the job exited {code} by itself")
+        require(" error: " not in log and "damaged" not in log, "the job reported a fault")
+        if self.resumes_after and " step " in log:
+            require(f"step-{self.resumes_after:06}\n" in log, f"the job did not resume after {self.resumes_after}")
+        require(self.run.saved_step() >= self.resumes_after, f"the checkpoint of step {self.resumes_after} is gone")
+        # The lines hold times, so a step that was trained again would differ.
+        require(self.run.lines()[: self.resumes_after] == self.saved_lines, "the metrics of saved steps changed")
+        require(len(self.run.lines()) >= self.run.saved_step(), "the metrics lack a saved step")
+        deadline = time.monotonic() + 10
+        while self.processes():
+            require(time.monotonic() < deadline, "a rank outlived its job")
+        return code == 0
+
+
+def kill(pid: int) -> bool:
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)
+        return True
+    return False
+
+
+def write_inputs(work: Path, chance: random.Random) -> None:
+    (work / "model").mkdir()
+    (work / "model" / "config.json").write_text(json.dumps(MODEL))
+    (work / "job.toml").write_text(CONFIG)
+    rows = [{"input_ids": chance.choices(range(100), k=chance.randint(4, 40))} for _ in range(45)]
+    (work / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def train_undisturbed(run: Run) -> float:
+    """Returns the seconds until its first step."""
+    job = Job(run, 2, "")
+    try:
+        job.wait_until(lambda: bool(run.lines()))
+        start_up_seconds = time.monotonic() - job.started
+        job.end(killed=False)
+    finally:
+        job.kill_all()
+    return start_up_seconds
+
+
+def soak(work: Path, wanted_kills: int, chance: random.Random) -> None:
+    write_inputs(work, chance)
+    undisturbed, run = Run(work / "undisturbed"), Run(work / "run")
+    start_up_seconds = train_undisturbed(undisturbed)
+    kills: Counter[str] = Counter()
+    differences: list[float] = []
+    mesh = None
+    moments: list[str] = []
+    while kills.total() < wanted_kills or run.folder.exists():
+        mesh = chance.choice([other for other in MESHES if other != mesh])
+        # Dealt like cards, so that even a short soak meets every kind.
+        moments = moments or chance.sample(MOMENTS, len(MOMENTS))
+        moment, whole_job, victim = moments.pop(), chance.random() < 0.5, chance.random()
+        job, killed = Job(run, *mesh), False
+        try:
+            if kills.total() < wanted_kills:
+                job.wait_for_moment(moment, chance, start_up_seconds)
+                killed = job.kill_all() if whole_job else job.kill_one_rank(victim)
+            finished = job.end(killed)
+        finally:
+            job.kill_all()
+        if finished:
+            differences.append(run.compare(undisturbed))
+            print(f"run {len(differences)} finished; its weights differ by {differences[-1]:.1e}", flush=True)
+            shutil.rmtree(run.folder)
+        else:
+            kills[moment] += 1
+            what = f"{'all' if whole_job else 'one'} of {mesh[0]} ranks [{mesh[1]}] during {moment}"
+            print(f"kill {kills.total()}: {what}; saved step {job.resumes_after} -> {run.saved_step()}", flush=True)
+    spread = ", ".join(f"{count} during {moment}" for moment, count in kills.most_common())
+    print(f"passed: {kills.total()} kills ({spread}) in {len(differences)} runs; weights within {max(differences):.1e}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("scripts/soak", description=__doc__)
+    parser.add_argument("--kills", type=int, default=200, help="how many (default: %(default)s)")
+    parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="default: a new one, printed")
+    arguments = parser.parse_args()
+    if arguments.kills < 1:
+        parser.error("--kills must be at least 1")
+    # The jobs run in another folder.
+    os.environ["MESHTUNE"] = os.path.abspath(
+        shutil.which(os.environ["MESHTUNE"]) or parser.error("MESHTUNE is no program")
+    )
+    work = Path(tempfile.mkdtemp(prefix="soak-"))
+    print(f"seed {arguments.seed}, in {work}", flush=True)
+    try:
+        soak(work, arguments.kills, random.Random(arguments.seed))
+    except Lost as problem:
+        sys.exit(f"{(work / 'last-job.log').read_text()}\nfailed: {problem}. The files are kept in {work}")
+    shutil.rmtree(work)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,104 @@
+"""What the commands print, for people and for scripts."""
+
+import contextlib
+import json
+import os
+import pty
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from launch import Job, meshtune, read_weights, write_rows
+from tiny import CHATML_TOKENS, edit_weights, save_inputs, save_model, save_tokenizer
+
+BAR = "█"
+
+
+def on_a_terminal(job, ranks):
+    """Trains, and returns what the terminal was sent."""
+    screen, terminal = pty.openpty()
+
+    def read_all():
+        shown = b""
+        # Linux reports the terminal's closing as an error.
+        with contextlib.suppress(OSError):
+            while chunk := os.read(screen, 4096):
+                shown += chunk
+        os.close(screen)
+        return shown.decode()
+
+    with ThreadPoolExecutor() as pool:
+        shown = pool.submit(read_all)
+        try:
+            job.command("train", ranks=ranks, stderr=terminal, env={"TERM": "xterm"})
+        finally:
+            os.close(terminal)
+        return shown.result()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_terminal_gets_a_bar_and_the_log_gets_lines(job, ranks):
+    shown = on_a_terminal(job, ranks)
+    assert BAR in shown and "step 2/4" not in shown
+    log = (job.folder / "run" / "train.log").read_text()
+    assert log.count("step 2/4") == 1 and BAR not in log and "\x1b" not in log
+
+
+def test_a_pipe_gets_one_plain_line_for_each_step(job):
+    done = job.command("train", ranks=2, env={"TERM": "xterm"})
+    assert [done.stderr.count(f"step {step}/4  loss") for step in (1, 2, 3, 4)] == [1, 1, 1, 1]
+    assert "\x1b" not in done.stderr and BAR not in done.stderr and done.stdout == ""
+
+
+def test_loss_of_random_weights_is_warned_of_only_for_a_pretrained_model(job):
+    warning = "is that of random weights"
+    assert warning in job.train("optimizer.lr=0.03", "optimizer.eps=1e-8", "train.max_steps=30").log
+    assert warning not in job.train("model.path=run/final", to="trained").log
+    assert warning not in job.train("model.init=random", to="random").log
+
+
+def test_lora_warns_of_a_stop_token_that_it_cannot_learn(tmp_path):
+    model = save_model(tmp_path / "model")
+    end_of_turn = save_tokenizer(model, CHATML_TOKENS).convert_tokens_to_ids("<|im_end|>")
+    write_rows(tmp_path / "rows.jsonl", [{"prompt": f"Count to {n}", "completion": "1 2 3"} for n in range(8)])
+    job, warning = Job(tmp_path), "untrained rows in the head"
+    assert warning not in job.train("lora.rank=2", to="trained-head").log
+    edit_weights(model, lambda weights: weights["lm_head.weight"][end_of_turn].zero_())
+    assert f'("<|im_end|>") have {warning}' in job.train("lora.rank=2", to="frozen-head").log
+
+
+def test_eval_report_and_export_agree_with_the_run(tmp_path):
+    save_inputs(tmp_path)
+    job = Job(tmp_path, {"data.validation": "rows.jsonl"})
+    finished, stopped = job.train(), job.train("--stop-after", 2, to="paused", code=75)
+
+    evaluated = json.loads(job.command("eval", "model.path=run/final", "parallel.pipeline=2", ranks=2).stdout)
+    assert evaluated == pytest.approx({field: finished.curve(field)[-1] for field in ("val_loss", "val_accuracy")})
+
+    table = meshtune("report", "run", "paused", "--to", "curves.html", cwd=tmp_path).stdout
+    assert [line.split()[:5] for line in table.splitlines()[1:]] == [
+        ["run", "finished", "4/4", "4", f"{finished.curve('loss')[-1]:.4f}"],
+        ["paused", "stopped", "2/4", "2", f"{stopped.curve('loss')[-1]:.4f}"],
+    ]
+    page = (tmp_path / "curves.html").read_text()
+    assert "<svg" in page and "paused" in page
+
+    meshtune("export", "run", "--to", "halved", "--dtype", "bf16", cwd=tmp_path)
+    halved = {name: tensor.bfloat16() for name, tensor in finished.weights().items()}
+    torch.testing.assert_close(read_weights(tmp_path / "halved"), halved, rtol=0, atol=0)
+
+
+def test_bench_and_plan_print_only_json(job):
+    bench = json.loads(job.command("bench", "data.max_length=32", ranks=2).stdout)
+    assert bench["ranks"] == 2 and bench["tokens_per_s"] == pytest.approx(7 * 32 / bench["seconds_per_step"])
+    plan = json.loads(job.command("plan", "--ranks", 4, "--memory", "8GiB", "--json").stdout)
+    assert plan["steps"] == 4
+    assert {(layout["tensor"], layout["pipeline"]) for layout in plan["layouts"]} >= {(1, 1), (2, 2), (1, 4)}
+    assert not (job.folder / "run").exists()
+
+
+def test_doctor_checks_two_ranks(tmp_path):
+    report = meshtune("doctor", "train.device=cpu", ranks=2, cwd=tmp_path).stdout
+    passed = [line.split("  ok ")[0].strip() for line in report.splitlines() if "  ok " in line]
+    assert passed == ["all-reduce", "reduce-scatter", "all-gather", "send and receive", "fp32", "bf16", "fp16"]
+    assert report.count("All checks passed.") == 1

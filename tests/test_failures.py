@@ -1,0 +1,102 @@
+"""What goes wrong is said once, with the right exit code, and spoils nothing."""
+
+import json
+
+import pytest
+from launch import BINARY, Job, Run, execute, only_error
+from safetensors.torch import load_file
+from tiny import edit_weights, save_inputs, token_rows
+
+TRAIN = [BINARY, "train", "job.toml"]
+TENSOR = "model.layers.3.mlp.up_proj.weight"
+
+
+def two_ranks(first, second):
+    return ["mpirun", "-np", 1, *first, ":", "-np", 1, *second]
+
+
+def limited(option):
+    """The training command under a ulimit. A write past it fails, instead of killing the rank."""
+    return ["sh", "-c", f'trap "" XFSZ; ulimit {option}; exec "$@"', "sh", *TRAIN]
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+SPOILED_MODELS = {
+    "missing-tensor": (lambda model: edit_weights(model, lambda weights: weights.pop(TENSOR)), f"{TENSOR} is missing"),
+    "misshapen-tensor": (
+        lambda model: edit_weights(model, lambda weights: weights.update({TENSOR: weights[TENSOR][:-1]})),
+        f"{TENSOR} has shape [36, 24]",
+    ),
+    "unknown-rope": (lambda model: edit_config(model, rope_parameters={"rope_type": "spiral"}), "spiral"),
+}
+
+
+@pytest.mark.parametrize(("spoil", "words"), SPOILED_MODELS.values(), ids=SPOILED_MODELS)
+def test_bad_model_is_refused_once(job, spoil, words):
+    spoil(job.folder / "model")
+    run = job.train("parallel.pipeline=2", ranks=2, code=2)
+    assert words in only_error(run.log)
+    assert not run.folder.exists()
+
+
+def test_impossible_mesh_is_refused_with_those_that_work(job):
+    run = job.train("parallel.tensor=2", ranks=3, code=2)
+    assert "parallel.tensor" in only_error(run.log) and "1x1, 1x3, 3x1" in run.log
+    assert not run.folder.exists()
+
+
+def test_ranks_that_disagree_are_refused(job):
+    done = execute(two_ranks(TRAIN, [*TRAIN, "optimizer.lr=0.5"]), job.folder, code=2)
+    assert "optimizer.lr: the ranks disagree" in only_error(done.stderr)
+    assert not (job.folder / "run").exists()
+
+
+def test_output_folder_that_a_rank_cannot_see_is_refused(job):
+    elsewhere = job.folder / "elsewhere"
+    elsewhere.mkdir()
+    train = [BINARY, "train", job.folder / "job.toml"]
+    done = execute(two_ranks(train, ["-wdir", elsewhere, *train]), job.folder, code=2)
+    assert "rank 1: output.dir" in only_error(done.stderr)
+    assert not (job.folder / "run").exists() and not any(elsewhere.iterdir())
+
+
+def test_gradient_that_is_not_finite_never_reaches_a_checkpoint(tmp_path):
+    # A row that starts with a zero vector has a finite loss, but each norm multiplies its gradient by 1e15.
+    zero_token, rows = 0, token_rows(28)
+    rows[14]["input_ids"][0] = zero_token
+    save_inputs(tmp_path, rows=rows, rms_norm_eps=1e-30)
+    edit_weights(tmp_path / "model", lambda weights: weights["model.embed_tokens.weight"][zero_token].zero_())
+    run = Job(tmp_path, {"data.shuffle": False, "checkpoint.every_steps": 1}).train(ranks=2, code=1)
+    assert "step 3 is not finite" in only_error(run.log) and "loss NaN" not in run.log
+    assert (run.steps(), run.state(), run.checkpoints()) == ([1, 2], "failed", ["step-000001", "step-000002"])
+    tensors = [tensor for shard in run.checkpoint(2).glob("rank-*") for tensor in load_file(shard).values()]
+    assert tensors and all(tensor.isfinite().all() for tensor in tensors)
+    assert not (run.folder / "final").exists()
+
+
+def test_one_rank_that_cannot_write_fails_the_job_once(job):
+    # The limit would also stop Open MPI from creating its shared memory.
+    over_loopback = {"OMPI_MCA_btl": "self,tcp"}
+    done = execute(two_ranks(TRAIN, limited("-f 8")), job.folder, code=1, env=over_loopback)
+    assert only_error(done.stderr).startswith("rank 1: cannot write") and "rank-00001" in done.stderr
+    run = Run(job.folder / "run")
+    assert (run.state(), run.checkpoints()) == ("failed", [])
+
+
+def test_running_out_of_memory_gives_advice_once(job):
+    # The token table alone takes 3 GB.
+    edit_config(job.folder / "model", vocab_size=3_000_000, hidden_size=256)
+    done = execute(["mpirun", "-np", 2, *limited("-d 1500000"), "model.init=random"], job.folder, code=1)
+    error = only_error(done.stderr)
+    assert "out of memory" in error and "parallel.zero=3" in error and "meshtune plan" in error
+
+
+def test_slow_work_on_the_leader_is_no_stall(tmp_path):
+    save_inputs(tmp_path)
+    slow_copy = ["sh", "-c", 'sleep 5; cp "${1#slow://}" "$2"', "sh", "{from}", "{to}"]
+    job = Job(tmp_path, {"data.train": "slow://rows.jsonl", "remote.fetch": slow_copy, "parallel.timeout": "3s"})
+    assert job.train(ranks=2).steps() == [1, 2, 3, 4]

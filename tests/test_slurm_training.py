@@ -1,0 +1,69 @@
+"""The real binary on a real Slurm, by each of the three ways in."""
+
+import json
+import time
+
+import psutil
+import pytest
+from launch import BINARY, ROOT, Run, assert_identical, assert_same_within_rounding, only_error
+
+TRAIN, SWEEP = ROOT / "slurm" / "train.sh", ROOT / "slurm" / "sweep.sh"
+TWO_NODES = ["--nodes=2", "--ntasks-per-node=1"]
+
+
+@pytest.fixture
+def site(tmp_path):
+    """Where and how Slurm's commands are run. The nodes are one machine, so a rank must not take every core."""
+    env = {"MESHTUNE": BINARY, "XDG_CACHE_HOME": tmp_path / "cache", "OMP_NUM_THREADS": 1}
+    return {"cwd": tmp_path, "env": env | {"OMPI_MCA_mpi_yield_when_idle": 1}}
+
+
+def preempt(submitted, run, after_step):
+    metrics, deadline = run.folder / "metrics.jsonl", time.monotonic() + 120
+    while not metrics.exists() or metrics.read_text().count("\n") < after_step:
+        assert time.monotonic() < deadline, submitted.log()
+        time.sleep(0.005)
+    # The run is held while Slurm delivers the signal, or it could finish first.
+    leader = psutil.Process(json.loads((run.folder / "lock" / "owner.json").read_text())["process"])
+    leader.suspend()
+    try:
+        submitted.signal("USR1")
+    finally:
+        leader.resume()
+    submitted.restart()
+    return run.steps()[-1]
+
+
+def test_job_that_is_requeued_twice_ends_as_an_undisturbed_one(slurm, job, site):
+    # A constant rate, so that the last steps count as much as the first.
+    arguments = ["job.toml", "train.max_steps=150", "optimizer.schedule=constant", "parallel.zero=3"]
+    assert slurm.submit(*TWO_NODES, TRAIN, *arguments, "output.dir=undisturbed", **site).wait() == 0
+    submitted, run = slurm.submit(*TWO_NODES, TRAIN, *arguments, **site), Run(job.folder / "run")
+    first_stop = preempt(submitted, run, after_step=2)
+    preempt(submitted, run, after_step=first_stop + 2)
+    assert (submitted.wait(), submitted.restarts()) == (0, 2), submitted.log()
+    assert submitted.log().count("resuming from") == 2
+    assert_identical(run, Run(job.folder / "undisturbed"))
+
+
+def test_srun_in_an_allocation(slurm, job, site):
+    def srun(mpi, code):
+        train = [BINARY, "train", "job.toml", "parallel.tensor=2"]
+        return slurm.run("salloc", *TWO_NODES, "srun", f"--mpi={mpi}", *train, code=code, **site).stderr
+
+    run = Run(job.folder / "run")
+    assert "srun --mpi" in only_error(srun("none", code=2))
+    assert not run.folder.exists() and not (job.folder / "cache").exists()
+    assert "tensor 2" in srun("pmix", code=0)
+    assert_same_within_rounding(run, job.train(to="alone"))
+
+
+def test_array_trains_each_line_from_one_cache(slurm, job, site):
+    rates = [0.01, 0.02, 0.03, 0.04]
+    (job.folder / "rates.txt").write_text("".join(f"optimizer.lr={rate}\n" for rate in rates))
+    array = slurm.submit("--array=1-4", SWEEP, "job.toml", "rates.txt", "output.dir=sweep", **site)
+    for number, rate in enumerate(rates, 1):
+        assert array.task(number).wait() == 0, array.task(number).log()
+        run = Run(job.folder / "sweep" / f"task-{number}")
+        assert (run.state(), run.curve("lr")[0]) == ("finished", rate)
+    assert [path.suffix for path in (job.folder / "cache").rglob("*") if path.is_file()] == [".h5"]
