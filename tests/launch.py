@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 from dataclasses import dataclass
@@ -66,9 +67,10 @@ def write_rows(path, rows):
 
 
 def only_error(log):
-    """The text of the one error in a job's log."""
-    assert log.count(" error: ") == 1, log
-    return log.split(" error: ")[1]
+    """The text of the one error in a job's log. Its time stamp tells it from the launcher's errors."""
+    errors = re.split(r"\d\dZ error: ", log)[1:]
+    assert len(errors) == 1, log
+    return errors[0]
 
 
 @dataclass
