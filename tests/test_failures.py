@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from launch import BINARY, Job, Run, execute, only_error
+from launch import BINARY, Job, Run, execute, only_error, write_rows
 from safetensors.torch import load_file
 from tiny import edit_weights, save_inputs, token_rows
 
@@ -87,7 +87,16 @@ def test_one_rank_that_cannot_write_fails_the_job_once(job):
     assert (run.state(), run.checkpoints()) == ("failed", [])
 
 
-def test_running_out_of_memory_gives_advice_once(job):
+def test_memory_that_one_rank_lacks_in_a_step_ends_the_job_with_advice(job):
+    # The weights take 20 MB, and one row's first MLP takes 1.6 GB.
+    edit_config(job.folder / "model", num_hidden_layers=1, intermediate_size=50_000, max_position_embeddings=4096)
+    write_rows(job.folder / "rows.jsonl", [{"input_ids": [5] * 4096}, {"input_ids": [5, 6]}])
+    done = execute(["mpirun", "-np", 2, *limited("-d 1500000"), "model.init=random"], job.folder, code=1)
+    assert "out of memory" in only_error(done.stderr) and "train.recompute=full" in done.stderr
+    assert Run(job.folder / "run").steps() == []
+
+
+def test_weights_that_fit_on_no_rank_give_advice_once(job):
     # The token table alone takes 3 GB.
     edit_config(job.folder / "model", vocab_size=3_000_000, hidden_size=256)
     done = execute(["mpirun", "-np", 2, *limited("-d 1500000"), "model.init=random"], job.folder, code=1)

@@ -91,13 +91,16 @@ def test_several_shared_prefixes(tmp_path, config, settings, words):
 
 def test_resume_is_exact_on_three_data_ranks_with_uneven_heads(tmp_path):
     save_inputs(tmp_path, attention_dropout=0.1)
-    job = Job(tmp_path, {"parallel.tensor": 2, "parallel.zero": 2, "train.max_steps": 5})
+    validation = {"data.validation": "rows.jsonl", "train.validate_first": True, "train.validate_every_steps": 2}
+    job = Job(tmp_path, {"parallel.tensor": 2, "parallel.zero": 2, "train.max_steps": 5} | validation)
     assert job.train("--stop-after", 2, ranks=6, code=75).steps() == [1, 2]
-    assert_identical(job.train(ranks=6), job.train(to="undisturbed", ranks=6))
+    resumed = job.train(ranks=6)
+    assert resumed.steps("val_loss") == [0, 2, 3, 4, 5]
+    assert_identical(resumed, job.train(to="undisturbed", ranks=6))
 
 
 def test_resume_keeps_a_lowered_loss_scale(job):
-    first_scale = 2**26
+    first_scale = 2**22
     fp16 = ["train.precision=fp16", f"train.loss_scale={first_scale}", "parallel.zero=3"]
     stopped = job.train(*fp16, "--stop-after", 2, ranks=2, code=75)
     assert "step 1 overflowed" in stopped.log and stopped.curve("loss_scale")[-1] < first_scale

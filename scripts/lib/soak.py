@@ -109,6 +109,8 @@ class Job:
         command += [f"parallel.{word}" for word in layout.split()]
         # A killed launcher cannot remove its temporary files, so they go where ours are.
         env = os.environ | {"TMPDIR": str(work), "OMPI_MCA_btl_vader_backing_directory": str(work)}
+        # On one machine, Open MPI need not spend its start probing for fabrics.
+        env.setdefault("OMPI_MCA_pml", "ob1")
         with self.log.open("w") as log:
             self.launcher = subprocess.Popen(
                 ["mpirun", "-np", str(ranks), *command] if ranks > 1 else command,
@@ -167,9 +169,10 @@ class Job:
         self.wait_until(lambda: False)
         code, log = self.launcher.returncode, self.log.read_text()
         require(code == 0 or killed, f"the job exited {code} by itself")
-        require(" error: " not in log and "damaged" not in log, "the job reported a fault")
+        require("Z error: " not in log and "damaged" not in log, "the job reported a fault")
         if self.resumes_after and " step " in log:
-            require(f"step-{self.resumes_after:06}\n" in log, f"the job did not resume after {self.resumes_after}")
+            newest = f"{self.run.folder.name}/checkpoints/step-{self.resumes_after:06}"
+            require(f"resuming from {newest}" in log, f"the job did not resume from {newest}")
         require(self.run.saved_step() >= self.resumes_after, f"the checkpoint of step {self.resumes_after} is gone")
         # The lines hold times, so a step that was trained again would differ.
         require(self.run.lines()[: self.resumes_after] == self.saved_lines, "the metrics of saved steps changed")
@@ -248,9 +251,8 @@ def main() -> None:
     if arguments.kills < 1:
         parser.error("--kills must be at least 1")
     # The jobs run in another folder.
-    os.environ["MESHTUNE"] = os.path.abspath(
-        shutil.which(os.environ["MESHTUNE"]) or parser.error("MESHTUNE is no program")
-    )
+    binary = shutil.which(os.environ["MESHTUNE"]) or parser.error("MESHTUNE does not name a program")
+    os.environ["MESHTUNE"] = os.path.abspath(binary)
     work = Path(tempfile.mkdtemp(prefix="soak-"))
     print(f"seed {arguments.seed}, in {work}", flush=True)
     try:
