@@ -15,7 +15,7 @@ use crate::error::{Error, FileContext, Result};
 use crate::hub::weights::{BAND_ELEMENTS, safetensors};
 use crate::hub::{ModelFolder, Need, Staged};
 use crate::mesh::Region;
-use crate::model::{ADAPTER_CONFIG, Architecture, Lora, Model, Piece, Source};
+use crate::model::{ADAPTER_CONFIG, Architecture, Lora, Model, Piece, Source, base_hash};
 use crate::parallel::zero::State;
 
 /// transformers' own default for the size of a shard, until version 5.
@@ -88,7 +88,7 @@ fn open_base(checkpoint: &Checkpoint, config: &Config, model: &Model) -> Result<
     };
     let source =
         Source::open(model, (config.model.init == Init::Pretrained).then_some(&folder.dir), None, config.train.seed)?;
-    if source.base_hash(&folder)? != recorded.hash {
+    if base_hash(&folder, &[source.hash_part(0, 1)?])? != recorded.hash {
         return Err(Error::input(&config.model.path, "is no longer the model that this adapter was trained on"));
     }
     Ok(source)

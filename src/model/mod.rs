@@ -28,7 +28,7 @@ use parameters::Builder;
 pub use parameters::{Block, Contribution, Piece, Sharing, Slot, SlotId, Weights};
 pub use pass::{Batch, Pass, Seams, Stream};
 pub use share::Share;
-pub use source::Source;
+pub use source::{Source, base_hash};
 
 /// The whole model that a run trains.
 #[derive(Clone)]

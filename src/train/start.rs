@@ -21,7 +21,7 @@ use crate::config::{Config, Dtype};
 use crate::data::{Order, Prepared, Split};
 use crate::error::{Error, Result};
 use crate::logging;
-use crate::model::Source;
+use crate::model::{Source, base_hash};
 use crate::remote::Uploader;
 
 pub struct Options {
@@ -57,7 +57,7 @@ pub fn train(world: &World, config: &Config, options: &Options, mut conditions: 
     let (data, validation) = (inputs.prepare(Split::Train)?, inputs.prepare_validation()?);
     let order = world.together("ordering the rows", || Order::new(config, data.rows))?;
     let source = inputs.source(resumed.is_none())?;
-    let setting = world.on_leader("identifying the model", || setting(&job, &inputs, &source, &data))?;
+    let setting = setting(&job, &inputs, &source, &data)?;
 
     job.config.model.revision.clone_from(&inputs.folder.revision);
     resumed.iter().for_each(|resumed| resumed.repeat_choices(&mut job.config, &setting));
@@ -137,6 +137,8 @@ fn already_finished(run: &Path) -> Outcome {
 }
 
 fn setting(job: &Job, inputs: &Inputs, source: &Source, data: &Prepared) -> Result<Setting> {
+    let (world, operation) = (job.world, "hashing the model");
+    let parts = world.share(operation, world.together(operation, || source.hash_part(world.rank, world.size))?);
     let dtype = match source.base_kind() {
         Some(Kind::BFloat16) => Dtype::Bf16,
         Some(Kind::Half) => Dtype::Fp16,
@@ -145,7 +147,7 @@ fn setting(job: &Job, inputs: &Inputs, source: &Source, data: &Prepared) -> Resu
     let base = Base {
         folder: inputs.folder.dir.clone(),
         requested_revision: job.config.model.revision.clone(),
-        hash: source.base_hash(&inputs.folder)?,
+        hash: world.on_leader(operation, || base_hash(&inputs.folder, &parts))?,
         dtype,
     };
     Ok(Setting {

@@ -97,6 +97,8 @@ impl Schedule {
                 .filter_map(|rank| Some((rank, self.pick(rank, &queues[rank], &mut done[rank], &ready)?)))
                 .collect();
             if tick.is_empty() {
+                let is_complete = |(done, queues): (&Done, &[Vec<Task>; 3])| [done.forward, done.backward, done.weights] == queues.each_ref().map(Vec::len);
+                assert!(done.iter().zip(&queues).all(is_complete), "{self:?} is stuck with {micro_batches} micro-batches");
                 return actions;
             }
             let mut transfers = vec![(Vec::new(), Vec::new()); self.ranks];
@@ -123,8 +125,8 @@ impl Schedule {
         }
     }
 
-    /// A backward pass frees memory and unblocks the stage before, so it goes first, but only once the rank has
-    /// run far enough ahead to keep the later stages fed. Weight gradients take what time is left.
+    /// A rank runs as far ahead as its memory allows, to keep the later stages fed. Then backward passes make room,
+    /// and weight gradients take what time is left.
     fn pick(
         &self,
         rank: usize,
@@ -136,10 +138,9 @@ impl Schedule {
         let has_room = backward.is_empty() || done.forward - done.backward < self.most_in_flight(rank);
         // Putting weight gradients off may cost a rank as much memory as the first rank needs anyway.
         let may_put_off = weights.is_empty() || done.forward - done.weights < self.most_in_flight(0);
-        let wants_forward = has_room && done.forward < forward.len();
         let (task, count) = match (next(forward, done.forward), next(backward, done.backward)) {
-            (Some(task), _) if wants_forward && may_put_off => (task, &mut done.forward),
-            (_, Some(task)) if !wants_forward => (task, &mut done.backward),
+            (Some(task), _) if has_room && may_put_off => (task, &mut done.forward),
+            (_, Some(task)) => (task, &mut done.backward),
             _ if done.weights < done.backward => (*weights.get(done.weights)?, &mut done.weights),
             _ => return None,
         };
