@@ -53,7 +53,7 @@ impl Checkpoints {
     pub fn remove_partial(&self) -> Result<()> {
         for path in self.names()?.iter().filter(|name| name.starts_with(PARTIAL)).map(|name| self.root.join(name)) {
             log::info!("removing {}, which an earlier job did not finish", path.display());
-            fs::remove_dir_all(&path).while_trying("remove", &path)?;
+            warn_if_left(&path, fs::remove_dir_all(&path));
         }
         Ok(())
     }
@@ -76,12 +76,15 @@ impl Checkpoints {
     pub(super) fn rotate(&self, keep: usize) -> Result<()> {
         for step in self.steps()?.into_iter().skip(if keep == 0 { usize::MAX } else { keep }) {
             let (folder, partial) = (self.folder(step), self.partial(step));
-            fs::rename(&folder, &partial)
-                .and_then(|()| fs::remove_dir_all(&partial))
-                .while_trying("remove", &folder)?;
+            warn_if_left(&folder, fs::rename(&folder, &partial).and_then(|()| fs::remove_dir_all(&partial)));
         }
         Ok(())
     }
+}
+
+/// A folder that will not go, as when NFS holds a file that someone has open, costs space and not the run.
+fn warn_if_left(folder: &Path, removal: std::io::Result<()>) {
+    removal.unwrap_or_else(|error| log::warn!("cannot remove {}: {error}", folder.display()));
 }
 
 /// Makes a folder's entries survive a power cut.

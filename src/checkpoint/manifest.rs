@@ -160,10 +160,8 @@ impl Manifest {
 }
 
 impl StoredFile {
-    pub fn of(folder: &Path, name: String) -> Result<Self> {
-        let path = folder.join(&name);
-        let bytes = std::fs::read(&path).while_trying("read", &path)?;
-        Ok(Self { name, bytes: bytes.len() as u64, checked_bytes: bytes.len() as u64, checksum: hex(xxh3_64(&bytes)) })
+    pub fn of(name: String, bytes: &[u8]) -> Self {
+        Self { name, bytes: bytes.len() as u64, checked_bytes: bytes.len() as u64, checksum: hex(xxh3_64(bytes)) }
     }
 
     pub fn verify(&self, folder: &Path) -> Result<()> {

@@ -6,14 +6,14 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::folder::{file_names, sync_folder};
+use super::folder::sync_folder;
 use super::manifest::{Manifest, StoredBoxes, StoredFile};
 use super::shard::{Index, Snapshot};
 use super::{BASE_FOLDER, CONFIG_FILE, Checkpoints, Progress};
 use crate::comm::World;
 use crate::config::Config;
 use crate::error::{FileContext, Result};
-use crate::hub::{ModelFolder, Staged, TrainedTemplate, write_side_files};
+use crate::hub::{SideFiles, Staged};
 use crate::parallel::zero::Store;
 
 /// What the run adds to a commit. Called on the leader, from the committing thread.
@@ -43,8 +43,8 @@ enum State {
 struct Committer {
     checkpoints: Checkpoints,
     config: Config,
-    base: ModelFolder,
-    template: Option<TrainedTemplate>,
+    /// Read once, so that no save depends on the base's folder. Empty on all ranks but the leader.
+    base: SideFiles,
     hooks: Arc<dyn Hooks>,
 }
 
@@ -58,11 +58,10 @@ impl<'a> Saver<'a> {
         world: &'a World,
         checkpoints: Checkpoints,
         config: Config,
-        base: ModelFolder,
-        template: Option<TrainedTemplate>,
+        base: SideFiles,
         hooks: Arc<dyn Hooks>,
     ) -> Self {
-        let committer = Arc::new(Committer { checkpoints, config, base, template, hooks });
+        let committer = Arc::new(Committer { checkpoints, config, base, hooks });
         Self { world, committer, state: State::Idle, reading_live: None, longest_write: None }
     }
 
@@ -155,16 +154,13 @@ impl Committer {
                 manifest.tensors.entry(name).or_insert(StoredBoxes { shape, boxes: Vec::new() }).boxes.push(stored);
             }
         }
-        Staged::write(&folder.join(CONFIG_FILE), self.config.to_table().to_string().as_bytes())?;
-        let base = folder.join(BASE_FOLDER);
-        write_side_files(&self.base, self.template.as_ref(), &base).while_trying("write", &base)?;
-        sync_folder(&base)?;
-        for name in [CONFIG_FILE.into()]
-            .into_iter()
-            .chain(file_names(&base)?.iter().map(|name| format!("{BASE_FOLDER}/{name}")))
-        {
-            manifest.files.push(StoredFile::of(&folder, name)?);
+        let config = self.config.to_table().to_string().into_bytes();
+        let base = self.base.iter().map(|(name, bytes)| (format!("{BASE_FOLDER}/{name}"), bytes));
+        for (name, bytes) in base.chain([(CONFIG_FILE.into(), &config)]) {
+            Staged::write(&folder.join(&name), bytes)?;
+            manifest.files.push(StoredFile::of(name, bytes));
         }
+        sync_folder(&folder.join(BASE_FOLDER))?;
         manifest.write(&folder)
     }
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
-use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+use xxhash_rust::xxh3::Xxh3;
 
 use super::manifest::{StoredBox, StoredFile, hex};
 use crate::device::host;
@@ -90,12 +90,7 @@ impl Snapshot {
             boxes.push((name, shape, StoredBox { rank, region, offset, checksums }));
             offset += bytes;
         }
-        let file = StoredFile {
-            name: file_name(rank),
-            bytes: offset,
-            checked_bytes: header.len() as u64,
-            checksum: hex(xxh3_64(&header)),
-        };
+        let file = StoredFile { bytes: offset, ..StoredFile::of(file_name(rank), &header) };
         Ok(Index { file, boxes })
     }
 }

@@ -14,8 +14,9 @@ pub fn run(world: &World, config: &Config) -> Result<()> {
         let mut job = Job::new(world, placement, config, &inputs.model)?;
         let data = inputs.prepare(Split::Validation)?;
         let source = inputs.source(true)?;
-        job.choose(Rows::of(&data));
-        let validation = validate(&job, &mut job.evaluator(&source)?, &data, || Ok(true))?.expect("nothing stops it");
+        job.choose(Rows::of(&data), false);
+        let validation =
+            validate(&job, &mut job.trainer(&source, None)?, &data, || Ok(true))?.expect("nothing stops it");
         world.on_leader("printing the result", || match validation.val_loss.is_finite() {
             true => print(serde_json::json!(validation)),
             false => {

@@ -63,7 +63,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
             ),
             None => (Rows::full(data::max_length(&config.data, architecture.limits())?), config.train.max_steps),
         };
-        let planner = Planner { config: &config, model, rows, on_gpu, capacity };
+        let planner = Planner { config: &config, model, rows, on_gpu, trains: true, capacity };
         let (own, layouts) = (planner.estimate(topology), planner.alternatives(ranks));
         if !arguments.json {
             return print(describe(&planner, steps, &own, &layouts));
@@ -71,6 +71,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         print(serde_json::json!({
             "steps": steps,
             "peak_memory_bytes": own.peak_memory_bytes,
+            "host_memory_bytes": own.footprint.host,
             "fits": planner.fits(&own),
             "micro_batch_tokens": own.micro_batch_tokens,
             "checkpoint_bytes": checkpoint_bytes(model),
@@ -87,7 +88,7 @@ fn describe(planner: &Planner, steps: Option<u64>, own: &Layout, layouts: &[Layo
     let steps = steps.map_or("unknown without data.train".into(), |steps| steps.to_string());
     let mut text = format!(
         "Device:      {device}, {} a rank, {}\nSteps:       {steps}; {} rows each, of {} tokens on average and {} at most\n\
-         Checkpoint:  {}\nThis layout: {}; it {}\n\n",
+         Checkpoint:  {}\nThis layout: {}; it {}\n",
         ByteSize(planner.capacity),
         config.train.precision,
         config.train.global_batch_size,
@@ -97,6 +98,13 @@ fn describe(planner: &Planner, steps: Option<u64>, own: &Layout, layouts: &[Layo
         own.footprint,
         if planner.fits(own) { "fits" } else { "does not fit" },
     );
+    if planner.on_gpu {
+        text += &format!(
+            "Host memory: {} a rank, for the optimizer's state when it is offloaded or saved\n",
+            ByteSize(own.footprint.host)
+        );
+    }
+    text += "\n";
     let Some(fastest) = layouts.first() else {
         return text + "No layout fits. More ranks, shorter rows, LoRA or optimizer.offload=true would help.";
     };

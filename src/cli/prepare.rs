@@ -6,7 +6,8 @@ use super::{ConfigArgs, print, with_inputs};
 use crate::comm::World;
 use crate::config::Config;
 use crate::data::{self, Split};
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::remote;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -22,6 +23,12 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<()> {
     let config = Config::load(&arguments.config.config, &arguments.config.overrides)?;
+    if arguments.fetch_weights && remote::is_remote(&config.model.path) {
+        return Err(Error::config(
+            "--fetch-weights",
+            "is for hub models; train fetches a scheme:// model into its own folder",
+        ));
+    }
     with_inputs(&World::alone(), &config, |inputs| {
         // With neither set, it is the training data that is missed.
         let trains = config.data.train.is_some() || config.data.validation.is_none();

@@ -3,6 +3,10 @@
 use super::{Config, PipelineSchedule, Precision, RateSchedule};
 use crate::error::{Error, Result};
 
+/// Far above any use, and low enough that no size derived from them overflows.
+const MOST_ROWS: usize = 1 << 20;
+const HIGHEST_RANK: usize = 1 << 16;
+
 fn require(holds: bool, key: &str, problem: &str) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::config(key, problem)) }
 }
@@ -10,6 +14,14 @@ fn require(holds: bool, key: &str, problem: &str) -> Result<()> {
 impl Config {
     pub(super) fn check(&self) -> Result<()> {
         require(!self.model.path.is_empty(), "model.path", "is required: a model's folder or its hub id")?;
+        let adapter = self.lora.as_ref().and_then(|lora| lora.init_from.as_ref());
+        for (key, path) in [
+            ("output.dir", self.output.dir.as_ref()),
+            ("data.cache_dir", self.data.cache_dir.as_ref()),
+            ("lora.init_from", adapter),
+        ] {
+            require(path.is_none_or(|path| !path.as_os_str().is_empty()), key, "is empty")?;
+        }
         self.check_counts()?;
         self.check_numbers()?;
         self.check_row_shape()?;
@@ -32,6 +44,13 @@ impl Config {
             ("checkpoint.every_steps", self.checkpoint.every_steps == Some(0)),
         ];
         zero.into_iter().try_for_each(|(key, is_zero)| require(!is_zero, key, "must be at least 1"))?;
+        require(
+            train.global_batch_size <= MOST_ROWS,
+            "train.global_batch_size",
+            &format!("must be at most {MOST_ROWS}"),
+        )?;
+        let rank = self.lora.as_ref().and_then(|lora| lora.rank);
+        require(rank <= Some(HIGHEST_RANK), "lora.rank", &format!("must be at most {HIGHEST_RANK}"))?;
         let fits_a_label = self.data.max_length.is_none_or(|length| length >= 2);
         require(fits_a_label, "data.max_length", "must be at least 2, since a row's first token is never a label")?;
         require(parallel.zero <= 3, "parallel.zero", "must be 0, 1, 2 or 3")

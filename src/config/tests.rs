@@ -54,6 +54,8 @@ fn bad_settings_are_refused_by_name() {
         ("", &["data.text=a", "data.tokens=b"], "data.text and data.tokens"),
         ("", &["parallel.timeout=soon"], "length of time"),
         ("", &["train.loss_scale=8"], "fp16"),
+        ("", &["output.dir="], "output.dir: is empty"),
+        ("", &["train.global_batch_size=1000000000000"], "at most"),
     ];
     for (text, overrides, words) in cases {
         let error = load(text, overrides).unwrap_err();
@@ -91,14 +93,24 @@ fn any_override_is_refused_or_survives_a_round_trip() {
 
 #[test]
 fn the_reference_page_has_every_key_with_its_default() {
-    let (page, defaults) = (include_str!("../../docs/config.md"), Config { lora: Some(Lora::default()), ..Config::default() }.to_table());
+    let (page, defaults) =
+        (include_str!("../../docs/config.md"), Config { lora: Some(Lora::default()), ..Config::default() }.to_table());
     let mut listed = Vec::new();
     for row in page.lines().filter(|line| line.starts_with("| `")) {
         let cells: Vec<_> = row.split('|').map(str::trim).collect();
-        for (table, name) in cells[1].split(", ").filter_map(|key| key.trim_matches('`').split_once('.')).filter(|(table, _)| TABLES.contains(table)) {
+        for (table, name) in cells[1]
+            .split(", ")
+            .filter_map(|key| key.trim_matches('`').split_once('.'))
+            .filter(|(table, _)| TABLES.contains(table))
+        {
             // A default in code style is a TOML value. One in plain words is for a key that is unset.
-            let documented = cells[2].strip_prefix('`').map(|text| text.trim_end_matches('`').parse::<Value>().unwrap());
-            assert_eq!(documented.as_ref(), defaults[table].get(name).filter(|value| value.as_str() != Some("")), "{table}.{name}");
+            let documented =
+                cells[2].strip_prefix('`').map(|text| text.trim_end_matches('`').parse::<Value>().unwrap());
+            assert_eq!(
+                documented.as_ref(),
+                defaults[table].get(name).filter(|value| value.as_str() != Some("")),
+                "{table}.{name}"
+            );
             listed.push(format!("{table}.{name}"));
         }
     }

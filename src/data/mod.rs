@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use crate::config;
 use crate::error::{Error, FileContext, Result};
 use crate::hub::{Staged, TrainedTemplate};
-pub use deal::{Cost, Deal, Dealer, MicroBatch};
+pub use deal::{Cost, Deal, Dealer, KEYS_PER_TOKEN, MicroBatch};
 pub use describe::describe;
 pub use order::{Order, Position};
 pub use prepare::prepare;

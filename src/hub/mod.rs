@@ -19,7 +19,7 @@ use serde_json::{Map, Value};
 
 use crate::error::{Error, FileContext, Result};
 pub use chat_template::{DEFAULT_TEMPLATE, Templates, TrainedTemplate};
-pub use side_files::write_side_files;
+pub use side_files::{SideFiles, side_files};
 pub use staged::Staged;
 pub use tokenizer::Tokenizer;
 

@@ -1,20 +1,22 @@
-//! Everything of a model but its weights, written for a checkpoint or an export.
+//! Everything of a model but its weights, as it goes into a checkpoint or an export.
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
 use super::files::{NAMED_TEMPLATES_DIR, TEMPLATE_FILE, is_named_template, is_side_file};
-use super::{CONFIG, DEFAULT_TEMPLATE, ModelFolder, Staged, TOKENIZER_CONFIG, Templates, TrainedTemplate};
+use super::{CONFIG, DEFAULT_TEMPLATE, ModelFolder, TOKENIZER_CONFIG, Templates, TrainedTemplate};
 use crate::error::{FileContext, Result};
 
 const GENERATION_CONFIG: &str = "generation_config.json";
 
-/// Writes `base`'s config, tokenizer and other small files into the folder `to`, as plain files with no subfolder.
+/// A model's small files, by name.
+pub type SideFiles = BTreeMap<String, Vec<u8>>;
+
+/// `base`'s config, tokenizer and other small files, with no subfolder.
 /// A `template` replaces the base's own, and its end-of-turn token becomes a stop token.
-pub fn write_side_files(base: &ModelFolder, template: Option<&TrainedTemplate>, to: &Path) -> Result<()> {
+pub fn side_files(base: &ModelFolder, template: Option<&TrainedTemplate>) -> Result<SideFiles> {
     let mut files = BTreeMap::new();
     for entry in fs::read_dir(&base.dir).in_file(&base.dir)? {
         let path = entry.in_file(&base.dir)?.path();
@@ -31,7 +33,7 @@ pub fn write_side_files(base: &ModelFolder, template: Option<&TrainedTemplate>, 
     } else if has_named_templates(base) {
         set_templates(base, &base.chat_templates()?, &mut files)?;
     }
-    files.iter().try_for_each(|(name, bytes)| Staged::write(&to.join(name), bytes))
+    Ok(files)
 }
 
 fn has_named_templates(base: &ModelFolder) -> bool {
@@ -40,7 +42,7 @@ fn has_named_templates(base: &ModelFolder) -> bool {
 }
 
 /// Every transformers reads `tokenizer_config.json`. Newer ones prefer a template file, which must then agree with it.
-fn set_templates(base: &ModelFolder, sources: &Templates, files: &mut BTreeMap<String, Vec<u8>>) -> Result<()> {
+fn set_templates(base: &ModelFolder, sources: &Templates, files: &mut SideFiles) -> Result<()> {
     files.retain(|name, _| name != TEMPLATE_FILE && name != "chat_template.json");
     let entry = match sources.get(DEFAULT_TEMPLATE) {
         Some(source) if sources.len() == 1 => {
@@ -91,7 +93,10 @@ mod tests {
 
     fn export(base: &ModelFolder, template: Option<&TrainedTemplate>) -> (tempfile::TempDir, ModelFolder) {
         let (dir, folder) = folder_with(&[]);
-        write_side_files(base, template, dir.path()).unwrap();
+        side_files(base, template)
+            .unwrap()
+            .into_iter()
+            .for_each(|(name, bytes)| fs::write(dir.path().join(name), bytes).unwrap());
         (dir, folder)
     }
 

@@ -30,6 +30,8 @@ pub use pass::{Batch, Pass, Seams, Stream};
 pub use share::Share;
 pub use source::{Source, base_hash};
 
+use crate::config::Switch;
+
 /// The whole model that a run trains.
 #[derive(Clone)]
 pub struct Model {
@@ -110,6 +112,11 @@ impl Model {
         let base = (cost.per_token + cost.per_label) as usize;
         let per_token = if self.lora.is_some() { 2 * base + 3 * trained } else { 3 * base };
         2.0 * tokens as f64 * (per_token as f64 + 3.0 * cost.per_token_pair as f64 * (tokens + 1) as f64 / 2.0)
+    }
+
+    /// Dropout gives each row's prefix its own mask, so then there is nothing to share.
+    pub fn shares_prefixes(&self, setting: Switch) -> bool {
+        setting != Switch::Set(false) && !self.has_dropout()
     }
 
     pub fn has_dropout(&self) -> bool {

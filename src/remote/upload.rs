@@ -33,6 +33,8 @@ struct Queue {
     waiting: VecDeque<Upload>,
     sent: u64,
     closed: bool,
+    /// What was last copied whole.
+    uploaded: Option<PathBuf>,
     threads: Vec<JoinHandle<()>>,
 }
 
@@ -86,8 +88,8 @@ impl Uploader {
         self.0.changed.notify_one();
     }
 
-    /// Waits for all that was sent through any handle.
-    pub fn finish(self) {
+    /// Waits for all that was sent through any handle. Returns the last of it that arrived.
+    pub fn finish(self) -> Option<PathBuf> {
         let threads = {
             let mut queue = self.0.queue();
             queue.closed = true;
@@ -99,6 +101,7 @@ impl Uploader {
             let _ = thread.join();
         }
         discard(&self.0.run_dir.join(STAGING));
+        self.0.queue().uploaded.take()
     }
 }
 
@@ -130,7 +133,10 @@ impl Shared {
             let (name, target) = (upload.relative.display(), self.remote_path(&upload.relative));
             log::info!("uploading {name} to {target}");
             match self.transfer(&upload) {
-                Ok(()) => log::info!("uploaded {name}"),
+                Ok(()) => {
+                    log::info!("uploaded {name}");
+                    self.queue().uploaded = Some(upload.relative.clone());
+                }
                 Err(error) => log::warn!("the upload of {name} to {target} failed: {error}"),
             }
             discard(&upload.links);

@@ -1,5 +1,8 @@
 //! What every command that runs the model does first: choose the automatic settings, and build this rank's part.
 
+use bytesize::ByteSize;
+use tch::Device;
+
 use super::plan::{self, Rows};
 use super::trainer::Trainer;
 use crate::checkpoint::Checkpoint;
@@ -21,8 +24,7 @@ pub struct Job<'a> {
     pub config: Config,
     pub model: Model,
     pub topology: Topology,
-    /// Set if training is not expected to fit.
-    memory_warning: Option<String>,
+    trains: bool,
 }
 
 impl<'a> Job<'a> {
@@ -37,24 +39,43 @@ impl<'a> Job<'a> {
             }
             Topology::new(&config.parallel, &model.architecture, world.size, world.rank)
         })?;
-        Ok(Self { world, placement, config: config.clone(), model: model.clone(), topology, memory_warning: None })
+        Ok(Self { world, placement, config: config.clone(), model: model.clone(), topology, trains: true })
     }
 
-    /// Makes the automatic choices that are still open, the same on every rank.
-    pub fn choose(&mut self, rows: Rows) {
+    /// Makes the automatic choices that are still open, the same on every rank, and warns if the job cannot fit.
+    /// Unless it `trains`, it can only evaluate, and holds nothing but weights.
+    pub fn choose(&mut self, rows: Rows, trains: bool) {
         let device = self.placement.device;
         if self.config.train.precision == Precision::Auto {
             self.config.train.precision = if self.placement.has_bf16 { Precision::Bf16 } else { Precision::Fp32 };
         }
-        let own_capacity = memory::capacity_bytes(device) / self.placement.ranks_on_device as u64;
-        let capacity = self.world.share("comparing devices", own_capacity).into_iter().min().unwrap_or(own_capacity);
-        let planner =
-            plan::Planner { config: &self.config, model: &self.model, rows, on_gpu: device.is_cuda(), capacity };
+        let own = (self.placement.host.clone(), memory::capacity_bytes(device) / self.placement.ranks_on_device as u64);
+        let ranks = self.world.share("comparing devices", own);
+        let capacity = ranks.iter().map(|(_, capacity)| *capacity).min().unwrap_or(0);
+        let planner = plan::Planner {
+            config: &self.config,
+            model: &self.model,
+            rows,
+            on_gpu: device.is_cuda(),
+            trains,
+            capacity,
+        };
         let layout = planner.estimate(self.topology);
-        let (advice, fits) = (planner.advice(&layout), planner.fits(&layout));
-        failure::set_memory_advice(advice.clone());
-        self.config.train.micro_batch_tokens = Some(layout.micro_batch_tokens);
-        self.memory_warning = (!fits).then_some(advice);
+        let advice = planner.advice(&layout);
+        if !planner.fits(&layout) {
+            log::warn!("this job is likely to run out of memory. {advice}");
+        }
+        failure::set_memory_advice(advice);
+        let neighbours = ranks.iter().filter(|(host, _)| *host == self.placement.host).count() as u64;
+        let (needed, host_has) =
+            (ByteSize(neighbours * layout.footprint.host), ByteSize(memory::capacity_bytes(Device::Cpu)));
+        if needed > host_has {
+            log::warn!(
+                "the optimizer's state needs {needed} of host memory on {}, to offload or to save it, and the job has {host_has} there",
+                self.placement.host
+            );
+        }
+        (self.config.train.micro_batch_tokens, self.trains) = (Some(layout.micro_batch_tokens), trains);
     }
 
     pub fn dealer(&self) -> Dealer {
@@ -62,23 +83,13 @@ impl<'a> Job<'a> {
             ranks: self.topology.mesh.size.data,
             token_budget: self.config.train.micro_batch_tokens.expect("a micro-batch size was chosen"),
             least_micro_batches: self.topology.mesh.size.pipeline,
-            share_prefixes: self.config.train.share_prefix != Switch::Set(false) && !self.model.has_dropout(),
+            share_prefixes: self.model.shares_prefixes(self.config.train.share_prefix),
             cost: self.model.architecture.cost(),
         }
     }
 
     /// A trainer with its weights loaded: the trained ones from `resumed` if there is one, and the rest from `source`.
     pub fn trainer(&self, source: &Source, resumed: Option<&Checkpoint>) -> Result<Trainer> {
-        self.memory_warning.iter().for_each(|advice| log::warn!("this run is likely to run out of memory. {advice}"));
-        self.build(source, resumed, true)
-    }
-
-    /// A trainer that can only evaluate, and so holds nothing but weights.
-    pub fn evaluator(&self, source: &Source) -> Result<Trainer> {
-        self.build(source, None, false)
-    }
-
-    fn build(&self, source: &Source, resumed: Option<&Checkpoint>, trains: bool) -> Result<Trainer> {
         let (config, device) = (&self.config, self.placement.device);
         self.describe();
         let kernels = self.world.together("building the kernels", || {
@@ -98,7 +109,7 @@ impl<'a> Job<'a> {
             &*self.placement.backend,
             kernels,
             device,
-            trains,
+            self.trains,
         ))?;
         self.world.together("loading the weights", || {
             let store = &trainer.store;

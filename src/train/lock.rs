@@ -124,6 +124,11 @@ impl Claim {
         if held { Ok(()) } else { Err(Error::Failed(format!("another job has taken over {}", self.run.display()))) }
     }
 
+    /// As [`Claim::check`], but a lock that cannot be read just now gets the benefit of the doubt.
+    pub fn check_leniently(&self) -> Result<()> {
+        if Owner::read(&self.lock()).is_some_and(|holder| holder != self.owner) { self.check() } else { Ok(()) }
+    }
+
     fn take(&self) -> Result<()> {
         let (lock, draft) = (self.lock(), self.beside_lock("new", &self.owner.tag()));
         let owner = serde_json::to_vec(&self.owner).expect("an owner is plain data");
@@ -131,6 +136,9 @@ impl Claim {
             .and_then(|()| fs::write(draft.join(OWNER), owner))
             .map_err(|error| Error::config("output.dir", format!("cannot write in {}: {error}", self.run.display())))?;
         let taken = fs::rename(&draft, &lock).or_else(|_| {
+            if lock.exists() && !lock.join(OWNER).exists() {
+                return Err(Error::config("output.dir", format!("{} is in the way of the run's lock", lock.display())));
+            }
             let holder = Owner::read(&lock);
             if holder.as_ref().and_then(|holder| self.owner.knows_alive(holder)).unwrap_or_else(|| has_heartbeat(&lock))
             {
@@ -240,13 +248,22 @@ mod tests {
         let requeued = claim(run.path(), |owner| (owner.slurm_job, owner.slurm_restarts) = (Some("7".into()), 1));
         elsewhere.take().unwrap();
         requeued.take().unwrap();
-        assert!(elsewhere.check().is_err() && requeued.check().is_ok());
+        assert!(elsewhere.check_leniently().is_err() && requeued.check().is_ok());
         assert!(dead.take().unwrap_err().to_string().contains("another live job"));
 
         fs::remove_dir_all(requeued.lock()).unwrap();
         dead.take().unwrap();
         requeued.take().unwrap();
         assert!(dead.check().is_err() && requeued.check().is_ok());
+    }
+
+    #[test]
+    fn a_users_own_folder_named_lock_is_left_alone() {
+        let run = tempfile::tempdir().unwrap();
+        let notes = run.path().join("lock/notes");
+        fs::create_dir_all(&notes).unwrap();
+        assert!(claim(run.path(), |_| ()).take().unwrap_err().to_string().contains("in the way"));
+        assert!(notes.exists() && fs::read_dir(run.path()).unwrap().count() == 1);
     }
 
     #[test]

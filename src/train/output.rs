@@ -1,7 +1,9 @@
 //! The run's folder, apart from its metrics and checkpoints: its state, the exports and the uploads.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
 
 use super::lock::Claim;
 use super::metrics;
@@ -14,6 +16,8 @@ use crate::hub::Staged;
 use crate::remote::Uploader;
 
 const FINAL: &str = "final";
+/// Names the `remote.dir` that the final model has reached.
+const UPLOAD_RECEIPT: &str = ".final-uploaded";
 
 /// Only the leader's has an uploader, and only the leader calls its methods.
 pub struct Output {
@@ -24,33 +28,54 @@ pub struct Output {
     pub uploader: Option<Uploader>,
 }
 
-/// Whether the folder holds a run that was trained and exported. Refuses one with files that are not ours to replace.
-pub fn is_finished(run: &Path) -> Result<bool> {
-    if let Some(status) = RunStatus::read(run)? {
-        return Ok(status.state == RunState::Finished && run.join(FINAL).is_dir());
+/// What earlier jobs left in a run's folder.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Past {
+    /// Nothing, or a run with steps or an export still to do.
+    Unfinished,
+    Finished,
+    /// Finished with this config's settings, and its checkpoints deleted since.
+    Archived,
+}
+
+/// Refuses a folder that going on would lose something in.
+pub fn look_back(run: &Path, config: &Config) -> Result<Past> {
+    let (checkpoints, refuse) = (Checkpoints::of_run(run), |problem: String| {
+        Err(Error::config("output.dir", format!("{} {problem}", run.display())))
+    });
+    let (state, has_checkpoints) = (RunStatus::read(run)?.map(|status| status.state), !checkpoints.steps()?.is_empty());
+    let foreign = [CONFIG_FILE, metrics::FILE, FINAL].into_iter().find(|name| run.join(name).exists());
+    if let Some(name) = foreign.filter(|_| state.is_none() && !has_checkpoints) {
+        return refuse(format!("is not a run's folder, and its {name} would be overwritten"));
     }
-    let has_checkpoints = !Checkpoints::of_run(run).steps()?.is_empty();
-    match [CONFIG_FILE, metrics::FILE, FINAL].into_iter().find(|name| !has_checkpoints && run.join(name).exists()) {
-        Some(name) => Err(Error::config(
-            "output.dir",
-            format!("{} is not a run's folder, and its {name} would be overwritten", run.display()),
-        )),
-        None => Ok(false),
+    // First, since they may be what has filled the disk.
+    checkpoints.remove_partial()?;
+    let exported_with = (state == Some(RunState::Finished) && run.join(FINAL).is_dir())
+        .then(|| Config::load(&run.join(CONFIG_FILE), &[]))
+        .transpose()?;
+    match exported_with.filter(|old| old.output.dtype == config.output.dtype).map(|old| changed_keys(&old, config)) {
+        Some(_) if has_checkpoints => Ok(Past::Finished),
+        Some(changes) if changes.is_empty() => Ok(Past::Archived),
+        Some(changes) => {
+            refuse(format!("has a finished run with other settings and no checkpoint:{}", list_changes(&changes)))
+        }
+        None if !has_checkpoints && matches!(state, Some(RunState::Stopped | RunState::Finished)) => {
+            refuse("has a run whose checkpoints are gone; to start again, remove it or use another folder".into())
+        }
+        None => Ok(Past::Unfinished),
     }
 }
 
-/// For a finished run: whether `config` asks for that same run. If not, it must have a checkpoint to go on from.
-pub fn asks_for_the_same(run: &Path, config: &Config, accept_changes: bool) -> Result<bool> {
-    let changes = changed_keys(&Config::load(&run.join(CONFIG_FILE), &[])?, config);
-    match (changes.is_empty(), Checkpoints::of_run(run).steps()?.is_empty()) {
-        (false, true) => Err(Error::input(
-            run.display(),
-            format!(
-                "has a finished run with other settings and no checkpoint; use another output.dir:{}",
-                list_changes(&changes)
-            ),
-        )),
-        (same, no_checkpoints) => Ok(same && (no_checkpoints || !accept_changes)),
+/// Uploads the final model unless an earlier job did, to the same place. Ends the uploader.
+pub fn upload_final(run: &Path, config: &Config, uploader: Option<Uploader>) -> Result<()> {
+    let (Some(uploader), Some(place)) = (uploader, &config.remote.dir) else { return Ok(()) };
+    let receipt = run.join(UPLOAD_RECEIPT);
+    if !fs::read_to_string(&receipt).is_ok_and(|uploaded_to| uploaded_to == *place) {
+        uploader.send(FINAL.as_ref());
+    }
+    match uploader.finish() {
+        Some(last) if last == Path::new(FINAL) => Staged::write(&receipt, place.as_bytes()),
+        _ => Ok(()),
     }
 }
 
@@ -65,7 +90,14 @@ impl Output {
         self.set_state(RunState::Running)?;
         Staged::write(&self.run.join(CONFIG_FILE), self.config.to_table().to_string().as_bytes())?;
         let checkpoints = Checkpoints::of_run(&self.run);
-        checkpoints.remove_partial()?;
+        let last_model = self.run.join(FINAL);
+        if let Some(step) = resumed_after.filter(|&step| step < self.total_steps && last_model.exists()) {
+            // The run goes on past the model that it once ended with.
+            let mut names = (1..).map(|copy| self.run.join(format!("earlier-{copy}-{FINAL}")));
+            let kept = names.find(|path| !path.exists()).expect("some name is free");
+            log::info!("training on from step {step}; the earlier {FINAL} is now {}", kept.display());
+            fs::rename(&last_model, kept).while_trying("rename", &last_model)?;
+        }
         damaged.iter().try_for_each(|&step| checkpoints.set_aside(step))?;
         resumed_after.map_or(Ok(()), |step| self.after_commit(&checkpoints.folder(step)))
     }
@@ -74,25 +106,19 @@ impl Output {
         checkpoint::export(&Checkpoint::open(checkpoint)?, to, false, self.config.output.dtype)
     }
 
-    fn upload(&self, path: &Path) {
-        if let Some(uploader) = &self.uploader {
-            uploader.send(path.strip_prefix(&self.run).expect("only the run's own files are uploaded"));
-        }
-    }
-
     pub fn finish(&self, step: u64) -> Result<()> {
         let folder = self.run.join(FINAL);
         self.claim.check()?;
+        // There is none unless an earlier model was uploaded.
+        drop(fs::remove_file(self.run.join(UPLOAD_RECEIPT)));
         self.export(&Checkpoints::of_run(&self.run).folder(step), &folder)?;
         log::info!("the {} is in {}", if self.config.lora.is_some() { "adapter" } else { "model" }, folder.display());
-        self.upload(&folder);
-        // The run counts as finished only now, so that a job killed while uploading does so again.
-        self.wait_for_uploads();
-        self.set_state(RunState::Finished)
+        self.set_state(RunState::Finished)?;
+        upload_final(&self.run, &self.config, self.uploader.clone())
     }
 
     pub fn wait_for_uploads(&self) {
-        self.uploader.iter().cloned().for_each(Uploader::finish);
+        self.uploader.clone().map(Uploader::finish);
     }
 }
 
@@ -109,7 +135,9 @@ impl Hooks for Output {
         if self.config.checkpoint.export && !model.exists() {
             self.export(checkpoint, &model)?;
         }
-        self.upload(checkpoint);
+        if let Some(uploader) = &self.uploader {
+            uploader.send(checkpoint.strip_prefix(&self.run).expect("checkpoints are in the run's folder"));
+        }
         Ok(())
     }
 }

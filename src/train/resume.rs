@@ -44,8 +44,9 @@ pub struct Resumed {
     pub damaged: Vec<u64>,
 }
 
-/// The newest checkpoint that passes its checksums. The ranks divide the checking among them.
-pub fn find(world: &World, run: &Path) -> Result<Option<Resumed>> {
+/// The newest checkpoint that passes its checksums. The ranks divide the checking among them, and check only the
+/// manifest of one that is not `to_load`.
+pub fn find(world: &World, run: &Path, to_load: bool) -> Result<Option<Resumed>> {
     let checkpoints = Checkpoints::of_run(run);
     let (mut damaged, mut faults) = (Vec::new(), Vec::new());
     for step in world.on_leader("listing the checkpoints", || checkpoints.steps())? {
@@ -53,7 +54,7 @@ pub fn find(world: &World, run: &Path) -> Result<Option<Resumed>> {
         world.on_leader("reading a checkpoint's version", || Checkpoint::refuse_if_newer(&folder))?;
         let opened = world.patiently("checking a checkpoint", || {
             let checkpoint = Checkpoint::open(&folder)?;
-            checkpoint.verify(world.rank, world.size).map(|()| checkpoint)
+            if to_load { checkpoint.verify(world.rank, world.size) } else { Ok(()) }.map(|()| checkpoint)
         });
         let own_fault = opened.as_ref().err().map(Error::to_string);
         let Some(fault) = world.share("checking a checkpoint", own_fault).into_iter().flatten().next() else {

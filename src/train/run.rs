@@ -184,6 +184,10 @@ impl Run<'_> {
         let (took, saved_during) = (started.elapsed(), saving.read());
         (self.progress.step, self.progress.position) = (step, position);
 
+        if world.is_leader() {
+            // A job that was frozen for a minute may have been replaced, and must write nothing more.
+            world.or_abort(self.output.claim.check_leniently())?;
+        }
         let feeds_first_layer = topology.mesh.at.tensor == 0 && topology.mesh.at.pipeline == 0;
         let computed_tokens =
             deal.micro_batches.iter().filter(|_| feeds_first_layer).map(|batch| batch.tokens.len()).sum();

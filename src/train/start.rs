@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use tch::Kind;
 
 use super::feed::Feed;
@@ -10,130 +11,150 @@ use super::inputs::Inputs;
 use super::job::Job;
 use super::lock::RunLock;
 use super::metrics::Metrics;
-use super::output::{self, Output};
+use super::output::{self, Output, Past};
 use super::plan::{self, Rows};
+use super::resume::{self, Resumed};
 use super::run::{Outcome, Run};
 use super::stop::{self, StopConditions};
-use super::{resume, warnings};
+use super::warnings;
 use crate::checkpoint::{Base, Checkpoints, Progress, Saver, Setting};
-use crate::comm::{self, World};
+use crate::comm::{self, Placement, World};
 use crate::config::{Config, Dtype};
-use crate::data::{Order, Prepared, Split};
+use crate::data::{Order, Position, Prepared, Split};
 use crate::error::{Error, Result};
+use crate::hub::{SideFiles, side_files};
 use crate::logging;
 use crate::model::{Source, base_hash};
 use crate::remote::Uploader;
 
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Options {
     pub stop_after: Option<u64>,
     pub accept_changes: bool,
 }
 
-pub fn train(world: &World, config: &Config, options: &Options, mut conditions: StopConditions) -> Result<Outcome> {
+/// What a job has found out before it allocates or writes anything.
+struct Survey<'a> {
+    job: Job<'a>,
+    inputs: Inputs<'a>,
+    data: Prepared,
+    validation: Option<Prepared>,
+    order: Order,
+    source: Source,
+    resumed: Option<Resumed>,
+    progress: Progress,
+    total_steps: u64,
+}
+
+pub fn train(world: &World, config: &Config, options: &Options, conditions: StopConditions) -> Result<Outcome> {
+    let flags = world.share("comparing the flags", *options);
     let run = world.together("checking the config", || {
+        if flags[0] != *options {
+            return Err(Error::Launch("the ranks disagree on --stop-after or --accept-changes".into()));
+        }
         config.output.dir.as_deref().ok_or_else(|| Error::config("output.dir", "is required"))
     })?;
     let placement = comm::bind(world, config.train.device, config.parallel.backend)?;
     let lock = RunLock::acquire(world, run)?;
-    let finished = world.on_leader("reading the run's state", || output::is_finished(run))?;
-    if finished
-        && world
-            .on_leader("reading the run's config", || output::asks_for_the_same(run, config, options.accept_changes))?
-    {
-        return Ok(already_finished(run));
-    }
+    let past = world.on_leader("reading the run's state", || output::look_back(run, config))?;
     let uploader = world.together("checking the upload command", || {
         if world.is_leader() { Uploader::start(&config.remote, run) } else { Ok(None) }
     })?;
-
-    let resumed = resume::find(world, run)?;
-    let inputs = Inputs::open(
-        world,
-        config,
-        &run.join("fetched"),
-        resumed.as_ref().map(|resumed| resumed.pinned(config)).unwrap_or_default(),
-    )?;
-    let mut job = Job::new(world, placement, config, &inputs.model)?;
-    let (data, validation) = (inputs.prepare(Split::Train)?, inputs.prepare_validation()?);
-    let order = world.together("ordering the rows", || Order::new(config, data.rows))?;
-    let source = inputs.source(resumed.is_none())?;
-    let setting = setting(&job, &inputs, &source, &data)?;
-
-    job.config.model.revision.clone_from(&inputs.folder.revision);
-    resumed.iter().for_each(|resumed| resumed.repeat_choices(&mut job.config, &setting));
-    job.choose(Rows::of(&data));
-    let checkpoint = resumed.as_ref().map(|resumed| &resumed.checkpoint);
-    if let Some(resumed) = &resumed {
-        world.on_leader("comparing the settings", || {
-            resumed.check_arithmetic(&job.config, &setting, options.accept_changes)?;
-            resumed.checkpoint.check_fits(&job.model)
-        })?;
+    if past != Past::Archived {
+        // A finished run is surveyed too, so that edited data is refused rather than passed over.
+        let may_train = past == Past::Unfinished || options.accept_changes;
+        let survey =
+            Survey::take(world, placement, config, run, resume::find(world, run, may_train)?, options.accept_changes)?;
+        if past == Past::Unfinished || (may_train && survey.progress.step < survey.total_steps) {
+            let (config, total_steps, claim) = (survey.job.config.clone(), survey.total_steps, lock.claim.clone());
+            return survey.start(
+                Output { run: run.into(), config, total_steps, claim, uploader },
+                conditions,
+                options.stop_after,
+            );
+        }
     }
-    let resumed_after = checkpoint.map(|checkpoint| checkpoint.progress().step);
-    let (step, position) =
-        (resumed_after.unwrap_or(0), checkpoint.map(|checkpoint| checkpoint.progress().position).unwrap_or_default());
-    let total_steps = order.total_steps(&config.train, step, position).max(step);
-    if finished && step == total_steps {
-        return Ok(already_finished(run));
-    }
-    log::info!(
-        "{} rows with {} tokens, {} of them labels; {total_steps} steps",
-        data.rows,
-        data.tokens,
-        data.label_tokens
-    );
-    world.on_leader("looking at the head's rows", || warnings::untrained_head_rows(&inputs, &source, &data))?;
-    let feed = world.together("opening the data", || {
-        Feed::start(&data.path, order, position, job.dealer(), job.topology.mesh.at.data)
-    })?;
-    let trainer = job.trainer(&source, checkpoint)?;
-    checkpoint.iter().for_each(|checkpoint| log::info!("resuming from {}", checkpoint.folder.display()));
-
-    let output = Arc::new(Output {
-        run: run.into(),
-        config: job.config.clone(),
-        total_steps,
-        claim: lock.claim.clone(),
-        uploader,
-    });
-    let metrics = world.together("opening the run's files", || {
-        let begin = || output.begin(resumed_after, resumed.as_ref().map_or(&[], |resumed| &resumed.damaged));
-        let metrics = world
-            .is_leader()
-            .then(|| begin().and_then(|()| Metrics::open(run, resumed_after, total_steps)))
-            .transpose()?;
-        logging::append_to(&run.join("train.log")).map(|()| metrics)
-    })?;
-    let allocation_left = world.on_leader("asking Slurm for the time limit", || Ok(stop::allocation_left()))?;
-    conditions.limit_time(config.train.time_limit, allocation_left, plan::checkpoint_bytes(&job.model));
-    let saver = Saver::new(
-        world,
-        Checkpoints::of_run(run),
-        job.config.clone(),
-        inputs.folder.clone(),
-        data.template,
-        output.clone(),
-    );
-    let progress = Progress { step, position, loss_scale: trainer.loss_scale, setting };
-    Run {
-        job: &job,
-        trainer,
-        feed,
-        validation,
-        saver,
-        metrics,
-        output,
-        conditions,
-        stop_after: options.stop_after,
-        progress,
-        saved_step: resumed_after,
-    }
-    .run()
+    log::info!("{} is finished already", run.display());
+    world.on_leader("uploading the model", || output::upload_final(run, config, uploader)).map(|()| Outcome::Finished)
 }
 
-fn already_finished(run: &Path) -> Outcome {
-    log::info!("{} is finished already", run.display());
-    Outcome::Finished
+impl<'a> Survey<'a> {
+    fn take(
+        world: &'a World,
+        placement: Placement,
+        config: &'a Config,
+        run: &Path,
+        resumed: Option<Resumed>,
+        accept_changes: bool,
+    ) -> Result<Self> {
+        let pinned = resumed.as_ref().map(|resumed| resumed.pinned(config)).unwrap_or_default();
+        let inputs = Inputs::open(world, config, &run.join("fetched"), pinned)?;
+        let mut job = Job::new(world, placement, config, &inputs.model)?;
+        let (data, validation) = (inputs.prepare(Split::Train)?, inputs.prepare_validation()?);
+        let order = world.together("ordering the rows", || Order::new(config, data.rows))?;
+        let source = inputs.source(resumed.is_none())?;
+        let setting = setting(&job, &inputs, &source, &data)?;
+
+        job.config.model.revision.clone_from(&inputs.folder.revision);
+        resumed.iter().for_each(|resumed| resumed.repeat_choices(&mut job.config, &setting));
+        job.choose(Rows::of(&data), true);
+        let mut progress = Progress { step: 0, position: Position::default(), loss_scale: None, setting };
+        if let Some(resumed) = &resumed {
+            world.on_leader("comparing the settings", || {
+                resumed.check_arithmetic(&job.config, &progress.setting, accept_changes)?;
+                resumed.checkpoint.check_fits(&job.model)
+            })?;
+            progress = Progress { setting: progress.setting, ..resumed.checkpoint.progress().clone() };
+        }
+        let total_steps = order.total_steps(&config.train, progress.step, progress.position).max(progress.step);
+        Ok(Self { job, inputs, data, validation, order, source, resumed, progress, total_steps })
+    }
+
+    fn start(self, output: Output, mut conditions: StopConditions, stop_after: Option<u64>) -> Result<Outcome> {
+        let Self { job, inputs, data, validation, order, source, resumed, progress, total_steps } = self;
+        let (world, output) = (job.world, Arc::new(output));
+        log::info!("{} rows, {total_steps} steps", data.rows);
+        let base_files = world.together("reading the model's other files", || {
+            if !world.is_leader() {
+                return Ok(SideFiles::new());
+            }
+            warnings::untrained_head_rows(&inputs, &source, &data)?;
+            side_files(&inputs.folder, data.template.as_ref())
+        })?;
+        let feed = world.together("opening the data", || {
+            Feed::start(&data.path, order, progress.position, job.dealer(), job.topology.mesh.at.data)
+        })?;
+        let checkpoint = resumed.as_ref().map(|resumed| &resumed.checkpoint);
+        let trainer = job.trainer(&source, checkpoint)?;
+        checkpoint.iter().for_each(|checkpoint| log::info!("resuming from {}", checkpoint.folder.display()));
+
+        let saved_step = checkpoint.map(|_| progress.step);
+        let metrics = world.together("opening the run's files", || {
+            let begin = || {
+                output.begin(saved_step, resumed.as_ref().map_or(&[], |resumed| &resumed.damaged))?;
+                Metrics::open(&output.run, saved_step, total_steps)
+            };
+            let metrics = world.is_leader().then(begin).transpose()?;
+            logging::append_to(&output.run.join("train.log")).map(|()| metrics)
+        })?;
+        let allocation_left = world.on_leader("asking Slurm for the time limit", || Ok(stop::allocation_left()))?;
+        conditions.limit_time(job.config.train.time_limit, allocation_left, plan::checkpoint_bytes(&job.model));
+        let saver = Saver::new(world, Checkpoints::of_run(&output.run), job.config.clone(), base_files, output.clone());
+        Run {
+            job: &job,
+            trainer,
+            feed,
+            validation,
+            saver,
+            metrics,
+            output,
+            conditions,
+            stop_after,
+            progress,
+            saved_step,
+        }
+        .run()
+    }
 }
 
 fn setting(job: &Job, inputs: &Inputs, source: &Source, data: &Prepared) -> Result<Setting> {

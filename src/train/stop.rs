@@ -62,14 +62,17 @@ impl StopConditions {
     pub fn limit_time(&mut self, time_limit: Option<Period>, allocation_left: Option<Duration>, checkpoint_bytes: u64) {
         self.time_limit = time_limit.map(|limit| limit.0);
         self.allocation_ends = allocation_left.and_then(|left| Instant::now().checked_add(left));
-        self.first_save = Duration::from_secs_f64(checkpoint_bytes as f64 / ASSUMED_WRITE_RATE);
+        // A mere guess must not use up a short job, which would then be requeued after every step.
+        let job = self.time_limit.into_iter().chain(allocation_left).min().unwrap_or_default();
+        self.first_save = Duration::from_secs_f64(checkpoint_bytes as f64 / ASSUMED_WRITE_RATE).min(job / 10);
     }
 
     /// Whether to stop now rather than do more work that takes about `next`.
     pub fn cause(&self, next: Duration, longest_save: Option<Duration>) -> Option<Cause> {
+        let save = longest_save.unwrap_or(self.first_save);
         // Twice, since a save may have to wait for the one before it.
-        let reserve = 2 * longest_save.unwrap_or(self.first_save) + EXIT_MARGIN;
-        let over_limit = self.time_limit.is_some_and(|limit| self.started.elapsed() + next > limit);
+        let reserve = 2 * save + EXIT_MARGIN;
+        let over_limit = self.time_limit.is_some_and(|limit| self.started.elapsed() + next + save > limit);
         let allocation_ending = self.allocation_ends.is_some_and(|end| Instant::now() + 2 * next + reserve > end);
         if self.signalled.load(Ordering::Relaxed) {
             Some(Cause::Signal)
@@ -126,7 +129,9 @@ mod tests {
             first_save: seconds(0),
         };
         conditions.limit_time(None, Some(seconds(100)), 30_000_000_000);
-        assert_eq!(conditions.cause(seconds(1), None), Some(Cause::TimeLimit));
+        assert_eq!(conditions.cause(seconds(1), None), None);
+        assert_eq!(conditions.cause(seconds(35), None), Some(Cause::TimeLimit));
+        assert_eq!(conditions.cause(seconds(1), Some(seconds(40))), Some(Cause::TimeLimit));
         assert_eq!(conditions.cause(seconds(1), Some(seconds(10))), None);
         assert_eq!(conditions.cause(seconds(35), Some(seconds(10))), Some(Cause::TimeLimit));
     }

@@ -117,7 +117,10 @@ fn cut_from(path: &Path, step: u64) -> io::Result<()> {
     let file = File::options().read(true).write(true).open(path)?;
     let mut reader = BufReader::new(&file);
     let mut kept = 0;
-    while let Some((_, bytes)) = next_event(&mut reader)?.filter(|(event, _)| event.step < step) {
+    // A restart's marker may come before the validation of the step that it resumed after.
+    while let Some((_, bytes)) = next_event(&mut reader)?
+        .filter(|(event, _)| event.step < step || (event.step == step && event.session_log.is_some()))
+    {
         kept += bytes;
     }
     if kept < file.metadata()?.len() { file.set_len(kept) } else { Ok(()) }

@@ -75,8 +75,6 @@ impl Trainer {
     ///
     /// It fails on all ranks or on none, and then has changed no weight.
     pub fn step(&mut self, step: u64, lr: f64, deal: &Deal, mut before_update: impl FnMut()) -> Result<StepResult> {
-        // What was timed since the last step, such as validation, is not this step's.
-        self.pipeline.groups.exposed.read();
         loop {
             let [loss_sum, right, grad_norm] = self.attempt(step, lr, deal, &mut before_update);
             let (loss, accuracy) = (loss_sum / deal.label_tokens as f64, right / deal.label_tokens as f64);
@@ -128,6 +126,8 @@ impl Trainer {
         let totals = self.counted_once(sums);
         self.pipeline.groups.world.all_reduce(&totals).wait();
         let totals = self.read(&totals);
+        // This time is no step's.
+        self.pipeline.groups.exposed.read();
         [totals[0], totals[1]]
     }
 
@@ -136,7 +136,7 @@ impl Trainer {
         if self.pipeline.groups.tensor.index == 0 { sums } else { zeros([2], (Kind::Double, self.device)) }
     }
 
-    /// The one place in a step where the host waits for the device.
+    /// The one place in a step where the host waits for the device, apart from an offloaded update.
     fn read(&self, totals: &Tensor) -> Vec<f64> {
         Vec::try_from(totals.to_device(Device::Cpu)).expect("the totals are a vector")
     }

@@ -11,6 +11,9 @@ use super::Row;
 use crate::ops::attention::Segment;
 use balance::{Item, balance, load};
 
+/// Attention copies a shared prefix's keys for each row. A micro-batch has at most this many for each token of its budget.
+pub const KEYS_PER_TOKEN: usize = 8;
+
 /// One flat run of tokens. It may be empty, so that all ranks have the same number of them.
 #[derive(Clone, Debug, Default)]
 pub struct MicroBatch {
@@ -94,13 +97,14 @@ impl Dealer {
     /// A rank's rows in `count` even micro-batches, if those keep to the budget.
     fn bins(&self, hand: &[Item], count: usize) -> Option<Vec<Vec<Item>>> {
         let budget = self.token_budget as u64;
+        let keys = |bin: &[Item]| bin.iter().map(|item| item.shared + item.own).sum::<u64>();
         let (long, short): (Vec<Item>, Vec<Item>) = hand.iter().partition(|item| item.shared + item.own >= budget);
         let room = count.checked_sub(long.len()).filter(|&room| room > 0 || short.is_empty())?;
         let packed =
             if room >= short.len() { short.iter().map(|&item| vec![item]).collect() } else { balance(&short, room) };
         packed
             .iter()
-            .all(|bin| load(bin) <= budget)
+            .all(|bin| load(bin) <= budget && keys(bin) <= budget.saturating_mul(KEYS_PER_TOKEN as u64))
             .then(|| long.iter().map(|&item| vec![item]).chain(packed).collect())
     }
 

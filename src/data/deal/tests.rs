@@ -73,6 +73,15 @@ fn ranks_get_even_shares() {
 }
 
 #[test]
+fn the_copies_of_a_long_prefix_are_bounded() {
+    let mut random = fastrand::Rng::with_seed(10);
+    let rows: Vec<_> = (0..100).map(|_| row(&mut random, 0, 500, 4)).collect();
+    let batches = dealer(1, 1000).deal(&rows, 0).micro_batches;
+    let rows_in = |batch: &MicroBatch| batch.segments.iter().filter(|segment| segment.prefix.len() == 500).count();
+    assert_eq!((batches.len(), batches.iter().map(rows_in).max()), (7, Some(15)));
+}
+
+#[test]
 fn interleaved_families_are_brought_together() {
     let mut random = fastrand::Rng::with_seed(6);
     let rows: Vec<_> = (0..24).map(|index| row(&mut random, index % 4, 500, 20)).collect();

@@ -32,7 +32,8 @@ struct Defaults {
 const LLAMA: Defaults =
     Defaults { vocab_size: 32_000, mlp_width: 11_008, max_positions: 2048, kv_heads: None, head_dim: None };
 const MISTRAL: Defaults = Defaults { mlp_width: 14_336, max_positions: 131_072, kv_heads: Some(8), ..LLAMA };
-const QWEN2: Defaults = Defaults { vocab_size: 151_936, mlp_width: 22_016, max_positions: 32_768, ..LLAMA };
+const QWEN2: Defaults =
+    Defaults { vocab_size: 151_936, mlp_width: 22_016, max_positions: 32_768, kv_heads: Some(32), ..LLAMA };
 const QWEN3: Defaults = Defaults { head_dim: Some(128), ..QWEN2 };
 
 pub fn llama(config: HfConfig) -> Result<Architecture> {
@@ -64,6 +65,8 @@ fn common(config: HfConfig, defaults: Defaults) -> Result<Architecture> {
     let head_dim = config.size("head_dim", defaults.head_dim.unwrap_or(hidden / heads))?;
     let (layers, max_positions) =
         (config.size("num_hidden_layers", 32)?, config.size("max_position_embeddings", defaults.max_positions)?);
+    // A null is as many as query heads in every family.
+    let absent_kv_heads = defaults.kv_heads.filter(|_| config.json.get("num_key_value_heads").is_none());
     let rotary = Rotary::read(config, head_dim, max_positions)?;
     Ok(Architecture {
         vocab_size,
@@ -71,7 +74,7 @@ fn common(config: HfConfig, defaults: Defaults) -> Result<Architecture> {
         embedding_width: hidden,
         layers,
         heads,
-        kv_heads: config.size("num_key_value_heads", defaults.kv_heads.unwrap_or(heads))?,
+        kv_heads: config.size("num_key_value_heads", absent_kv_heads.unwrap_or(heads))?,
         head_dim,
         mlp_width: config.size("intermediate_size", defaults.mlp_width)?,
         max_positions: max_positions.max(rotary.reach),

@@ -66,16 +66,15 @@ impl AdamW {
     }
 }
 
-fn reference_update(by: Coefficients, mut state: State, grad_scale: &Tensor) {
-    if grad_scale.double_value(&[]).is_nan() {
-        return;
+fn reference_update(by: Coefficients, state: State, grad_scale: &Tensor) {
+    let (grad, skipped) = (&state.grad * grad_scale, grad_scale.isnan());
+    let mean = state.mean.lerp(&grad, f64::from(by.blend[0]));
+    let variance = state.variance.lerp(&grad.square(), f64::from(by.blend[1]));
+    let deviation = variance.sqrt() * f64::from(by.deviation_scale) + f64::from(by.eps);
+    let master = &state.master * f64::from(by.keep) - &mean / deviation * f64::from(by.step_size);
+    for (old, new) in [(&state.mean, mean), (&state.variance, variance), (&state.master, master)] {
+        old.assign(&old.where_self(&skipped, &new));
     }
-    let grad = &state.grad * grad_scale;
-    drop(state.mean.lerp_(&grad, f64::from(by.blend[0])));
-    drop(state.variance.lerp_(&grad.square(), f64::from(by.blend[1])));
-    let deviation = state.variance.sqrt() * f64::from(by.deviation_scale) + f64::from(by.eps);
-    state.master *= f64::from(by.keep);
-    state.master -= &state.mean / deviation * f64::from(by.step_size);
     if let Some(copy) = state.copy {
         copy.assign(&state.master);
     }

@@ -20,6 +20,8 @@ use crate::parallel::zero::Store;
 use crate::parallel::{Groups, Topology};
 use crate::random::Key;
 
+const MOST_EXCHANGES: usize = 4;
+
 /// This rank's stages, and how to run them.
 pub struct Pipeline {
     pub architecture: Architecture,
@@ -137,6 +139,9 @@ impl<'a> Execution<'a> {
         [&mut outgoing, &mut incoming]
             .into_iter()
             .for_each(|messages| messages.retain(|(_, tensor)| tensor.numel() > 0));
+        // A rank that only sends would otherwise keep all that it sent.
+        let finished = self.exchanges.len().saturating_sub(MOST_EXCHANGES);
+        self.exchanges.drain(..finished).for_each(|(pending, _)| pending.wait());
         if !outgoing.is_empty() || !incoming.is_empty() {
             let pending = self.pipeline.groups.pipeline.exchange(&outgoing, &incoming);
             self.exchanges.push_back((pending, receives.iter().map(|(_, task)| *task).collect()));

@@ -97,8 +97,13 @@ impl Schedule {
                 .filter_map(|rank| Some((rank, self.pick(rank, &queues[rank], &mut done[rank], &ready)?)))
                 .collect();
             if tick.is_empty() {
-                let is_complete = |(done, queues): (&Done, &[Vec<Task>; 3])| [done.forward, done.backward, done.weights] == queues.each_ref().map(Vec::len);
-                assert!(done.iter().zip(&queues).all(is_complete), "{self:?} is stuck with {micro_batches} micro-batches");
+                let is_complete = |(done, queues): (&Done, &[Vec<Task>; 3])| {
+                    [done.forward, done.backward, done.weights] == queues.each_ref().map(Vec::len)
+                };
+                assert!(
+                    done.iter().zip(&queues).all(is_complete),
+                    "{self:?} is stuck with {micro_batches} micro-batches"
+                );
                 return actions;
             }
             let mut transfers = vec![(Vec::new(), Vec::new()); self.ranks];

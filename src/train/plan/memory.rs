@@ -8,6 +8,7 @@ use tch::Device;
 
 use super::Case;
 use crate::config::{KernelChoice, Precision, Recompute};
+use crate::data::KEYS_PER_TOKEN;
 use crate::model::{Block, Model, Share, head};
 use crate::parallel::pipeline::stage_layers;
 
@@ -25,6 +26,8 @@ pub struct Footprint {
     activations: usize,
     /// Gathered buckets, logits, one layer's gradients, and the libraries.
     working: usize,
+    /// Beside a GPU: the offloaded optimizer, or else the copy that a save makes.
+    pub host: u64,
 }
 
 /// The first tensor rank's share, which is the largest.
@@ -95,7 +98,19 @@ impl Case<'_> {
     fn rank_footprint(&self, rank: usize, layers: &[Block], embedding: &[Block], head: &[Block]) -> Footprint {
         let schedule = self.topology.schedule;
         let blocks = layers.iter().chain(embedding).chain(head.iter().filter(|block| !embedding.contains(block)));
-        let state = blocks.map(|&block| self.state_bytes(block)).sum();
+        let state = blocks.clone().map(|&block| self.state_bytes(block)).sum();
+        let trained = blocks.map(|&block| self.sizes.of(block)[1]).sum();
+        let libraries = if self.planner.on_gpu { GPU_WORKSPACE_BYTES } else { CPU_PROCESS_BYTES };
+        if !self.planner.trains {
+            let gathered =
+                self.gathered_bytes(head).max(self.gathered_bytes(embedding)) + 2 * self.gathered_bytes(&layers[..1]);
+            return Footprint {
+                state,
+                activations: self.saved_bytes(),
+                working: libraries + gathered + self.logits_bytes(),
+                host: 0,
+            };
+        }
 
         let in_flight = |rank| schedule.most_in_flight(rank).min(self.micro_batches * schedule.chunks);
         let layers_of = |passes: usize| (passes * layers.len()).div_ceil(schedule.chunks);
@@ -121,9 +136,9 @@ impl Case<'_> {
             2 * self.gathered_bytes(layer) + self.whole_grad_bytes(layer) + reducing + redone + self.layer_grad_bytes();
         let in_embedding = self.gathered_bytes(embedding).max(self.whole_grad_bytes(embedding))
             + self.gathered_bytes(layer).max(self.whole_grad_bytes(layer));
-        let libraries = if self.planner.on_gpu { GPU_WORKSPACE_BYTES } else { CPU_PROCESS_BYTES };
         Footprint {
             state,
+            host: self.host_bytes(trained) as u64,
             activations,
             working: libraries + in_head.max(in_layer).max(in_embedding.saturating_sub(layers_of(1) * taped)),
         }
@@ -132,15 +147,30 @@ impl Case<'_> {
     fn state_bytes(&self, block: Block) -> usize {
         let ([frozen, trained], element, topology) = (self.sizes.of(block), self.element_bytes(), self.topology);
         let sharded_if = |sharded: bool, bytes: usize| if sharded { bytes / topology.shards } else { bytes };
+        if !self.planner.trains {
+            return sharded_if(topology.shards_weights(), (frozen + trained) * element);
+        }
         let optimizer = match (self.planner.config.optimizer.offload, self.planner.on_gpu) {
             (true, true) => 0,
-            // The master weights, the moments, and copies of the gradients and the weights.
-            (true, false) => 4 * FP32 + element,
+            (true, false) => self.offloaded_bytes(),
             (false, _) => 2 * FP32 + if element == FP32 { 0 } else { FP32 },
         };
         sharded_if(topology.shards_weights(), (frozen + trained) * element)
             + sharded_if(topology.shards_gradients(), trained * FP32)
             + sharded_if(true, trained * optimizer)
+    }
+
+    /// For each parameter: the master weight, the moments, and copies of the gradient and the weight.
+    fn offloaded_bytes(&self) -> usize {
+        4 * FP32 + self.element_bytes()
+    }
+
+    fn host_bytes(&self, trained: usize) -> usize {
+        match (self.planner.on_gpu, self.planner.config.optimizer.offload) {
+            (false, _) => 0,
+            (true, true) => trained * self.offloaded_bytes() / self.topology.shards,
+            (true, false) => trained * 3 * FP32 / self.topology.mesh.size.data,
+        }
     }
 
     fn gathered_bytes(&self, blocks: &[Block]) -> usize {
@@ -202,8 +232,14 @@ impl Case<'_> {
 
     /// The gradients that are alive at once in a layer's backward pass.
     fn layer_grad_bytes(&self) -> usize {
-        let [.., wide, activated] = self.widths();
-        self.columns_bytes(3 * self.planner.model.architecture.hidden + wide + activated) * self.copies()
+        let [queries, keys, wide, activated] = self.widths();
+        // At worst, all that is not a label is a prefix that rows share. Its keys and values are copied for each
+        // row, with their gradients, which flash attention first computes for each query head.
+        let (planner, step_tokens) = (self.planner, self.step_tokens as f64);
+        let shares = planner.model.shares_prefixes(planner.config.train.share_prefix);
+        let copied = if shares { ((1.0 - planner.rows.label_share) * step_tokens) as usize } else { 0 };
+        let copies = copied.min(KEYS_PER_TOKEN * self.tokens) * (4 * keys + 2 * queries) * self.element_bytes();
+        (self.columns_bytes(3 * planner.model.architecture.hidden + wide + activated) + copies) * self.copies()
     }
 
     fn logits_bytes(&self) -> usize {

@@ -48,6 +48,8 @@ pub struct Planner<'a> {
     pub model: &'a Model,
     pub rows: Rows,
     pub on_gpu: bool,
+    /// False for evaluation alone.
+    pub trains: bool,
     /// Bytes that one rank may use.
     pub capacity: u64,
 }
@@ -72,6 +74,8 @@ struct Case<'a> {
     topology: Topology,
     recompute: Recompute,
     sizes: &'a Sizes,
+    /// Tokens in a data-parallel rank's rows of a step.
+    step_tokens: usize,
     /// Tokens in the largest micro-batch.
     tokens: usize,
     micro_batches: usize,
@@ -106,6 +110,7 @@ impl Planner<'_> {
             let even = (step_tokens / micro_batches).saturating_add(self.rows.longest - self.rows.mean);
             let case = Case {
                 planner: self,
+                step_tokens,
                 topology,
                 recompute,
                 sizes,
@@ -176,10 +181,10 @@ impl Planner<'_> {
         let remedies = [
             (layout.micro_batch_tokens > self.rows.longest, "a lower train.micro_batch_tokens"),
             (layout.micro_batch_tokens <= self.rows.longest, "a lower data.max_length"),
-            (layout.recompute != Recompute::Full, "train.recompute=full"),
+            (self.trains && layout.recompute != Recompute::Full, "train.recompute=full"),
             (layout.zero < 3, "parallel.zero=3 on several ranks"),
-            (self.on_gpu && !config.optimizer.offload, "optimizer.offload=true"),
-            (config.lora.is_none(), "LoRA"),
+            (self.trains && self.on_gpu && !config.optimizer.offload, "optimizer.offload=true"),
+            (self.trains && config.lora.is_none(), "LoRA"),
             (true, "a higher parallel.tensor or parallel.pipeline"),
         ];
         format!(

@@ -23,7 +23,7 @@ impl Case<'_> {
         let (planner, topology) = (self.planner, self.topology);
         let (model, size, schedule) = (&planner.model.architecture, topology.mesh.size, topology.schedule);
         let hardware = if planner.on_gpu { GPU } else { CPU };
-        let tokens = planner.config.train.global_batch_size.div_ceil(size.data) as f64 * planner.rows.mean as f64;
+        let tokens = self.step_tokens as f64;
         let micro_batches = self.micro_batches as f64;
         // Each rank of a ring moves this share of a buffer in a gather or a scatter.
         let seconds_per_byte = |ranks: usize, stride: usize| {
