@@ -142,7 +142,8 @@ class Job:
         step, fraction = min(STEPS, self.resumes_after + chance.randint(1, 4)), chance.random()
         if moment == "start-up":
             # Weighted to the end: the first part only loads libraries.
-            self.wait_until(lambda: time.monotonic() > self.started + start_up_seconds * fraction**0.3)
+            due = self.started + start_up_seconds * fraction**0.3
+            self.wait_until(lambda: time.monotonic() > due or " step " in self.log.read_text())
         elif moment == "a step":
             self.wait_until(lambda: f" step {step}/" in self.log.read_text())
             time.sleep(0.03 * fraction)
