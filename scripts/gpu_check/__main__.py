@@ -1,0 +1,76 @@
+"""Checks the GPU path on one card, goes on after a failure, and prints a table last. Exits 1 if anything failed.
+
+Each part takes under 8 minutes.
+
+  doctor      versions, and every kernel against its reference
+  precision   training in fp32, fp16 and bf16 against a CPU's
+  features    the same with LoRA, offload, recomputation and shared prefixes
+  repeat      deterministic runs, run again and resumed
+  mpi         several ranks on the card, over MPI
+  nccl        the same over NCCL, if it will share a card
+  bench-full  Qwen2.5-1.5B's shape, beside transformers
+  bench-lora  Qwen2.5-7B's shape with LoRA, beside transformers and PEFT
+"""
+
+import argparse
+import os
+import signal
+import sys
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from .node import Node
+from .parts import PARTS, name_device
+from .report import Report, Status
+from .training import Trainer
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="scripts/gpu-check", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", metavar="PART", help="default: all")
+    parser.add_argument("--cpu", action="store_true", help="try this script on CPUs with tiny shapes; checks no GPU")
+    parser.add_argument("--log", default="gpu-check.log", metavar="FILE", help="gets all output (default: %(default)s)")
+    arguments = parser.parse_intermixed_args()
+    if unknown := [part for part in arguments.parts if part not in PARTS]:
+        parser.error(f"no part {', '.join(unknown)}; there are {', '.join(PARTS)}")
+    try:
+        Path(arguments.log).open("a").close()
+    except OSError as error:
+        parser.error(f"cannot write {arguments.log}: {error.strerror}")
+    return arguments
+
+
+def run_parts(report: Report, node: Node, parts: list[str]) -> None:
+    trainer, report.part = Trainer(node), "start"
+    if report.check("a usable GPU" if node.on_gpu else "CPUs", partial(name_device, trainer)) is not Status.OK:
+        return
+    for number, part in enumerate(parts):
+        report.part = part
+        if number > 0:
+            node.start_part()
+        PARTS[part](report, trainer)
+
+
+def main() -> int:
+    arguments, report, interrupted = parse_arguments(), Report(), False
+    # With several cards in sight, the ranks would take one each.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with open(arguments.log, "a") as log, TemporaryDirectory(prefix="gpu-check-") as scratch:
+        try:
+            run_parts(report, Node(not arguments.cpu, Path(scratch), log), arguments.parts or list(PARTS))
+        except KeyboardInterrupt:
+            interrupted = True
+        verdict = f"{report.failures()} of {len(report.outcomes)} checks failed."
+        verdict += " The rest was interrupted." * interrupted + " No GPU was checked (--cpu)." * arguments.cpu
+        for stream in (log, sys.stdout):
+            print("", report.table(), "", f"{verdict} All output is in {arguments.log}.", sep="\n", file=stream)
+    return 1 if interrupted or report.failures() else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

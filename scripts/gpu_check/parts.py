@@ -1,0 +1,112 @@
+"""What each part checks."""
+
+import json
+import re
+from collections.abc import Callable
+from functools import partial
+
+from . import benchmarks
+from .node import Ranks, Settings
+from .report import Failure, Report, Status, Unavailable
+from .training import TOLERANCES, Trainer
+
+LORA: Settings = {"lora.rank": 8, "lora.alpha": 64, "lora.dropout": 0.1}
+# Each feature runs in fp32, where the limits are tight, and in half precision, which has other attention kernels.
+FEATURES: list[tuple[str, Settings, dict[str, str]]] = [
+    ("LoRA", LORA, {"fp32": "llama", "bf16": "qwen3", "fp16": "opt"}),
+    ("offload", {"optimizer.offload": True}, {"fp32": "qwen3", "bf16": "llama", "fp16": "opt"}),
+    ("selective recomputation", {"train.recompute": "selective"}, {"fp32": "opt", "bf16": "qwen3"}),
+    ("full recomputation", {"train.recompute": "full"}, {"fp32": "llama", "bf16": "opt"}),
+    ("shared prefixes", {"train.share_prefix": True}, {"fp32": "qwen3", "bf16": "llama", "fp16": "mistral"}),
+]
+# A name, the ranks, the family, the precision and the settings.
+MESHES: list[tuple[str, int, str, str, Settings]] = [
+    ("ZeRO 1", 2, "llama", "fp32", {"parallel.zero": 1}),
+    ("ZeRO 3, offload", 2, "opt", "fp16", {"parallel.zero": 3, "optimizer.offload": True}),
+    ("tensor, sequence", 2, "qwen3", "fp32", {"parallel.tensor": 2, "parallel.sequence": True}),
+    ("zero-bubble pipeline", 2, "qwen3", "fp32", {"parallel.pipeline": 2, "parallel.schedule": "zero-bubble"}),
+    ("tensor, pipeline", 4, "llama", "bf16", {"parallel.tensor": 2, "parallel.pipeline": 2}),
+]
+NOT_CONNECTED = re.compile(r"connecting in the .* group (failed|took longer).*")
+
+
+def name_device(trainer: Trainer) -> str:
+    """Takes one step with plain ops, so fails only where there is no usable device."""
+    settings: Settings = {"train.kernels": "reference", "train.precision": "fp32", "data.max_length": 2}
+    settings |= {"train.max_steps": 1, "train.global_batch_size": 1}
+    finished = trainer.node.meshtune(["bench", str(trainer.jobs["llama"])], settings)
+    return str(json.loads(finished.expect())["device"])
+
+
+def run_doctor(trainer: Trainer, settings: Settings, ranks: Ranks = ()) -> str:
+    finished = trainer.node.meshtune(["doctor"], settings, ranks)
+    if settings.get("parallel.backend") == "nccl" and (refusal := NOT_CONNECTED.search(finished.errors)):
+        raise Unavailable(Status.CANNOT_SHARE, refusal[0][:300])
+    print(finished.expect())
+    if "All checks passed" not in finished.output:
+        raise Failure("doctor gave no verdict")
+    if not ranks:
+        return "every kernel matches its reference"
+    rate = re.search(r"all-reduce .* (\S+ GB/s)", finished.output)
+    if not rate:
+        raise Failure("the ranks did not join one job")
+    return f"the collectives over {settings['parallel.backend']} are right; all-reduce at {rate[1]}"
+
+
+def doctor(report: Report, trainer: Trainer) -> None:
+    report.check("one rank", partial(run_doctor, trainer, {}))
+
+
+def precision(report: Report, trainer: Trainer) -> None:
+    for family in ("llama", "mistral", "qwen3", "opt"):
+        for kind in TOLERANCES:
+            report.check(f"{family} {kind}", partial(trainer.follows_cpu, family, kind, {}))
+
+
+def features(report: Report, trainer: Trainer) -> None:
+    for name, settings, families in FEATURES:
+        for kind, family in families.items():
+            report.check(f"{name}: {family} {kind}", partial(trainer.follows_cpu, family, kind, settings))
+
+
+def repeat(report: Report, trainer: Trainer) -> None:
+    for family, kind in (("llama", "fp32"), ("qwen3", "fp16"), ("opt with attention dropout", "bf16")):
+        report.check(f"{family} {kind}", partial(trainer.repeats, family, kind))
+
+
+def check_meshes(report: Report, trainer: Trainer, backend: Settings, ranks_of: Callable[[int], Ranks]) -> None:
+    for name, count, family, kind, settings in MESHES:
+        check = partial(trainer.follows_cpu, family, kind, settings | backend, ranks_of(count))
+        report.check(f"{count} ranks, {name}: {family} {kind}", check)
+
+
+def mpi(report: Report, trainer: Trainer) -> None:
+    backend: Settings = {"parallel.backend": "mpi"}
+    report.check("2 ranks, doctor", partial(run_doctor, trainer, backend, [{}] * 2))
+    check_meshes(report, trainer, backend, lambda count: [{}] * count)
+
+
+def as_hosts(count: int) -> Ranks:
+    """NCCL lets ranks share a card if it takes them for different hosts, which then talk over the loopback."""
+    sockets = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket", "NCCL_DEBUG": "WARN"}
+    return [sockets | {"NCCL_HOSTID": f"rank-{rank}"} for rank in range(count)]
+
+
+def nccl(report: Report, trainer: Trainer) -> None:
+    backend: Settings = {"parallel.backend": "nccl" if trainer.node.on_gpu else "mpi"}
+    # NCCL would otherwise connect in the first collective, where a refusal looks like a fault of meshtune's.
+    eager = [{**variables, "NCCL_RUNTIME_CONNECT": "0"} for variables in as_hosts(2)]
+    if report.check("2 ranks, doctor", partial(run_doctor, trainer, backend, eager)) is not Status.CANNOT_SHARE:
+        check_meshes(report, trainer, backend, as_hosts)
+
+
+PARTS: dict[str, Callable[[Report, Trainer], None]] = {
+    "doctor": doctor,
+    "precision": precision,
+    "features": features,
+    "repeat": repeat,
+    "mpi": mpi,
+    "nccl": nccl,
+    "bench-full": lambda report, trainer: benchmarks.run(report, trainer.node, benchmarks.FULL),
+    "bench-lora": lambda report, trainer: benchmarks.run(report, trainer.node, benchmarks.LORA),
+}
