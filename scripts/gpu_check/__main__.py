@@ -59,6 +59,9 @@ def main() -> int:
     # With several cards in sight, the ranks would take one each.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     os.environ["HF_HUB_OFFLINE"] = "1"
+    if arguments.cpu:
+        # On tiny shapes, threads only wait for each other.
+        os.environ["OMP_NUM_THREADS"] = "1"
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with open(arguments.log, "a") as log, TemporaryDirectory(prefix="gpu-check-") as scratch:
         try:

@@ -35,6 +35,7 @@ class Finished:
         lines = [line.strip() for line in self.errors.splitlines() if re.search(r"\w", line)]
         complaints = [line for line in lines if re.search(r"error\b", line, re.IGNORECASE)]
         said = complaints[0] if complaints else lines[-1] if lines else "no message"
+        said = re.sub(r"^\S+Z error: ", "", said)
         return f"{'out of time' if self.code is None else f'exit {self.code}'}: {said[:300]}"
 
     def expect(self, code: int = 0) -> str:

@@ -60,7 +60,9 @@ class Trainer:
     def __init__(self, node: Node) -> None:
         size = models.GPU_SIZE if node.on_gpu else models.CPU_SIZE
         self.node = node
-        self.jobs = {name: models.write_model(node.new_folder(), model) for name, model in models.families(size).items()}
+        self.jobs = {
+            name: models.write_model(node.new_folder(), model) for name, model in models.families(size).items()
+        }
         self.references: dict[str, Run] = {}
         rows = models.ROWS_PER_STEP
         self.settings: Settings = {
