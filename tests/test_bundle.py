@@ -107,7 +107,7 @@ def test_bundle_trains_on_two_ranks_with_its_own_libraries(bundle, tmp_path):
     assert list(tmp_path.glob("run/checkpoints/*/rank-00001.safetensors")) and list(tmp_path.rglob("*.h5"))
     programs, libraries = [], set()
     for log in tmp_path.glob("loader.*"):
-        # A log starts with the wrapper's shell. The program that replaces it loads libraries before and after it starts.
+        # A log starts with the wrapper's shell. What replaces that loads libraries before and after it starts.
         *earlier, last = log.read_text().split("transferring control: ")
         if earlier and (program := last.split("\n")[0]) in ("mpirun", f"{bundle}/libexec/meshtune"):
             programs.append(Path(program).name)
@@ -117,6 +117,16 @@ def test_bundle_trains_on_two_ranks_with_its_own_libraries(bundle, tmp_path):
         assert any(file.name.startswith(name) for file in libraries), name
     foreign = [file for file in libraries if not {bundle, tmp_path / "packages"} & set(file.parents)]
     assert [file for file in foreign if not FROM_THE_NODE.match(file.name)] == []
+
+
+def test_mpirun_starts_the_bundles_daemon_on_other_nodes(bundle, tmp_path):
+    login = tmp_path / "login"
+    login.write_text('#!/bin/sh\nshift\nexec env -i PATH="$PATH" ON_OTHER_NODE=yes sh -c "$*"\n')
+    login.chmod(0o755)
+    # Open MPI passes its folders to the other node's shell unquoted, so they can have no spaces.
+    mpirun = shutil.copytree(bundle, tmp_path / "meshtune") / "bin/mpirun"
+    argv = [mpirun, "--allow-run-as-root", "--host", "other", "printenv", "ON_OTHER_NODE", "PMIX_PKGLIBDIR"]
+    assert f"yes\n{tmp_path}/meshtune/lib/pmix\n" in on_bare_node(tmp_path, argv, OMPI_MCA_plm_rsh_agent=login)
 
 
 def test_libtorch_wins_over_python_and_nccl_is_pytorchs(bundle, tmp_path):
