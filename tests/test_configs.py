@@ -126,6 +126,10 @@ def test_rclone_fetches_and_uploads_and_a_failed_upload_costs_no_training(tmp_pa
     assert "not a directory" in run.log
 
     (store / "my runs").unlink()
+    job.train("train.max_steps=2", to="unlucky")
+    assert files_in(store / "my runs" / "one" / "final") == files_in(run.folder / "final")
+    assert "uploading" not in job.train("train.max_steps=2", to="unlucky").log
+
     run = job.train("train.max_steps=2")
     for uploaded in ("final", "checkpoints/step-000002"):
         assert files_in(store / "my runs" / "one" / uploaded) == files_in(run.folder / uploaded) != {}

@@ -5,9 +5,10 @@ import shutil
 import time
 
 import pytest
+import torch
 import xxhash
 from launch import assert_identical, only_error, write_rows
-from tiny import edit_weights, token_rows
+from tiny import CHATML_TOKENS, edit_weights, save_tokenizer, token_rows
 
 
 def test_training_longer_needs_accept_changes(job):
@@ -15,7 +16,7 @@ def test_training_longer_needs_accept_changes(job):
     job.train(constant)
     assert "train.max_steps" in only_error(job.train(constant, "train.max_steps=7", code=2).log)
     longer = job.train(constant, "train.max_steps=7", "--accept-changes")
-    assert "step 4/" not in longer.log
+    assert "step 4/" not in longer.log and (longer.folder / "earlier-1-final" / "config.json").exists()
     assert_identical(longer, job.train(constant, "train.max_steps=7", to="in-one-go"))
 
 
@@ -26,11 +27,36 @@ def test_moved_inputs_are_no_change_but_edited_ones_are(job):
     shutil.copytree(job.folder / "model", job.folder / "moved")
 
     write_rows(job.folder / "rows.jsonl", token_rows(seed=1))
-    edit_weights(job.folder / "model", lambda weights: weights["model.layers.1.mlp.up_proj.weight"].mul_(2))
+    edit_weights(job.folder / "model", lambda weights: weights["model.layers.1.mlp.up_proj.weight"][5, 5].add_(1))
     error = only_error(job.train(code=2).log)
     assert "data.train" in error and "model.path" in error
 
     assert_identical(job.train("data.train=moved.jsonl", "model.path=moved"), undisturbed)
+
+
+def test_finished_run_notices_edited_data_and_a_new_dtype(job):
+    job.train()
+    run = job.train("output.dtype=bf16")
+    assert "step 4/" not in run.log and {tensor.dtype for tensor in run.weights().values()} == {torch.bfloat16}
+    write_rows(job.folder / "rows.jsonl", token_rows(seed=1))
+    assert "data.train" in only_error(job.train("output.dtype=bf16", code=2).log)
+    shutil.rmtree(run.folder / "checkpoints")
+    assert "finished already" in job.train("output.dtype=bf16").log
+
+
+def test_stopped_run_without_its_checkpoints_is_not_restarted(job):
+    run = job.train("--stop-after", 2, code=75)
+    shutil.rmtree(run.folder / "checkpoints")
+    assert "checkpoints are gone" in only_error(job.train(code=2).log)
+    assert run.steps() == [1, 2]
+
+
+def test_bad_side_file_is_refused_before_training(job):
+    save_tokenizer(job.folder / "model", CHATML_TOKENS)
+    write_rows(job.folder / "rows.jsonl", [{"prompt": "Well?", "response": "Yes."}])
+    (job.folder / "model" / "generation_config.json").write_text("{")
+    run = job.train(code=2)
+    assert "generation_config.json" in only_error(run.log) and not run.folder.exists()
 
 
 def test_failed_export_is_retried_without_training(job):
