@@ -17,7 +17,7 @@ use crate::comm::{World, failure, watchdog};
 use crate::config::{self, Config};
 use crate::error::{EXIT_STOPPED, Error, Result};
 use crate::train::{self, Inputs, Outcome, Pinned, StopConditions};
-use crate::{logging, report};
+use crate::{device, logging, report};
 
 /// Fine-tunes Hugging Face language models. Runs as one rank when started plainly, and as many under mpirun or srun.
 #[derive(Parser)]
@@ -84,6 +84,7 @@ struct ConfigArgs {
 pub fn run() -> ExitCode {
     logging::start();
     failure::abort_on_panic();
+    device::pool::install();
     let code = match Cli::try_parse() {
         Ok(cli) => dispatch(cli.command),
         // Under a launcher every rank has the same complaint, and one of them makes it.

@@ -1,4 +1,4 @@
-//! Memory figures, and the host allocator's settings.
+//! Memory figures.
 
 use std::fs;
 use std::path::Path;
@@ -55,16 +55,6 @@ pub fn is_out_of_memory(panic_message: &str) -> bool {
     ["out of memory", "DefaultCPUAllocator: ", "CUBLAS_STATUS_ALLOC_FAILED", "std::bad_alloc"]
         .iter()
         .any(|wording| panic_message.contains(wording))
-}
-
-/// Makes malloc keep what tensors free. By default it unmaps each large block, and every step faults it in again.
-pub fn keep_freed_memory() {
-    // SAFETY: mallopt only sets the allocator's parameters.
-    #[cfg(target_env = "gnu")]
-    unsafe {
-        libc::mallopt(libc::M_MMAP_MAX, 0);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, -1);
-    }
 }
 
 /// Hands back what set-up has freed, such as the tokenizer's memory.

@@ -8,6 +8,7 @@ pub mod host;
 pub mod libraries;
 pub mod memory;
 pub mod nvrtc;
+pub mod pool;
 mod shim;
 mod tensor;
 pub mod threads;

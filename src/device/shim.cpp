@@ -10,6 +10,7 @@
 #include <ATen/ops/_flash_attention_forward.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <c10/core/CPUAllocator.h>
 #include <torch/headeronly/version.h>
 
 #include <cstdint>
@@ -39,6 +40,19 @@ void hand_over_first_four(const Results& from, at::Tensor** to) {
     }
 }
 
+struct CpuAllocator final : c10::Allocator {
+    void* (*take)(size_t);
+    c10::DeleterFnPtr release;
+
+    c10::DataPtr allocate(size_t bytes) override {
+        void* data = bytes ? take(bytes) : nullptr;
+        TORCH_CHECK(data || !bytes, "the host is out of memory: cannot allocate ", bytes, " bytes");
+        return {data, data, release, c10::Device(c10::kCPU)};
+    }
+    c10::DeleterFnPtr raw_deleter() const override { return release; }
+    void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
+};
+
 }  // namespace
 
 extern "C" {
@@ -48,6 +62,14 @@ void meshtune_parallel_for(int64_t count, void (*task)(const void*, int64_t), co
     at::parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
         for (int64_t index = begin; index < end; ++index) task(context, index);
     });
+}
+
+void meshtune_set_cpu_allocator(void* (*take)(size_t), c10::DeleterFnPtr release) {
+    // Never deleted, since tensors may outlive any static object.
+    auto* allocator = new CpuAllocator;
+    allocator->take = take;
+    allocator->release = release;
+    c10::SetCPUAllocator(allocator, /*priority=*/1);
 }
 
 const char* meshtune_torch_version() { return TORCH_VERSION; }

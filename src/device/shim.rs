@@ -12,6 +12,10 @@ pub struct Status(*const c_char);
 
 unsafe extern "C" {
     pub fn meshtune_parallel_for(count: i64, task: extern "C" fn(*const c_void, i64), context: *const c_void);
+    pub fn meshtune_set_cpu_allocator(
+        allocate: extern "C" fn(usize) -> *mut c_void,
+        release: unsafe extern "C" fn(*mut c_void),
+    );
     pub safe fn meshtune_torch_version() -> *const c_char;
     pub safe fn meshtune_set_deterministic(on: bool) -> Status;
     pub safe fn meshtune_keep_matmuls_exact() -> Status;

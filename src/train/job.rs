@@ -125,7 +125,7 @@ impl<'a> Job<'a> {
         trainer.loss_scale = trainer
             .loss_scale
             .map(|first| resumed.and_then(|checkpoint| checkpoint.progress().loss_scale).unwrap_or(first));
-        memory::keep_freed_memory();
+        memory::release_freed_memory();
         Ok(trainer)
     }
 

@@ -85,7 +85,6 @@ impl Run<'_> {
         let (outcome, saved) = (self.train(), self.saver.finish());
         let Self { output, progress: Progress { step, .. }, trainer, metrics, .. } = self;
         drop((trainer, metrics));
-        memory::release_freed_memory();
         let conclude = |outcome| match outcome {
             Outcome::Finished => output.finish(step),
             Outcome::Stopped(cause) => {
