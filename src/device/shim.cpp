@@ -57,11 +57,13 @@ struct CpuAllocator final : c10::Allocator {
 
 extern "C" {
 
-// Runs task(context, i) for each i below count, on libtorch's own threads.
+// Runs task(context, i) for each i below count, on libtorch's own threads. They take tasks as they come free, where
+// at::parallel_for would give each a fixed share and wait for the slowest.
 void meshtune_parallel_for(int64_t count, void (*task)(const void*, int64_t), const void* context) {
-    at::parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
-        for (int64_t index = begin; index < end; ++index) task(context, index);
-    });
+    const int threads = at::get_num_threads();
+    const int64_t at_a_time = count / (32 * threads) + 1;
+#pragma omp parallel for schedule(dynamic, at_a_time) if (count > 1 && threads > 1)
+    for (int64_t index = 0; index < count; ++index) task(context, index);
 }
 
 void meshtune_set_cpu_allocator(void* (*take)(size_t), c10::DeleterFnPtr release) {

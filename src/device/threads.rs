@@ -24,6 +24,10 @@ pub fn for_each<T: Send>(items: impl Iterator<Item = T>, work: impl Fn(T) + Sync
     unsafe { shim::meshtune_parallel_for(items.len() as i64, call, (&raw const task).cast()) }
 }
 
+pub fn count() -> usize {
+    tch::get_num_threads() as usize
+}
+
 /// The CPUs that this process may run on.
 pub fn allowed_cpus() -> Vec<usize> {
     // SAFETY: a `cpu_set_t` is plain bits, and the call is told its size.
@@ -40,7 +44,7 @@ pub fn take_share(own_cpus: &[usize], host_cpus: &[&[usize]]) {
     let quota = std::thread::available_parallelism().map_or(1, usize::from);
     let limit = if quota < own_cpus.len() { quota / host_cpus.len() } else { usize::MAX };
     // libtorch's own choice follows OMP_NUM_THREADS and leaves hyper-threads out.
-    let threads = fair_share(own_cpus, host_cpus).min(limit).min(tch::get_num_threads() as usize);
+    let threads = fair_share(own_cpus, host_cpus).min(limit).min(count());
     tch::set_num_threads(threads.max(1) as i32);
 }
 

@@ -63,7 +63,7 @@ pub fn backward(attention: &Attention, heads: &Heads, grad: &Tensor, grads: &Hea
             key: over_group(grad_scores.mt().matmul(query)),
             value: over_group(scored.dropped(probabilities).mt().matmul(&grad)),
         };
-        (tile, part)
+        (tile.of(grads), part)
     });
     Tile::collect(grads, parts);
 }

@@ -29,6 +29,7 @@ pub struct Rows {
 }
 
 /// Queries of one segment, and the keys that they see. The last query stands at the last key.
+#[derive(Clone)]
 pub(super) struct Tile {
     pub queries: Range<usize>,
     pub keys: Range<usize>,
@@ -120,11 +121,10 @@ impl Tile {
         output.rows(self.queries.clone()).transpose(0, 1)
     }
 
-    /// Fills `grads` from each tile's gradients. Tiles may overlap in their keys, but not in their queries.
-    pub fn collect(grads: &Heads, parts: impl Iterator<Item = (Tile, Heads)>) {
+    /// Fills `grads` from each tile's place in it and its gradients. Tiles may overlap in their keys, but not in their queries.
+    pub fn collect(grads: &Heads, parts: impl Iterator<Item = (Heads, Heads)>) {
         drop((grads.key.shallow_clone().zero_(), grads.value.shallow_clone().zero_()));
-        for (tile, part) in parts {
-            let into = tile.of(grads);
+        for (into, part) in parts {
             into.query.assign(&part.query);
             into.key.accumulate(&part.key);
             into.value.accumulate(&part.value);

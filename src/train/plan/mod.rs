@@ -133,7 +133,7 @@ impl Planner<'_> {
             return with_budget(budget);
         }
         // A CPU's matmul is at full speed from a few hundred tokens; room for a few rows lets them share a prefix.
-        let (least, most) = if self.on_gpu { (1024, 16_384) } else { (256, (2 * self.rows.mean).clamp(512, 4096)) };
+        let (least, most) = if self.on_gpu { (1024, 16_384) } else { (256, (2 * self.rows.mean).clamp(768, 4096)) };
         // A pipeline idles less with several micro-batches for each stage.
         let most = if size.pipeline > 1 { (step_tokens / (4 * size.pipeline)).clamp(least, most) } else { most };
         let budgets = std::iter::successors(Some(most), |budget| Some(budget / 2)).take_while(|&budget| budget > least);
