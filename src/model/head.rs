@@ -8,12 +8,11 @@ use tch::{Device, Kind, Tensor};
 use super::embedding::declare_table;
 use super::linear::{Linear, Module, Split};
 use super::norm::NormModule;
-use super::parameters::{Block, Builder, Contribution, Sharing, SlotId};
+use super::parameters::{Block, Builder, Sharing, SlotId};
 use super::pass::{Pass, Stream, Tokens};
 use crate::device::{TensorExt, upload_indices, zeros};
 use crate::mesh::split;
 use crate::ops::loss::{Logits, Scores};
-use crate::ops::matmul::product;
 
 pub struct Head {
     norm: Option<NormModule>,
@@ -75,14 +74,14 @@ impl Head {
         let chunks = x.row_count().div_ceil(chunk_tokens(device));
         for chunk in (0..chunks).map(|index| split(x.row_count(), chunks, index)) {
             let (input, targets) = (x.rows(chunk.clone()), targets.rows(chunk));
-            let values = product(&input, &table.tr(), None);
+            let values = pass.product(&input, &table.tr());
             let logits = Logits { values: &values, targets: &targets, first_id: self.first_id };
             let scores = Scores::combine(&pass.seams.stack(logits.summarise(pass.kernels)), &targets);
             sums.accumulate(&scores.sums);
             if let Some(scale) = scale {
                 logits.into_gradient(pass.kernels, &scores.log_total, scale);
-                grads.push(product(&values, table, None));
-                pass.contribute(self.table, || Contribution::Product { grad_output: values, input });
+                grads.push(pass.product(&values, table));
+                pass.contribute_product(self.table, &values, &input);
             }
         }
         (sums, scale.map(|_| pass.seams.leave(Tensor::cat(&grads, 0))()))

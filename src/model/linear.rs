@@ -9,7 +9,7 @@ use super::parameters::{Builder, Contribution, Fill, Piece, Sharing, SlotId};
 use super::pass::{DropoutSite, Pass, Tokens};
 use crate::device::TensorExt;
 use crate::mesh::Region;
-use crate::ops::matmul::{add_product, product};
+use crate::ops::matmul::{Addend, product};
 
 /// How the tensor ranks divide a matrix.
 #[derive(Clone, Copy, PartialEq)]
@@ -148,16 +148,14 @@ impl Linear {
 
     pub fn forward(&self, pass: &Pass, input: &Tensor) -> (Tensor, Saved) {
         let input = self.entered_if(Split::Outputs, pass, input);
-        let output = product(&input, &pass.weight(self.weight).tr(), self.bias.map(|bias| pass.weight(bias)));
-        let adapt = |adapters: &Adapters| {
-            let narrow =
-                product(&self.dropped(pass, adapters, &input), &pass.weight(adapters.down).tr(), None) * adapters.scale;
-            for ((up, columns), narrow) in adapters.ups.iter().zip(adapters.per_adapter(&narrow)) {
-                add_product(&output.columns(columns.clone()), &narrow, &pass.weight(*up).tr());
-            }
-            narrow
+        let narrow = |adapters: &Adapters| {
+            pass.product(&self.dropped(pass, adapters, &input), &pass.weight(adapters.down).tr()) * adapters.scale
         };
-        let saved = Saved(self.adapters.iter().map(adapt).collect());
+        let saved = Saved(self.adapters.iter().map(narrow).collect());
+        let ups = self.adapters.iter().zip(&saved.0).flat_map(|(adapters, narrow)| adapters.each_up(narrow));
+        let addends: Vec<_> = ups.map(|(up, columns, a)| Addend { columns, a, b: pass.weight(up).tr() }).collect();
+        let bias = self.bias.map(|bias| pass.weight(bias));
+        let output = product(pass.kernels, &input, &pass.weight(self.weight).tr(), bias, &addends);
         (self.left_if(Split::Inputs, pass, output)(), saved)
     }
 
@@ -173,39 +171,38 @@ impl Linear {
         let grad = self.entered_if(Split::Inputs, pass, grad);
         let input = self.is_trained().then(|| self.entered_if(Split::Outputs, pass, &input()));
         let grad_narrows: Vec<_> = self.adapters.iter().map(|adapters| adapters.grad_narrow(pass, &grad)).collect();
-        let grad_input = passes_on.then(|| {
-            let partial = product(&grad, pass.weight(self.weight), None);
-            for (adapters, grad_narrow) in self.adapters.iter().zip(&grad_narrows) {
-                let down = pass.weight(adapters.down);
-                match adapters.dropout {
-                    None => add_product(&partial, grad_narrow, down),
-                    Some(_) => partial.accumulate(&self.dropped(pass, adapters, &product(grad_narrow, down, None))),
-                }
-            }
-            self.left_if(Split::Outputs, pass, partial)
-        });
+        let grad_input =
+            passes_on.then(|| self.left_if(Split::Outputs, pass, self.grad_input(pass, &grad, &grad_narrows)));
 
         // The weights' gradients are computed while the ranks sum the input's.
         if let Some(input) = input {
-            pass.contribute(self.weight, || Contribution::Product {
-                grad_output: grad.shallow_clone(),
-                input: input.shallow_clone(),
-            });
+            pass.contribute_product(self.weight, &grad, &input);
             self.bias.into_iter().for_each(|bias| pass.contribute(bias, || Contribution::RowSum(grad.shallow_clone())));
-            for ((adapters, narrow), grad_output) in self.adapters.iter().zip(saved.0).zip(grad_narrows) {
-                pass.contribute(adapters.down, || Contribution::Product {
-                    grad_output,
-                    input: self.dropped(pass, adapters, &input),
-                });
-                for ((up, columns), input) in adapters.ups.iter().zip(adapters.per_adapter(&narrow)) {
-                    pass.contribute(*up, || Contribution::Product {
-                        grad_output: grad.columns(columns.clone()),
-                        input,
-                    });
+            for ((adapters, narrow), grad_narrow) in self.adapters.iter().zip(saved.0).zip(grad_narrows) {
+                pass.contribute_product(adapters.down, &grad_narrow, &self.dropped(pass, adapters, &input));
+                for (up, columns, narrow) in adapters.each_up(&narrow) {
+                    pass.contribute_product(up, &grad.columns(columns), &narrow);
                 }
             }
         }
         grad_input.map(|summed| summed())
+    }
+
+    /// This rank's term of the input's gradient.
+    fn grad_input(&self, pass: &Pass, grad: &Tensor, grad_narrows: &[Tensor]) -> Tensor {
+        let weight = pass.weight(self.weight);
+        let (plain, masked): (Vec<_>, Vec<_>) =
+            self.adapters.iter().zip(grad_narrows).partition(|(adapters, _)| adapters.dropout.is_none());
+        let addend = |(adapters, grad_narrow): (&Adapters, &Tensor)| Addend {
+            columns: 0..weight.column_count(),
+            a: grad_narrow.shallow_clone(),
+            b: pass.weight(adapters.down).shallow_clone(),
+        };
+        let total = product(pass.kernels, grad, weight, None, &Vec::from_iter(plain.into_iter().map(addend)));
+        for (adapters, grad_narrow) in masked {
+            total.accumulate(&self.dropped(pass, adapters, &pass.product(grad_narrow, pass.weight(adapters.down))));
+        }
+        total
     }
 }
 
@@ -236,8 +233,10 @@ impl Adapters {
         adapted.chunks(together).map(declare).collect()
     }
 
-    fn per_adapter(&self, narrow: &Tensor) -> Vec<Tensor> {
-        narrow.chunk(self.ups.len() as i64, 1)
+    /// Each B factor, with its output columns and its part of the input times A.
+    fn each_up(&self, narrow: &Tensor) -> impl Iterator<Item = (SlotId, Range<usize>, Tensor)> {
+        let parts = narrow.chunk(self.ups.len() as i64, 1);
+        self.ups.iter().zip(parts).map(|((up, columns), part)| (*up, columns.clone(), part))
     }
 
     /// The gradient of the input times A.
@@ -245,7 +244,7 @@ impl Adapters {
         let parts: Vec<_> = self
             .ups
             .iter()
-            .map(|(up, columns)| product(&grad.columns(columns.clone()), pass.weight(*up), None))
+            .map(|(up, columns)| pass.product(&grad.columns(columns.clone()), pass.weight(*up)))
             .collect();
         Tensor::cat(&parts, 1) * self.scale
     }

@@ -12,7 +12,7 @@ use super::lora::Lora;
 use super::share::Share;
 use crate::device::TensorExt;
 use crate::mesh::Region;
-use crate::ops::matmul;
+use crate::ops::{Kernels, matmul};
 
 /// Slots that are needed at the same moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -130,7 +130,7 @@ impl Builder<'_> {
 /// A term of a slot's gradient, not yet computed. A schedule may put that off until the rank would be idle.
 pub enum Contribution {
     /// `grad_output^T input`.
-    Product { grad_output: Tensor, input: Tensor },
+    Product { kernels: Kernels, grad_output: Tensor, input: Tensor },
     /// The sum of a matrix's rows.
     RowSum(Tensor),
     /// Each row of `values`, added to the row that `rows` names.
@@ -144,8 +144,10 @@ impl Contribution {
             drop(gradient.zero_());
         }
         match self {
-            Self::Product { grad_output, input } if blank => matmul::set_product(&gradient, &grad_output.tr(), &input),
-            Self::Product { grad_output, input } => matmul::add_product(&gradient, &grad_output.tr(), &input),
+            Self::Product { kernels, grad_output, input } => {
+                let multiply = if blank { matmul::set_product } else { matmul::add_product };
+                multiply(&kernels, &gradient, &grad_output.tr(), &input);
+            }
             Self::RowSum(rows) => gradient.accumulate(&rows.sum_dim_intlist(0, false, Kind::Float)),
             Self::Scatter { rows, values } => drop(gradient.index_add_(0, &rows, &values.fp32())),
         }

@@ -8,10 +8,10 @@ use super::architecture::{Architecture, Positions};
 use super::parameters::{Contribution, SlotId, Weights};
 use crate::data::MicroBatch;
 use crate::device::{TensorExt, upload, upload_indices, zeros};
-use crate::ops::Kernels;
 use crate::ops::attention::Rows;
 use crate::ops::dropout::Dropout;
 use crate::ops::rope::Angles;
+use crate::ops::{Kernels, matmul};
 use crate::random::Key;
 
 /// Where activations enter and leave a tensor-parallel region. Each of the two is the other's backward pass.
@@ -129,6 +129,19 @@ impl Pass<'_> {
         if slot.trained {
             (self.gradients)(slot, contribution());
         }
+    }
+
+    /// Contributes `grad_output^T input`.
+    pub fn contribute_product(&self, slot: SlotId, grad_output: &Tensor, input: &Tensor) {
+        self.contribute(slot, || Contribution::Product {
+            kernels: self.kernels.clone(),
+            grad_output: grad_output.shallow_clone(),
+            input: input.shallow_clone(),
+        });
+    }
+
+    pub fn product(&self, a: &Tensor, b: &Tensor) -> Tensor {
+        matmul::product(self.kernels, a, b, None, &[])
     }
 
     pub fn enter(&self, own: &Tensor, tokens: Tokens) -> Tensor {

@@ -47,7 +47,7 @@ type Case = Box<dyn Fn(&Kernels, Inputs) -> Vec<Tensor>>;
 pub fn check(kernels: &Kernels, inputs: Inputs) -> Vec<Outcome> {
     let outcome =
         |(name, case): (String, Case)| compare(name, case(kernels, inputs), case(&Kernels::Reference, inputs));
-    table().into_iter().map(outcome).chain([products(inputs)]).collect()
+    table().into_iter().map(outcome).chain([products(kernels, inputs)]).collect()
 }
 
 /// The check at start-up: stops a job whose kernels give wrong results on this device, in this precision.
@@ -57,7 +57,8 @@ pub fn require(kernels: &Kernels, inputs: Inputs) -> Result<()> {
     if device.is_cuda() && kind == Kind::BFloat16 && !device::has_bf16(device) {
         return Err(Error::config("train.precision", format!("the {card} has no bf16; use \"fp16\" or \"fp32\"")));
     }
-    let outcomes = if matches!(kernels, Kernels::Reference) { vec![products(inputs)] } else { check(kernels, inputs) };
+    let outcomes =
+        if matches!(kernels, Kernels::Reference) { vec![products(kernels, inputs)] } else { check(kernels, inputs) };
     let Some(Outcome { name, error, .. }) = outcomes.into_iter().find(|outcome| !outcome.passed) else { return Ok(()) };
     let remedy = match name.as_str() {
         PRODUCTS => "They are libtorch's own, so try another train.precision",

@@ -9,6 +9,7 @@ use crate::ops::adamw::{AdamW, State};
 use crate::ops::attention::{Attention, Heads, Rows, ScoreDropout, Segment};
 use crate::ops::dropout::Dropout;
 use crate::ops::loss::{Logits, Scores};
+use crate::ops::matmul::Addend;
 use crate::ops::norm::{Norm, NormKind};
 use crate::ops::rope::{Angles, Direction};
 use crate::ops::{Kernels, matmul, square_sum};
@@ -171,21 +172,29 @@ fn attention_dropout(kernels: &Kernels, inputs: Inputs) -> Vec<Tensor> {
 }
 
 /// Against fp64. The fp32 totals pass only if no product was rounded to the operands' type, or to TF32.
-pub fn products(inputs: Inputs) -> Outcome {
+pub fn products(kernels: &Kernels, inputs: Inputs) -> Outcome {
     let (mut got, mut want) = (Vec::new(), Vec::new());
     for (rows, inner, columns) in [(7, 13, 5), (64, 48, 32)] {
         // Transposed, as in a weight's gradient.
         let (a, b) = (inputs.normal("a", &[inner, rows]).tr(), inputs.normal("b", &[inner, columns]));
         let (bias, start) = (inputs.normal("bias", &[columns]), inputs.normal("start", &[rows, columns]));
         let exact = a.to_kind(Kind::Double).mm(&b.to_kind(Kind::Double));
-        let (narrow, wide) = (start.copy(), start.fp32().copy());
-        let fresh = wide.full_like(f64::NAN);
-        matmul::add_product(&narrow, &a, &b);
-        matmul::add_product(&wide, &a, &b);
-        matmul::set_product(&fresh, &a, &b);
-        got.extend([matmul::product(&a, &b, Some(&bias)), narrow, wide, fresh]);
-        want.extend([&bias, &start].map(|term| (&exact + term).to_kind(inputs.kind)));
+        let (added, fresh) = (start.fp32().copy(), start.fp32().full_like(f64::NAN));
+        matmul::add_product(kernels, &added, &a, &b);
+        matmul::set_product(kernels, &fresh, &a, &b);
+        got.extend([added, fresh]);
         want.extend([(&exact + start).fp32(), exact.fp32()]);
+        // LoRA on none, some and all of a fused matrix's modules, here with the wide product's own operands.
+        let (a, halves) = (a.contiguous(), [0..columns as usize / 2, columns as usize / 2..columns as usize]);
+        let addends = halves.map(|columns| Addend { a: a.shallow_clone(), b: b.columns(columns.clone()), columns });
+        for addends in [&addends[..0], &addends[1..], &addends] {
+            let sum = &exact + &bias;
+            addends.iter().for_each(|Addend { columns, .. }| {
+                sum.columns(columns.clone()).accumulate(&exact.columns(columns.clone()));
+            });
+            got.push(matmul::product(kernels, &a, &b, Some(&bias), addends));
+            want.push(sum.to_kind(inputs.kind));
+        }
     }
     compare(PRODUCTS.into(), got, want)
 }
