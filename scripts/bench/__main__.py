@@ -1,11 +1,7 @@
-"""Runs meshtune and its peers in alternating rounds, and prints medians and ratios.
+"""Measures meshtune beside its peers, by default on SmolLM2-135M-Instruct and GSM8K, 8 rows a step, in fp32.
 
-  train    5 steps of SmolLM2-135M-Instruct on GSM8K, 8 rows a step, fp32; the first step is not timed
-  lora     the same with LoRA rank 16 on all projections
-  prepare  tokenizing the file, repeated
-  save     the time for which one checkpoint holds training up
-
-Peak memory is that of the largest process. Exits 1 if the contestants' losses or token counts differ.
+Contestants run in turn, each in a process of its own, and the figures are medians. Peak memory is that of the largest
+process. Exits 1 if the contestants' losses or token counts differ.
 """
 
 import argparse
@@ -14,12 +10,8 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from . import job, summary
-from .contestants import BENCHMARKS, Contestant
-from .job import Result
-
-# LoRA's random initial values differ between programs, so only the loss before any update is comparable.
-EXPECTED_LOSSES = {"train": job.LOSSES, "lora": job.LOSSES[:1]}
+from . import contestants, curves, plan, rounds, save, scaling
+from .job import MODEL, ROWS_PER_STEP, STEPS, Job
 
 
 def positive(text: str) -> int:
@@ -28,69 +20,97 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def existing_file(text: str) -> Path:
+    if not Path(text).is_file():
+        raise argparse.ArgumentTypeError(f"{text} is not a file")
+    return Path(text).absolute()
+
+
 def parse_arguments() -> argparse.Namespace:
-    names = "\n".join(f"  {benchmark:<9}{' '.join(contestants)}" for benchmark, contestants in BENCHMARKS.items())
-    parser = argparse.ArgumentParser(
-        prog="scripts/benchmark",
-        description=__doc__,
-        epilog=f"contestants (-2: on two ranks; -rows: one row a pass, not the whole step):\n{names}",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+    parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
+    benchmarks = parser.add_subparsers(dest="benchmark", required=True)
+
+    def add(
+        name: str, purpose: str, *, steps: int = 0, rounds: int = 0, only: list[str] | None = None
+    ) -> argparse.ArgumentParser:
+        one = benchmarks.add_parser(name, help=purpose, description=purpose)
+        one.set_defaults(steps=STEPS)
+        one.add_argument("data", type=existing_file, help="GSM8K's train.jsonl")
+        one.add_argument("--model", default=MODEL, help="a Llama's folder or hub id (default: %(default)s)")
+        one.add_argument("--cores", type=positive, default=2, help="default: 2")
+        one.add_argument("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="for meshtune")
+        if steps:
+            one.add_argument("--steps", type=positive, default=steps, help="default: %(default)s")
+        if rounds:
+            one.add_argument("--rounds", type=positive, default=rounds, help="default: %(default)s")
+        if only:
+            names = f"the ones to run, of {', '.join(only)} (default: all)"
+            one.add_argument("--only", nargs="+", choices=only, default=only, metavar="NAME", help=names)
+        return one
+
+    names = {benchmark: [*entrants] for benchmark, entrants in contestants.BENCHMARKS.items()}
+    suffixes = "(-2, -zero3 and fsdp2: on two ranks; -rows: one row a pass, not all)"
+    add(
+        "train",
+        f"a full fine-tune, and its share of a matmul's rate {suffixes}",
+        steps=STEPS,
+        rounds=3,
+        only=names["train"],
     )
-    parser.add_argument("benchmark", choices=BENCHMARKS)
-    parser.add_argument("data", type=Path, help="GSM8K's train.jsonl")
-    parser.add_argument("--only", nargs="+", metavar="NAME", help="the contestants to run (default: all)")
-    parser.add_argument("--rounds", type=positive, default=3, help="default: 3")
-    parser.add_argument("--cores", type=positive, default=2, help="default: 2")
-    parser.add_argument("--repeat", type=positive, default=20, help="prepare: copies of the file (default: 20)")
-    parser.add_argument(
-        "--growth",
-        type=positive,
-        default=10,
-        help="prepare: meshtune runs once more on this many times the data, for its memory (default: 10; 1: no run)",
+    add("lora", "the same with LoRA rank 16 on all projections", steps=STEPS, rounds=3, only=names["lora"])
+    add("prefix", "a 1,000-token system prompt on every row, shared or not", steps=1, rounds=3, only=names["prefix"])
+
+    one = add("prepare", "tokenizing the file, repeated", rounds=3, only=names["prepare"])
+    one.add_argument("--repeat", type=positive, default=20, help="copies of the file (default: 20)")
+    growth = "meshtune runs once more on this many times the data, for its memory (default: 10; 1: no run)"
+    one.add_argument("--growth", type=positive, default=10, help=growth)
+
+    one = add("save", "the time that a checkpoint costs, and the memory of loading, resuming and exporting")
+    one.add_argument("--saves", type=positive, default=4, help="each takes three steps (default: 4)")
+
+    add("plan", "predicted against measured memory on six layouts, and the time to plan for 512 GPUs")
+
+    one = add("scaling", "ten times the rows of a step, and ten times their length", rounds=1)
+    one.add_argument("--rows", type=positive, default=ROWS_PER_STEP, help="in the usual step (default: %(default)s)")
+
+    one = add(
+        "curves",
+        "the loss curves of one fine-tune on two ranks and by transformers",
+        steps=curves.STEPS,
+        only=[*curves.SIDES],
     )
+    one.add_argument("test", type=existing_file, help="GSM8K's test.jsonl")
+    one.add_argument("--to", type=Path, required=True, help="keeps the results; a side that has one is not run again")
+    one.add_argument("--test-rows", type=positive, default=curves.TEST_ROWS, help="default: %(default)s")
+
     arguments = parser.parse_args()
-    if unknown := set(arguments.only or []) - set(BENCHMARKS[arguments.benchmark]):
-        parser.error(
-            f"no contestant {', '.join(sorted(unknown))}; there are {', '.join(BENCHMARKS[arguments.benchmark])}"
-        )
-    if not arguments.data.is_file():
-        parser.error(f"{arguments.data} is not a file")
     if arguments.cores > len(os.sched_getaffinity(0)):
         parser.error(f"only {len(os.sched_getaffinity(0))} cores are available: lower --cores")
+    if arguments.benchmark in ("train", "lora") and arguments.steps < 2:
+        parser.error("the first step is not timed, so --steps must be at least 2")
     return arguments
-
-
-def run(contestant: Contestant, data: Path, copies: int) -> Result:
-    with TemporaryDirectory(prefix="meshtune-benchmark-") as name:
-        repeated, text = Path(name, "data.jsonl"), data.read_bytes().rstrip() + b"\n"
-        with repeated.open("wb") as file:
-            file.writelines([text] * copies)
-        return contestant(repeated, Path(name))
 
 
 def main() -> None:
     arguments = parse_arguments()
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: arguments.cores])
-    contestants = BENCHMARKS[arguments.benchmark]
-    copies = arguments.repeat if arguments.benchmark == "prepare" else 1
-
-    runs: summary.Runs = {name: [] for name in arguments.only or contestants}
-    for number in range(1, arguments.rounds + 1):
-        for name, results in runs.items():
-            results.append(result := run(contestants[name], arguments.data, copies))
-            losses = "".join(f" {loss:.4f}" for loss in result.losses)
-            print(f"round {number}, {name}: {result.seconds:.3f} s{losses and ', losses' + losses}", flush=True)
-    print("", *summary.table(runs), "", *summary.ratios(runs), sep="\n", flush=True)
-
-    if arguments.benchmark == "prepare" and "meshtune" in runs and arguments.growth > 1:
-        large = run(contestants["meshtune"], arguments.data, copies * arguments.growth).peak_memory_bytes
-        growth = large / summary.memory(runs["meshtune"]) - 1
-        print(f"meshtune on {copies * arguments.growth} copies: {large / summary.GIB:.2f} GiB at peak, {growth:+.1%}")
-
-    if problems := summary.disagreements(runs, EXPECTED_LOSSES.get(arguments.benchmark, [])):
-        sys.exit("\n".join(["The runs are not comparable:", *problems]))
-    if arguments.benchmark in EXPECTED_LOSSES:
-        print("All losses are as expected.")
+    with TemporaryDirectory(prefix="meshtune-benchmark-") as temporary:
+        folder = getattr(arguments, "to", Path(temporary)).absolute()
+        job = Job(arguments.model, arguments.data, folder, arguments.steps, tuple(arguments.set))
+        match arguments.benchmark:
+            case "train" | "lora" | "prefix":
+                rounds.train(job, arguments.benchmark, arguments.only, arguments.rounds)
+            case "prepare":
+                rounds.prepare(job, arguments.only, arguments.rounds, arguments.repeat, arguments.growth)
+            case "save":
+                save.run(job, arguments.saves)
+            case "plan":
+                plan.run(job)
+            case "scaling":
+                scaling.run(job, arguments.rows, arguments.rounds)
+            case "curves":
+                curves.run(job, arguments.test, arguments.test_rows, arguments.only)
 
 
 if __name__ == "__main__":

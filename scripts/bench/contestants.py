@@ -1,85 +1,90 @@
-"""Runs one contestant in a process of its own. Each takes the data file and an empty folder to work in."""
+"""Who takes part in each benchmark that is run in rounds. A contestant takes a job with an empty folder."""
 
-import json
-import os
-import subprocess
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from . import job
-from .job import Result
+from . import launch, operations
+from .job import LORA_ALPHA, LORA_RANK, ROWS_PER_STEP, Job, Result, write_config
+from .launch import Record
 
-Contestant = Callable[[Path, Path], Result]
+Contestant = Callable[[Job], Result]
 
-
-def execute(argv: list[str | Path], folder: Path) -> Result:
-    """Run a command, and measure its wall time and the peak memory of its largest process."""
-    log, start = folder / "console.log", time.perf_counter()
-    with log.open("w") as console:
-        process = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=console, stderr=console)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        sys.exit(f"{log.read_text()[-4000:]}\nbenchmark: {' '.join(map(str, argv))} exited {process.returncode}")
-    return Result(time.perf_counter() - start, usage.ru_maxrss * 1024)
+LORA = {"lora.rank": LORA_RANK, "lora.alpha": LORA_ALPHA}
+# The sentence is ten of SmolLM2's tokens.
+LONG_PROMPT = {
+    "data.system": " ".join(["Work through each problem in small and careful steps."] * 100),
+    "train.micro_batch_tokens": 4096,
+}
 
 
-def meshtune_steps(data: Path, folder: Path, overrides: list[str], ranks: int = 1) -> list[dict[str, Any]]:
-    # Open MPI's own binding would ignore the cores that the benchmark is confined to.
-    launcher = ["mpirun", "--bind-to", "none", "-np", str(ranks)] if ranks > 1 else []
-    execute([*launcher, os.environ["MESHTUNE"], "train", job.write_config(data, folder), *overrides], folder)
-    records = map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines())
-    return [record for record in records if "loss" in record]
+def result_of(steps: list[Record], timed: list[Record]) -> Result:
+    return Result(
+        seconds=sum(step["seconds"] for step in timed),
+        peak_memory_bytes=max(step["peak_memory_bytes"] for step in steps),
+        tokens=sum(step["tokens"] for step in timed),
+        losses=[step["loss"] for step in steps],
+        grad_norms=[step["grad_norm"] for step in steps],
+    )
 
 
-def meshtune_train(overrides: list[str], ranks: int, data: Path, folder: Path) -> Result:
-    steps = meshtune_steps(data, folder, overrides, ranks)
-    losses, tokens, seconds = ([step[key] for step in steps] for key in ("loss", "tokens", "seconds"))
-    return job.timed_steps(losses, tokens, seconds, max(step["peak_memory_bytes"] for step in steps))
+def meshtune_train(changes: dict[str, Any], ranks: int, job: Job) -> Result:
+    steps = launch.train(job, changes, ranks)
+    result = result_of(steps, steps[1:])
+    result.operations = operations.of_steps(job, ROWS_PER_STEP, steps[1:])
+    return result
 
 
-def meshtune_save(data: Path, folder: Path) -> Result:
-    # The saves after steps 2 and 4 count, with the steps that they overlap. The one at the end overlaps nothing.
-    steps = meshtune_steps(data, folder, ["checkpoint.every_steps=2", "train.max_steps=6"])[:5]
-    held = [step["save_seconds"] for step in steps if "save_seconds" in step]
-    if not held:
-        sys.exit("benchmark: meshtune's metrics have no save_seconds")
-    return Result(sum(held) / 2, max(step["peak_memory_bytes"] for step in steps))
+def meshtune_lora(job: Job) -> Result:
+    steps = launch.train(job, LORA)
+    return result_of(steps, steps[1:])
 
 
-def meshtune_prepare(data: Path, folder: Path) -> Result:
-    result = execute([os.environ["MESHTUNE"], "prepare", job.write_config(data, folder), "--to", folder], folder)
+def meshtune_prefix(share: bool, job: Job) -> Result:
+    """These steps are long, so the first is timed too. Its warm-up weighs most on the faster run, the one that shares."""
+    steps = launch.train(job, LONG_PROMPT | {"train.share_prefix": share})
+    return result_of(steps, steps)
+
+
+def meshtune_prepare(job: Job) -> Result:
+    result = launch.execute(
+        launch.meshtune("prepare", write_config(job), *job.overrides, "--to", job.folder), job.folder
+    )
     import h5py  # Late, since a child's peak memory starts from that of this process.
 
-    with h5py.File(folder / "train.h5") as file:
+    with h5py.File(job.folder / "train.h5") as file:
         result.tokens = len(file["tokens"])
     return result
 
 
-def peer(name: str, data: Path, folder: Path) -> Result:
-    process = execute([sys.executable, "-m", "bench.peers", name, data, folder], folder)
-    result = Result(**json.loads((folder / "result.json").read_text()))
-    result.peak_memory_bytes = process.peak_memory_bytes
-    return result
+def peer(name: str, job: Job) -> Result:
+    command: launch.Command = [
+        sys.executable,
+        "-m",
+        "bench.peers",
+        name,
+        job.model,
+        job.data,
+        job.folder,
+        str(job.steps),
+    ]
+    process = launch.execute(command, job.folder)
+    return Result(**launch.printed(job.folder) | {"peak_memory_bytes": process.peak_memory_bytes})
 
 
 def peers(*names: str) -> dict[str, Contestant]:
     return {name: partial(peer, name) for name in names}
 
 
-LORA = [f"lora.rank={job.LORA_RANK}", f"lora.alpha={job.LORA_ALPHA}"]
-
 BENCHMARKS: dict[str, dict[str, Contestant]] = {
     "train": {
-        "meshtune": partial(meshtune_train, [], 1),
-        "meshtune-2": partial(meshtune_train, [], 2),
-        **peers("plain", "plain-rows", "trl"),
+        "meshtune": partial(meshtune_train, {}, 1),
+        "meshtune-2": partial(meshtune_train, {}, 2),
+        "meshtune-zero3": partial(meshtune_train, {"parallel.zero": 3}, 2),
+        **peers("compiled-rows", "plain", "plain-rows", "fsdp2", "fsdp2-rows", "trl"),
     },
-    "lora": {"meshtune": partial(meshtune_train, LORA, 1), **peers("peft", "peft-rows")},
+    "lora": {"meshtune": meshtune_lora, **peers("peft", "peft-rows")},
+    "prefix": {"meshtune": partial(meshtune_prefix, True), "unshared": partial(meshtune_prefix, False)},
     "prepare": {"meshtune": meshtune_prepare, **peers("datasets")},
-    "save": {"meshtune": meshtune_save, **peers("torch-save")},
 }

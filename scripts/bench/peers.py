@@ -1,4 +1,4 @@
-"""The PyTorch contestants: `python -m bench.peers NAME DATA FOLDER` writes FOLDER/result.json.
+"""The PyTorch contestants: `python -m bench.peers NAME MODEL DATA FOLDER STEPS` prints one's result as JSON.
 
 The process that starts one measures its memory.
 """
@@ -10,105 +10,38 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
-from itertools import islice
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import transformers
 
-from . import job
-from .job import Result
-
-IGNORED = -100
-Row = dict[str, list[int]]
+from . import compiled, loop
+from .job import CLIP_NORM, LORA_ALPHA, LORA_RANK, RATE, ROWS_PER_STEP, Job, Result, conversation, timed_steps
 
 
-def read_steps(data: Path) -> list[list[Row]]:
-    """Each step's rows. The labels run from the end of the assistant's header through its end-of-turn token."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(job.MODEL)
-    rows = []
-    with data.open() as file:
-        for problem in map(json.loads, islice(file, job.STEPS * job.ROWS_PER_STEP)):
-            chat = job.conversation(problem["question"], problem["answer"])
-            ids = tokenizer.apply_chat_template(chat, return_dict=False)
-            start = len(tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True, return_dict=False))
-            end = ids.index(tokenizer.eos_token_id, start) + 1
-            rows.append({"input_ids": ids, "labels": [IGNORED] * start + ids[start:end] + [IGNORED] * len(ids[end:])})
-    return [rows[at : at + job.ROWS_PER_STEP] for at in range(0, len(rows), job.ROWS_PER_STEP)]
-
-
-def token_counts(steps: list[list[Row]]) -> list[int]:
-    return [sum(len(row["input_ids"]) for row in rows) for rows in steps]
-
-
-def attend_within_rows(
-    _module: Any, query: Any, key: Any, value: Any, _mask: None, *, row_lengths: list[int], **_: Any
-) -> tuple[Any, None]:
-    """Attention over packed rows, one at a time. transformers' own would score every pair and mask most away."""
-    rows = zip(*(tensor.split(row_lengths, dim=2) for tensor in (query, key, value)), strict=True)
-    outputs = [F.scaled_dot_product_attention(*row, is_causal=True, enable_gqa=True).transpose(1, 2) for row in rows]
-    return torch.cat(outputs, dim=1), None
-
-
-def load(attention: str) -> Any:
-    transformers.AttentionInterface.register("within_rows", attend_within_rows)
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        job.MODEL, dtype=torch.float32, attn_implementation=attention, use_cache=False
-    )
-    return model.train()
-
-
-def summed_loss(model: Any, rows: list[Row]) -> Any:
-    """One forward pass over the rows laid end to end, with the head only where the next token is a label."""
-    lengths = [len(row["input_ids"]) for row in rows]
-    ids = torch.tensor([[token for row in rows for token in row["input_ids"]]])
-    targets = torch.tensor([label for row in rows for label in [*row["labels"][1:], IGNORED]])
-    positions = torch.cat([torch.arange(length) for length in lengths])[None]
-    hidden = model.model(input_ids=ids, position_ids=positions, row_lengths=lengths).last_hidden_state[0]
-    trained = targets != IGNORED
-    return F.cross_entropy(model.lm_head(hidden[trained]), targets[trained], reduction="sum")
-
-
-def make_optimizer(model: Any) -> Any:
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return torch.optim.AdamW(trainable, lr=job.RATE, weight_decay=0.0, fused=True)
-
-
-def train_step(model: Any, optimizer: Any, rows: list[Row], rows_per_pass: int) -> float:
-    labels = sum(label != IGNORED for row in rows for label in row["labels"])
-    total = 0.0
-    for at in range(0, len(rows), rows_per_pass):
-        loss = summed_loss(model, rows[at : at + rows_per_pass]) / labels
-        loss.backward()
-        total += loss.item()
-    torch.nn.utils.clip_grad_norm_(model.parameters(), job.CLIP_NORM, foreach=True)
-    optimizer.step()
-    optimizer.zero_grad()
-    return total
-
-
-def plain_loop(data: Path, _folder: Path, *, rows_per_pass: int, lora: bool = False) -> Result:
-    model, steps = load("within_rows"), read_steps(data)
+def plain_loop(job: Job, *, rows_per_pass: int, lora: bool = False) -> Result:
+    model, steps = loop.load(job.model), loop.read_steps(job.model, job.data, job.steps)
     if lora:
         import peft
 
-        config = peft.LoraConfig(r=job.LORA_RANK, lora_alpha=job.LORA_ALPHA, target_modules="all-linear")
+        config = peft.LoraConfig(r=LORA_RANK, lora_alpha=LORA_ALPHA, target_modules="all-linear")
         model = peft.get_peft_model(model, config).get_base_model()
-    optimizer, losses, seconds = make_optimizer(model), [], []
-    for rows in steps:
-        start = time.perf_counter()
-        losses.append(train_step(model, optimizer, rows, rows_per_pass))
-        seconds.append(time.perf_counter() - start)
-    return job.timed_steps(losses, token_counts(steps), seconds)
+    return loop.train(model, partial(loop.summed_loss, model), steps, rows_per_pass)
 
 
-def sft_trainer(data: Path, folder: Path) -> Result:
+def sharded_loop(job: Job, *, rows_per_pass: int) -> Result:
+    from . import fsdp  # Late, so that its imports add to no other peer's memory.
+
+    return fsdp.train(job, rows_per_pass)
+
+
+def sft_trainer(job: Job) -> Result:
     import datasets
     import trl
 
-    steps = read_steps(data)
+    steps = loop.read_steps(job.model, job.data, job.steps)
     seconds: list[float] = []
 
     class Stopwatch(transformers.TrainerCallback):  # type: ignore[misc]
@@ -120,16 +53,16 @@ def sft_trainer(data: Path, folder: Path) -> Result:
 
     # One row a pass and no recomputation, unlike TRL's defaults, which would spend time on padding and redone layers.
     settings = trl.SFTConfig(
-        output_dir=str(folder),
+        output_dir=str(job.folder),
         per_device_train_batch_size=1,
-        gradient_accumulation_steps=job.ROWS_PER_STEP,
+        gradient_accumulation_steps=ROWS_PER_STEP,
         gradient_checkpointing=False,
         pad_to_multiple_of=None,
         train_sampling_strategy="sequential",
-        max_steps=job.STEPS,
-        learning_rate=job.RATE,
+        max_steps=job.steps,
+        learning_rate=RATE,
         lr_scheduler_type="constant",
-        max_grad_norm=job.CLIP_NORM,
+        max_grad_norm=CLIP_NORM,
         optim="adamw_torch_fused",
         use_cpu=True,
         bf16=False,
@@ -138,48 +71,55 @@ def sft_trainer(data: Path, folder: Path) -> Result:
         report_to="none",
     )
     trainer = trl.SFTTrainer(
-        model=load("sdpa"),
+        model=loop.load(job.model, "sdpa"),
         args=settings,
         train_dataset=datasets.Dataset.from_list([row for rows in steps for row in rows]),
         callbacks=[Stopwatch()],
     )
     trainer.train()
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    return job.timed_steps(losses, token_counts(steps), seconds)
+    return timed_steps(losses, loop.token_counts(steps), seconds)
 
 
-def torch_save(data: Path, folder: Path) -> Result:
-    """Into the page cache, with no fsync: the least that a PyTorch loop waits for."""
-    model = load("within_rows")
-    optimizer = make_optimizer(model)
-    train_step(model, optimizer, read_steps(data)[0][:1], 1)
-    start = time.perf_counter()
-    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, folder / "checkpoint.pt")
-    return Result(time.perf_counter() - start)
+def torch_save(job: Job) -> Result:
+    """The median of three, into the page cache with no fsync: the least that a PyTorch loop waits for."""
+    model, file, seconds = loop.load(job.model), job.folder / "checkpoint.pt", []
+    optimizer = loop.make_optimizer(model)
+    loop.summed_loss(model, loop.read_rows(job.model, job.data, 1)).backward()
+    loop.update(model, optimizer)
+    for _ in range(3):
+        start = time.perf_counter()
+        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, file)
+        seconds.append(time.perf_counter() - start)
+        file.unlink()
+    return Result(median(seconds))
 
 
-def datasets_map(data: Path, folder: Path) -> Result:
+def datasets_map(job: Job) -> Result:
     """Timed without Python's start and imports, and making no label masks; meshtune's time has their equivalents."""
     import datasets
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(job.MODEL)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
 
     def tokenize(batch: dict[str, list[str]]) -> dict[str, list[list[int]]]:
-        chats = list(map(job.conversation, batch["question"], batch["answer"]))
+        chats = list(map(conversation, batch["question"], batch["answer"]))
         return {"input_ids": tokenizer.apply_chat_template(chats, return_dict=False)}
 
     start = time.perf_counter()
-    rows = datasets.Dataset.from_json(str(data), cache_dir=str(folder))
+    rows = datasets.Dataset.from_json(str(job.data), cache_dir=str(job.folder))
     rows = rows.map(tokenize, batched=True, num_proc=len(os.sched_getaffinity(0)), remove_columns=rows.column_names)
     seconds = time.perf_counter() - start
     return Result(seconds, tokens=sum(len(chunk.flatten()) for chunk in rows.data.column("input_ids").chunks))
 
 
 # Packing a step makes the largest matmuls; a row at a time fits the caches better. Which wins depends on the CPU.
-PEERS: dict[str, Callable[[Path, Path], Result]] = {
-    "plain": partial(plain_loop, rows_per_pass=job.ROWS_PER_STEP),
+PEERS: dict[str, Callable[[Job], Result]] = {
+    "plain": partial(plain_loop, rows_per_pass=ROWS_PER_STEP),
     "plain-rows": partial(plain_loop, rows_per_pass=1),
-    "peft": partial(plain_loop, rows_per_pass=job.ROWS_PER_STEP, lora=True),
+    "compiled-rows": compiled.train,
+    "fsdp2": partial(sharded_loop, rows_per_pass=ROWS_PER_STEP),
+    "fsdp2-rows": partial(sharded_loop, rows_per_pass=1),
+    "peft": partial(plain_loop, rows_per_pass=ROWS_PER_STEP, lora=True),
     "peft-rows": partial(plain_loop, rows_per_pass=1, lora=True),
     "trl": sft_trainer,
     "torch-save": torch_save,
@@ -187,10 +127,10 @@ PEERS: dict[str, Callable[[Path, Path], Result]] = {
 }
 
 
-def main(name: str, data: str, folder: str) -> None:
+def main(name: str, model: str, data: str, folder: str, steps: str) -> None:
     torch.set_num_threads(len(os.sched_getaffinity(0)))
-    result = PEERS[name](Path(data), Path(folder))
-    Path(folder, "result.json").write_text(json.dumps(asdict(result)))
+    result = PEERS[name](Job(model, Path(data), Path(folder), int(steps)))
+    print(f"\n{json.dumps(asdict(result))}")
 
 
 if __name__ == "__main__":

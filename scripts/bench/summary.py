@@ -1,13 +1,14 @@
 """Turns the contestants' runs into a table, ratios, and a verdict on whether they all did the same work."""
 
+from math import isclose
 from statistics import median
 
-from .job import Result
+from .job import GIB, Result
 
 Runs = dict[str, list[Result]]
-GIB = 2**30
 # The expected losses have four decimals, and the order of fp32 sums moves the last by one.
 TOLERANCE = 2e-4
+NORM_TOLERANCE = 1e-3
 
 
 def seconds(results: list[Result]) -> float:
@@ -19,11 +20,11 @@ def memory(results: list[Result]) -> float:
 
 
 def table(runs: Runs) -> list[str]:
-    lines = [f"{'median':<12}{'seconds':>9}{'tokens/s':>11}{'(range)':>20}{'peak GiB':>10}"]
+    lines = [f"{'median':<16}{'seconds':>9}{'tokens/s':>11}{'(range)':>20}{'peak GiB':>10}"]
     for name, results in runs.items():
         speeds = [result.tokens / result.seconds for result in results if result.tokens]
         speed, spread = (f"{median(speeds):.1f}", f"({min(speeds):.0f} to {max(speeds):.0f})") if speeds else ("", "")
-        lines.append(f"{name:<12}{seconds(results):>9.3f}{speed:>11}{spread:>20}{memory(results) / GIB:>10.2f}")
+        lines.append(f"{name:<16}{seconds(results):>9.3f}{speed:>11}{spread:>20}{memory(results) / GIB:>10.2f}")
     return lines
 
 
@@ -38,17 +39,32 @@ def ratios(runs: Runs) -> list[str]:
     return lines
 
 
-def disagreements(runs: Runs, expected_losses: list[float]) -> list[str]:
-    """Compares every run's first losses with those expected and with each other's, and their token counts."""
+def matmul_shares(runs: Runs) -> list[str]:
+    lines = []
+    for name, results in runs.items():
+        if counted := [result for result in results if result.matmul_rate]:
+            rates = [result.operations / result.seconds for result in counted]
+            shares = [rate / result.matmul_rate for rate, result in zip(rates, counted, strict=True)]
+            lines.append(
+                f"{name}: {median(rates) / 1e9:.1f} GFLOP/s, {median(shares):.1%} ({min(shares):.1%} to "
+                f"{max(shares):.1%}) of a matmul's {median(result.matmul_rate for result in counted) / 1e9:.1f}"
+            )
+    return lines
+
+
+def disagreements(runs: Runs, count: int, expected_losses: list[float]) -> list[str]:
+    """Compares the runs' token counts, and their first `count` steps with each other and with the losses expected."""
     everyone = [(name, result) for name, results in runs.items() for result in results]
     first_name, first = everyone[0]
-    count = len(expected_losses)
     problems = []
     for name, result in everyone:
         if result.tokens != first.tokens:
             problems.append(f"{name} handled {result.tokens} tokens and {first_name} {first.tokens}")
-        for source, wanted in (("the standard job", expected_losses), (first_name, first.losses[:count])):
-            got = result.losses[:count]
+        for source, wanted in (("the standard job", expected_losses[:count]), (first_name, first.losses[:count])):
+            got = result.losses[: len(wanted)]
             if len(got) != len(wanted) or not all(abs(a - b) <= TOLERANCE for a, b in zip(got, wanted, strict=True)):
                 problems.append(f"{name} gave the losses {got} and {source} {wanted}")
+        norms = zip(result.grad_norms[:count], first.grad_norms, strict=False)
+        if not all(isclose(a, b, rel_tol=NORM_TOLERANCE) for a, b in norms):
+            problems.append(f"{name} gave the gradient norms {result.grad_norms} and {first_name} {first.grad_norms}")
     return list(dict.fromkeys(problems))

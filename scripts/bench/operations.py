@@ -1,0 +1,29 @@
+"""Counts the floating-point operations that meshtune really does in a step of a Llama's full fine-tune."""
+
+import json
+from typing import Any
+
+from .job import Job
+from .launch import Record
+
+
+def of_step(config: dict[str, Any], rows: int, computed_tokens: int, label_tokens: int) -> int:
+    """A lower bound: matrix products only, with nothing that is skipped, masked or computed again."""
+    hidden, layers, heads = config["hidden_size"], config["num_hidden_layers"], config["num_attention_heads"]
+    head_size = config.get("head_dim") or hidden // heads
+    queries, keys = heads * head_size, config.get("num_key_value_heads", heads) * head_size
+    before_attention = hidden * (queries + 2 * keys)
+    after_attention = hidden * (queries + 3 * config["intermediate_size"])
+    # The last layer's output projection and MLP, and the head, see only the tokens that predict a label.
+    products: int = computed_tokens * (layers * before_attention + (layers - 1) * after_attention)
+    products += label_tokens * (after_attention + hidden * config["vocab_size"])
+    # Causal attention has the fewest pairs when the rows are equally long. Each is a score and a weighted value.
+    products += layers * (computed_tokens**2 // (2 * rows)) * 2 * queries
+    # A product is a multiplication and an addition, and the backward pass has two for each of the forward pass.
+    return 6 * products
+
+
+def of_steps(job: Job, rows: int, steps: list[Record]) -> int:
+    """Of some steps of a finished run."""
+    config = json.loads((job.folder / "run" / "final" / "config.json").read_text())
+    return sum(of_step(config, rows, step["computed_tokens"], step["label_tokens"]) for step in steps)

@@ -1,0 +1,73 @@
+"""Runs contestants in alternating rounds, prints their figures, and checks that they did the same work."""
+
+import sys
+from dataclasses import replace
+
+from . import launch, summary
+from .contestants import BENCHMARKS, Contestant
+from .job import GIB, LOSSES, MODEL, Job, Result
+
+
+def once(contestant: Contestant, job: Job) -> Result:
+    with launch.scratch(job) as own:
+        return contestant(own)
+
+
+def matmul_rate(job: Job) -> float:
+    launch.execute([sys.executable, "-m", "bench.matmul"], job.folder)
+    return float(launch.printed(job.folder))
+
+
+def describe(result: Result) -> str:
+    parts = [f"{result.seconds:.3f} s", f"{result.tokens / result.seconds:.1f} tokens/s"]
+    parts.append(f"{result.peak_memory_bytes / GIB:.2f} GiB")
+    if result.matmul_rate:
+        share = result.operations / result.seconds / result.matmul_rate
+        parts.append(f"{share:.1%} of a matmul's {result.matmul_rate / 1e9:.1f} GFLOP/s")
+    if result.losses:
+        parts.append(" ".join(["losses", *(f"{loss:.4f}" for loss in result.losses)]))
+    return ", ".join(parts)
+
+
+def compete(job: Job, benchmark: str, names: list[str], rounds: int) -> summary.Runs:
+    runs: summary.Runs = {name: [] for name in names}
+    latest_rate = 0.0
+    for number in range(1, rounds + 1):
+        for name, results in runs.items():
+            # The machine's speed drifts, so a run is held against the matmul on both sides of it.
+            counted = benchmark == "train" and name.startswith("meshtune")
+            rate_before = (latest_rate or matmul_rate(job)) if counted else 0.0
+            results.append(result := once(BENCHMARKS[benchmark][name], job))
+            latest_rate = matmul_rate(job) if counted else 0.0
+            result.matmul_rate = (rate_before + latest_rate) / 2
+            print(f"round {number}, {name}: {describe(result)}")
+    print("", *summary.table(runs), "", *summary.ratios(runs), *summary.matmul_shares(runs), sep="\n")
+    return runs
+
+
+def check(runs: summary.Runs, steps: int, expected_losses: list[float]) -> None:
+    if problems := summary.disagreements(runs, steps, expected_losses):
+        sys.exit("\n".join(["The runs are not comparable:", *problems]))
+
+
+def train(job: Job, benchmark: str, names: list[str], rounds: int) -> None:
+    expected = LOSSES if job.model == MODEL and benchmark != "prefix" else []
+    # LoRA's random initial values differ between programs, so only the loss before any update is comparable.
+    check(compete(job, benchmark, names, rounds), 1 if benchmark == "lora" else job.steps, expected)
+    print("All losses are as expected." if expected else "All runs gave the same losses.")
+
+
+def repeated(job: Job, copies: int) -> Job:
+    data, text = job.folder / "repeated.jsonl", job.data.read_bytes().rstrip() + b"\n"
+    with data.open("wb") as file:
+        file.writelines([text] * copies)
+    return replace(job, data=data)
+
+
+def prepare(job: Job, names: list[str], rounds: int, copies: int, growth: int) -> None:
+    runs = compete(repeated(job, copies), "prepare", names, rounds)
+    if "meshtune" in runs and growth > 1:
+        large = once(BENCHMARKS["prepare"]["meshtune"], repeated(job, copies * growth)).peak_memory_bytes
+        change = large / summary.memory(runs["meshtune"]) - 1
+        print(f"meshtune on {copies * growth} copies: {large / GIB:.2f} GiB at peak, {change:+.1%}")
+    check(runs, 0, [])

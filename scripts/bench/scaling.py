@@ -1,0 +1,52 @@
+"""How a step's time and memory grow with ten times the rows, and with rows ten times as long."""
+
+import random
+from dataclasses import replace
+
+from . import launch, operations, summary
+from .job import GIB, Job, Result, write_rows
+
+# The mean length of GSM8K's rows. Random tokens make the lengths exact, and leave no prefix to share.
+LENGTH, FACTOR = 217, 10
+USUAL = "usual"
+
+
+def one_step(job: Job, rows: int, length: int, steps: int) -> Result:
+    """The mean step after the first, or the first if it is the only one."""
+    ids = random.Random(0)
+    tokens = [{"ids": ids.choices(range(100, 1000), k=length)} for _ in range(rows * steps)]
+    job = replace(job, data=write_rows(job.folder / "rows.jsonl", tokens), steps=steps)
+    changes = {"data.prompt": None, "data.response": None, "data.tokens": "ids", "train.global_batch_size": rows}
+    records = launch.train(job, changes | {"data.truncation": "error"})
+    timed = records[1:] or records
+    return Result(
+        seconds=sum(step["seconds"] for step in timed) / len(timed),
+        peak_memory_bytes=records[-1]["peak_memory_bytes"],
+        operations=operations.of_steps(job, rows, timed) // len(timed),
+    )
+
+
+def run(job: Job, rows: int, rounds: int) -> None:
+    # A large step takes minutes, so there is one, and its warm-up counts against it. The usual size runs between the
+    # two large ones, to be near both in time.
+    sizes = {
+        f"{FACTOR}x the rows": (FACTOR * rows, LENGTH, 1),
+        USUAL: (rows, LENGTH, 3),
+        f"{FACTOR}x the length": (rows, FACTOR * LENGTH, 1),
+    }
+    runs: summary.Runs = {name: [] for name in sizes}
+    for number in range(1, rounds + 1):
+        for name, (count, length, steps) in sizes.items():
+            with launch.scratch(job) as own:
+                runs[name].append(result := one_step(own, count, length, steps))
+            print(
+                f"round {number}, {name} ({count} rows of {length} tokens): {result.seconds:.2f} s a step, "
+                f"{result.peak_memory_bytes / GIB:.2f} GiB, {result.operations / 1e12:.3f} TFLOP"
+            )
+    usual = runs.pop(USUAL)
+    for name, results in runs.items():
+        print(
+            f"{name}: {results[0].operations / usual[0].operations:.2f}x the arithmetic, "
+            f"{summary.seconds(results) / summary.seconds(usual):.2f}x the time, "
+            f"{summary.memory(results) / summary.memory(usual):.2f}x the peak memory"
+        )
