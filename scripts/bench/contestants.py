@@ -42,7 +42,7 @@ def meshtune_lora(job: Job) -> Result:
 
 
 def meshtune_prefix(share: bool, job: Job) -> Result:
-    """These steps are long, so the first is timed too. Its warm-up weighs most on the faster run, the one that shares."""
+    """These steps are long, so the first is timed too. Its warm-up weighs most on the run that shares."""
     steps = launch.train(job, LONG_PROMPT | {"train.share_prefix": share})
     return result_of(steps, steps)
 

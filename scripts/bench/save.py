@@ -4,8 +4,9 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from statistics import median
 
 import psutil
@@ -41,17 +42,27 @@ def late_commits(log: str) -> list[int]:
     return late
 
 
-def watch(job: Job, ended: dict[int, float], pid: int) -> None:
-    """Notes by step the CPU time of all threads that have ended. Once training has begun, those are a save's."""
+@dataclass
+class Sample:
+    """A process at the end of a step. The threads that end once training has begun are a save's."""
+
+    ended_threads_seconds: float
+    peak_memory_bytes: int
+
+
+def watch(job: Job, samples: dict[int, Sample], pid: int) -> None:
+    """Samples by step. The metrics appear once the model is loaded, which is the end of step 0."""
     metrics = job.folder / "run" / "metrics.jsonl"
-    with suppress(psutil.Error):
+    with suppress(psutil.Error, OSError):
         process = psutil.Process(pid)
         while process.is_running():
-            time.sleep(0.2)
-            if metrics.exists() and (step := metrics.read_text().count("\n")) not in ended:
+            time.sleep(0.05)
+            if metrics.exists() and (step := metrics.read_text().count("\n")) not in samples:
                 alive = sum(thread.user_time + thread.system_time for thread in process.threads())
-                ended[step] = sum(process.cpu_times()[:2]) - alive
-                print(f"  {step} steps done")
+                peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+                if peak:
+                    samples[step] = Sample(sum(process.cpu_times()[:2]) - alive, int(peak[1]) * 1024)
+                    print(f"meshtune: step {step} is done" if step else "meshtune: loaded")
 
 
 def train_until(job: Job, step: int, watcher: Callable[[int], None] | None = None) -> Result:
@@ -71,10 +82,10 @@ def spread(values: list[float]) -> str:
     return f"{median(values):.3f} s ({min(values):.3f} to {max(values):.3f})"
 
 
-def time_saves(job: Job, last: int) -> list[Record]:
-    ended: dict[int, float] = {}
+def time_saves(job: Job, last: int) -> dict[int, Sample]:
+    samples: dict[int, Sample] = {}
     before = torch_save(job)
-    train_until(job, last, partial(watch, job, ended))
+    train_until(job, last, partial(watch, job, samples))
     steps = launch.records(job)
     seconds = list(map(wall_seconds, steps))
     extra = extra_seconds(seconds)
@@ -89,9 +100,10 @@ def time_saves(job: Job, last: int) -> list[Record]:
         f"Training stood still for {spread([sum(s['save_seconds'] for s in steps[at : at + PERIOD]) for at in saves])}."
     )
     # The steps' own noise can drown the difference in wall time, and hardly touches this figure.
+    ended = {step: sample.ended_threads_seconds for step, sample in samples.items()}
     if busy := [ended[at + PERIOD] - ended[at] for at in saves if at in ended and at + PERIOD in ended]:
         print(f"The saving threads used {spread(busy)} of CPU time, on the cores that training uses.")
-    return steps
+    return samples
 
 
 def run(job: Job, saves: int) -> None:
@@ -99,16 +111,16 @@ def run(job: Job, saves: int) -> None:
     last = PERIOD * (saves + 1)
     rows = write_rows(job.folder / "rows.jsonl", read_problems(job.data, ROWS_PER_STEP) * (last + 1))
     job = replace(job, data=rows, steps=last + 1)
-    training = time_saves(job, last)[PERIOD - 1]["peak_memory_bytes"]
-
+    samples = time_saves(job, last)
+    training = launch.records(job)[PERIOD - 1]["peak_memory_bytes"]
     print(f"\nPeak memory while training, before any save: {training / GIB:.2f} GiB")
 
-    def show(work: str, result: Result) -> None:
-        print(f"  while {work}: {result.peak_memory_bytes / GIB:.2f} GiB, {result.peak_memory_bytes / training:.2f}x")
+    def show(work: str, peak: int) -> None:
+        print(f"  while {work}: {peak / GIB:.2f} GiB, {peak / training:.2f}x")
 
-    # A job that is told to stop where it starts does all but train.
-    with launch.scratch(job) as own:
-        show("loading, and saving that", train_until(own, 0))
-    show("resuming", train_until(job, last))
+    show("loading", samples[min(samples)].peak_memory_bytes)
+    show("training and saving", launch.records(job)[-1]["peak_memory_bytes"])
+    # A job that is told to stop where it resumes does all but train.
+    show("resuming", train_until(job, last).peak_memory_bytes)
     export = launch.meshtune("export", job.folder / "run", "--to", job.folder / "exported")
-    show("exporting", launch.execute(export, job.folder))
+    show("exporting", launch.execute(export, job.folder).peak_memory_bytes)
