@@ -15,12 +15,12 @@ def of_step(config: dict[str, Any], rows: int, computed_tokens: int, label_token
     before_attention = hidden * (queries + 2 * keys)
     after_attention = hidden * (queries + 3 * config["intermediate_size"])
     # The last layer's output projection and MLP, and the head, see only the tokens that predict a label.
-    products: int = computed_tokens * (layers * before_attention + (layers - 1) * after_attention)
+    products = computed_tokens * (layers * before_attention + (layers - 1) * after_attention)
     products += label_tokens * (after_attention + hidden * config["vocab_size"])
     # Causal attention has the fewest pairs when the rows are equally long. Each is a score and a weighted value.
     products += layers * (computed_tokens**2 // (2 * rows)) * 2 * queries
     # A product is a multiplication and an addition, and the backward pass has two for each of the forward pass.
-    return 6 * products
+    return int(6 * products)
 
 
 def of_steps(job: Job, rows: int, steps: list[Record]) -> int:
