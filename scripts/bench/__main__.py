@@ -95,6 +95,9 @@ def main() -> None:
     arguments = parse_arguments()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: arguments.cores])
+    if arguments.benchmark != "curves":
+        # It would hold meshtune, but not its peers, to fewer threads than --cores.
+        os.environ.pop("OMP_NUM_THREADS", None)
     with TemporaryDirectory(prefix="meshtune-benchmark-") as temporary:
         folder = getattr(arguments, "to", Path(temporary)).absolute()
         job = Job(arguments.model, arguments.data, folder, arguments.steps, tuple(arguments.set))
