@@ -12,7 +12,7 @@ pub const ROWS_PER_TASK: usize = 16;
 /// Elements of a flat buffer in one thread's item of work.
 pub const ELEMENTS_PER_TASK: usize = 1 << 15;
 /// Independent partial results in a reduction, which is what lets it vectorise.
-pub const LANES: usize = 16;
+const LANES: usize = 16;
 
 /// The sum of `term` over pairs of elements.
 #[inline(always)]
@@ -30,6 +30,18 @@ pub fn sum_pairs(a: &[f32], b: &[f32], term: impl Fn(f32, f32) -> f32) -> f32 {
 #[inline(always)]
 pub fn sum(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
     sum_pairs(values, values, |value, _| term(value))
+}
+
+#[inline(always)]
+pub fn largest(row: &[f32]) -> f32 {
+    let (blocks, rest) = row.as_chunks::<LANES>();
+    let mut lanes = [f32::NEG_INFINITY; LANES];
+    for block in blocks {
+        for lane in 0..LANES {
+            lanes[lane] = if block[lane] > lanes[lane] { block[lane] } else { lanes[lane] };
+        }
+    }
+    lanes.iter().chain(rest).copied().fold(f32::NEG_INFINITY, f32::max)
 }
 
 /// `e^x` to about 2 units in the last place, with no branch or call, so that loops over it vectorise.

@@ -1,112 +1,76 @@
-//! libtorch's CPU flash attention, which knows no row boundaries and so is called for each tile.
-//!
-//! Its causal mask starts at the first key, so a window or a shared prefix needs an explicit mask.
+//! Chooses between the two CPU kernels. Both passes choose alike, since only [`flash`] saves anything.
 
-use std::ops::Range;
+use tch::Tensor;
 
-use tch::{Device, Tensor};
-
-use super::rows::Tile;
-use super::{Attention, Heads, Saved};
-use crate::device::{TensorExt, threads};
-
-/// A batch of one, in fp32.
-fn batched(heads: &Tensor) -> Tensor {
-    heads.fp32().unsqueeze(0)
-}
-
-/// Each KV head of each tile, with the query heads that share it.
-fn groups(attention: &Attention, heads: &Heads) -> Vec<Group> {
-    let (kv_heads, size) = (heads.key.column_count(), heads.query.column_count() / heads.key.column_count());
-    let of_tile = |tile: Tile| {
-        let mask = (!tile.is_plain_causal(attention.window)).then(|| tile.mask(attention.window, Device::Cpu));
-        (0..kv_heads).map(move |head| Group {
-            tile: tile.clone(),
-            kv_head: head..head + 1,
-            query_heads: head * size..(head + 1) * size,
-            mask: mask.as_ref().map(Tensor::shallow_clone),
-        })
-    };
-    attention.rows.tiles(attention.window, false).into_iter().flat_map(of_tile).collect()
-}
-
-struct Group {
-    tile: Tile,
-    kv_head: Range<usize>,
-    query_heads: Range<usize>,
-    mask: Option<Tensor>,
-}
-
-impl Group {
-    fn of(&self, heads: &Heads) -> Heads {
-        let Heads { query, key, value } = self.tile.of(heads);
-        Heads {
-            query: query.rows(self.query_heads.clone()),
-            key: key.rows(self.kv_head.clone()),
-            value: value.rows(self.kv_head.clone()),
-        }
-    }
-
-    fn of_output(&self, output: &Tensor) -> Tensor {
-        self.tile.of_output(output).rows(self.query_heads.clone())
-    }
-}
-
-/// Gives each thread whole tasks if there are enough. If not, libtorch divides each task among the threads.
-fn map<T: Send, R: Send>(tasks: Vec<T>, work: impl Fn(T) -> R + Sync) -> Vec<R> {
-    if tasks.len() < threads::count() {
-        return tasks.into_iter().map(work).collect();
-    }
-    let mut results = Vec::from_iter(tasks.iter().map(|_| None));
-    threads::for_each(tasks.into_iter().zip(&mut results), |(task, result)| *result = Some(work(task)));
-    results.into_iter().flatten().collect()
-}
+#[cfg(target_arch = "x86_64")]
+use super::avx2;
+use super::{Attention, Heads, Saved, flash};
 
 pub fn forward(attention: &Attention, heads: &Heads) -> Saved {
-    let output = Tensor::empty(heads.query.size(), heads.query.options());
-    let tasks =
-        groups(attention, heads).into_iter().map(|group| (group.of(heads), group.of_output(&output), group.mask));
-    let log_totals = map(tasks.collect(), |(Heads { query, key, value }, output, mask)| {
-        let (part, log_total) = Tensor::internal_scaled_dot_product_flash_attention_for_cpu(
-            &batched(&query),
-            &batched(&key),
-            &batched(&value),
-            0.0,
-            mask.is_none(),
-            mask.as_ref(),
-            None,
-        );
-        output.assign(&part.get(0));
-        log_total
-    });
-    Saved { extras: log_totals, output }
+    #[cfg(target_arch = "x86_64")]
+    if avx2::suits(attention, heads) {
+        return avx2::forward(attention, heads);
+    }
+    flash::forward(attention, heads)
 }
 
 pub fn backward(attention: &Attention, heads: &Heads, saved: &Saved, grad: &Tensor, grads: &Heads) {
-    let groups = groups(attention, heads);
-    let places: Vec<_> = groups.iter().map(|group| group.of(grads)).collect();
-    let tasks = groups.into_iter().zip(&saved.extras).map(|(group, log_total)| {
-        (
-            group.of(heads),
-            [grad, &saved.output].map(|tokens| group.of_output(tokens)),
-            log_total.shallow_clone(),
-            group.mask,
-        )
-    });
-    let parts = map(tasks.collect(), |(Heads { query, key, value }, [grad, output], log_total, mask)| {
-        let (query, key, value) = Tensor::internal_scaled_dot_product_flash_attention_for_cpu_backward(
-            &batched(&grad),
-            &batched(&query),
-            &batched(&key),
-            &batched(&value),
-            &batched(&output),
-            &log_total,
-            0.0,
-            mask.is_none(),
-            mask.as_ref(),
-            None,
-        );
-        Heads { query: query.get(0), key: key.get(0), value: value.get(0) }
-    });
-    Tile::collect(grads, places.into_iter().zip(parts));
+    #[cfg(target_arch = "x86_64")]
+    if avx2::suits(attention, heads) {
+        return avx2::backward(attention, heads, grad, grads);
+    }
+    flash::backward(attention, heads, saved, grad, grads);
+}
+
+#[cfg(test)]
+mod tests {
+    use tch::{Device, Kind};
+
+    use super::*;
+    use crate::ops::attention::{Rows, Segment, reference};
+    use crate::ops::cases::relative_error;
+
+    type Forward = fn(&Attention, &Heads) -> Saved;
+    type Backward = fn(&Attention, &Heads, &Saved, &Tensor, &Heads);
+
+    /// Random rows, prefixes, windows and head sizes against the reference, whichever kernel this machine would choose.
+    fn check(forward: Forward, backward: Backward) {
+        let mut random = fastrand::Rng::with_seed(11);
+        for case in 0..40 {
+            let (mut segments, mut end) = (Vec::<Segment>::new(), 0);
+            for _ in 0..random.usize(1..4) {
+                let tokens = end..end + random.usize(1..if case == 0 { 900 } else { 130 });
+                let prefix = segments.first().filter(|_| random.bool()).map_or(0..0, |first| first.tokens.clone());
+                end = tokens.end;
+                segments.push(Segment { tokens, prefix });
+            }
+            let (kv_heads, group, dim) = (random.i64(1..3), random.i64(1..4), random.i64(1..40));
+            let normal = |heads| Tensor::randn([end as i64, heads, dim], (Kind::Float, Device::Cpu));
+            let fresh = || Heads { query: normal(kv_heads * group), key: normal(kv_heads), value: normal(kv_heads) };
+            let (rows, window) = (Rows::new(&segments, Device::Cpu), random.bool().then(|| random.usize(2..100)));
+            let attention = Attention { rows: &rows, window, dropout: None };
+            let (heads, grad, got, want) = (rows.with_prefixes(&fresh()), normal(kv_heads * group), fresh(), fresh());
+
+            let saved = forward(&attention, &heads);
+            rows.summing_prefixes(&got, |grads| backward(&attention, &heads, &saved, &grad, grads));
+            rows.summing_prefixes(&want, |grads| reference::backward(&attention, &heads, &grad, grads));
+            let output = reference::forward(&attention, &heads).output;
+            for (got, want) in
+                [(saved.output, output), (got.query, want.query), (got.key, want.key), (got.value, want.value)]
+            {
+                assert!(relative_error(&got, &want) < 2e-5, "case {case}");
+            }
+        }
+    }
+
+    #[test]
+    fn libtorchs_kernel_matches_the_reference() {
+        check(flash::forward, flash::backward);
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[test]
+    fn the_avx2_kernel_matches_the_reference() {
+        check(avx2::forward, |attention, heads, _, grad, grads| avx2::backward(attention, heads, grad, grads));
+    }
 }

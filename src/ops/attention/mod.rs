@@ -1,7 +1,10 @@
 //! Causal attention over unpadded rows, with grouped KV heads and an optional window.
 
+#[cfg(target_arch = "x86_64")]
+mod avx2;
 mod cpu;
 mod cuda;
+mod flash;
 mod reference;
 mod rows;
 
@@ -46,7 +49,7 @@ impl Attention<'_> {
     pub fn forward(&self, kernels: &Kernels, heads: &Heads) -> Saved {
         let heads = self.rows.with_prefixes(heads);
         match kernels {
-            // libtorch's CPU kernel has no dropout.
+            // The CPU kernels have no dropout.
             Kernels::Cpu if self.dropout.is_none() => cpu::forward(self, &heads),
             Kernels::Cuda(gpu) => cuda::forward(&**gpu, self, &heads),
             _ => reference::forward(self, &heads),

@@ -4,7 +4,7 @@ use tch::Tensor;
 use super::{Logits, SUMMARY_WIDTH};
 use crate::device::host::{slice, slice_mut};
 use crate::device::{TensorExt, empty, threads};
-use crate::ops::cpu::{LANES, exp, in_fp32, sum};
+use crate::ops::cpu::{exp, in_fp32, largest, sum};
 
 /// Each target's column. One below the slice wraps round, and so lies past the row's end like one above it.
 fn target_columns<'a>(logits: &Logits<'a>) -> impl Iterator<Item = usize> + 'a {
@@ -25,14 +25,7 @@ pub fn summarise(logits: &Logits) -> Tensor {
 
 #[multiversion(targets = "simd")]
 fn scan_row(row: &[f32]) -> (f32, usize, f32) {
-    let (blocks, rest) = row.as_chunks::<LANES>();
-    let mut lanes = [f32::NEG_INFINITY; LANES];
-    for block in blocks {
-        for lane in 0..LANES {
-            lanes[lane] = if block[lane] > lanes[lane] { block[lane] } else { lanes[lane] };
-        }
-    }
-    let largest = lanes.iter().chain(rest).copied().fold(f32::NEG_INFINITY, f32::max);
+    let largest = largest(row);
     let column = row.iter().position(|&logit| logit == largest).unwrap_or(0);
     // Summed in stretches: one long fp32 sum would lose the many tiny terms beside the largest.
     let mut total = 0.0;

@@ -4,7 +4,7 @@
 //! there the operands are widened and the result is rounded, which is what a GPU's fp32 accumulator gives.
 
 #[cfg(target_arch = "x86_64")]
-mod avx2;
+pub(super) mod avx2;
 mod strips;
 #[cfg(test)]
 mod tests;
@@ -84,9 +84,8 @@ fn after_addends(a: &Tensor, b: &Tensor, bias: Option<&Tensor>, addends: &[Adden
 fn on_cpu(kernels: &Kernels, total: &Tensor, a: &Tensor, b: &Tensor, addends: &[Addend], adds: bool) {
     let widened = |Addend { columns, a, b }: &Addend| Addend { columns: columns.clone(), a: a.fp32(), b: b.fp32() };
     let (a, b, addends) = (a.fp32(), b.fp32(), Vec::from_iter(addends.iter().map(widened)));
-    // MKL's AVX-512 kernels are twice as wide.
     #[cfg(target_arch = "x86_64")]
-    if matches!(kernels, Kernels::Cpu) && !is_x86_feature_detected!("avx512f") && avx2::suits(total, &a, &addends) {
+    if matches!(kernels, Kernels::Cpu) && avx2::is_fastest() && avx2::suits(total, &a, &addends) {
         return avx2::multiply(total, &a, &b, &addends, adds);
     }
     strips::multiply(total, &a, &b, &addends, adds);

@@ -7,6 +7,7 @@
 //! order, whatever the thread count.
 
 mod pack;
+mod panels;
 mod tasks;
 mod tile;
 
@@ -18,20 +19,30 @@ use tch::{Device, Kind, Tensor};
 use super::Addend;
 use crate::device::{TensorExt, empty, threads};
 use crate::mesh::runs;
-use pack::Lines;
+pub use pack::Lines;
+pub use panels::{Panels, Room};
 use tasks::{depth_runs, tasks};
-use tile::{COLUMNS, ROWS, Total};
+pub use tile::Total;
+use tile::{COLUMNS, ROWS};
 
 thread_local! {
     /// The packed block that this thread is working on.
-    static BLOCK: RefCell<Vec<f32>> = RefCell::default();
+    static BLOCK: RefCell<Room> = RefCell::default();
+}
+
+fn is_supported() -> bool {
+    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")
+}
+
+/// Where there is AVX-512, MKL's kernels are twice as wide as these.
+pub fn is_fastest() -> bool {
+    is_supported() && !is_x86_feature_detected!("avx512f")
 }
 
 /// Whether [`multiply`] can do this product on this processor.
 pub fn suits(total: &Tensor, a: &Tensor, addends: &[Addend]) -> bool {
     let has_rows = |matrix: &Tensor| Lines::rows_of(matrix).depth_stride == 1;
-    is_x86_feature_detected!("avx2")
-        && is_x86_feature_detected!("fma")
+    is_supported()
         && a.numel() > 0
         && has_rows(total)
         && addends.iter().all(|addend| has_rows(a) && has_rows(&addend.a))
@@ -63,14 +74,7 @@ impl Product {
     fn new(total: &Tensor, columns: Range<usize>, a: &Tensor, b: &Tensor, adds: bool) -> Self {
         let [total, left, right] = [&total.columns(columns.clone()), a, &b.tr()].map(Lines::rows_of);
         assert!(left.depth == right.depth && [total.count, total.depth] == [left.count, right.count]);
-        assert!(total.line_stride >= total.depth || total.count <= 1);
-        let total = Total {
-            data: total.data.cast_mut(),
-            row_stride: total.line_stride,
-            rows: left.count,
-            columns: right.count,
-        };
-        Self { total, left, right, first_column: columns.start, adds }
+        Self { total: Total::over(total), left, right, first_column: columns.start, adds }
     }
 
     /// The terms at `depth` of those of the whole result's `rows` and `columns` that this product reaches.
@@ -87,13 +91,9 @@ impl Product {
     }
 }
 
-/// Runs `work` with this thread's room for a block of `floats`, which starts at a cache line.
+/// Runs `work` with this thread's room for a block of `floats`.
 fn with_block(floats: usize, work: impl FnOnce(*mut f32)) {
-    BLOCK.with_borrow_mut(|block| {
-        block.resize(block.len().max(floats + COLUMNS), 0.0);
-        let start = block.as_mut_ptr();
-        work(start.wrapping_add(start.align_offset(COLUMNS * size_of::<f32>())));
-    });
+    BLOCK.with_borrow_mut(|room| work(room.of(floats)));
 }
 
 /// The forward pass and the input's gradient: the left operand's rows are read where they are. The addends join
@@ -116,10 +116,9 @@ fn by_right_blocks(main: &Product, addends: &[Product]) {
                 for row in (0..rows.len()).step_by(ROWS) {
                     let mut panel = block;
                     for Product { total, left, adds, .. } in &parts {
-                        // Past the end the last row is read again, and those sums are not stored.
-                        let starts = std::array::from_fn(|offset| left.at((row + offset).min(left.count - 1), 0));
+                        let left = left.part(row..left.count, 0..left.depth);
                         for column in (0..total.columns).step_by(COLUMNS) {
-                            tile::multiply::<1>(total, [row, column], starts, panel, left.depth, *adds);
+                            tile::multiply(total, [row, column], &left, panel, *adds);
                             panel = panel.add(COLUMNS * left.depth);
                         }
                     }
@@ -147,8 +146,14 @@ fn by_left_blocks(whole: &Product) {
                 for column in (0..total.columns).step_by(COLUMNS) {
                     let panel = panels.at((columns.start + column) / COLUMNS, depth.start * COLUMNS);
                     for row in (0..total.rows).step_by(ROWS) {
-                        let starts = std::array::from_fn(|offset| block.add(row * left.depth + offset).cast_const());
-                        tile::multiply::<ROWS>(&total, [row, column], starts, panel, left.depth, adds);
+                        let rows = Lines {
+                            data: block.add(row * left.depth),
+                            count: ROWS,
+                            depth: left.depth,
+                            line_stride: 1,
+                            depth_stride: ROWS,
+                        };
+                        tile::multiply(&total, [row, column], &rows, panel, adds);
                     }
                 }
             });

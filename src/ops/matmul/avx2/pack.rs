@@ -40,6 +40,11 @@ impl Lines {
         Self { data: self.at(lines.start, depth.start), count: lines.len(), depth: depth.len(), ..*self }
     }
 
+    pub fn transposed(&self) -> Self {
+        let Self { data, count, depth, line_stride, depth_stride } = *self;
+        Self { data, count: depth, depth: count, line_stride: depth_stride, depth_stride: line_stride }
+    }
+
     pub fn packed_len(&self, width: usize) -> usize {
         self.count.next_multiple_of(width) * self.depth
     }
@@ -72,7 +77,7 @@ impl Lines {
                         if index % FLOATS_PER_CACHE_LINE == 0 {
                             (8..16).for_each(|next| _mm_prefetch::<_MM_HINT_T0>(self.at(line + next, index).cast()));
                         }
-                        for (offset, across) in self.transposed(line, index).into_iter().enumerate() {
+                        for (offset, across) in self.across(line, index).into_iter().enumerate() {
                             _mm256_storeu_ps(place(line, index + offset), across);
                         }
                     }
@@ -91,7 +96,7 @@ impl Lines {
 
     /// Eight contiguous lines' elements at each of four indices.
     #[target_feature(enable = "avx2")]
-    unsafe fn transposed(&self, line: usize, index: usize) -> [__m256; 4] {
+    unsafe fn across(&self, line: usize, index: usize) -> [__m256; 4] {
         // SAFETY: the caller has that many lines and indices left.
         let pair =
             |offset| unsafe { _mm256_loadu2_m128(self.at(line + offset + 4, index), self.at(line + offset, index)) };

@@ -3,6 +3,8 @@
 use std::arch::x86_64::*;
 use std::ops::Range;
 
+use super::pack::Lines;
+
 /// Twelve vectors of sums leave four of the sixteen registers for the operands.
 pub const ROWS: usize = 6;
 pub const COLUMNS: usize = 16;
@@ -20,6 +22,11 @@ pub struct Total {
 unsafe impl Sync for Total {}
 
 impl Total {
+    pub fn over(rows: Lines) -> Self {
+        assert!(rows.depth_stride == 1 && (rows.line_stride >= rows.depth || rows.count <= 1));
+        Self { data: rows.data.cast_mut(), row_stride: rows.line_stride, rows: rows.count, columns: rows.depth }
+    }
+
     pub fn part(&self, rows: Range<usize>, columns: Range<usize>) -> Self {
         let data = self.data.wrapping_add(rows.start * self.row_stride + columns.start);
         Self { data, rows: rows.len(), columns: columns.len(), ..*self }
@@ -29,16 +36,31 @@ impl Total {
 /// Writes the tile that starts at `row` and `column`, or adds to it, as far as it lies within `total`.
 ///
 /// # Safety
-/// `left` points to each row's first of `depth` elements, which are `STEP` apart. `right` is a packed panel.
+/// `left` starts at the tile's first row, and `right` is a packed panel as deep. All three describe live memory.
+#[inline]
+pub unsafe fn multiply(total: &Total, corner: [usize; 2], left: &Lines, right: *const f32, adds: bool) {
+    // SAFETY: the caller's promise. The usual strides get code of their own, in which they are constants.
+    unsafe {
+        match left.depth_stride {
+            1 => multiply_by_step::<1>(total, corner, left, right, adds),
+            ROWS => multiply_by_step::<ROWS>(total, corner, left, right, adds),
+            _ => multiply_by_step::<0>(total, corner, left, right, adds),
+        }
+    }
+}
+
+/// `STEP` is `left`'s depth stride, or 0 for any.
 #[target_feature(enable = "avx2,fma")]
-pub unsafe fn multiply<const STEP: usize>(
+unsafe fn multiply_by_step<const STEP: usize>(
     total: &Total,
     [row, column]: [usize; 2],
-    left: [*const f32; ROWS],
+    left: &Lines,
     right: *const f32,
-    depth: usize,
     adds: bool,
 ) {
+    let (depth, step) = (left.depth, if STEP == 0 { left.depth_stride } else { STEP });
+    // Past the end the last row is read again, and those sums are not stored.
+    let left: [_; ROWS] = std::array::from_fn(|row| left.at(row.min(left.count - 1), 0));
     // SAFETY: the operands are the caller's promise. A prefetch may name any address.
     unsafe {
         let corner = total.data.add(row * total.row_stride + column);
@@ -51,7 +73,7 @@ pub unsafe fn multiply<const STEP: usize>(
         let mut add_terms = |index: usize| {
             let right = [0, 8].map(|half| _mm256_loadu_ps(right.add(index * COLUMNS + half)));
             for (sums, left) in sums.iter_mut().zip(left) {
-                let left = _mm256_set1_ps(*left.add(index * STEP));
+                let left = _mm256_set1_ps(*left.add(index * step));
                 *sums = [_mm256_fmadd_ps(left, right[0], sums[0]), _mm256_fmadd_ps(left, right[1], sums[1])];
             }
         };

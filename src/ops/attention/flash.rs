@@ -1,0 +1,112 @@
+//! libtorch's CPU flash attention, which knows no row boundaries and so is called for each tile.
+//!
+//! Its causal mask starts at the first key, so a window or a shared prefix needs an explicit mask.
+
+use std::ops::Range;
+
+use tch::{Device, Tensor};
+
+use super::rows::Tile;
+use super::{Attention, Heads, Saved};
+use crate::device::{TensorExt, threads};
+
+/// A batch of one, in fp32.
+fn batched(heads: &Tensor) -> Tensor {
+    heads.fp32().unsqueeze(0)
+}
+
+/// Each KV head of each tile, with the query heads that share it.
+fn groups(attention: &Attention, heads: &Heads) -> Vec<Group> {
+    let (kv_heads, size) = (heads.key.column_count(), heads.query.column_count() / heads.key.column_count());
+    let of_tile = |tile: Tile| {
+        let mask = (!tile.is_plain_causal(attention.window)).then(|| tile.mask(attention.window, Device::Cpu));
+        (0..kv_heads).map(move |head| Group {
+            tile: tile.clone(),
+            kv_head: head..head + 1,
+            query_heads: head * size..(head + 1) * size,
+            mask: mask.as_ref().map(Tensor::shallow_clone),
+        })
+    };
+    attention.rows.tiles(attention.window, false).into_iter().flat_map(of_tile).collect()
+}
+
+struct Group {
+    tile: Tile,
+    kv_head: Range<usize>,
+    query_heads: Range<usize>,
+    mask: Option<Tensor>,
+}
+
+impl Group {
+    fn of(&self, heads: &Heads) -> Heads {
+        let Heads { query, key, value } = self.tile.of(heads);
+        Heads {
+            query: query.rows(self.query_heads.clone()),
+            key: key.rows(self.kv_head.clone()),
+            value: value.rows(self.kv_head.clone()),
+        }
+    }
+
+    fn of_output(&self, output: &Tensor) -> Tensor {
+        self.tile.of_output(output).rows(self.query_heads.clone())
+    }
+}
+
+/// Gives each thread whole tasks if there are enough. If not, libtorch divides each task among the threads.
+fn map<T: Send, R: Send>(tasks: Vec<T>, work: impl Fn(T) -> R + Sync) -> Vec<R> {
+    if tasks.len() < threads::count() {
+        return tasks.into_iter().map(work).collect();
+    }
+    let mut results = Vec::from_iter(tasks.iter().map(|_| None));
+    threads::for_each(tasks.into_iter().zip(&mut results), |(task, result)| *result = Some(work(task)));
+    results.into_iter().flatten().collect()
+}
+
+pub fn forward(attention: &Attention, heads: &Heads) -> Saved {
+    let output = Tensor::empty(heads.query.size(), heads.query.options());
+    let tasks =
+        groups(attention, heads).into_iter().map(|group| (group.of(heads), group.of_output(&output), group.mask));
+    let log_totals = map(tasks.collect(), |(Heads { query, key, value }, output, mask)| {
+        let (part, log_total) = Tensor::internal_scaled_dot_product_flash_attention_for_cpu(
+            &batched(&query),
+            &batched(&key),
+            &batched(&value),
+            0.0,
+            mask.is_none(),
+            mask.as_ref(),
+            None,
+        );
+        output.assign(&part.get(0));
+        log_total
+    });
+    Saved { extras: log_totals, output }
+}
+
+pub fn backward(attention: &Attention, heads: &Heads, saved: &Saved, grad: &Tensor, grads: &Heads) {
+    let groups = groups(attention, heads);
+    let places: Vec<_> = groups.iter().map(|group| group.of(grads)).collect();
+    let tasks = groups.into_iter().zip(&saved.extras).map(|(group, log_total)| {
+        (
+            group.of(heads),
+            [grad, &saved.output].map(|tokens| group.of_output(tokens)),
+            log_total.shallow_clone(),
+            group.mask,
+        )
+    });
+    let parts = map(tasks.collect(), |(Heads { query, key, value }, [grad, output], log_total, mask)| {
+        let (query, key, value) = Tensor::internal_scaled_dot_product_flash_attention_for_cpu_backward(
+            &batched(&grad),
+            &batched(&query),
+            &batched(&key),
+            &batched(&value),
+            &batched(&output),
+            &log_total,
+            0.0,
+            mask.is_none(),
+            mask.as_ref(),
+            None,
+        );
+        Heads { query: query.get(0), key: key.get(0), value: value.get(0) }
+    });
+    Tile::collect(grads, places.into_iter().zip(parts));
+}
