@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
+use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED;
 use cudarc::driver::{CudaContext, CudaStream};
 
 use super::shim;
@@ -15,6 +16,11 @@ pub fn select(index: usize) -> Result<()> {
     let context = CudaContext::new(index).map_err(|error| unusable(error.to_string()))?;
     shim::meshtune_select_gpu(index as i64).result().map_err(unusable)?;
     shim::check(shim::meshtune_keep_matmuls_exact());
+    // No two micro-batches have the same shapes. In segments of fixed sizes, what they free soon fills the card, which
+    // leaves NCCL and cuBLAS no room, and libtorch then stalls the GPU to give it all back.
+    if context.attribute(CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED) == Ok(1) {
+        shim::check(shim::meshtune_use_expandable_segments());
+    }
     assert_eq!(CONTEXT.get_or_init(|| context).ordinal(), index, "a process has one GPU");
     Ok(())
 }

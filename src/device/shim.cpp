@@ -10,6 +10,7 @@
 #include <ATen/ops/_flash_attention_forward.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <c10/core/AllocatorConfig.h>
 #include <c10/core/CPUAllocator.h>
 #include <torch/headeronly/version.h>
 
@@ -95,6 +96,15 @@ const char* meshtune_select_gpu(int64_t index) {
     return guarded([&] {
         at::globalContext().lazyInitDevice(at::kCUDA);
         at::accelerator::setDeviceIndex(index);
+    });
+}
+
+// Unless the user has given the allocator settings of their own.
+const char* meshtune_use_expandable_segments() {
+    return guarded([] {
+        if (c10::CachingAllocator::getAllocatorSettings().empty()) {
+            c10::CachingAllocator::setAllocatorSettings("expandable_segments:True");
+        }
     });
 }
 

@@ -20,6 +20,7 @@ unsafe extern "C" {
     pub safe fn meshtune_set_deterministic(on: bool) -> Status;
     pub safe fn meshtune_keep_matmuls_exact() -> Status;
     pub safe fn meshtune_select_gpu(index: i64) -> Status;
+    pub safe fn meshtune_use_expandable_segments() -> Status;
     pub fn meshtune_current_stream(index: i64, stream: *mut *mut c_void) -> Status;
     pub fn meshtune_peak_bytes(index: i64, bytes: *mut u64) -> Status;
     pub fn meshtune_pinned_bytes(count: i64, tensor: *mut *mut C_tensor) -> Status;
