@@ -21,12 +21,13 @@ use tch::{Device, Kind, Tensor};
 use super::watchdog::{self, Follower, Progress};
 use super::{Backend, Completion, Message, PIPELINE_GROUP, Transport, failure};
 use crate::device::{cuda, libraries, zeros};
-use crate::error::{EXIT_FAILED, Result};
+use crate::error::{EXIT_FAILED, Error, Result};
 
 /// CUDA clamps this to its highest priority. A collective then starts as soon as a running kernel makes room.
 const URGENT: i32 = -100;
 
-/// Makes the GPU start the calls of all communicators in the program's order, which is what rules out deadlock.
+/// Makes the GPU start the calls of all communicators in the program's order, which is what rules out deadlock. Calls
+/// still run side by side, but one that is queued behind another of its group holds up the later calls of every group.
 ///
 /// # Safety
 /// No other thread may be reading the environment.
@@ -82,6 +83,10 @@ pub struct NcclBackend;
 
 impl Backend for NcclBackend {
     fn connect(&self, name: &'static str, members: &[usize]) -> Result<Box<dyn Transport>> {
+        // A call would return before it is queued, and the compute stream would go on without its result.
+        if std::env::var("NCCL_COMM_BLOCKING").is_ok_and(|value| value == "0") {
+            return Err(Error::Launch("NCCL_COMM_BLOCKING=0 is not supported; unset it".into()));
+        }
         let bootstrap = super::mpi::communicator_of(name, members);
         let (size, index, _watch) = (bootstrap.size(), bootstrap.rank(), watchdog::watch("connecting", name));
         let mut id = match index {
@@ -124,6 +129,12 @@ impl Drop for InFlight {
             cuda::compute_stream().wait(&self.done).expect("cannot wait for a CUDA event");
         }
     }
+}
+
+/// cudarc's `is_complete` would take a GPU that has failed for one that is busy, and the call would never be timed.
+fn is_reached(event: &CudaEvent) -> bool {
+    let reached = event.context().bind_to_thread().and_then(|()| event.try_is_complete());
+    reached.unwrap_or_else(|error| failure::abort(&format!("work on the GPU has failed: {error}"), EXIT_FAILED))
 }
 
 fn byte_count(tensor: &Tensor) -> usize {
@@ -169,9 +180,8 @@ impl NcclGroup {
         let in_flight = InFlight { done: Arc::new(mark(&self.stream)), _tensors: tensors };
         let done = in_flight.done.clone();
         self.follower.follow(operation, move || {
-            cuda::context().bind_to_thread().expect("work on the GPU has failed");
             require(operation, name, communicator.async_error());
-            match (begun.is_complete(), done.is_complete()) {
+            match (is_reached(&begun), is_reached(&done)) {
                 (_, true) => Progress::Done,
                 (true, false) => Progress::Running,
                 (false, false) => Progress::Queued,
