@@ -186,14 +186,8 @@ impl<'a> Execution<'a> {
             .then(|| Batch::new(host, &pipeline.architecture, &self.seams, dropout, pipeline.options.1));
         let (mut tape, mut stream) = (Tape::default(), self.take_input(task).map(Stream::new));
         let gradients = &|slot, contribution| self.add_gradient(slot, contribution);
-        let after = |layer: usize| {
-            section
-                .layers
-                .get(layer)
-                .map(|unit| &unit.blocks[..])
-                .or(section.head.as_ref().map(|unit| &unit.blocks[..]))
-                .unwrap_or(&[])
-        };
+        let after =
+            |layer: usize| section.layers.get(layer).map_or(blocks_of(section.head.as_ref()), |unit| &unit.blocks);
 
         if let Some(unit) = &section.embedding {
             let (x, saved) = self
@@ -211,7 +205,10 @@ impl<'a> Execution<'a> {
             None => stream.map(Stream::sum),
             Some(unit) => {
                 let run = |pass: &Pass| unit.module.run(pass, stream.expect("the head has an input"), scale);
-                let (sums, grad) = self.with_weights(&unit.blocks, &[], batch.as_ref(), gradients, run).unzip();
+                // The top layer's backward pass comes next.
+                let top = section.layers.last().filter(|top| scale.is_some() && top.has_backward);
+                let (sums, grad) =
+                    self.with_weights(&unit.blocks, blocks_of(top), batch.as_ref(), gradients, run).unzip();
                 sums.into_iter().for_each(|sums| self.sums.accumulate(&sums));
                 scale.into_iter().for_each(|_| self.store.borrow_mut().end_pass(&unit.blocks));
                 grad.flatten()
@@ -230,7 +227,7 @@ impl<'a> Execution<'a> {
             self.tapes.remove(&(task.stage, task.micro_batch)).expect("forward came first");
         let mut units = section.layers.iter().rev().filter(|unit| unit.has_backward).peekable();
         while let Some(unit) = units.next() {
-            let next = units.peek().map_or(&[][..], |unit| &unit.blocks);
+            let next = blocks_of(units.peek().copied());
             grad = self.unit_backward(task, unit, [&unit.blocks, next], batch.as_ref(), |pass| {
                 let saved = match layers.pop().expect("each layer with a backward pass was taped") {
                     LayerTape::Saved(saved) => *saved,
@@ -291,6 +288,10 @@ impl<'a> Execution<'a> {
             self.store.borrow_mut().end_pass(blocks);
         }
     }
+}
+
+fn blocks_of<T>(unit: Option<&Unit<T>>) -> &[Block] {
+    unit.map_or(&[], |unit| &unit.blocks)
 }
 
 fn forward_layer(

@@ -26,6 +26,8 @@ pub struct Bucket {
     weights: Tensor,
     /// The whole weights, while an all-gather fills them.
     arriving: Option<(Tensor, Pending)>,
+    /// Under stages 1 and 2: the other ranks' shards of `weights` are older than their last update.
+    stale: bool,
     pub training: Option<Training>,
 }
 
@@ -54,7 +56,7 @@ impl Bucket {
         // Frozen weights are never updated, so nothing would be gained by sharding them below stage 3.
         let shard = if layout.trained || topology.shards_weights() { shard } else { 0..layout.len };
         let weights = zeros([if topology.shards_weights() { shard.len() } else { layout.len }], options);
-        let mut bucket = Self { layout, shard, weights, arriving: None, training: None };
+        let mut bucket = Self { layout, shard, weights, arriving: None, stale: false, training: None };
         bucket.training = bucket.layout.trained.then(|| Training::new(&bucket, topology, offload));
         bucket
     }
@@ -72,20 +74,21 @@ impl Bucket {
         shard.rows(relative(place, self.shard.start))
     }
 
-    /// Under stage 3, starts gathering the weights for a pass.
+    /// Starts gathering the weights for a pass, unless this rank has them all.
     pub fn prefetch(&mut self, shards: &Group) {
-        if !self.holds_whole_weights() && self.arriving.is_none() {
+        if std::mem::take(&mut self.stale) {
+            self.arriving = Some((self.weights.shallow_clone(), shards.all_gather(&self.weights)));
+        } else if !self.holds_whole_weights() && self.arriving.is_none() {
             let whole = empty([self.layout.len], self.weights.options());
             whole.rows(self.shard.clone()).assign(&self.weights);
             self.arriving = Some((whole.shallow_clone(), shards.all_gather(&whole)));
         }
     }
 
-    /// Under stages 1 and 2, starts sending a changed shard to the others. The next pass waits for it.
-    pub fn publish(&mut self, shards: &Group) {
-        if self.holds_whole_weights() && self.shard.len() < self.layout.len {
-            self.arriving = Some((self.weights.shallow_clone(), shards.all_gather(&self.weights)));
-        }
+    /// Notes that every rank has changed its shard. Returns whether this one keeps a copy of the others'.
+    pub fn mark_changed(&mut self) -> bool {
+        self.stale = self.holds_whole_weights() && self.shard.len() < self.layout.len;
+        self.stale
     }
 
     /// Waits for a gather in flight, and returns what it filled.

@@ -36,8 +36,8 @@ pub struct Store {
     groups: Rc<Groups>,
     /// Each slot's bucket, and its index there.
     places: HashMap<SlotId, (usize, usize)>,
-    /// The reduce-scatter that runs beside the next unit's backward pass: its bucket, and the whole gradient.
-    reducing: Option<(usize, Tensor, Pending)>,
+    /// The reduce-scatters that run beside the next unit's backward pass, each with its bucket and whole gradient.
+    reducing: Vec<(usize, Tensor, Pending)>,
     /// Finished gradients, being summed over the replicas of their shard.
     replicating: Vec<Pending>,
 }
@@ -58,7 +58,7 @@ impl Store {
             buckets: layouts.into_iter().map(|layout| Bucket::new(layout, &topology, options, offload)).collect(),
             topology,
             groups,
-            reducing: None,
+            reducing: Vec::new(),
             replicating: Vec::new(),
         }
     }
@@ -87,9 +87,16 @@ impl Store {
         Ok(())
     }
 
-    /// Starts spreading changed weights to the ranks that keep them whole.
+    /// Has changed weights spread to the ranks that keep them whole. A pass waits only for those that it needs.
     pub fn publish(&mut self) {
-        self.buckets.iter_mut().for_each(|bucket| bucket.publish(&self.groups.shards));
+        // NCCL starts calls in order, so the first layer's tensor-parallel sum would wait for nearly all these gathers.
+        // There each is left to its prefetch. Later stages wait for their input anyway.
+        let at_once = self.groups.tensor.size == 1 || self.groups.pipeline.index > 0;
+        for bucket in &mut self.buckets {
+            if bucket.mark_changed() && at_once {
+                bucket.prefetch(&self.groups.shards);
+            }
+        }
     }
 
     pub fn prefetch(&mut self, blocks: &[Block]) {
@@ -125,24 +132,25 @@ impl Store {
 
     /// A unit has made all its contributions for one micro-batch.
     pub fn end_pass(&mut self, blocks: &[Block]) {
-        for index in 0..self.buckets.len() {
-            if blocks.contains(&self.buckets[index].layout.block) {
-                // The same bucket may be the one in flight, and its count of passes tells that one from the last.
-                self.finish_reducing();
-                if let Some(whole) = self.buckets[index].end_pass() {
-                    self.reducing = Some((index, whole.shallow_clone(), self.groups.shards.reduce_scatter(&whole)));
-                }
+        // First, since the same bucket may be in flight, and its count of passes tells that one from the last.
+        self.finish_reducing();
+        for (index, bucket) in self.buckets.iter_mut().enumerate() {
+            if blocks.contains(&bucket.layout.block)
+                && let Some(whole) = bucket.end_pass()
+            {
+                self.reducing.push((index, whole.shallow_clone(), self.groups.shards.reduce_scatter(&whole)));
             }
         }
     }
 
     fn finish_reducing(&mut self) {
-        let Some((index, whole, pending)) = self.reducing.take() else { return };
-        pending.wait();
-        self.buckets[index].keep_reduced(&whole);
-        let training = self.buckets[index].trained();
-        if training.passes_left == 0 {
-            self.replicating.push(self.groups.replicas.all_reduce(&training.grad));
+        for (index, whole, pending) in self.reducing.drain(..) {
+            pending.wait();
+            self.buckets[index].keep_reduced(&whole);
+            let training = self.buckets[index].trained();
+            if training.passes_left == 0 {
+                self.replicating.push(self.groups.replicas.all_reduce(&training.grad));
+            }
         }
     }
 
