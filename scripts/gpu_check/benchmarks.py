@@ -16,6 +16,8 @@ from .report import Failure, Report, Status, Unavailable
 # The first step is not timed.
 STEPS = 3
 GPU_ROUNDS, CPU_ROUNDS = 2, 1
+# A GPU that has nothing queued for more of a step than this is waiting for the host.
+MOST_IDLE_SHARE = 0.02
 Result = dict[str, Any]
 
 
@@ -28,7 +30,7 @@ class Benchmark:
     lora_rank: int | None
     # transformers starts with this many rows a pass, and takes fewer if they do not fit.
     peer_rows_per_pass: int
-    # On an H100: the least that is acceptable, and the aim.
+    # On an H100: the least that is acceptable, and the target.
     tokens_per_s: tuple[int, int]
     least_ratio: float | None
 
@@ -88,6 +90,14 @@ def time_meshtune(node: Node, benchmark: Benchmark, job: Path) -> Result:
     return dict(result, method=f"{result['micro_batch_tokens']} tokens a pass{peak}")
 
 
+def host_keeps_up(results: list[Result]) -> str:
+    idle = min(result["gpu_idle_share"] for result in results)
+    found = f"the GPU waited for the host {idle:.1%} of the time (limit {MOST_IDLE_SHARE:.0%})"
+    if idle > MOST_IDLE_SHARE:
+        raise Failure(found)
+    return found
+
+
 def time_transformers(node: Node, benchmark: Benchmark, job: Path) -> Result:
     task = vars(benchmark) | {"folder": str(job.parent), "device": node.device, "steps": STEPS}
     output = node.run([sys.executable, "-B", "-m", "gpu_check.peer", json.dumps(task)], PART_SECONDS / 2).expect()
@@ -138,7 +148,9 @@ def run(report: Report, node: Node, benchmark: Benchmark) -> None:
             raise Unavailable(Status.NOT_MEASURED, f"needs both speeds{target}")
         return f"{ours.speed() / theirs.speed():.2f} times transformers{target}"
 
-    least, aim = benchmark.tokens_per_s
-    report.check(f"{benchmark.name}: meshtune", lambda: f"{ours.summary()}; H100 target {least:,}, aim {aim:,}")
+    least, target = benchmark.tokens_per_s
+    report.check(f"{benchmark.name}: meshtune", lambda: f"{ours.summary()}; H100 target {target:,}, floor {least:,}")
+    if ours.results and ours.results[0].get("gpu_idle_share") is not None:
+        report.check(f"{benchmark.name}: launch overhead", lambda: host_keeps_up(ours.results))
     report.check(f"{benchmark.name}: transformers", theirs.summary)
     report.check(f"{benchmark.name}: ratio", ratio)

@@ -25,22 +25,23 @@ pub fn run(world: &World, config: &Config) -> Result<()> {
         let (mut trainer, dealer) = (job.trainer(&inputs.source(true)?, None)?, job.dealer());
 
         let (steps, rows) = (config.train.max_steps.unwrap_or(DEFAULT_STEPS), config.train.global_batch_size);
-        let mut seconds = Vec::new();
+        let (device, precision) = (job.placement.device, job.config.train.precision);
+        let (mut seconds, mut idle_seconds) = (Vec::new(), Vec::new());
         for step in 1..=steps {
             let key = Key::new(config.train.seed, "bench").with(step);
             let batch: Vec<_> =
                 (0..rows).map(|row| random_row(key.with(row as u64), length, architecture.vocab_size)).collect();
             let (deal, started) = (dealer.deal(&batch, job.topology.mesh.at.data), Instant::now());
-            let result = trainer.step(step, rate(&config.optimizer, step, steps), &deal, || ());
+            let lr = rate(&config.optimizer, step, steps);
+            let (result, idle) = device::idle_seconds(device, || trainer.step(step, lr, &deal, || ()));
             let loss = result.or_else(|error| world.together("reporting a failed step", || Err(error)))?.loss;
             seconds.push(started.elapsed().as_secs_f64());
+            idle_seconds.extend(idle);
             log::info!("step {step}/{steps}  loss {loss:.4}  {:.3} s", seconds[seconds.len() - 1]);
         }
 
-        // The first step warms the allocator and the libraries up, and counts only if it is the only one.
-        let timed = &seconds[usize::from(steps > 1)..];
-        let step_seconds = timed.iter().sum::<f64>() / timed.len() as f64;
-        let (device, precision) = (job.placement.device, job.config.train.precision);
+        let step_seconds = settled_mean(&seconds);
+        let idle_share = device.is_cuda().then(|| settled_mean(&idle_seconds) / step_seconds);
         let flops_per_s = inputs.model.training_flops(length - 1) * rows as f64 / step_seconds;
         let peak = precision.dtype().and_then(|dtype| device::peak_flops(device, dtype.kind()));
         let result = serde_json::json!({
@@ -49,6 +50,7 @@ pub fn run(world: &World, config: &Config) -> Result<()> {
             "seconds_per_step": step_seconds,
             "flops_per_s": flops_per_s,
             "share_of_peak": peak.map(|peak| flops_per_s / peak / world.size as f64),
+            "gpu_idle_share": world.share("comparing idle time", idle_share).into_iter().flatten().reduce(f64::max),
             "device": device::name(device),
             "ranks": world.size,
             "precision": precision,
@@ -56,6 +58,12 @@ pub fn run(world: &World, config: &Config) -> Result<()> {
         });
         world.on_leader("printing the result", || print(result))
     })
+}
+
+/// The first step warms the allocator and the libraries up, and counts only if it is the only one.
+fn settled_mean(per_step: &[f64]) -> f64 {
+    let settled = &per_step[usize::from(per_step.len() > 1)..];
+    settled.iter().sum::<f64>() / settled.len() as f64
 }
 
 fn random_row(key: Key, length: usize, vocab_size: usize) -> Row {

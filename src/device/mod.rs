@@ -15,7 +15,7 @@ pub mod threads;
 mod transfer;
 
 pub use card::{has_bf16, name, peak_flops};
-pub use clock::Stopwatch;
+pub use clock::{Stopwatch, idle_seconds};
 pub use cuda::set_deterministic;
 pub use tensor::{TensorExt, empty, zeros};
 pub use transfer::{staging, start_copy, synchronize, upload, upload_indices};
