@@ -1,0 +1,163 @@
+"""The host's side of GPU runs, on a card that computes nothing (dry_card.cpp): what is queued, and who waits."""
+
+import json
+import random
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from launch import BINARY, Job, execute, only_error, write_rows
+
+LAYERS = 4
+SIZES = {"vocab_size": 1003, "hidden_size": 256, "num_hidden_layers": LAYERS, "num_attention_heads": 4}
+GATED = SIZES | {"intermediate_size": 768, "num_key_value_heads": 2, "tie_word_embeddings": True}
+MODELS = {
+    "llama": GATED,
+    "mistral": GATED | {"sliding_window": 20},
+    "qwen3": GATED | {"head_dim": 128},
+    "opt": SIZES | {"ffn_dim": 1024, "dropout": 0.1, "attention_dropout": 0.1},
+}
+COMPUTE_STREAM = "0"
+LAUNCHES = ("kernel", "gemm", "copy", "fill", "upload")
+COLLECTIVES = ("all-reduce", "reduce-scatter", "all-gather")
+# The step's loss, right predictions and squared norm, in fp64.
+STEP_END = ["download", COMPUTE_STREAM, "24"]
+NOT_READY, ILLEGAL_ADDRESS = 600, 700
+
+
+@pytest.fixture(scope="session")
+def card(tmp_path_factory):
+    """The variables that put the dry card in a process."""
+    folder, toolkit = tmp_path_factory.mktemp("card"), Path(torch.__file__).parents[1] / "nvidia/cu13"
+    (folder / "crt").mkdir()
+    (folder / "crt/host_defines.h").touch()
+    # meshtune looks for NVRTC beside the runtime.
+    for library in toolkit.glob("lib/libnvrtc*"):
+        (folder / library.name).symlink_to(library)
+    flags = [
+        "-std=c++17",
+        "-O1",
+        "-shared",
+        "-fPIC",
+        "-Wl,-soname,libcuda.so.1",
+        "-I",
+        folder,
+        "-I",
+        toolkit / "include",
+    ]
+    subprocess.run(["c++", *flags, Path(__file__).with_name("dry_card.cpp"), "-o", folder / "libcuda.so.1"], check=True)
+    return {"LD_PRELOAD": folder / "libcuda.so.1", "XDG_CACHE_HOME": folder, "DRY_TRACE": "trace"}
+
+
+@pytest.fixture
+def run(card, tmp_path):
+    def run(command, *settings, family="llama", model=None, rows=8, ranks=1, code=0, **variables):
+        (tmp_path / "model").mkdir(exist_ok=True)
+        (tmp_path / "model/config.json").write_text(json.dumps(MODELS[family] | {"model_type": family} | (model or {})))
+        chance = random.Random(1)
+        answers = [chance.choices(range(1000), k=chance.randint(2, 400)) for _ in range(100)]
+        write_rows(tmp_path / "rows.jsonl", [{"input_ids": [5] * 30 + a, "labels": [-100] * 30 + a} for a in answers])
+        usual = {"model.init": "random", "train.device": "cuda", "train.precision": "bf16", "data.max_length": 512}
+        Job(tmp_path, usual | {"train.global_batch_size": rows})
+        launcher = ["mpirun", "-np", ranks] if ranks > 1 else []
+        preload = ["env", *(f"{name}={value}" for name, value in (card | variables).items())]
+        return execute([*launcher, *preload, BINARY, command, "job.toml", *settings], tmp_path, code)
+
+    return run
+
+
+def trace(folder):
+    return [line.split() for line in (folder / "trace.0").read_text().splitlines()]
+
+
+def last_step(folder):
+    """From the end of the update before it, so with the gathers of that update's weights."""
+    lines = trace(folder)
+    *_, before, end = (index for index, line in enumerate(lines) if line == STEP_END)
+    return lines[max(index for index in range(before) if lines[index][0] == "kernel") + 1 : end]
+
+
+def collectives(step):
+    """Each call's verb and stream, and whether the compute stream queued a product before it waited for the call."""
+    for index, (verb, stream, *_) in enumerate(step):
+        if verb in COLLECTIVES:
+            done = next(line[2] for line in step[index:] if line[:2] == ["record", stream])
+            if ["wait", COMPUTE_STREAM, done] in step:
+                beside = step[index : step.index(["wait", COMPUTE_STREAM, done])]
+                yield verb, stream, any(line[0] == "gemm" for line in beside)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "ranks", "capability"),
+    [
+        ("llama", [], 1, 90),
+        ("llama", ["train.precision=fp32", "train.deterministic=true"], 1, 86),
+        ("llama", ["train.precision=fp16"], 1, 75),
+        ("mistral", ["train.kernels=reference"], 1, 90),
+        ("mistral", ["lora.rank=8", "lora.dropout=0.1", "train.recompute=full"], 1, 90),
+        ("opt", ["train.deterministic=true"], 1, 90),
+        ("qwen3", ["parallel.tensor=2", "parallel.pipeline=2", "parallel.zero=1", "parallel.sequence=true"], 8, 90),
+    ],
+)
+def test_the_host_waits_only_for_a_steps_result(run, tmp_path, family, settings, ranks, capability):
+    run("train", "train.micro_batch_tokens=500", *settings, family=family, ranks=ranks, DRY_CAPABILITY=capability)
+    step = last_step(tmp_path)
+    work = step[step.index(STEP_END) :]
+    work = work[next(index for index, line in enumerate(work) if line[0] in LAUNCHES) :]
+    assert [line[2:] for line in work if line[0] == "host-waits"] == [["pageable"]] and work[-1][0] == "host-waits"
+
+
+@pytest.mark.parametrize(("settings", "most"), [([], 42), (["lora.rank=16"], 76)])
+def test_a_layer_takes_few_launches(run, tmp_path, settings, most):
+    def launches(layers, rows):
+        run("bench", "train.micro_batch_tokens=512", *settings, model={"num_hidden_layers": layers}, rows=rows)
+        return sum(line[0] in LAUNCHES for line in last_step(tmp_path))
+
+    assert 0 < (launches(3, 2) - launches(3, 1)) - (launches(2, 2) - launches(2, 1)) <= most
+
+
+def test_zero_3_communicates_beside_the_products(run, tmp_path):
+    run("bench", "parallel.zero=3", ranks=2)
+    exposed = [verb for verb, _, hidden in collectives(last_step(tmp_path)) if not hidden]
+    # The table for the embedding, and the first layer, as looking tokens up takes no product. Then the same two
+    # gradients on the way back, and the step's totals.
+    assert exposed == ["all-gather"] * 2 + ["reduce-scatter"] * 2 + ["all-reduce"]
+
+
+def test_tensor_sums_wait_for_no_queue_of_gathers(run, tmp_path):
+    run("bench", "parallel.zero=1", "parallel.tensor=2", ranks=4)
+    calls = list(collectives(last_step(tmp_path)))
+    # The table, and the first layer's prefetch.
+    assert [verb for verb, *_ in calls[:3]] == ["all-gather", "all-gather", "all-reduce"]
+    assert sum(hidden for _, stream, hidden in calls if stream == calls[2][1]) == 2 * LAYERS
+
+
+def test_uneven_rows_do_not_fragment_the_card(run, tmp_path):
+    def held_over_used(**variables):
+        folder = f"run{len(variables)}"
+        settings = ["train.max_steps=12", "train.epochs=9", "train.share_prefix=false", f"output.dir={folder}"]
+        run("train", *settings, model={"intermediate_size": 4096}, rows=48, **variables)
+        used = json.loads((tmp_path / folder / "metrics.jsonl").read_text().splitlines()[-1])["peak_memory_bytes"]
+        return max(int(line[2]) for line in trace(tmp_path) if line[0] == "allocate") / used
+
+    assert held_over_used() < 1.15
+    assert held_over_used(PYTORCH_CUDA_ALLOC_CONF="expandable_segments:False") > 1.5
+
+
+def test_bench_shows_a_gpu_that_waits_for_the_host(run):
+    def idle_share(status):
+        return json.loads(run("bench", "train.micro_batch_tokens=512", DRY_STREAM_STATUS=status).stdout)[
+            "gpu_idle_share"
+        ]
+
+    assert idle_share(0) > 0.5 and idle_share(NOT_READY) == 0
+
+
+def test_a_failed_gpu_ends_the_job(run):
+    log = run("bench", ranks=2, code=1, DRY_EVENT_STATUS=ILLEGAL_ADDRESS).stderr
+    assert "work on the GPU has failed" in only_error(log)
+
+
+def test_nccl_may_not_return_before_it_has_queued_a_call(run):
+    assert "NCCL_COMM_BLOCKING=0" in only_error(run("bench", ranks=2, code=2, NCCL_COMM_BLOCKING=0).stderr)
