@@ -7,6 +7,7 @@ use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
+use super::manifest;
 use crate::error::{FileContext, Result};
 
 const PARTIAL: &str = "partial-";
@@ -33,36 +34,26 @@ impl Checkpoints {
         self.root.join(format!("{PARTIAL}{}", name(step)))
     }
 
-    fn names(&self) -> Result<Vec<String>> {
-        match fs::read_dir(&self.root) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-            entries => entries
-                .and_then(|entries| entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect())
-                .while_trying("list", &self.root),
-        }
+    pub fn has_manifest(&self, step: u64) -> bool {
+        self.folder(step).join(manifest::FILE).exists()
     }
 
     /// Newest first.
     pub fn steps(&self) -> Result<Vec<u64>> {
         let step_of = |entry: &String| entry.strip_prefix("step-")?.parse().ok().filter(|&step| name(step) == *entry);
-        let mut steps: Vec<_> = self.names()?.iter().filter_map(step_of).collect();
+        let mut steps: Vec<_> = file_names(&self.root)?.iter().filter_map(step_of).collect();
         steps.sort_unstable_by(|a, b| b.cmp(a));
         Ok(steps)
     }
 
     pub fn remove_partial(&self) -> Result<()> {
-        for path in self.names()?.iter().filter(|name| name.starts_with(PARTIAL)).map(|name| self.root.join(name)) {
+        for path in
+            file_names(&self.root)?.iter().filter(|name| name.starts_with(PARTIAL)).map(|name| self.root.join(name))
+        {
             log::info!("removing {}, which an earlier job did not finish", path.display());
             warn_if_left(&path, fs::remove_dir_all(&path));
         }
         Ok(())
-    }
-
-    /// Keeps a damaged checkpoint for the user to look at, out of the way of the step's next save.
-    pub fn set_aside(&self, step: u64) -> Result<()> {
-        let mut names = (1..).map(|copy| self.root.join(format!("damaged-{copy}-{}", name(step))));
-        let (from, to) = (self.folder(step), names.find(|path| !path.exists()).expect("some name is free"));
-        fs::rename(&from, to).while_trying("rename", &from)
     }
 
     pub(super) fn commit(&self, step: u64) -> Result<()> {
@@ -82,6 +73,14 @@ impl Checkpoints {
     }
 }
 
+/// Frees a folder's name, and keeps the folder for the user to look at, as `LABEL-N-NAME`.
+pub fn set_aside(folder: &Path, label: &str) -> Result<PathBuf> {
+    let name = folder.file_name().unwrap_or_default().display();
+    let mut names = (1..).map(|copy| folder.with_file_name(format!("{label}-{copy}-{name}")));
+    let kept = names.find(|path| !path.exists()).expect("some name is free");
+    fs::rename(folder, &kept).while_trying("rename", folder).map(|()| kept)
+}
+
 /// A folder that will not go, as when NFS holds a file that someone has open, costs space and not the run.
 fn warn_if_left(folder: &Path, removal: std::io::Result<()>) {
     removal.unwrap_or_else(|error| log::warn!("cannot remove {}: {error}", folder.display()));
@@ -96,9 +95,14 @@ pub(super) fn sync_folder(folder: &Path) -> Result<()> {
     }
 }
 
-/// The names of the files in a folder, in order.
+/// The names of a folder's entries, in order. A missing folder has none.
 pub(super) fn file_names(folder: &Path) -> Result<Vec<String>> {
-    let mut names = Checkpoints { root: folder.into() }.names()?;
+    let mut names: Vec<String> = match fs::read_dir(folder) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+        entries => entries
+            .and_then(|entries| entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect())
+            .while_trying("list", folder)?,
+    };
     names.sort();
     Ok(names)
 }

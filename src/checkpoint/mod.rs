@@ -17,7 +17,7 @@ use crate::mesh::Region;
 use crate::model::Model;
 use crate::parallel::zero::State;
 pub use export::export;
-pub use folder::Checkpoints;
+pub use folder::{Checkpoints, set_aside};
 use manifest::Manifest;
 pub use manifest::{Base, Progress, Setting};
 pub use saver::{Hooks, Saver};

@@ -20,7 +20,7 @@ use tch::Tensor;
 pub use self::mpi::MpiBackend;
 use crate::device::Stopwatch;
 use crate::error::Result;
-pub use placement::{Placement, bind};
+pub use placement::{Placement, bind, host_name};
 pub use world::World;
 
 /// The name of the group whose members exchange messages, each with the one before and the one after it, in a ring.

@@ -61,9 +61,13 @@ pub fn bind(world: &World, choice: DeviceChoice, backend: BackendChoice) -> Resu
     Ok(placement)
 }
 
+pub fn host_name() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/hostname").expect("Linux names its host").trim().into()
+}
+
 fn look_around(choice: DeviceChoice) -> Surroundings {
     Surroundings {
-        host: std::fs::read_to_string("/proc/sys/kernel/hostname").expect("Linux names its host").trim().into(),
+        host: host_name(),
         cpus: threads::allowed_cpus(),
         cards: if choice == DeviceChoice::Cpu { Ok(Vec::new()) } else { card::visible() },
         grant: binding::slurm_grant(|name| env::var(name).ok()),

@@ -5,6 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use super::metrics::Metrics;
+use crate::checkpoint::Checkpoints;
 use crate::error::{Error, FileContext, Result};
 use crate::train::status::{RunState, RunStatus, STALE_AFTER};
 
@@ -52,9 +53,8 @@ fn state(dir: &Path, recorded: Option<RunState>) -> &'static str {
 }
 
 fn newest_checkpoint(dir: &Path) -> Option<u64> {
-    let folders = fs::read_dir(dir.join("checkpoints")).ok()?.flatten();
-    let committed = folders.filter(|folder| folder.path().join("manifest.json").exists());
-    committed.filter_map(|folder| folder.file_name().to_str()?.strip_prefix("step-")?.parse().ok()).max()
+    let checkpoints = Checkpoints::of_run(dir);
+    checkpoints.steps().ok()?.into_iter().find(|&step| checkpoints.has_manifest(step))
 }
 
 /// Plain TOML rather than a `Config`, so that another release's keys are shown too.

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use super::status::STALE_AFTER;
-use crate::comm::{World, failure};
+use crate::comm::{World, failure, host_name};
 use crate::error::{Error, Result};
 
 const LOCK: &str = "lock";
@@ -56,11 +56,11 @@ fn start_of(process: u32) -> Option<u64> {
 
 impl Owner {
     fn this_process() -> Self {
-        let read = |path| fs::read_to_string(path).unwrap_or_default().trim().to_owned();
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         let namespace = fs::read_link("/proc/self/ns/pid").unwrap_or_default();
         Self {
-            host: read("/proc/sys/kernel/hostname"),
-            process_space: format!("{} {}", read("/proc/sys/kernel/random/boot_id"), namespace.display()),
+            host: host_name(),
+            process_space: format!("{} {}", boot.trim(), namespace.display()),
             process: std::process::id(),
             started: start_of(std::process::id()).unwrap_or(0),
             slurm_job: std::env::var("SLURM_JOB_ID").ok(),
@@ -194,7 +194,7 @@ impl RunLock {
         let (run, waiting) = (&self.claim.run, Instant::now());
         while self.claim.check().is_err() {
             if waiting.elapsed() > VISIBLE_WITHIN {
-                let host = Owner::this_process().host;
+                let host = host_name();
                 return Err(Error::config(
                     "output.dir",
                     format!(

@@ -93,12 +93,12 @@ impl Output {
         let last_model = self.run.join(FINAL);
         if let Some(step) = resumed_after.filter(|&step| step < self.total_steps && last_model.exists()) {
             // The run goes on past the model that it once ended with.
-            let mut names = (1..).map(|copy| self.run.join(format!("earlier-{copy}-{FINAL}")));
-            let kept = names.find(|path| !path.exists()).expect("some name is free");
+            let kept = checkpoint::set_aside(&last_model, "earlier")?;
             log::info!("training on from step {step}; the earlier {FINAL} is now {}", kept.display());
-            fs::rename(&last_model, kept).while_trying("rename", &last_model)?;
         }
-        damaged.iter().try_for_each(|&step| checkpoints.set_aside(step))?;
+        for &step in damaged {
+            checkpoint::set_aside(&checkpoints.folder(step), "damaged")?;
+        }
         resumed_after.map_or(Ok(()), |step| self.after_commit(&checkpoints.folder(step)))
     }
 

@@ -1,13 +1,13 @@
 //! `run.json`: how long a run is, and how its last job left it.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
 use std::path::Path;
 use std::time::Duration;
+use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, FileContext, Result};
+use crate::hub::Staged;
 
 /// A job whose lock has had no heartbeat for this long is dead.
 pub const STALE_AFTER: Duration = Duration::from_secs(60);
@@ -39,14 +39,8 @@ impl RunStatus {
 
     /// Replaces the file in one step. Only the holder of the run's lock may call this.
     pub fn write(&self, dir: &Path) -> Result<()> {
-        let (path, draft) = (dir.join(FILE), dir.join(format!(".{FILE}.tmp")));
-        let write = || -> io::Result<()> {
-            let mut file = File::create(&draft)?;
-            writeln!(file, "{}", serde_json::to_string(self)?)?;
-            file.sync_all()?;
-            fs::rename(&draft, &path)
-        };
-        write().while_trying("write", &path)
+        let text = serde_json::to_string(self).expect("a status is plain data");
+        Staged::write(&dir.join(FILE), format!("{text}\n").as_bytes())
     }
 
     /// `None` if no job has come far enough to write one.
