@@ -1,13 +1,14 @@
 """What the same command, or a changed one, does in a folder that has a run."""
 
 import json
+import re
 import shutil
 import time
 
 import pytest
 import torch
 import xxhash
-from launch import assert_identical, only_error, write_rows
+from launch import BINARY, Run, assert_identical, assert_same_within_rounding, execute, only_error, write_rows
 from tiny import CHATML_TOKENS, edit_weights, save_tokenizer, token_rows
 
 
@@ -83,6 +84,51 @@ def test_what_a_killed_job_left_half_written_is_cleared(job):
     assert partial.name in run.log
     assert (run.steps(), run.checkpoints()) == ([1, 2, 3, 4], ["step-000003", "step-000004"])
     assert [path.name for path in run.checkpoint(3).glob("rank-*")] == ["rank-00000.safetensors"]
+
+
+def test_resuming_rank_reads_its_boxes_once_and_needs_no_more_memory(job):
+    config = job.folder / "model" / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"intermediate_size": 12_000}))
+
+    def most_bytes_read(last_step):
+        # The kernel adds a child's counts to those of the shell that waited for it.
+        counted = ["sh", "-c", '"$@"; [ $? = 75 ] && cat /proc/$$/io', "sh"]
+        train = [BINARY, "train", "job.toml", "model.init=random", "data.max_length=4", "--stop-after", last_step]
+        counts = re.findall(r"rchar: (\d+)", execute(["mpirun", "-np", 2, *counted, *train], job.folder).stdout)
+        assert len(counts) == 2
+        return max(map(int, counts))
+
+    run, fresh, resumed = Run(job.folder / "run"), most_bytes_read(1), most_bytes_read(2)
+    shard = max(path.stat().st_size for path in run.checkpoint(1).glob("rank-*"))
+    assert resumed - fresh == pytest.approx(shard, rel=0.1)
+    first_peak, resumed_peak = run.curve("peak_memory_bytes")
+    assert resumed_peak < first_peak + shard
+
+
+def spoil_box(checkpoint, tensor):
+    """Flip a bit in the first moment of the tensor's largest box."""
+
+    def elements(box):
+        return (box["rows"]["end"] - box["rows"]["start"]) * (box["columns"]["end"] - box["columns"]["start"])
+
+    box = max(json.loads((checkpoint / "manifest.json").read_text())["tensors"][tensor]["boxes"], key=elements)
+    shard = checkpoint / f"rank-{box['rank']:05}.safetensors"
+    data = bytearray(shard.read_bytes())
+    data[box["offset"] + 4 * elements(box)] ^= 1
+    shard.write_bytes(data)
+
+
+@pytest.mark.parametrize("mesh", ["parallel.zero=1", "parallel.tensor=2"], ids=["box-read-whole", "box-cut-in-two"])
+def test_damaged_checkpoints_are_named_and_passed_over_on_any_mesh(job, mesh):
+    tensor = "model.layers.2.mlp.down_proj.weight"
+    run = job.train("checkpoint.every_steps=1", "checkpoint.keep=0", "--stop-after", 3, ranks=2, code=75)
+    spoil_box(run.checkpoint(3), tensor)
+    (run.checkpoint(2) / "rank-00001.safetensors").unlink()
+    run = job.train(mesh, ranks=2)
+    assert re.findall(r"passing over .*/(step-\d+)/", run.log) == ["step-000003", "step-000002"]
+    assert tensor in run.log and re.findall(r"resuming from .*/(step-\d+)", run.log) == ["step-000001"]
+    assert run.checkpoints()[:2] == ["damaged-1-step-000002", "damaged-1-step-000003"]
+    assert_same_within_rounding(run, job.train(to="undisturbed"))
 
 
 def test_checkpoint_of_a_later_format_is_refused_and_not_passed_over(job):

@@ -59,7 +59,7 @@ fn write_folder(checkpoint: &Checkpoint, to: &Path, merge: bool, dtype: Dtype) -
         let from = side_files.dir.join(&name);
         Staged::write(&to.join(name), &fs::read(&from).in_file(&from)?)?;
     }
-    let trained = |piece: &Piece, region: &Region| checkpoint.read(&piece.name, State::Weight, region);
+    let trained = |piece: &Piece, region: &Region| checkpoint.read_unchecked(&piece.name, State::Weight, region);
     match &model.lora {
         None if merge => return Err(Error::config("--merge", "this checkpoint has no LoRA adapter to merge")),
         None => write_model(to, &model.base_tensors(), dtype, &trained)?,
@@ -101,8 +101,13 @@ fn merged(checkpoint: &Checkpoint, base: &Source, lora: &Lora, piece: &Piece, ba
         return Ok(weight);
     };
     let [down, up] = Lora::tensor_names(module);
-    let down = checkpoint.read(&down, State::Weight, &Region { rows: 0..lora.rank, columns: band.columns.clone() })?;
-    let up = checkpoint.read(&up, State::Weight, &Region { rows: band.rows.clone(), columns: 0..lora.rank })?;
+    let down = checkpoint.read_unchecked(
+        &down,
+        State::Weight,
+        &Region { rows: 0..lora.rank, columns: band.columns.clone() },
+    )?;
+    let up =
+        checkpoint.read_unchecked(&up, State::Weight, &Region { rows: band.rows.clone(), columns: 0..lora.rank })?;
     Ok(weight.fp32() + up.mm(&down) * lora.scale())
 }
 

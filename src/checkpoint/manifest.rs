@@ -145,6 +145,11 @@ impl Manifest {
         manifest.check_cover(&path).map(|()| manifest)
     }
 
+    /// Each with its tensor's name, in the same order on every rank.
+    pub fn boxes(&self) -> impl Iterator<Item = (&str, &StoredBox)> {
+        self.tensors.iter().flat_map(|(name, tensor)| tensor.boxes.iter().map(move |stored| (name.as_str(), stored)))
+    }
+
     fn check_cover(&self, path: &Path) -> Result<()> {
         let is_covered = |tensor: &StoredBoxes| {
             let whole = Region::whole(&tensor.shape);
@@ -185,13 +190,20 @@ impl StoredBox {
         self.offset + state as u64 * Self::state_bytes(&self.region)
     }
 
+    pub fn damage(&self, folder: &Path, tensor: &str) -> Error {
+        Error::input(
+            folder.join(shard::file_name(self.rank)).display(),
+            format!("a box of {tensor} fails its checksum"),
+        )
+    }
+
     pub fn verify(&self, folder: &Path, tensor: &str) -> Result<()> {
         let path = folder.join(shard::file_name(self.rank));
         let mut file = File::open(&path).in_file(&path)?;
         file.seek(SeekFrom::Start(self.offset)).in_file(&path)?;
         for expected in &self.checksums {
             if checksum_of_next(&mut file, Self::state_bytes(&self.region)).in_file(&path)? != *expected {
-                return Err(Error::input(path.display(), format!("a box of {tensor} fails its checksum")));
+                return Err(self.damage(folder, tensor));
             }
         }
         Ok(())

@@ -1,11 +1,13 @@
 //! Checkpoints: a shard from each rank, and a manifest of the global boxes in them. `docs/formats.md` has the format.
 
+mod audit;
 mod export;
 mod folder;
 mod manifest;
 mod saver;
 mod shard;
 
+use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 
 use tch::Kind;
@@ -16,6 +18,7 @@ use crate::hub::weights::{Part, StoredTensor};
 use crate::mesh::Region;
 use crate::model::Model;
 use crate::parallel::zero::State;
+use audit::Audit;
 pub use export::export;
 pub use folder::{Checkpoints, set_aside};
 use manifest::Manifest;
@@ -31,12 +34,13 @@ pub const MODEL_FOLDER: &str = "model";
 pub struct Checkpoint {
     pub folder: PathBuf,
     manifest: Manifest,
+    audit: RefCell<Audit>,
 }
 
 impl Checkpoint {
     /// Reads and checks the manifest, but none of the files that it lists.
     pub fn open(folder: &Path) -> Result<Self> {
-        Ok(Self { folder: folder.into(), manifest: Manifest::read(folder)? })
+        Ok(Self { folder: folder.into(), manifest: Manifest::read(folder)?, audit: RefCell::default() })
     }
 
     /// Whether this is a whole checkpoint of a later format, which must not be passed over as damaged.
@@ -53,18 +57,15 @@ impl Checkpoint {
         Config::load(&self.folder.join(CONFIG_FILE), &[])
     }
 
-    /// Checks one of `parts` disjoint shares of the checkpoint against its checksums.
+    /// Checks one of `parts` disjoint shares of the files: their sizes, and all that is in them but the boxes.
+    pub fn verify_files(&self, part: usize, parts: usize) -> Result<()> {
+        self.manifest.files.iter().skip(part).step_by(parts).try_for_each(|file| file.verify(&self.folder))
+    }
+
+    /// Checks one of `parts` disjoint shares of the whole checkpoint against its checksums.
     pub fn verify(&self, part: usize, parts: usize) -> Result<()> {
-        let mine = |index: usize| index % parts == part;
-        for (_, file) in self.manifest.files.iter().enumerate().filter(|(index, _)| mine(*index)) {
-            file.verify(&self.folder)?;
-        }
-        for (name, tensor) in &self.manifest.tensors {
-            for stored in tensor.boxes.iter().filter(|stored| mine(stored.rank)) {
-                stored.verify(&self.folder, name)?;
-            }
-        }
-        Ok(())
+        self.verify_files(part, parts)?;
+        self.manifest.boxes().skip(part).step_by(parts).try_for_each(|(name, stored)| stored.verify(&self.folder, name))
     }
 
     /// Checks that it holds exactly what `model` trains.
@@ -82,8 +83,7 @@ impl Checkpoint {
         }
     }
 
-    /// A box of one state of a trained tensor.
-    pub fn read(&self, name: &str, state: State, region: &Region) -> Result<tch::Tensor> {
+    fn read_unchecked(&self, name: &str, state: State, region: &Region) -> Result<tch::Tensor> {
         let tensor = &self.manifest.tensors[name];
         let parts = tensor.boxes.iter().filter(|stored| !stored.region.overlap(region).is_empty());
         let parts = parts.map(|stored| Part {

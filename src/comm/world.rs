@@ -125,6 +125,11 @@ impl World {
         })
     }
 
+    /// The lowest rank's fault, on every rank, for a failure that the job can get past.
+    pub fn first_fault(&self, operation: &'static str, own: Option<&Error>) -> Option<String> {
+        self.share(operation, own.map(Error::to_string)).into_iter().flatten().next()
+    }
+
     /// For work that the other ranks will not wait to hear about: its failure ends the job on the spot.
     pub fn or_abort<T>(&self, result: Result<T>) -> Result<T> {
         match result {

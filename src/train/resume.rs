@@ -40,39 +40,66 @@ pub struct Resumed {
     pub checkpoint: Checkpoint,
     /// Of the job that wrote it.
     pub config: Config,
-    /// The later steps whose checkpoints were passed over.
-    pub damaged: Vec<u64>,
 }
 
-/// The newest checkpoint that passes its checksums. The ranks divide the checking among them, and check only the
-/// manifest of one that is not `to_load`.
-pub fn find(world: &World, run: &Path, to_load: bool) -> Result<Option<Resumed>> {
-    let checkpoints = Checkpoints::of_run(run);
-    let (mut damaged, mut faults) = (Vec::new(), Vec::new());
-    for step in world.on_leader("listing the checkpoints", || checkpoints.steps())? {
-        let folder = checkpoints.folder(step);
-        world.on_leader("reading a checkpoint's version", || Checkpoint::refuse_if_newer(&folder))?;
-        let opened = world.patiently("checking a checkpoint", || {
-            let checkpoint = Checkpoint::open(&folder)?;
-            if to_load { checkpoint.verify(world.rank, world.size) } else { Ok(()) }.map(|()| checkpoint)
-        });
-        let own_fault = opened.as_ref().err().map(Error::to_string);
-        let Some(fault) = world.share("checking a checkpoint", own_fault).into_iter().flatten().next() else {
-            faults.iter().for_each(|fault| log::warn!("passing over a damaged checkpoint: {fault}"));
+/// Goes through a run's checkpoints from the newest, until one proves good. All ranks make the same calls.
+pub struct Search<'a> {
+    world: &'a World,
+    run: &'a Path,
+    /// Newest first.
+    steps: Vec<u64>,
+    /// What is wrong with each of the first `steps`.
+    faults: Vec<String>,
+}
+
+impl<'a> Search<'a> {
+    pub fn start(world: &'a World, run: &'a Path) -> Result<Self> {
+        let steps = world.on_leader("listing the checkpoints", || Checkpoints::of_run(run).steps())?;
+        Ok(Self { world, run, steps, faults: Vec::new() })
+    }
+
+    /// The newest checkpoint that is good so far: its boxes are checked as they are loaded. Of one that is not
+    /// `to_load`, only the manifest is checked. `None` for a run that has no checkpoints.
+    pub fn candidate(&mut self, to_load: bool) -> Result<Option<Resumed>> {
+        let world = self.world;
+        while let Some(&step) = self.steps.get(self.faults.len()) {
+            let folder = Checkpoints::of_run(self.run).folder(step);
+            world.on_leader("reading a checkpoint's version", || Checkpoint::refuse_if_newer(&folder))?;
+            let opened = world.patiently("checking a checkpoint", || {
+                let checkpoint = Checkpoint::open(&folder)?;
+                if to_load { checkpoint.verify_files(world.rank, world.size) } else { Ok(()) }.map(|()| checkpoint)
+            });
+            if let Some(fault) = world.first_fault("checking a checkpoint", opened.as_ref().err()) {
+                self.pass_over(fault);
+                continue;
+            }
             let checkpoint = opened?;
             let config = world.together("reading a checkpoint's config", || checkpoint.config())?;
-            return Ok(Some(Resumed { checkpoint, config, damaged }));
-        };
-        damaged.push(step);
-        faults.push(fault);
+            return Ok(Some(Resumed { checkpoint, config }));
+        }
+        world.together("checking the checkpoints", || match self.faults.is_empty() {
+            true => Ok(None),
+            false => Err(Error::input(
+                self.run.display(),
+                format!(
+                    "no checkpoint is good; to start again, use another output.dir\n  {}",
+                    self.faults.join("\n  ")
+                ),
+            )),
+        })
     }
-    world.together("checking the checkpoints", || match faults.is_empty() {
-        true => Ok(None),
-        false => Err(Error::input(
-            run.display(),
-            format!("no checkpoint is good; to start again, use another output.dir\n  {}", faults.join("\n  ")),
-        )),
-    })
+
+    /// Rejects the last candidate.
+    pub fn pass_over(&mut self, fault: String) {
+        self.faults.push(fault);
+    }
+
+    /// Accepts the last candidate. Names the checkpoints that were passed over, and returns their steps.
+    pub fn settle(mut self) -> Vec<u64> {
+        self.faults.iter().for_each(|fault| log::warn!("passing over a damaged checkpoint: {fault}"));
+        self.steps.truncate(self.faults.len());
+        self.steps
+    }
 }
 
 /// The keys whose change would alter the run's numbers, each with its old and new value.

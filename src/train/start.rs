@@ -13,9 +13,10 @@ use super::lock::RunLock;
 use super::metrics::Metrics;
 use super::output::{self, Output, Past};
 use super::plan::{self, Rows};
-use super::resume::{self, Resumed};
+use super::resume::{Resumed, Search};
 use super::run::{Outcome, Run};
 use super::stop::{self, StopConditions};
+use super::trainer::Trainer;
 use super::warnings;
 use crate::checkpoint::{Base, Checkpoints, Progress, Saver, Setting};
 use crate::comm::{self, Placement, World};
@@ -39,11 +40,18 @@ struct Survey<'a> {
     inputs: Inputs<'a>,
     data: Prepared,
     validation: Option<Prepared>,
-    order: Order,
     source: Source,
     resumed: Option<Resumed>,
     progress: Progress,
     total_steps: u64,
+}
+
+/// A survey's run, in memory.
+struct Loaded {
+    trainer: Trainer,
+    feed: Feed,
+    /// Empty on all ranks but the leader.
+    base_files: SideFiles,
 }
 
 pub fn train(world: &World, config: &Config, options: &Options, conditions: StopConditions) -> Result<Outcome> {
@@ -54,7 +62,7 @@ pub fn train(world: &World, config: &Config, options: &Options, conditions: Stop
         }
         config.output.dir.as_deref().ok_or_else(|| Error::config("output.dir", "is required"))
     })?;
-    let placement = comm::bind(world, config.train.device, config.parallel.backend)?;
+    let mut placement = comm::bind(world, config.train.device, config.parallel.backend)?;
     let lock = RunLock::acquire(world, run)?;
     let past = world.on_leader("reading the run's state", || output::look_back(run, config))?;
     let uploader = world.together("checking the upload command", || {
@@ -63,16 +71,24 @@ pub fn train(world: &World, config: &Config, options: &Options, conditions: Stop
     if past != Past::Archived {
         // A finished run is surveyed too, so that edited data is refused rather than passed over.
         let may_train = past == Past::Unfinished || options.accept_changes;
-        let survey =
-            Survey::take(world, placement, config, run, resume::find(world, run, may_train)?, options.accept_changes)?;
-        if past == Past::Unfinished || (may_train && survey.progress.step < survey.total_steps) {
-            let (config, total_steps, claim) = (survey.job.config.clone(), survey.total_steps, lock.claim.clone());
-            return survey.start(
-                Output { run: run.into(), config, total_steps, claim, uploader },
-                conditions,
-                options.stop_after,
-            );
+        let mut search = Search::start(world, run)?;
+        loop {
+            let resumed = search.candidate(may_train)?;
+            let survey = Survey::take(world, placement, config, run, resumed, options.accept_changes)?;
+            if past == Past::Finished && !(may_train && survey.progress.step < survey.total_steps) {
+                break;
+            }
+            let loaded = survey.load()?;
+            let Some(fault) = survey.resumed.as_ref().and_then(|resumed| resumed.checkpoint.find_damage(world)) else {
+                let (config, total_steps, claim) = (survey.job.config.clone(), survey.total_steps, lock.claim.clone());
+                let output = Output { run: run.into(), config, total_steps, claim, uploader };
+                return survey.start(loaded, &search.settle(), output, conditions, options.stop_after);
+            };
+            // An earlier checkpoint may have other settings, so it gets a survey of its own.
+            search.pass_over(fault);
+            placement = survey.job.placement;
         }
+        search.settle();
     }
     log::info!("{} is finished already", run.display());
     world.on_leader("uploading the model", || output::upload_final(run, config, uploader)).map(|()| Outcome::Finished)
@@ -107,31 +123,46 @@ impl<'a> Survey<'a> {
             progress = Progress { setting: progress.setting, ..resumed.checkpoint.progress().clone() };
         }
         let total_steps = order.total_steps(&config.train, progress.step, progress.position).max(progress.step);
-        Ok(Self { job, inputs, data, validation, order, source, resumed, progress, total_steps })
+        Ok(Self { job, inputs, data, validation, source, resumed, progress, total_steps })
     }
 
-    fn start(self, output: Output, mut conditions: StopConditions, stop_after: Option<u64>) -> Result<Outcome> {
-        let Self { job, inputs, data, validation, order, source, resumed, progress, total_steps } = self;
-        let (world, output) = (job.world, Arc::new(output));
-        log::info!("{} rows, {total_steps} steps", data.rows);
+    fn load(&self) -> Result<Loaded> {
+        let Self { job, inputs, data, source, .. } = self;
+        let world = job.world;
+        log::info!("{} rows, {} steps", data.rows, self.total_steps);
         let base_files = world.together("reading the model's other files", || {
             if !world.is_leader() {
                 return Ok(SideFiles::new());
             }
-            warnings::untrained_head_rows(&inputs, &source, &data)?;
+            warnings::untrained_head_rows(inputs, source, data)?;
             side_files(&inputs.folder, data.template.as_ref())
         })?;
         let feed = world.together("opening the data", || {
-            Feed::start(&data.path, order, progress.position, job.dealer(), job.topology.mesh.at.data)
+            let order = Order::new(&job.config, data.rows)?;
+            Feed::start(&data.path, order, self.progress.position, job.dealer(), job.topology.mesh.at.data)
         })?;
+        let trainer = job.trainer(source, self.resumed.as_ref().map(|resumed| &resumed.checkpoint))?;
+        Ok(Loaded { trainer, feed, base_files })
+    }
+
+    /// `damaged` has the steps of the checkpoints that were passed over.
+    fn start(
+        self,
+        Loaded { trainer, feed, base_files }: Loaded,
+        damaged: &[u64],
+        output: Output,
+        mut conditions: StopConditions,
+        stop_after: Option<u64>,
+    ) -> Result<Outcome> {
+        let Self { job, validation, resumed, progress, total_steps, .. } = self;
+        let (world, output) = (job.world, Arc::new(output));
         let checkpoint = resumed.as_ref().map(|resumed| &resumed.checkpoint);
-        let trainer = job.trainer(&source, checkpoint)?;
         checkpoint.iter().for_each(|checkpoint| log::info!("resuming from {}", checkpoint.folder.display()));
 
         let saved_step = checkpoint.map(|_| progress.step);
         let metrics = world.together("opening the run's files", || {
             let begin = || {
-                output.begin(saved_step, resumed.as_ref().map_or(&[], |resumed| &resumed.damaged))?;
+                output.begin(saved_step, damaged)?;
                 Metrics::open(&output.run, saved_step, total_steps)
             };
             let metrics = world.is_leader().then(begin).transpose()?;
