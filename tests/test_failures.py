@@ -1,6 +1,8 @@
 """What goes wrong is said once, with the right exit code, and spoils nothing."""
 
 import json
+import shutil
+import time
 
 import pytest
 from launch import BINARY, Job, Run, execute, only_error, write_rows
@@ -62,6 +64,37 @@ def test_output_folder_that_a_rank_cannot_see_is_refused(job):
     done = execute(two_ranks(train, ["-wdir", elsewhere, *train]), job.folder, code=2)
     assert "rank 1: output.dir" in only_error(done.stderr)
     assert not (job.folder / "run").exists() and not any(elsewhere.iterdir())
+
+
+def train_with_one_rank_elsewhere(job, *overrides, code):
+    """Rank 1 works in elsewhere/, which plays another node's own disk."""
+    shared = [f"model.path={job.folder / 'model'}", f"output.dir={job.folder / 'run'}"]
+    train = [BINARY, "train", job.folder / "job.toml", *shared, *overrides]
+    return execute(two_ranks(train, ["-wdir", job.folder / "elsewhere", *train]), job.folder, code=code).stderr
+
+
+def test_ranks_that_see_other_data_are_refused(job):
+    rows, copy = job.folder / "rows.jsonl", job.folder / "elsewhere" / "rows.jsonl"
+    copy.parent.mkdir()
+    assert "rank 1: data.train: the ranks disagree" in only_error(train_with_one_rank_elsewhere(job, code=2))
+    copy.write_text("".join(reversed(rows.read_text().splitlines(keepends=True))))
+    log = train_with_one_rank_elsewhere(job, f"data.train={rows}", "data.validation=*.jsonl", code=2)
+    assert "rank 1: data.validation: the ranks disagree" in only_error(log)
+    assert not (job.folder / "run").exists() and not (job.folder / "cache").exists()
+
+    shutil.copy(rows, copy)
+    # An absolute path that exists only where rank 0 is.
+    staged = f"data.validation=/proc/self/cwd/{shutil.copy(rows, job.folder / 'staged.jsonl').name}"
+    train_with_one_rank_elsewhere(job, staged, code=0)
+    assert Run(job.folder / "run").state() == "finished"
+
+
+def test_ranks_that_see_other_weights_are_refused(job):
+    copy = shutil.copytree(job.folder / "model", job.folder / "elsewhere" / "model")
+    edit_weights(copy, lambda weights: weights[TENSOR][0, 0].add_(1))
+    paths = [f"data.train={job.folder / 'rows.jsonl'}", "model.path=/proc/self/cwd/model"]
+    assert "rank 1: model.path: the ranks disagree" in only_error(train_with_one_rank_elsewhere(job, *paths, code=2))
+    assert not (job.folder / "run").exists()
 
 
 def test_gradient_that_is_not_finite_never_reaches_a_checkpoint(tmp_path):

@@ -24,6 +24,7 @@ pub use deal::{Cost, Deal, Dealer, KEYS_PER_TOKEN, MicroBatch};
 pub use describe::describe;
 pub use order::{Order, Position};
 pub use prepare::prepare;
+pub use read::sources;
 pub use store::Dataset;
 pub use summary::Summary;
 

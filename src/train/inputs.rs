@@ -1,19 +1,22 @@
 //! Finding the model and the data. The leader fetches and tokenizes, and the other ranks open what it found.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use crate::comm::World;
+use super::same_files::SameFiles;
+use crate::comm::{World, host_name};
 use crate::config::{self, Config, Init, OneOrMany};
 use crate::data::{self, Prepared, Split};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::hub::{ModelFolder, Need};
-use crate::model::{Architecture, Lora, Model, Source};
+use crate::model::{Architecture, Lora, Model, Piece, Source};
 use crate::remote;
 
 pub struct Inputs<'a> {
     world: &'a World,
     config: &'a Config,
+    same_files: SameFiles<'a>,
     /// Where `scheme://` paths are fetched to.
     fetched: PathBuf,
     pub folder: ModelFolder,
@@ -38,21 +41,44 @@ fn local_path(config: &Config, path: &str, fetched: &Path) -> Result<String> {
     })
 }
 
+/// Only the leader reads the data, so data that was copied to its node alone is fine. Other data there is not.
+fn require_same_data(same_files: &SameFiles, settings: &config::Data) -> Result<()> {
+    for (key, patterns) in [("data.train", &settings.train), ("data.validation", &settings.validation)] {
+        for pattern in patterns.iter().flat_map(OneOrMany::as_slice).filter(|pattern| !remote::is_remote(pattern)) {
+            let alone = config::Data { train: Some(OneOrMany::Many(vec![pattern.clone()])), ..settings.clone() };
+            same_files.require(key, pattern, || match data::sources(&alone, Split::Train) {
+                Ok(sources) => Some(sources.into_iter().map(|source| source.path).collect()),
+                Err(_) => (Path::new(pattern).is_relative() && !same_files.world.is_leader()).then(Vec::new),
+            })?;
+        }
+    }
+    Ok(())
+}
+
+/// The files that `source` reads `pieces` from.
+fn weight_files(source: &Source, pieces: &[Piece]) -> Vec<PathBuf> {
+    let parts = pieces.iter().filter_map(|piece| source.stored(&piece.name)).flat_map(|stored| &stored.parts);
+    BTreeSet::from_iter(parts.map(|part| part.file.clone())).into_iter().collect()
+}
+
 impl<'a> Inputs<'a> {
     /// Reads the model's config, and none of its weights.
     pub fn open(world: &'a World, config: &'a Config, fetched: &Path, pinned: Pinned) -> Result<Self> {
+        let same_files = SameFiles::new(world);
+        require_same_data(&same_files, &config.data)?;
         let (folder, today) = world.on_leader("fetching the model's config", || {
             let revision = pinned.revision.as_deref().or(config.model.revision.as_deref());
             let folder = ModelFolder::fetch(&local_path(config, &config.model.path, fetched)?, revision, Need::Config)?;
             let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
             Ok((folder, pinned.today.unwrap_or_else(|| now[.."YYYY-MM-DD".len()].into())))
         })?;
+        same_files.require("model.path", &config.model.path, || Some(vec![folder.dir.join("config.json")]))?;
         let model = world.together("reading the model's config", || {
             let architecture = Architecture::read(&folder, config.model.dropout)?;
             let resolve = |settings| pinned.lora.map_or_else(|| Lora::resolve(settings, &architecture), Ok);
             Ok(Model { lora: config.lora.as_ref().map(resolve).transpose()?, architecture })
         })?;
-        Ok(Self { world, config, fetched: fetched.into(), folder, model, today })
+        Ok(Self { world, config, same_files, fetched: fetched.into(), folder, model, today })
     }
 
     /// A hub model comes a part at a time, so that bad data is refused before gigabytes are downloaded.
@@ -64,7 +90,7 @@ impl<'a> Inputs<'a> {
     }
 
     pub fn prepare(&self, split: Split) -> Result<Prepared> {
-        self.world.on_leader("preparing the data", || {
+        let prepared = self.world.on_leader("preparing the data", || {
             self.download(Need::Tokenizer)?;
             let mut settings: config::Data = self.config.data.clone();
             if let Some(paths) = if split == Split::Train { &mut settings.train } else { &mut settings.validation } {
@@ -72,6 +98,17 @@ impl<'a> Inputs<'a> {
                 *paths = OneOrMany::Many(local.collect::<Result<_>>()?);
             }
             data::prepare(&settings, split, &self.folder, self.model.architecture.limits(), &self.today)
+        })?;
+        self.world.together("looking for the prepared data", || match prepared.path.exists() {
+            true => Ok(prepared),
+            false => Err(Error::config(
+                "data.cache_dir",
+                format!(
+                    "{} is missing on {}; it must be on a shared file system",
+                    prepared.path.display(),
+                    host_name()
+                ),
+            )),
         })
     }
 
@@ -88,6 +125,11 @@ impl<'a> Inputs<'a> {
         let source = self.world.together("opening the model's weights", || {
             Source::open(&self.model, base, adapter, self.config.train.seed)
         })?;
+        let files = |pieces: Vec<Piece>| Some(weight_files(&source, &pieces));
+        self.same_files.require("model.path", &self.config.model.path, || files(self.model.base_tensors()))?;
+        if let Some(adapter) = adapter.map(Path::to_string_lossy) {
+            self.same_files.require("lora.init_from", &adapter, || files(self.model.trained_tensors()))?;
+        }
         if let Some(first) = source.unused.first() {
             log::warn!(
                 "{} tensors in the model's files, such as {first}, are not part of this architecture and are left out",

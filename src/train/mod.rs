@@ -9,6 +9,7 @@ mod output;
 pub mod plan;
 mod resume;
 mod run;
+mod same_files;
 mod start;
 pub mod status;
 mod stop;
