@@ -142,3 +142,21 @@ def test_slow_work_on_the_leader_is_no_stall(tmp_path):
     slow_copy = ["sh", "-c", 'sleep 5; cp "${1#slow://}" "$2"', "sh", "{from}", "{to}"]
     job = Job(tmp_path, {"data.train": "slow://rows.jsonl", "remote.fetch": slow_copy, "parallel.timeout": "3s"})
     assert job.train(ranks=2).steps() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("bound", ["timeout", "allocation"])
+def test_hung_upload_does_not_hold_the_job(tmp_path, bound):
+    save_inputs(tmp_path)
+    tool = ["sh", "-c", '[ -e mended ] || exec sleep 600; install -D "$1" "$2"', "sh", "{from}", "{to}"]
+    job = Job(tmp_path, {"remote.upload": tool, "remote.dir": "store", "train.max_steps": 2})
+    if bound == "timeout":
+        run = job.train("parallel.timeout=1s")
+        assert "upload of final" in run.log and "was killed" in run.log
+    else:
+        ends = int(time.time()) + 17
+        run = job.train(env={"SLURM_JOB_ID": 12, "SLURM_JOB_END_TIME": ends}, code=75)
+        assert time.time() < ends and "upload of checkpoints/step-000001" in run.log
+    assert not (tmp_path / "store").exists()
+    (tmp_path / "mended").touch()
+    job.train()
+    assert (tmp_path / "store" / "final" / "config.json").exists()

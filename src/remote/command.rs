@@ -2,7 +2,8 @@
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Read, Seek, SeekFrom};
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
 
 use super::has_scheme;
 use crate::error::{Error, Result};
@@ -13,6 +14,7 @@ const TO: &str = "{to}";
 const LAUNCHER_PREFIXES: [&str; 5] = ["PMI_", "PMIX_", "OMPI_", "ORTE_", "PRTE_"];
 /// How much of a failed command's output is quoted, from its end.
 const QUOTED_BYTES: u64 = 2000;
+const POLL: Duration = Duration::from_millis(10);
 
 pub struct CopyCommand(Vec<String>);
 
@@ -44,17 +46,18 @@ impl CopyCommand {
         Ok(Self(words))
     }
 
-    pub fn copy(&self, from: impl AsRef<OsStr>, to: impl AsRef<OsStr>) -> io::Result<()> {
-        run(&self.0[0], self.0[1..].iter().map(|word| substitute(word, from.as_ref(), to.as_ref())))
+    /// A command that outlasts `limit` is killed.
+    pub fn copy(&self, from: impl AsRef<OsStr>, to: impl AsRef<OsStr>, limit: Option<Duration>) -> io::Result<()> {
+        run(&self.0[0], self.0[1..].iter().map(|word| substitute(word, from.as_ref(), to.as_ref())), limit)
     }
 
     /// Hadoop's `-put` creates no folders, so we do, with the same program and options. Other tools create their own.
-    pub fn create_folder(&self, folder: &str) -> io::Result<()> {
+    pub fn create_folder(&self, folder: &str, limit: Duration) -> io::Result<()> {
         let Some(verb) = self.0.iter().position(|word| word == "-put" || word == "-copyFromLocal") else {
             return Ok(());
         };
         let before = self.0[..verb].iter().skip(1).map(String::as_str);
-        run(&self.0[0], before.chain(["-mkdir", "-p", folder]))
+        run(&self.0[0], before.chain(["-mkdir", "-p", folder]), Some(limit))
     }
 }
 
@@ -64,7 +67,24 @@ fn substitute(template: &str, from: &OsStr, to: &OsStr) -> OsString {
     template.split(FROM).map(with_to).collect::<Vec<_>>().join(from)
 }
 
-fn run(program: &str, arguments: impl Iterator<Item: AsRef<OsStr>>) -> io::Result<()> {
+/// `None` if the child had to be killed.
+fn wait(mut child: Child, limit: Option<Duration>) -> io::Result<Option<ExitStatus>> {
+    let started = Instant::now();
+    loop {
+        if let Some(status) = child.try_wait()? {
+            return Ok(Some(status));
+        }
+        if limit.is_some_and(|limit| started.elapsed() > limit) {
+            child.kill()?;
+            // One that is stuck in a file system may take for ever to die.
+            std::thread::spawn(move || child.wait());
+            return Ok(None);
+        }
+        std::thread::sleep(POLL);
+    }
+}
+
+fn run(program: &str, arguments: impl Iterator<Item: AsRef<OsStr>>, limit: Option<Duration>) -> io::Result<()> {
     // A file, since a pipe would stay open for as long as any daemon that the command leaves behind.
     let mut output = tempfile::tempfile()?;
     let mut command = Command::new(program);
@@ -74,13 +94,15 @@ fn run(program: &str, arguments: impl Iterator<Item: AsRef<OsStr>>) -> io::Resul
             command.env_remove(name);
         }
     }
-    let status = command.status().map_err(|error| io::Error::other(format!("cannot start {program}: {error}")))?;
-    if status.success() {
-        return Ok(());
-    }
+    let child = command.spawn().map_err(|error| io::Error::other(format!("cannot start {program}: {error}")))?;
+    let failure = match wait(child, limit)? {
+        Some(status) if status.success() => return Ok(()),
+        Some(status) => format!("failed ({status})"),
+        None => format!("had not finished after {} s, and was killed", limit.unwrap_or_default().as_secs()),
+    };
     let mut tail = Vec::new();
     output.seek(SeekFrom::Start(output.metadata()?.len().saturating_sub(QUOTED_BYTES)))?;
     output.take(QUOTED_BYTES).read_to_end(&mut tail)?;
-    let message = format!("{program} failed ({status})\n{}", String::from_utf8_lossy(&tail));
+    let message = format!("{program} {failure}\n{}", String::from_utf8_lossy(&tail));
     Err(io::Error::other(message.trim_end()))
 }

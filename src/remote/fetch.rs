@@ -38,7 +38,7 @@ pub fn fetch(settings: &Remote, from: &str, into: &Path) -> Result<PathBuf> {
     let partial = TempDir::with_prefix_in(format!("{key}.partial-"), &into).while_trying("write in", &into)?;
     let target = partial.path().join(name);
     log::info!("fetching {from}");
-    command.copy(from, &target).map_err(|error| Error::input(from, error))?;
+    command.copy(from, &target, None).map_err(|error| Error::input(from, error))?;
 
     // An object store has no folders, so a tool may copy a path that does not exist without complaint.
     let files = if target.exists() { files_below(&target).while_trying("list", &target)? } else { Vec::new() };

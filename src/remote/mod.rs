@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 pub use fetch::fetch;
-pub use upload::Uploader;
+pub use upload::{Patience, Uploader};
 
 /// Whether a path starts with `scheme://`.
 pub fn is_remote(path: &str) -> bool {

@@ -11,6 +11,8 @@ const RCLONE: [&str; 4] = ["rclone", "copyto", "{from}", "{to}"];
 const CHECKPOINT: [&str; 4] =
     ["manifest.json", "model/config.json", "rank-00000.safetensors", "rank-00001.safetensors"];
 
+const PATIENT: Patience = Patience { timeout: Duration::from_secs(600), deadline: None };
+
 fn words(words: &[&str]) -> Option<Vec<String>> {
     Some(words.iter().map(|word| word.to_string()).collect())
 }
@@ -145,7 +147,8 @@ fn an_upload_that_cannot_work_is_refused_at_the_start() {
         (words(&RCLONE), "", "remote.dir: is empty"),
     ];
     for (upload, dir, message) in cases {
-        let error = Uploader::start(&Remote { fetch: None, upload, dir: Some(dir.into()) }, run.path()).err().unwrap();
+        let error =
+            Uploader::start(&Remote { fetch: None, upload, dir: Some(dir.into()) }, run.path(), PATIENT).err().unwrap();
         assert!(error.to_string().contains(message) && error.exit_code() == 2, "{error}");
     }
 }
@@ -154,7 +157,7 @@ fn an_upload_that_cannot_work_is_refused_at_the_start() {
 fn a_killed_jobs_links_are_cleared_even_without_uploads() {
     let run = TempDir::new().unwrap();
     write_files(&run.path().join(upload::STAGING), &["1/final/config.json"]);
-    assert!(Uploader::start(&Remote::default(), run.path()).unwrap().is_none());
+    assert!(Uploader::start(&Remote::default(), run.path(), PATIENT).unwrap().is_none());
     assert!(!run.path().join(upload::STAGING).exists());
 }
 
@@ -170,7 +173,7 @@ fn sending_twice_gives_one_copy() {
             let settings = Remote { fetch: None, upload, dir: Some(dir.into()) };
             for _ in 0..2 {
                 write_files(&run.join(checkpoint), &CHECKPOINT);
-                let uploader = Uploader::start(&settings, run).unwrap().unwrap();
+                let uploader = Uploader::start(&settings, run, PATIENT).unwrap().unwrap();
                 uploader.send(checkpoint);
                 uploader.send(Path::new("final"));
                 uploader.finish();
@@ -190,7 +193,7 @@ fn a_slow_upload_survives_rotation_and_skips_to_the_newest_checkpoint() {
         install -D "$1" "$2""#;
     let settings =
         Remote { fetch: None, upload: script(gated, store.path()), dir: store.path().to_str().map(Into::into) };
-    let uploader = Uploader::start(&settings, run.path()).unwrap().unwrap();
+    let uploader = Uploader::start(&settings, run.path(), PATIENT).unwrap().unwrap();
     for relative in ["checkpoints/step-1", "checkpoints/step-2", "checkpoints/step-3", "final"] {
         write_files(
             &run.path().join(relative),
@@ -223,7 +226,7 @@ fn a_failed_upload_leaves_no_manifest_and_stops_no_other() {
     write_files(&run.path().join("final"), &["config.json"]);
     let flaky = script(r#"case $1 in *rank-00001*) exit 1; esac; install -D "$1" "$2""#, store.path());
     let settings = Remote { fetch: None, upload: flaky, dir: store.path().to_str().map(Into::into) };
-    let uploader = Uploader::start(&settings, run.path()).unwrap().unwrap();
+    let uploader = Uploader::start(&settings, run.path(), PATIENT).unwrap().unwrap();
     ["checkpoints/step-1", "absent", "final"].iter().for_each(|relative| uploader.send(Path::new(relative)));
     uploader.finish();
     assert_holds(&store.path().join("checkpoints/step-1"), &CHECKPOINT[1..3]);

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 use std::{fs, io, mem};
 
 use super::command::CopyCommand;
@@ -15,6 +16,25 @@ use crate::error::{Error, FileContext, Result};
 pub(super) const STAGING: &str = ".uploading";
 /// The files that make a folder look complete go last, in this order.
 const LAST_FILES: [&str; 3] = ["config.json", "adapter_config.json", "manifest.json"];
+/// In bytes a second. A tool that is slower than this counts as hung.
+const SLOWEST_RATE: u64 = 1_000_000;
+
+/// How long a tool may take. The job waits for its uploads, so a hung one would hold its GPUs.
+#[derive(Clone, Copy)]
+pub struct Patience {
+    /// For each command, on top of the time that its bytes take at the slowest rate.
+    pub timeout: Duration,
+    /// No command runs past this.
+    pub deadline: Option<Instant>,
+}
+
+impl Patience {
+    fn limit(self, bytes: u64) -> io::Result<Duration> {
+        let limit = self.timeout.saturating_add(Duration::from_secs(bytes / SLOWEST_RATE));
+        let left = self.deadline.map_or(Some(limit), |deadline| deadline.checked_duration_since(Instant::now()));
+        left.map(|left| left.min(limit)).ok_or_else(|| io::Error::other("the job's time limit is too near"))
+    }
+}
 
 /// A handle on the one background thread that uploads.
 #[derive(Clone)]
@@ -22,6 +42,7 @@ pub struct Uploader(Arc<Shared>);
 
 struct Shared {
     command: CopyCommand,
+    patience: Patience,
     remote_dir: String,
     run_dir: PathBuf,
     queue: Mutex<Queue>,
@@ -48,7 +69,7 @@ struct Upload {
 
 impl Uploader {
     /// Call this while holding the run's lock: it clears what a killed job had staged. `None` without `remote.dir`.
-    pub fn start(settings: &Remote, run_dir: &Path) -> Result<Option<Self>> {
+    pub fn start(settings: &Remote, run_dir: &Path, patience: Patience) -> Result<Option<Self>> {
         // Absolute, so that the tool takes a file for neither an option nor a remote of its own.
         let run_dir = std::path::absolute(run_dir).while_trying("resolve", run_dir)?;
         discard(&run_dir.join(STAGING));
@@ -57,8 +78,14 @@ impl Uploader {
             return Err(Error::config("remote.dir", "is empty"));
         }
         let command = CopyCommand::for_upload(settings.upload.as_deref(), &remote_dir)?;
-        let shared =
-            Arc::new(Shared { command, remote_dir, run_dir, queue: Mutex::default(), changed: Condvar::new() });
+        let shared = Arc::new(Shared {
+            command,
+            patience,
+            remote_dir,
+            run_dir,
+            queue: Mutex::default(),
+            changed: Condvar::new(),
+        });
         let worker = Arc::clone(&shared);
         shared.queue().threads.push(thread::spawn(move || worker.work()));
         Ok(Some(Self(shared)))
@@ -154,9 +181,11 @@ impl Shared {
         for (source, in_run) in &upload.files {
             if created != in_run.parent() {
                 created = in_run.parent();
-                self.command.create_folder(&self.remote_path(created.unwrap_or(Path::new(""))))?;
+                let folder = self.remote_path(created.unwrap_or(Path::new("")));
+                self.command.create_folder(&folder, self.patience.limit(0)?)?;
             }
-            self.command.copy(source, self.remote_path(in_run))?;
+            let limit = self.patience.limit(fs::metadata(source)?.len())?;
+            self.command.copy(source, self.remote_path(in_run), Some(limit))?;
         }
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! A run: its start, its steps, its stops, and what it records. Also the planner that predicts its memory.
 
+mod allocation;
 mod feed;
 mod inputs;
 mod job;

@@ -15,9 +15,9 @@ use super::output::{self, Output, Past};
 use super::plan::{self, Rows};
 use super::resume::{Resumed, Search};
 use super::run::{Outcome, Run};
-use super::stop::{self, StopConditions};
+use super::stop::StopConditions;
 use super::trainer::Trainer;
-use super::warnings;
+use super::{allocation, warnings};
 use crate::checkpoint::{Base, Checkpoints, Progress, Saver, Setting};
 use crate::comm::{self, Placement, World};
 use crate::config::{Config, Dtype};
@@ -26,7 +26,7 @@ use crate::error::{Error, Result};
 use crate::hub::{SideFiles, side_files};
 use crate::logging;
 use crate::model::{Source, base_hash};
-use crate::remote::Uploader;
+use crate::remote::{Patience, Uploader};
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Options {
@@ -54,7 +54,7 @@ struct Loaded {
     base_files: SideFiles,
 }
 
-pub fn train(world: &World, config: &Config, options: &Options, conditions: StopConditions) -> Result<Outcome> {
+pub fn train(world: &World, config: &Config, options: &Options, mut conditions: StopConditions) -> Result<Outcome> {
     let flags = world.share("comparing the flags", *options);
     let run = world.together("checking the config", || {
         if flags[0] != *options {
@@ -65,8 +65,10 @@ pub fn train(world: &World, config: &Config, options: &Options, conditions: Stop
     let mut placement = comm::bind(world, config.train.device, config.parallel.backend)?;
     let lock = RunLock::acquire(world, run)?;
     let past = world.on_leader("reading the run's state", || output::look_back(run, config))?;
+    conditions.limit_allocation(allocation::end(world)?);
+    let patience = Patience { timeout: config.parallel.timeout.0, deadline: conditions.upload_deadline() };
     let uploader = world.together("checking the upload command", || {
-        if world.is_leader() { Uploader::start(&config.remote, run) } else { Ok(None) }
+        if world.is_leader() { Uploader::start(&config.remote, run, patience) } else { Ok(None) }
     })?;
     if past != Past::Archived {
         // A finished run is surveyed too, so that edited data is refused rather than passed over.
@@ -168,8 +170,7 @@ impl<'a> Survey<'a> {
             let metrics = world.is_leader().then(begin).transpose()?;
             logging::append_to(&output.run.join("train.log")).map(|()| metrics)
         })?;
-        let allocation_left = world.on_leader("asking Slurm for the time limit", || Ok(stop::allocation_left()))?;
-        conditions.limit_time(job.config.train.time_limit, allocation_left, plan::checkpoint_bytes(&job.model));
+        conditions.limit_time(job.config.train.time_limit, plan::checkpoint_bytes(&job.model));
         let saver = Saver::new(world, Checkpoints::of_run(&output.run), job.config.clone(), base_files, output.clone());
         Run {
             job: &job,

@@ -1,9 +1,8 @@
 //! Reasons to save and stop before the run's end.
 
-use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use signal_hook::consts::{SIGTERM, SIGUSR1};
@@ -59,9 +58,18 @@ impl StopConditions {
         Self { started: Instant::now(), signalled, time_limit: None, allocation_ends: None, first_save: Duration::ZERO }
     }
 
-    pub fn limit_time(&mut self, time_limit: Option<Period>, allocation_left: Option<Duration>, checkpoint_bytes: u64) {
+    pub fn limit_allocation(&mut self, ends: Option<Instant>) {
+        self.allocation_ends = ends;
+    }
+
+    /// When to stop waiting for uploads, so that the job still ends by itself and is requeued.
+    pub fn upload_deadline(&self) -> Option<Instant> {
+        self.allocation_ends.and_then(|end| end.checked_sub(EXIT_MARGIN / 2))
+    }
+
+    pub fn limit_time(&mut self, time_limit: Option<Period>, checkpoint_bytes: u64) {
         self.time_limit = time_limit.map(|limit| limit.0);
-        self.allocation_ends = allocation_left.and_then(|left| Instant::now().checked_add(left));
+        let allocation_left = self.allocation_ends.map(|end| end.saturating_duration_since(Instant::now()));
         // A mere guess must not use up a short job, which would then be requeued after every step.
         let job = self.time_limit.into_iter().chain(allocation_left).min().unwrap_or_default();
         self.first_save = Duration::from_secs_f64(checkpoint_bytes as f64 / ASSUMED_WRITE_RATE).min(job / 10);
@@ -82,41 +90,9 @@ impl StopConditions {
     }
 }
 
-/// The time left in this Slurm job, if it is one and has a limit.
-pub fn allocation_left() -> Option<Duration> {
-    let job = std::env::var("SLURM_JOB_ID").ok()?;
-    // Slurm sets this from version 23.02.
-    if let Some(end) = std::env::var("SLURM_JOB_END_TIME").ok().and_then(|seconds| seconds.parse().ok()) {
-        return Some(Duration::from_secs(end).saturating_sub(SystemTime::UNIX_EPOCH.elapsed().ok()?));
-    }
-    let answer =
-        Command::new("squeue").args(["--noheader", "--format=%A %L", "--jobs", &job]).stdin(Stdio::null()).output();
-    let answer = answer.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default();
-    // An array's own id lists all its tasks.
-    let left = answer.lines().find_map(|line| line.strip_prefix(&job)?.strip_prefix(' '));
-    if left.is_none() {
-        log::warn!("squeue did not give job {job}'s time limit; set train.time_limit to save before it");
-    }
-    parse_slurm_time(left?.trim())
-}
-
-/// `[days-][hours:]minutes:seconds`; `None` for "UNLIMITED" and the like.
-fn parse_slurm_time(text: &str) -> Option<Duration> {
-    let (days, clock) = text.split_once('-').unwrap_or(("0", text));
-    let seconds = clock.split(':').try_fold(0, |sum, part| Some(60 * sum + u64::from(part.parse::<u32>().ok()?)))?;
-    Some(Duration::from_secs(86_400 * u64::from(days.parse::<u32>().ok()?) + seconds))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn slurm_times_parse() {
-        let seconds = ["0:07", "59:01", "2:00:03", "1-02:00:03", "UNLIMITED", "INVALID", ""]
-            .map(|text| parse_slurm_time(text).map(|time| time.as_secs()));
-        assert_eq!(seconds, [Some(7), Some(3541), Some(7203), Some(93_603), None, None, None]);
-    }
 
     #[test]
     fn the_allocation_keeps_time_for_a_step_and_a_save() {
@@ -128,7 +104,8 @@ mod tests {
             allocation_ends: None,
             first_save: seconds(0),
         };
-        conditions.limit_time(None, Some(seconds(100)), 30_000_000_000);
+        conditions.limit_allocation(Some(Instant::now() + seconds(100)));
+        conditions.limit_time(None, 30_000_000_000);
         assert_eq!(conditions.cause(seconds(1), None), None);
         assert_eq!(conditions.cause(seconds(35), None), Some(Cause::TimeLimit));
         assert_eq!(conditions.cause(seconds(1), Some(seconds(40))), Some(Cause::TimeLimit));
