@@ -25,13 +25,13 @@ const HEARTBEAT: Duration = Duration::from_millis(200);
 pub struct World {
     pub rank: usize,
     pub size: usize,
-    _universe: Option<Universe>,
+    universe: Option<Universe>,
 }
 
 impl World {
     /// One rank that never starts MPI.
     pub fn alone() -> Self {
-        Self { rank: 0, size: 1, _universe: None }
+        Self { rank: 0, size: 1, universe: None }
     }
 
     /// Joins the ranks that a launcher started, if one did. Call it before any thread is started.
@@ -61,13 +61,14 @@ impl World {
         // SAFETY: this is the start of the program, and MPI has yet to start its threads.
         unsafe { super::nccl::order_launches() };
         // `patiently` lends MPI to a second thread.
-        let (universe, threading) = mpi::initialize_with_threading(Threading::Serialized).expect("MPI starts once");
+        let (universe, threading) =
+            keeping_usr1(|| mpi::initialize_with_threading(Threading::Serialized)).expect("MPI starts once");
         if threading < Threading::Serialized {
             return Err(Error::Launch("this MPI library lacks MPI_THREAD_SERIALIZED; load another".into()));
         }
         let (rank, size) = (universe.world().rank() as usize, universe.world().size() as usize);
         failure::set_rank(rank);
-        Ok(Self { rank, size, _universe: Some(universe) })
+        Ok(Self { rank, size, universe: Some(universe) })
     }
 
     pub fn is_leader(&self) -> bool {
@@ -167,6 +168,32 @@ impl World {
     }
 }
 
+impl Drop for World {
+    fn drop(&mut self) {
+        let _watch = watchdog::watch("leaving MPI", "world");
+        self.universe = None;
+    }
+}
+
+/// Runs `start`, and undoes what it does to the handling of USR1. One that arrives meanwhile is handled afterwards.
+///
+/// MPICH takes USR1 for its launcher's news of a dead rank, and calls the handler that it replaced with one argument
+/// where ours needs three.
+fn keeping_usr1<T>(start: impl FnOnce() -> T) -> T {
+    // SAFETY: these C structs may be all zeros, and the calls only fill them in, and then restore what they held.
+    unsafe {
+        let (mut usr1, mut mask, mut action) = std::mem::zeroed();
+        libc::sigemptyset(&mut usr1);
+        libc::sigaddset(&mut usr1, libc::SIGUSR1);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &usr1, &mut mask);
+        libc::sigaction(libc::SIGUSR1, std::ptr::null(), &mut action);
+        let result = start();
+        libc::sigaction(libc::SIGUSR1, &action, std::ptr::null_mut());
+        libc::pthread_sigmask(libc::SIG_SETMASK, &mask, std::ptr::null_mut());
+        result
+    }
+}
+
 /// One heartbeat. It sleeps between polls, where MPI would spin and take a core from the rank that is working.
 fn anyone_is_busy(operation: &'static str, busy: bool) -> bool {
     let (_watch, world) = (watchdog::watch(operation, "world"), SimpleCommunicator::world());
@@ -179,4 +206,29 @@ fn anyone_is_busy(operation: &'static str, busy: bool) -> bool {
         }
     });
     any > 0
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicBool, Ordering};
+
+    use signal_hook::low_level::raise;
+
+    use super::*;
+
+    #[test]
+    fn a_library_cannot_take_usr1() {
+        extern "C" fn swallow(_: libc::c_int) {}
+        let signalled = Arc::new(AtomicBool::new(false));
+        signal_hook::flag::register(libc::SIGUSR1, signalled.clone()).unwrap();
+        keeping_usr1(|| {
+            // SAFETY: the handler does nothing.
+            unsafe { libc::signal(libc::SIGUSR1, swallow as *const () as libc::sighandler_t) };
+            raise(libc::SIGUSR1).unwrap();
+        });
+        assert!(signalled.swap(false, Ordering::SeqCst));
+        raise(libc::SIGUSR1).unwrap();
+        assert!(signalled.load(Ordering::SeqCst));
+    }
 }
