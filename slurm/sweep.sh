@@ -48,6 +48,7 @@ done
 
 if [[ -z ${MESHTUNE_ROOT:-} ]]; then
     # sbatch runs a copy in its spool folder, but remembers the original.
+    unset "${!SQUEUE_@}" # a user's default filters could hide the job
     script=$(squeue --noheader --jobs="${SLURM_ARRAY_JOB_ID}_$task" --Format=Command:) || true
     MESHTUNE_ROOT=${script%/slurm/*}
     [[ -d $MESHTUNE_ROOT ]] || MESHTUNE_ROOT=$PWD

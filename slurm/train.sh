@@ -28,6 +28,8 @@ fi
 # An array's last task has the id of the whole array, so only this form names one task for certain.
 job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
 
+# These hold a user's default filters, which could hide the job.
+unset "${!SQUEUE_@}"
 # Prints one of squeue's fields for this job.
 job_field() { squeue --noheader --states=all --jobs="$job" --Format="$1:" | head -n 1; }
 
@@ -56,8 +58,8 @@ trap 'rm -f "$MESHTUNE_STOP_FILE"' EXIT
 run_ranks() {
     local launcher status
     # A stop is a non-zero exit too, so the first rank out must not take the others with it. Ranks that outlive a
-    # dead one by SLURM_WAIT seconds are killed.
-    srun --kill-on-bad-exit=0 --wait="${SLURM_WAIT:-60}" \
+    # dead one by SLURM_WAIT seconds are killed. After sbatch --export=NONE, srun too would pass on nothing.
+    srun --export=ALL --kill-on-bad-exit=0 --wait="${SLURM_WAIT:-60}" \
         ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} "$binary" train "$@" &
     launcher=$!
     trap 'kill -USR1 "$launcher" 2>/dev/null' USR1 TERM

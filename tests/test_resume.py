@@ -147,9 +147,9 @@ def test_run_saves_before_its_allocation_ends(job, told_by):
         env["SLURM_JOB_END_TIME"] = int(time.time()) + 15
     else:
         squeue = job.folder / "squeue"
-        squeue.write_text("#!/bin/sh\necho '13 4:00:00'; echo '12 0:15'\n")
+        squeue.write_text("#!/bin/sh\necho '13 4:00:00'; [ -n \"$SQUEUE_PARTITION\" ] || echo '12 0:15'\n")
         squeue.chmod(0o755)
-        env["PATH"] = job.folder
+        env |= {"PATH": job.folder, "SQUEUE_PARTITION": "another"}
     run = job.train(env=env, code=75)
     assert (run.state(), run.checkpoints()) == ("stopped", ["step-000001"])
     assert (job.folder / "why").read_text() == "cause=time-limit\nsteps_advanced=1\n"

@@ -86,6 +86,15 @@ def test_own_time_limit_requeues(submit):
     assert "requeueing job" in job.log()
 
 
+def test_site_defaults_for_squeue_and_export_do_not_stop_a_requeue(slurm, tmp_path):
+    behaviour = {"STAND_IN_EXIT": 75, "STAND_IN_CAUSE": "signal"}
+    # The second is what sbatch --export=NAMES leaves for srun.
+    defaults = {"SQUEUE_PARTITION": "another", "SLURM_EXPORT_ENV": ",".join(["PATH", *behaviour])}
+    job = slurm.submit(TRAIN, "job.toml", cwd=tmp_path, env={"MESHTUNE": STAND_IN} | behaviour | defaults)
+    job.wait_for(lambda: "requeueing" in job.log())
+    assert "requeueing job" in job.log()
+
+
 def test_cancelled_job_saves_and_stays_cancelled(submit):
     job = submit(TRAIN, "job.toml")
     started(job)

@@ -46,6 +46,19 @@ def test_job_that_is_requeued_twice_ends_as_an_undisturbed_one(slurm, job, site)
     assert_identical(run, Run(job.folder / "undisturbed"))
 
 
+def test_job_saves_and_requeues_before_slurms_own_limit(slurm, job, site):
+    # The first try idles in its fetch until under 20 of its 60 seconds are left. The second has the copy.
+    idle = 'until [[ $(squeue -h -j "$SLURM_JOB_ID" -o %L) < 0:20 ]]; do sleep 1; done; cp rows.jsonl "$2"'
+    fetch = json.dumps(["bash", "-c", idle, "bash", "{from}", "{to}"])
+    arguments = ["job.toml", "data.train=slow://rows.jsonl", f"remote.fetch={fetch}"]
+    # CONT takes the place of the script's warning signal, and asks for nothing.
+    submitted = slurm.submit("--time=1", "--signal=CONT@1", *TWO_NODES, TRAIN, *arguments, **site)
+    submitted.restart()
+    assert (submitted.wait(), submitted.restarts()) == (0, 1), submitted.log()
+    assert "stopped after step 1 (time-limit)" in submitted.log()
+    assert Run(job.folder / "run").steps() == [1, 2, 3, 4]
+
+
 def test_srun_in_an_allocation(slurm, job, site):
     def srun(mpi, code):
         train = [BINARY, "train", "job.toml", "parallel.tensor=2"]
