@@ -6,7 +6,7 @@ import time
 
 import pytest
 from launch import BINARY, Job, Run, execute, only_error, write_rows
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tiny import edit_weights, save_inputs, token_rows
 
 TRAIN = [BINARY, "train", "job.toml"]
@@ -90,10 +90,12 @@ def test_ranks_that_see_other_data_are_refused(job):
 
 
 def test_ranks_that_see_other_weights_are_refused(job):
-    copy = shutil.copytree(job.folder / "model", job.folder / "elsewhere" / "model")
-    edit_weights(copy, lambda weights: weights[TENSOR][0, 0].add_(1))
-    paths = [f"data.train={job.folder / 'rows.jsonl'}", "model.path=/proc/self/cwd/model"]
-    assert "rank 1: model.path: the ranks disagree" in only_error(train_with_one_rank_elsewhere(job, *paths, code=2))
+    adapter = job.train("lora.rank=2", to="first").folder / "final"
+    (file,) = shutil.copytree(adapter, job.folder / "elsewhere" / "first" / "final").glob("*.safetensors")
+    save_file({name: tensor + 1 for name, tensor in load_file(file).items()}, file)
+    paths = [f"data.train={job.folder / 'rows.jsonl'}", "lora.init_from=first/final"]
+    log = train_with_one_rank_elsewhere(job, *paths, code=2)
+    assert "rank 1: lora.init_from: the ranks disagree" in only_error(log)
     assert not (job.folder / "run").exists()
 
 

@@ -42,13 +42,13 @@ fn local_path(config: &Config, path: &str, fetched: &Path) -> Result<String> {
 }
 
 /// Only the leader reads the data, so data that was copied to its node alone is fine. Other data there is not.
-fn require_same_data(same_files: &SameFiles, settings: &config::Data) -> Result<()> {
+fn require_same_data(world: &World, same_files: &SameFiles, settings: &config::Data) -> Result<()> {
     for (key, patterns) in [("data.train", &settings.train), ("data.validation", &settings.validation)] {
         for pattern in patterns.iter().flat_map(OneOrMany::as_slice).filter(|pattern| !remote::is_remote(pattern)) {
             let alone = config::Data { train: Some(OneOrMany::Many(vec![pattern.clone()])), ..settings.clone() };
             same_files.require(key, pattern, || match data::sources(&alone, Split::Train) {
                 Ok(sources) => Some(sources.into_iter().map(|source| source.path).collect()),
-                Err(_) => (Path::new(pattern).is_relative() && !same_files.world.is_leader()).then(Vec::new),
+                Err(_) => (Path::new(pattern).is_relative() && !world.is_leader()).then(Vec::new),
             })?;
         }
     }
@@ -65,7 +65,7 @@ impl<'a> Inputs<'a> {
     /// Reads the model's config, and none of its weights.
     pub fn open(world: &'a World, config: &'a Config, fetched: &Path, pinned: Pinned) -> Result<Self> {
         let same_files = SameFiles::new(world);
-        require_same_data(&same_files, &config.data)?;
+        require_same_data(world, &same_files, &config.data)?;
         let (folder, today) = world.on_leader("fetching the model's config", || {
             let revision = pinned.revision.as_deref().or(config.model.revision.as_deref());
             let folder = ModelFolder::fetch(&local_path(config, &config.model.path, fetched)?, revision, Need::Config)?;

@@ -18,7 +18,7 @@ const SAMPLE_BYTES: u64 = 16 << 10;
 const SAMPLES: u64 = 1024;
 
 pub struct SameFiles<'a> {
-    pub world: &'a World,
+    world: &'a World,
     /// Whether any rank stands elsewhere than the leader.
     is_needed: bool,
     /// Whether this is the first rank of its host and working directory.

@@ -40,6 +40,7 @@ struct Survey<'a> {
     inputs: Inputs<'a>,
     data: Prepared,
     validation: Option<Prepared>,
+    order: Order,
     source: Source,
     resumed: Option<Resumed>,
     progress: Progress,
@@ -125,7 +126,7 @@ impl<'a> Survey<'a> {
             progress = Progress { setting: progress.setting, ..resumed.checkpoint.progress().clone() };
         }
         let total_steps = order.total_steps(&config.train, progress.step, progress.position).max(progress.step);
-        Ok(Self { job, inputs, data, validation, source, resumed, progress, total_steps })
+        Ok(Self { job, inputs, data, validation, order, source, resumed, progress, total_steps })
     }
 
     fn load(&self) -> Result<Loaded> {
@@ -140,8 +141,7 @@ impl<'a> Survey<'a> {
             side_files(&inputs.folder, data.template.as_ref())
         })?;
         let feed = world.together("opening the data", || {
-            let order = Order::new(&job.config, data.rows)?;
-            Feed::start(&data.path, order, self.progress.position, job.dealer(), job.topology.mesh.at.data)
+            Feed::start(&data.path, self.order.clone(), self.progress.position, job.dealer(), job.topology.mesh.at.data)
         })?;
         let trainer = job.trainer(source, self.resumed.as_ref().map(|resumed| &resumed.checkpoint))?;
         Ok(Loaded { trainer, feed, base_files })
