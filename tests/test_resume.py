@@ -102,7 +102,7 @@ def test_resuming_rank_reads_its_boxes_once_and_needs_no_more_memory(job):
     shard = max(path.stat().st_size for path in run.checkpoint(1).glob("rank-*"))
     assert resumed - fresh == pytest.approx(shard, rel=0.1)
     first_peak, resumed_peak = run.curve("peak_memory_bytes")
-    assert resumed_peak < first_peak + shard
+    assert resumed_peak < first_peak + shard / 4
 
 
 def spoil_box(checkpoint, tensor):

@@ -53,6 +53,7 @@ def test_job_saves_and_requeues_before_slurms_own_limit(slurm, job, site):
     arguments = ["job.toml", "data.train=slow://rows.jsonl", f"remote.fetch={fetch}"]
     # CONT takes the place of the script's warning signal, and asks for nothing.
     submitted = slurm.submit("--time=1", "--signal=CONT@1", *TWO_NODES, TRAIN, *arguments, **site)
+    submitted.wait_for(lambda: "requeueing" in submitted.log())
     submitted.restart()
     assert (submitted.wait(), submitted.restarts()) == (0, 1), submitted.log()
     assert "stopped after step 1 (time-limit)" in submitted.log()
