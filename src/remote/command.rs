@@ -2,6 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
@@ -95,7 +96,8 @@ fn run(program: &str, arguments: impl Iterator<Item: AsRef<OsStr>>, limit: Optio
         }
     }
     let child = command.spawn().map_err(|error| io::Error::other(format!("cannot start {program}: {error}")))?;
-    let failure = match wait(child, limit)? {
+    let status = wait(child, limit)?;
+    let failure = match status {
         Some(status) if status.success() => return Ok(()),
         Some(status) => format!("failed ({status})"),
         None => format!("had not finished after {} s, and was killed", limit.unwrap_or_default().as_secs()),
@@ -104,5 +106,7 @@ fn run(program: &str, arguments: impl Iterator<Item: AsRef<OsStr>>, limit: Optio
     output.seek(SeekFrom::Start(output.metadata()?.len().saturating_sub(QUOTED_BYTES)))?;
     output.take(QUOTED_BYTES).read_to_end(&mut tail)?;
     let message = format!("{program} {failure}\n{}", String::from_utf8_lossy(&tail));
-    Err(io::Error::other(message.trim_end()))
+    // Slurm sends its warning to every process of a step, and most programs die of it.
+    let was_warned = status.is_some_and(|status| status.signal() == Some(libc::SIGUSR1));
+    Err(io::Error::new(if was_warned { io::ErrorKind::Interrupted } else { io::ErrorKind::Other }, message.trim_end()))
 }

@@ -232,3 +232,15 @@ fn a_failed_upload_leaves_no_manifest_and_stops_no_other() {
     assert_holds(&store.path().join("checkpoints/step-1"), &CHECKPOINT[1..3]);
     assert_holds(&store.path().join("final"), &["config.json"]);
 }
+
+#[test]
+fn the_model_is_uploaded_even_if_slurms_warning_kills_the_tool() {
+    let (run, store) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    write_files(&run.path().join("final"), &["config.json"]);
+    let warned_once = script(r#"! mkdir "$3/warned" || kill -USR1 $$; install -D "$1" "$2""#, store.path());
+    let settings = Remote { fetch: None, upload: warned_once, dir: store.path().to_str().map(Into::into) };
+    let uploader = Uploader::start(&settings, run.path(), PATIENT).unwrap().unwrap();
+    uploader.send(Path::new("final"));
+    assert_eq!(uploader.finish(), Some("final".into()));
+    assert_holds(&store.path().join("final"), &["config.json"]);
+}

@@ -101,7 +101,6 @@ impl Uploader {
             Ok(upload) => upload,
             Err(error) => return log::warn!("cannot upload {}: {error}", relative.display()),
         };
-        let is_checkpoint = |path: &Path| path.starts_with("checkpoints");
         for older in mem::take(&mut queue.waiting) {
             if older.relative == relative || (is_checkpoint(&older.relative) && is_checkpoint(relative)) {
                 log::warn!("uploads are behind: skipping {} for {}", older.relative.display(), relative.display());
@@ -132,6 +131,10 @@ impl Uploader {
     }
 }
 
+fn is_checkpoint(relative: &Path) -> bool {
+    relative.starts_with("checkpoints")
+}
+
 impl Shared {
     fn queue(&self) -> MutexGuard<'_, Queue> {
         self.queue.lock().unwrap_or_else(PoisonError::into_inner)
@@ -159,7 +162,13 @@ impl Shared {
         while let Some(upload) = self.next() {
             let (name, target) = (upload.relative.display(), self.remote_path(&upload.relative));
             log::info!("uploading {name} to {target}");
-            match self.transfer(&upload) {
+            // The signal that interrupts a checkpoint's upload also brings a newer checkpoint.
+            let deserves_retry =
+                |error: &io::Error| error.kind() == io::ErrorKind::Interrupted && !is_checkpoint(&upload.relative);
+            match self
+                .transfer(&upload)
+                .or_else(|error| if deserves_retry(&error) { self.transfer(&upload) } else { Err(error) })
+            {
                 Ok(()) => {
                     log::info!("uploaded {name}");
                     self.queue().uploaded = Some(upload.relative.clone());
