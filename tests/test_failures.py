@@ -1,10 +1,12 @@
 """What goes wrong is said once, with the right exit code, and spoils nothing."""
 
 import json
+import shutil
+import time
 
 import pytest
 from launch import BINARY, Job, Run, execute, only_error, write_rows
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tiny import edit_weights, save_inputs, token_rows
 
 TRAIN = [BINARY, "train", "job.toml"]
@@ -64,6 +66,39 @@ def test_output_folder_that_a_rank_cannot_see_is_refused(job):
     assert not (job.folder / "run").exists() and not any(elsewhere.iterdir())
 
 
+def train_with_one_rank_elsewhere(job, *overrides, code):
+    """Rank 1 works in elsewhere/, which plays another node's own disk."""
+    shared = [f"model.path={job.folder / 'model'}", f"output.dir={job.folder / 'run'}"]
+    train = [BINARY, "train", job.folder / "job.toml", *shared, *overrides]
+    return execute(two_ranks(train, ["-wdir", job.folder / "elsewhere", *train]), job.folder, code=code).stderr
+
+
+def test_ranks_that_see_other_data_are_refused(job):
+    rows, copy = job.folder / "rows.jsonl", job.folder / "elsewhere" / "rows.jsonl"
+    copy.parent.mkdir()
+    assert "rank 1: data.train: the ranks disagree" in only_error(train_with_one_rank_elsewhere(job, code=2))
+    copy.write_text("".join(reversed(rows.read_text().splitlines(keepends=True))))
+    log = train_with_one_rank_elsewhere(job, f"data.train={rows}", "data.validation=*.jsonl", code=2)
+    assert "rank 1: data.validation: the ranks disagree" in only_error(log)
+    assert not (job.folder / "run").exists() and not (job.folder / "cache").exists()
+
+    shutil.copy(rows, copy)
+    # An absolute path that exists only where rank 0 is.
+    staged = f"data.validation=/proc/self/cwd/{shutil.copy(rows, job.folder / 'staged.jsonl').name}"
+    train_with_one_rank_elsewhere(job, staged, code=0)
+    assert Run(job.folder / "run").state() == "finished"
+
+
+def test_ranks_that_see_other_weights_are_refused(job):
+    adapter = job.train("lora.rank=2", to="first").folder / "final"
+    (file,) = shutil.copytree(adapter, job.folder / "elsewhere" / "first" / "final").glob("*.safetensors")
+    save_file({name: tensor + 1 for name, tensor in load_file(file).items()}, file)
+    paths = [f"data.train={job.folder / 'rows.jsonl'}", "lora.init_from=first/final"]
+    log = train_with_one_rank_elsewhere(job, *paths, code=2)
+    assert "rank 1: lora.init_from: the ranks disagree" in only_error(log)
+    assert not (job.folder / "run").exists()
+
+
 def test_gradient_that_is_not_finite_never_reaches_a_checkpoint(tmp_path):
     # A row that starts with a zero vector has a finite loss, but each norm multiplies its gradient by 1e15.
     zero_token, rows = 0, token_rows(28)
@@ -109,3 +144,21 @@ def test_slow_work_on_the_leader_is_no_stall(tmp_path):
     slow_copy = ["sh", "-c", 'sleep 5; cp "${1#slow://}" "$2"', "sh", "{from}", "{to}"]
     job = Job(tmp_path, {"data.train": "slow://rows.jsonl", "remote.fetch": slow_copy, "parallel.timeout": "3s"})
     assert job.train(ranks=2).steps() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("bound", ["timeout", "allocation"])
+def test_hung_upload_does_not_hold_the_job(tmp_path, bound):
+    save_inputs(tmp_path)
+    tool = ["sh", "-c", '[ -e mended ] || exec sleep 600; install -D "$1" "$2"', "sh", "{from}", "{to}"]
+    job = Job(tmp_path, {"remote.upload": tool, "remote.dir": "store", "train.max_steps": 2})
+    if bound == "timeout":
+        run = job.train("parallel.timeout=1s")
+        assert "upload of final" in run.log and "was killed" in run.log
+    else:
+        ends = int(time.time()) + 17
+        run = job.train(env={"SLURM_JOB_ID": 12, "SLURM_JOB_END_TIME": ends}, code=75)
+        assert time.time() < ends and "upload of checkpoints/step-000001" in run.log
+    assert not (tmp_path / "store").exists()
+    (tmp_path / "mended").touch()
+    job.train()
+    assert (tmp_path / "store" / "final" / "config.json").exists()

@@ -1,5 +1,6 @@
 //! A run: its start, its steps, its stops, and what it records. Also the planner that predicts its memory.
 
+mod allocation;
 mod feed;
 mod inputs;
 mod job;
@@ -9,6 +10,7 @@ mod output;
 pub mod plan;
 mod resume;
 mod run;
+mod same_files;
 mod start;
 pub mod status;
 mod stop;

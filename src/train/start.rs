@@ -13,10 +13,11 @@ use super::lock::RunLock;
 use super::metrics::Metrics;
 use super::output::{self, Output, Past};
 use super::plan::{self, Rows};
-use super::resume::{self, Resumed};
+use super::resume::{Resumed, Search};
 use super::run::{Outcome, Run};
-use super::stop::{self, StopConditions};
-use super::warnings;
+use super::stop::StopConditions;
+use super::trainer::Trainer;
+use super::{allocation, warnings};
 use crate::checkpoint::{Base, Checkpoints, Progress, Saver, Setting};
 use crate::comm::{self, Placement, World};
 use crate::config::{Config, Dtype};
@@ -25,7 +26,7 @@ use crate::error::{Error, Result};
 use crate::hub::{SideFiles, side_files};
 use crate::logging;
 use crate::model::{Source, base_hash};
-use crate::remote::Uploader;
+use crate::remote::{Patience, Uploader};
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Options {
@@ -46,7 +47,15 @@ struct Survey<'a> {
     total_steps: u64,
 }
 
-pub fn train(world: &World, config: &Config, options: &Options, conditions: StopConditions) -> Result<Outcome> {
+/// A survey's run, in memory.
+struct Loaded {
+    trainer: Trainer,
+    feed: Feed,
+    /// Empty on all ranks but the leader.
+    base_files: SideFiles,
+}
+
+pub fn train(world: &World, config: &Config, options: &Options, mut conditions: StopConditions) -> Result<Outcome> {
     let flags = world.share("comparing the flags", *options);
     let run = world.together("checking the config", || {
         if flags[0] != *options {
@@ -54,25 +63,35 @@ pub fn train(world: &World, config: &Config, options: &Options, conditions: Stop
         }
         config.output.dir.as_deref().ok_or_else(|| Error::config("output.dir", "is required"))
     })?;
-    let placement = comm::bind(world, config.train.device, config.parallel.backend)?;
+    let mut placement = comm::bind(world, config.train.device, config.parallel.backend)?;
     let lock = RunLock::acquire(world, run)?;
     let past = world.on_leader("reading the run's state", || output::look_back(run, config))?;
+    conditions.limit_allocation(allocation::end(world)?);
+    let patience = Patience { timeout: config.parallel.timeout.0, deadline: conditions.upload_deadline() };
     let uploader = world.together("checking the upload command", || {
-        if world.is_leader() { Uploader::start(&config.remote, run) } else { Ok(None) }
+        if world.is_leader() { Uploader::start(&config.remote, run, patience) } else { Ok(None) }
     })?;
     if past != Past::Archived {
         // A finished run is surveyed too, so that edited data is refused rather than passed over.
         let may_train = past == Past::Unfinished || options.accept_changes;
-        let survey =
-            Survey::take(world, placement, config, run, resume::find(world, run, may_train)?, options.accept_changes)?;
-        if past == Past::Unfinished || (may_train && survey.progress.step < survey.total_steps) {
-            let (config, total_steps, claim) = (survey.job.config.clone(), survey.total_steps, lock.claim.clone());
-            return survey.start(
-                Output { run: run.into(), config, total_steps, claim, uploader },
-                conditions,
-                options.stop_after,
-            );
+        let mut search = Search::start(world, run)?;
+        loop {
+            let resumed = search.candidate(may_train)?;
+            let survey = Survey::take(world, placement, config, run, resumed, options.accept_changes)?;
+            if past == Past::Finished && !(may_train && survey.progress.step < survey.total_steps) {
+                break;
+            }
+            let loaded = survey.load()?;
+            let Some(fault) = survey.resumed.as_ref().and_then(|resumed| resumed.checkpoint.find_damage(world)) else {
+                let (config, total_steps, claim) = (survey.job.config.clone(), survey.total_steps, lock.claim.clone());
+                let output = Output { run: run.into(), config, total_steps, claim, uploader };
+                return survey.start(loaded, &search.settle(), output, conditions, options.stop_after);
+            };
+            // An earlier checkpoint may have other settings, so it gets a survey of its own.
+            search.pass_over(fault);
+            placement = survey.job.placement;
         }
+        search.settle();
     }
     log::info!("{} is finished already", run.display());
     world.on_leader("uploading the model", || output::upload_final(run, config, uploader)).map(|()| Outcome::Finished)
@@ -110,35 +129,48 @@ impl<'a> Survey<'a> {
         Ok(Self { job, inputs, data, validation, order, source, resumed, progress, total_steps })
     }
 
-    fn start(self, output: Output, mut conditions: StopConditions, stop_after: Option<u64>) -> Result<Outcome> {
-        let Self { job, inputs, data, validation, order, source, resumed, progress, total_steps } = self;
-        let (world, output) = (job.world, Arc::new(output));
-        log::info!("{} rows, {total_steps} steps", data.rows);
+    fn load(&self) -> Result<Loaded> {
+        let Self { job, inputs, data, source, .. } = self;
+        let world = job.world;
+        log::info!("{} rows, {} steps", data.rows, self.total_steps);
         let base_files = world.together("reading the model's other files", || {
             if !world.is_leader() {
                 return Ok(SideFiles::new());
             }
-            warnings::untrained_head_rows(&inputs, &source, &data)?;
+            warnings::untrained_head_rows(inputs, source, data)?;
             side_files(&inputs.folder, data.template.as_ref())
         })?;
         let feed = world.together("opening the data", || {
-            Feed::start(&data.path, order, progress.position, job.dealer(), job.topology.mesh.at.data)
+            Feed::start(&data.path, self.order.clone(), self.progress.position, job.dealer(), job.topology.mesh.at.data)
         })?;
+        let trainer = job.trainer(source, self.resumed.as_ref().map(|resumed| &resumed.checkpoint))?;
+        Ok(Loaded { trainer, feed, base_files })
+    }
+
+    /// `damaged` has the steps of the checkpoints that were passed over.
+    fn start(
+        self,
+        Loaded { trainer, feed, base_files }: Loaded,
+        damaged: &[u64],
+        output: Output,
+        mut conditions: StopConditions,
+        stop_after: Option<u64>,
+    ) -> Result<Outcome> {
+        let Self { job, validation, resumed, progress, total_steps, .. } = self;
+        let (world, output) = (job.world, Arc::new(output));
         let checkpoint = resumed.as_ref().map(|resumed| &resumed.checkpoint);
-        let trainer = job.trainer(&source, checkpoint)?;
         checkpoint.iter().for_each(|checkpoint| log::info!("resuming from {}", checkpoint.folder.display()));
 
         let saved_step = checkpoint.map(|_| progress.step);
         let metrics = world.together("opening the run's files", || {
             let begin = || {
-                output.begin(saved_step, resumed.as_ref().map_or(&[], |resumed| &resumed.damaged))?;
+                output.begin(saved_step, damaged)?;
                 Metrics::open(&output.run, saved_step, total_steps)
             };
             let metrics = world.is_leader().then(begin).transpose()?;
             logging::append_to(&output.run.join("train.log")).map(|()| metrics)
         })?;
-        let allocation_left = world.on_leader("asking Slurm for the time limit", || Ok(stop::allocation_left()))?;
-        conditions.limit_time(job.config.train.time_limit, allocation_left, plan::checkpoint_bytes(&job.model));
+        conditions.limit_time(job.config.train.time_limit, plan::checkpoint_bytes(&job.model));
         let saver = Saver::new(world, Checkpoints::of_run(&output.run), job.config.clone(), base_files, output.clone());
         Run {
             job: &job,
