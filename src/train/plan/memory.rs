@@ -127,7 +127,7 @@ impl Case<'_> {
         let in_head = if head.is_empty() {
             0
         } else {
-            self.gathered_bytes(head) + self.whole_grad_bytes(head) + self.logits_bytes()
+            self.gathered_bytes(head) + self.gathered_bytes(layer) + self.whole_grad_bytes(head) + self.logits_bytes()
         };
         let reducing = self
             .whole_grad_bytes(layer)

@@ -132,8 +132,10 @@ impl Planner<'_> {
         if let Some(budget) = self.config.train.micro_batch_tokens {
             return with_budget(budget);
         }
-        // A CPU's matmul is at full speed from a few hundred tokens; room for a few rows lets them share a prefix.
-        let (least, most) = if self.on_gpu { (1024, 16_384) } else { (256, (2 * self.rows.mean).clamp(768, 4096)) };
+        // A CPU's matmul is near full speed from a few hundred tokens, and gains the last few percent where LoRA leaves
+        // memory free. Room for a few rows lets them share a prefix.
+        let enough = if self.config.lora.is_some() { 1536 } else { 768 };
+        let (least, most) = if self.on_gpu { (1024, 16_384) } else { (256, (2 * self.rows.mean).clamp(enough, 4096)) };
         // A pipeline idles less with several micro-batches for each stage.
         let most = if size.pipeline > 1 { (step_tokens / (4 * size.pipeline)).clamp(least, most) } else { most };
         let budgets = std::iter::successors(Some(most), |budget| Some(budget / 2)).take_while(|&budget| budget > least);
