@@ -11,7 +11,13 @@ pub trait Table {
 }
 
 pub fn convert<T: DeserializeOwned>(value: Value) -> Result<T, String> {
-    value.try_into().map_err(|error: toml::de::Error| error.message().to_owned())
+    value.try_into().map_err(|error: toml::de::Error| match error.message().rsplit_once("expected ") {
+        // serde would name Rust's types.
+        Some((found, "usize" | "u64")) => format!("{found}expected a whole number, 0 or more"),
+        Some((found, "u8")) => format!("{found}expected a small whole number"),
+        Some((found, "f64")) => format!("{found}expected a number"),
+        _ => error.message().to_owned(),
+    })
 }
 
 macro_rules! table {

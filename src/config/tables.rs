@@ -80,6 +80,13 @@ table!(Parallel {
     timeout: Period = Period::minutes(10),
 });
 
+impl Parallel {
+    /// The runs of layers on each pipeline rank.
+    pub fn chunks_per_rank(&self) -> usize {
+        if self.schedule == PipelineSchedule::Interleaved { self.chunks.unwrap_or(2) } else { 1 }
+    }
+}
+
 table!(
     /// The keys have no defaults here, since an adapter in `init_from` supplies them.
     Lora {

@@ -42,6 +42,8 @@ fn bad_settings_are_refused_by_name() {
         ("[optimiser]\nlr = 1", &[], "did you mean optimizer?"),
         ("model = 'x'", &[], "model: is a table"),
         ("train.seed = '1'", &[], "train.seed: invalid type"),
+        ("data.max_length = '9'", &[], "string \"9\", expected a whole number"),
+        ("", &["optimizer.lr=low"], "expected a number"),
         ("", &["train.seed"], "table.key=value"),
         ("", &["train.epochs=0"], "train.epochs: must be at least 1"),
         ("", &["train.epochs=-1"], "train.epochs"),
@@ -62,6 +64,13 @@ fn bad_settings_are_refused_by_name() {
         assert!(error.to_string().contains(words), "{text} {overrides:?}: {error}");
         assert_eq!(error.exit_code(), 2);
     }
+}
+
+#[test]
+fn only_the_interleaved_schedule_has_several_chunks() {
+    let chunks = |overrides: &[&str]| load("", overrides).unwrap().parallel.chunks_per_rank();
+    let interleaved = "parallel.schedule=interleaved";
+    assert_eq!([chunks(&[]), chunks(&[interleaved]), chunks(&[interleaved, "parallel.chunks=3"])], [1, 2, 3]);
 }
 
 #[test]

@@ -9,18 +9,16 @@ use rayon::prelude::*;
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
-use super::read::Source;
-use super::{Dataset, Prepared};
-use crate::config;
+use super::read::{Format, Source};
+use super::{Dataset, Prepared, store};
 use crate::error::{Error, FileContext, Result};
+use crate::{config, files};
 
 /// Raise this whenever the same input would come to give other rows.
 const RULES_VERSION: u32 = 1;
 
 pub fn folder(settings: &config::Data) -> Result<PathBuf> {
-    let caches = std::env::var_os("XDG_CACHE_HOME").filter(|dir| !dir.is_empty()).map(PathBuf::from);
-    let caches = caches.or_else(|| Some(std::env::home_dir()?.join(".cache")));
-    let dir = settings.cache_dir.clone().or_else(|| Some(caches?.join("meshtune").join("data")));
+    let dir = settings.cache_dir.clone().or_else(|| Some(files::user_cache()?.join("meshtune/data")));
     let dir = dir.ok_or_else(|| Error::config("data.cache_dir", "is needed, since there is no home folder"))?;
     let unusable = |error| Error::config("data.cache_dir", format!("cannot use {}: {error}", dir.display()));
     std::fs::create_dir_all(&dir).and_then(|()| dir.canonicalize()).map_err(unusable)
@@ -28,13 +26,16 @@ pub fn folder(settings: &config::Data) -> Result<PathBuf> {
 
 /// `recipe` is everything besides the files' content that decides the rows.
 pub fn file_name(sources: &[Source], recipe: Value) -> Result<String> {
-    let hashes = sources.par_iter().map(|source| Ok(format!("{:?} {:x}", source.format, content_hash(&source.path)?)));
+    let hashes = sources.par_iter().map(|source| Ok(format!("{:?} {:x}", source.format, content_hash(source)?)));
     let key = json!([RULES_VERSION, env!("CARGO_PKG_VERSION"), hashes.collect::<Result<Vec<_>>>()?, recipe]);
     Ok(format!("{:032x}.h5", xxh3_128(key.to_string().as_bytes())))
 }
 
-fn content_hash(path: &Path) -> Result<u128> {
+fn content_hash(Source { path, format }: &Source) -> Result<u128> {
     let (mut file, mut hash, mut buffer) = (File::open(path).in_file(path)?, Xxh3::new(), vec![0; 1 << 20]);
+    if *format == Format::Hdf5 {
+        store::hash_linked_arrays(path, &mut hash)?;
+    }
     loop {
         match file.read(&mut buffer).in_file(path)? {
             0 => return Ok(hash.digest128()),

@@ -19,7 +19,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::config;
 use crate::error::{Error, FileContext, Result};
-use crate::hub::{Staged, TrainedTemplate};
+use crate::files::Staged;
+use crate::hub::TrainedTemplate;
 pub use deal::{Cost, Deal, Dealer, KEYS_PER_TOKEN, MicroBatch};
 pub use describe::describe;
 pub use order::{Order, Position};

@@ -16,7 +16,8 @@ use super::truncate::{Fate, fit};
 use super::{ModelLimits, Prepared, Split, cache, max_length, with_progress};
 use crate::config::{self, Truncation};
 use crate::error::{Error, Result};
-use crate::hub::{ModelFolder, Staged};
+use crate::files::Staged;
+use crate::hub::ModelFolder;
 
 /// A batch is full at either bound, for each thread that encodes it.
 const BATCH_ROWS: usize = 256;

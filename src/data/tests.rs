@@ -100,6 +100,22 @@ fn the_cache_follows_all_that_decides_the_rows() {
 }
 
 #[test]
+fn jobs_that_start_together_after_a_killed_one_share_one_file() {
+    let lab = Lab::new();
+    let alone = lab.exchanges(&["data.cache_dir=@/elsewhere"]).unwrap();
+    let mut killed = Staged::new(&lab.dir.path().join("cache").join(alone.path.file_name().unwrap())).unwrap();
+    std::io::Write::write_all(killed.file(), &fs::read(&alone.path).unwrap()[..100]).unwrap();
+    let job = || {
+        let prepared = lab.exchanges(&[]).unwrap();
+        Dataset::open(&prepared.path).unwrap().fingerprint().unwrap()
+    };
+    let found = std::thread::scope(|scope| [(); 8].map(|()| scope.spawn(job)).map(|job| job.join().unwrap()));
+    assert_eq!(found, [&*alone.fingerprint; 8]);
+    drop(killed);
+    assert_eq!(lab.cached_files(), 1);
+}
+
+#[test]
 fn a_damaged_cache_file_is_prepared_again() {
     let lab = Lab::new();
     let first = lab.exchanges(&[]).unwrap();

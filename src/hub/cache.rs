@@ -7,13 +7,14 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::Staged;
 use super::files::stays_inside;
 use crate::error::{FileContext, Result};
+use crate::files::Staged;
 
 const LISTING_VERSION: u32 = 1;
 /// Python's listings have fields that ours lack, so we read its folder and write only to our own.
-const LISTING_DIRS: [&str; 2] = [".meshtune", "trees"];
+/// A listing directly in `.meshtune` may lack a gated model's large files, and is not read.
+const LISTING_DIRS: [&str; 2] = [".meshtune/trees", "trees"];
 
 /// The files of one commit.
 #[derive(Serialize, Deserialize)]
@@ -32,12 +33,22 @@ pub struct Entry {
 impl Listing {
     /// Leaves out what cannot be stored under the names given.
     pub fn new(mut files: BTreeMap<String, Entry>) -> Self {
-        files.retain(|name, entry| stays_inside(name) && is_hash(entry.blob_name()));
+        files.retain(|name, entry| stays_inside(name) && (is_hash(entry.blob_name()) || entry.is_masked()));
         Self { format_version: LISTING_VERSION, files }
+    }
+
+    /// Whether the hub showed all of it. Any other listing is asked for again, as the token may have changed.
+    fn is_whole(&self) -> bool {
+        !self.files.values().any(Entry::is_masked)
     }
 }
 
 impl Entry {
+    /// The hub lists a gated model for anyone, but gives asterisks for a large file's hash to those without access.
+    pub fn is_masked(&self) -> bool {
+        self.blob_name().starts_with('*')
+    }
+
     fn blob_name(&self) -> &str {
         self.lfs_sha256.as_deref().unwrap_or(&self.blob_id)
     }
@@ -48,7 +59,7 @@ fn is_hash(text: &str) -> bool {
 }
 
 pub fn is_commit(revision: &str) -> bool {
-    revision.len() == 40 && is_hash(revision)
+    matches!(revision.len(), 40 | 64) && is_hash(revision)
 }
 
 pub fn has_size(path: &Path, size: u64) -> bool {
@@ -91,7 +102,7 @@ impl Cache {
     pub fn listing(&self, commit: &str) -> Option<Listing> {
         LISTING_DIRS.iter().find_map(|dir| {
             let listing: Listing = serde_json::from_slice(&fs::read(self.listing_file(dir, commit)).ok()?).ok()?;
-            (listing.format_version == LISTING_VERSION).then(|| Listing::new(listing.files))
+            (listing.format_version == LISTING_VERSION && listing.is_whole()).then(|| Listing::new(listing.files))
         })
     }
 

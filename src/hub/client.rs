@@ -1,78 +1,50 @@
 //! The three requests that we make of the hub.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::fs::File;
 use std::io::{self, Read, Seek};
-use std::path::PathBuf;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
-use ureq::http::Response;
+use ureq::http::{Response, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use super::cache::{Entry, Listing};
+use super::settings::Settings;
 use crate::error::{Error, Result};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-const LEAST_READ_TIMEOUT: u64 = 30;
 /// Failures in a row, with no byte gained, that end a download.
 const ATTEMPTS: u32 = 3;
-
-/// What the environment says, read as Python's `huggingface_hub` reads it.
-pub struct Settings {
-    pub endpoint: String,
-    pub cache: PathBuf,
-    pub token: Option<String>,
-    pub offline: bool,
-    pub read_timeout: Duration,
-}
-
-impl Settings {
-    pub fn from_environment() -> Result<Self> {
-        Self::from_variables(|name| std::env::var(name).ok(), std::env::home_dir())
-    }
-
-    pub fn from_variables(get: impl Fn(&str) -> Option<String>, user_home: Option<PathBuf>) -> Result<Self> {
-        let text = |name| get(name).filter(|value| !value.is_empty());
-        let path = |name| {
-            text(name).map(|value| match (value.strip_prefix("~/"), &user_home) {
-                (Some(rest), Some(home)) => home.join(rest),
-                _ => PathBuf::from(value),
-            })
-        };
-        let is_set =
-            |name| text(name).is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()));
-        let caches = path("XDG_CACHE_HOME").or_else(|| Some(user_home.as_ref()?.join(".cache")));
-        let home = path("HF_HOME").or_else(|| Some(caches?.join("huggingface")));
-        let cache = path("HF_HUB_CACHE")
-            .or_else(|| path("HUGGINGFACE_HUB_CACHE"))
-            .or_else(|| Some(home.as_ref()?.join("hub")))
-            .and_then(|cache| std::path::absolute(cache).ok())
-            .ok_or_else(|| Error::Launch("there is no home folder for the hub's cache: set HF_HOME".into()))?;
-        let token_file = path("HF_TOKEN_PATH").or_else(|| Some(home?.join("token")));
-        let token = text("HF_TOKEN").or_else(|| std::fs::read_to_string(token_file?).ok());
-        let seconds = text("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|value| value.parse::<u32>().ok());
-        Ok(Self {
-            endpoint: text("HF_ENDPOINT").as_deref().unwrap_or("https://huggingface.co").trim_end_matches('/').into(),
-            cache,
-            token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
-            offline: is_set("HF_HUB_OFFLINE") || is_set("TRANSFORMERS_OFFLINE"),
-            read_timeout: Duration::from_secs(seconds.map_or(0, u64::from).max(LEAST_READ_TIMEOUT)),
-        })
-    }
-}
+/// Seconds before each further request to a busy server that names no time.
+const BACK_OFF: [u64; 3] = [1, 2, 4];
+/// The hub counts requests in windows of five minutes.
+const LONGEST_WAIT: u64 = 301;
+const ESCAPED_IN_NAME: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+const ESCAPED_IN_PATH: &AsciiSet = &ESCAPED_IN_NAME.remove(b'/');
 
 pub enum Failure {
-    /// The server's answer, with its `X-Error-Code`.
-    Refused {
-        status: u16,
-        code: String,
-    },
-    /// No answer, a broken one, or a server in trouble. Another try may work.
+    Refused(Refusal),
+    /// No answer, or a broken one. Another try may work.
     Network(String),
     Other(Error),
+}
+
+pub struct Refusal {
+    pub status: StatusCode,
+    /// The hub's `X-Error-Code` and `X-Error-Message`, or empty.
+    pub code: String,
+    pub message: String,
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}{}{}", self.status, if self.message.is_empty() { "" } else { ": " }, self.message)
+    }
 }
 
 impl From<Error> for Failure {
@@ -89,10 +61,12 @@ pub struct Client<'a> {
     agent: Agent,
     settings: &'a Settings,
     id: &'a str,
+    /// Whether to wait for a busy server.
+    is_patient: bool,
 }
 
 impl<'a> Client<'a> {
-    pub fn new(settings: &'a Settings, id: &'a str) -> Self {
+    pub fn new(settings: &'a Settings, id: &'a str, is_patient: bool) -> Self {
         let config = Agent::config_builder()
             .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
             .user_agent(concat!("meshtune/", env!("CARGO_PKG_VERSION")))
@@ -103,7 +77,7 @@ impl<'a> Client<'a> {
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_per_read(Some(settings.read_timeout))
             .build();
-        Self { agent: config.into(), settings, id }
+        Self { agent: config.into(), settings, id, is_patient }
     }
 
     /// The commit that a branch, a tag or a short hash stands for.
@@ -112,7 +86,8 @@ impl<'a> Client<'a> {
         struct Info {
             sha: String,
         }
-        let url = format!("{}/api/models/{}/revision/{}", self.settings.endpoint, self.id, escape(revision, ""));
+        let revision = utf8_percent_encode(revision, ESCAPED_IN_NAME);
+        let url = format!("{}/api/models/{}/revision/{revision}", self.settings.endpoint, self.id);
         Ok(self.get(&url, 0)?.body_mut().read_json::<Info>().map_err(network)?.sha)
     }
 
@@ -134,7 +109,7 @@ impl<'a> Client<'a> {
         let mut page = Some(format!("{}/api/models/{}/tree/{commit}?recursive=true", self.settings.endpoint, self.id));
         while let Some(url) = page {
             let mut response = self.get(&url, 0)?;
-            page = self.next_page(&response, &url);
+            page = next_page(&response, &url);
             let items: Vec<Item> = response.body_mut().read_json().map_err(network)?;
             files.extend(items.into_iter().filter(|item| item.r#type == "file").map(|item| {
                 (item.path, Entry { size: item.size, blob_id: item.oid, lfs_sha256: item.lfs.map(|large| large.oid) })
@@ -143,17 +118,10 @@ impl<'a> Client<'a> {
         Ok(Listing::new(files))
     }
 
-    /// Takes only the cursor from the link, since a mirror passes on links that name the hub itself.
-    fn next_page(&self, response: &Response<Body>, url: &str) -> Option<String> {
-        let links = response.headers().get("link")?.to_str().ok()?;
-        let link = links.split(',').find(|link| link.contains("rel=\"next\""))?;
-        let query = link.split_once('?')?.1.split_once('>')?.0;
-        Some(format!("{}?{query}", url.split_once('?')?.0))
-    }
-
     /// Fills the empty file `to` with exactly `size` bytes, going on from where a connection broke.
     pub fn download(&self, commit: &str, name: &str, size: u64, to: &mut File) -> Result<(), Failure> {
-        let url = format!("{}/{}/resolve/{commit}/{}", self.settings.endpoint, self.id, escape(name, "/"));
+        let path = utf8_percent_encode(name, ESCAPED_IN_PATH);
+        let url = format!("{}/{}/resolve/{commit}/{path}", self.settings.endpoint, self.id);
         let style =
             ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}").expect("a valid style");
         let bar = ProgressBar::new(size).with_style(style).with_message(name.to_owned());
@@ -198,28 +166,49 @@ impl<'a> Client<'a> {
     }
 
     fn get(&self, url: &str, from_byte: u64) -> Result<Response<Body>, Failure> {
-        let mut request = self.agent.get(url);
-        if let Some(token) = &self.settings.token {
-            request = request.header("Authorization", format!("Bearer {token}"));
-        }
-        if from_byte > 0 {
-            request = request.header("Range", format!("bytes={from_byte}-"));
-        }
-        let response = request.call().map_err(network)?;
-        match response.status().as_u16() {
-            200..300 => Ok(response),
-            429 | 500.. => Err(network(format!("the server answered {}", response.status()))),
-            status => {
-                let code = response.headers().get("x-error-code").and_then(|code| code.to_str().ok());
-                Err(Failure::Refused { status, code: code.unwrap_or_default().into() })
+        let mut back_off = BACK_OFF.into_iter().filter(|_| self.is_patient);
+        loop {
+            let mut request = self.agent.get(url);
+            if let Some(token) = &self.settings.token {
+                request = request.header("Authorization", format!("Bearer {token}"));
             }
+            if from_byte > 0 {
+                request = request.header("Range", format!("bytes={from_byte}-"));
+            }
+            let response = request.call().map_err(network)?;
+            let status = response.status();
+            if status.is_success() {
+                return Ok(response);
+            }
+            let [code, message] = ["x-error-code", "x-error-message"].map(|name| header(&response, name).into());
+            let refusal = Refusal { status, code, message };
+            let is_busy = matches!(status.as_u16(), 408 | 429 | 500..);
+            let Some(usual) = back_off.next().filter(|_| is_busy) else { return Err(Failure::Refused(refusal)) };
+            let seconds = requested_wait(&response).unwrap_or(usual).min(LONGEST_WAIT);
+            log::warn!("{} answered {refusal}; asking again in {seconds} s", self.settings.endpoint);
+            std::thread::sleep(Duration::from_secs(seconds));
         }
     }
 }
 
-/// Percent-encodes all but a URL's unreserved characters and those in `keep`.
-fn escape(text: &str, keep: &str) -> String {
-    let is_plain =
-        |byte: u8| byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) || keep.as_bytes().contains(&byte);
-    text.bytes().map(|byte| if is_plain(byte) { char::from(byte).into() } else { format!("%{byte:02X}") }).collect()
+/// Empty if there is none.
+fn header<'a>(response: &'a Response<Body>, name: &str) -> &'a str {
+    response.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+}
+
+/// Takes only the cursor from the link, since a mirror passes on links that name the hub itself.
+fn next_page(response: &Response<Body>, url: &str) -> Option<String> {
+    let link = header(response, "link").split(',').find(|link| link.contains("rel=\"next\""))?;
+    let query = link.split_once('?')?.1.split_once('>')?.0;
+    Some(format!("{}?{query}", url.split_once('?')?.0))
+}
+
+/// In seconds. `RateLimit: "api";r=0;t=55` says that no request remains for 55 more, rounded down.
+fn requested_wait(response: &Response<Body>) -> Option<u64> {
+    let limit = |name| {
+        let mut parts = header(response, "ratelimit").split(';');
+        parts.find_map(|part| part.trim().strip_prefix(name)?.parse::<u64>().ok())
+    };
+    let reset = limit("t=").filter(|_| limit("r=") == Some(0)).map(|seconds| seconds.saturating_add(1));
+    reset.or_else(|| header(response, "retry-after").parse().ok())
 }

@@ -5,8 +5,8 @@ mod chat_template;
 mod client;
 mod download;
 mod files;
+mod settings;
 mod side_files;
-mod staged;
 #[cfg(test)]
 pub mod testing;
 mod tokenizer;
@@ -18,12 +18,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::error::{Error, FileContext, Result};
+pub use crate::files::Staged;
 pub use chat_template::{DEFAULT_TEMPLATE, Templates, TrainedTemplate};
 pub use side_files::{SideFiles, side_files};
-pub use staged::Staged;
 pub use tokenizer::Tokenizer;
 
-const CONFIG: &str = "config.json";
+pub const CONFIG: &str = "config.json";
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 
 /// How much of a model a command reads. Each includes those before it.
@@ -56,7 +57,7 @@ impl ModelFolder {
         if !download::is_hub_id(path) {
             return Err(Error::config("model.path", format!("there is no folder {path}")));
         }
-        download::fetch(&client::Settings::from_environment()?, path, revision.unwrap_or("main"), need)
+        download::fetch(&settings::Settings::from_environment()?, path, revision.unwrap_or("main"), need)
     }
 
     fn local(dir: &Path, revision: Option<&str>) -> Result<Self> {
@@ -65,7 +66,7 @@ impl ModelFolder {
             return Err(Error::config("model.revision", problem));
         }
         if !dir.join(CONFIG).is_file() {
-            let is_adapter = dir.join("adapter_config.json").is_file();
+            let is_adapter = dir.join(ADAPTER_CONFIG).is_file();
             let hint = if is_adapter { ": it is a LoRA adapter, which belongs in lora.init_from" } else { "" };
             return Err(Error::config("model.path", format!("{} has no {CONFIG}{hint}", dir.display())));
         }

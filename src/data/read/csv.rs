@@ -76,7 +76,9 @@ pub fn read(source: &Source, text: impl Read, sink: Sink) -> Result<()> {
 /// The separator, from Excel's `sep=;` line or else from the header, and what was read that is still to be parsed.
 fn delimiter(text: &mut impl BufRead) -> io::Result<(u8, Vec<u8>)> {
     let mut line = Vec::new();
-    while line.trim_ascii().is_empty() && text.read_until(b'\n', &mut line)? > 0 {}
+    while text.read_until(b'\n', &mut line)? > 0 && line.trim_ascii().is_empty() {
+        line.clear();
+    }
     if let [b's', b'e', b'p', b'=', delimiter, rest @ ..] = line.trim_ascii_start()
         && rest.trim_ascii().is_empty()
     {

@@ -74,22 +74,43 @@ impl Arrays {
 struct Window {
     array: hdf5::Dataset,
     length: usize,
+    block: usize,
     start: usize,
     values: Vec<i64>,
 }
 
 impl Window {
     fn new(array: hdf5::Dataset) -> Self {
-        Self { length: array.size(), array, start: 0, values: Vec::new() }
+        // A compressed chunk that outgrows HDF5's cache is unpacked anew for each read, so there must be few to a chunk.
+        let block = array.chunk().map_or(BLOCK, |shape| BLOCK.max(shape[0] / 8));
+        Self { length: array.size(), block, array, start: 0, values: Vec::new() }
     }
 
     fn get(&mut self, span: Range<usize>) -> Result<&[i64], String> {
         if span.start < self.start || span.end > self.start + self.values.len() {
-            let block = span.start..span.end.max(span.start + BLOCK).min(self.length);
+            let block = span.start..span.end.max(span.start + self.block).min(self.length);
             let values = store::slice(&self.array, block);
             self.values = values.map_err(|error| format!("cannot read {}: {error}", self.array.name()))?;
             self.start = span.start;
         }
         Ok(&self.values[span.start - self.start..span.end - self.start])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_chunk_takes_few_reads() {
+        let (dir, length) = (tempfile::tempdir().unwrap(), 64 * BLOCK);
+        let file = hdf5::File::create(dir.path().join("a.h5")).unwrap();
+        let mut window = Window::new(file.new_dataset::<u8>().chunk(length).shape(length).create(TOKENS).unwrap());
+        let mut reads = std::collections::HashSet::new();
+        for start in (0..length).step_by(1024) {
+            assert_eq!(window.get(start..start + 1024).unwrap().len(), 1024);
+            reads.insert(window.start);
+        }
+        assert_eq!(reads.len(), 8);
     }
 }

@@ -111,6 +111,7 @@ fn other_pickles_are_refused() {
     assert_refused("a.pkl", b"\x80\x02](K\x01K\x02e.", ["row 1", "list of lists"]);
     assert_refused("a.pkl", b"\x80\x02]]J\x9c\xff\xff\xffaa.", ["row 1", "-100"]);
     assert_refused("a.pkl", b"\x80\x02]]K\x01", ["row 1", "cut short"]);
+    assert_refused("a.pkl", b"(lp0\n(lp1\nI30", ["row 1", "cut short"]);
     assert_refused("a.pkl", b"]]K\x01aa.]]K\x02aa.", ["row 2", "another pickle"]);
 }
 

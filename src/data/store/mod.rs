@@ -1,5 +1,6 @@
 //! The HDF5 data set: `/tokens`, `/loss_mask` and `/offsets`. `docs/data.md` defines the format.
 
+mod arrays;
 #[cfg(test)]
 mod tests;
 mod write;
@@ -8,11 +9,12 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use hdf5::H5Type;
-use hdf5::types::{TypeDescriptor, VarLenUnicode};
+use hdf5::types::VarLenUnicode;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::{Row, Summary};
 use crate::error::{Error, FileContext, Result};
+pub use arrays::{array, hash_linked_arrays};
 pub use write::Writer;
 
 const FORMAT_VERSION: u32 = 1;
@@ -95,7 +97,8 @@ pub fn slice<T: H5Type>(array: &hdf5::Dataset, span: Range<usize>) -> hdf5::Resu
     Ok(array.read_slice_1d(span)?.into_raw_vec_and_offset().0)
 }
 
-/// Without locks, which Lustre and NFS often lack and which files that never change do not need.
+/// Without locks, which Lustre and NFS often lack and which files that never change do not need. That option is why
+/// HDF5 must be 1.10.7 or later, and not 1.12.0.
 fn file_options() -> hdf5::FileBuilder {
     let mut options = hdf5::File::with_options();
     // A small read-ahead suits rows in random order. The chunk cache serves only users' compressed files.
@@ -115,23 +118,6 @@ pub fn open_file(path: &Path) -> Result<hdf5::File> {
         }
     }
     Ok(file)
-}
-
-/// One of the three arrays, checked for its shape and type.
-pub fn array(file: &hdf5::File, path: &Path, name: &str) -> Result<hdf5::Dataset> {
-    let refuse = |problem| Err(Error::input(path.display(), problem));
-    let Ok(array) = file.dataset(name) else {
-        return refuse(format!("has no /{name}; it holds {:?}", file.member_names().unwrap_or_default()));
-    };
-    if array.ndim() != 1 {
-        return refuse(format!("/{name} must have one dimension, but its shape is {:?}", array.shape()));
-    }
-    match array.dtype().and_then(|dtype| dtype.to_descriptor()) {
-        Ok(TypeDescriptor::Integer(_) | TypeDescriptor::Unsigned(_)) => Ok(array),
-        Ok(TypeDescriptor::Boolean) if name == MASK => Ok(array),
-        Ok(other) => refuse(format!("/{name} must hold integers, not {other}")),
-        Err(_) => refuse(format!("/{name} must hold integers")),
-    }
 }
 
 /// None in a file that meshtune did not write.

@@ -5,22 +5,27 @@ mod tests;
 
 use std::path::Path;
 
+use ureq::http::StatusCode;
+
 use super::cache::{Cache, Listing, has_size, is_commit};
-use super::client::{Client, Failure, Settings};
+use super::client::{Client, Failure, Refusal};
 use super::files::{WEIGHT_ENTRIES, is_side_file, shapes_tokens, shards, stays_inside};
-use super::{CONFIG, ModelFolder, Need, Staged};
+use super::settings::Settings;
+use super::{CONFIG, ModelFolder, Need};
 use crate::error::{Error, Result};
+use crate::files::Staged;
 
 /// Smaller downloads are over before anyone wonders.
 const WORTH_LOGGING: u64 = 10 << 20;
+const GATED: &str = "GatedRepo";
 
-/// Whether `text` has the form "name" or "owner/name".
+/// Whether `text` has the form "name" or "owner/name". In the cache, "--" stands for the slash.
 pub fn is_hub_id(text: &str) -> bool {
     let is_name = |part: &str| {
         part.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
             && part.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
     };
-    text.split('/').count() <= 2 && text.split('/').all(is_name)
+    !text.contains("--") && text.split('/').count() <= 2 && text.split('/').all(is_name)
 }
 
 pub fn fetch(settings: &Settings, id: &str, revision: &str, need: Need) -> Result<ModelFolder> {
@@ -47,7 +52,8 @@ struct Job<'a> {
 impl Job<'_> {
     /// Asks the hub only for what the cache lacks, so a pinned commit that is all there takes no request.
     fn download(&self) -> Result<String, Failure> {
-        let client = Client::new(self.settings, self.id);
+        // A busy hub is worth waiting for only if the cache cannot serve.
+        let client = Client::new(self.settings, self.id, self.cached().is_err());
         let commit = if is_commit(self.revision) { self.revision.into() } else { client.resolve(self.revision)? };
         if !is_commit(&commit) {
             return Err(Failure::Network(format!("the server gave {commit:?} as the commit")));
@@ -85,9 +91,14 @@ impl Job<'_> {
         if has_size(&self.cache.snapshot(commit).join(name), entry.size) {
             return Ok(());
         }
+        if entry.is_masked() {
+            let (status, code) = (StatusCode::FORBIDDEN, GATED.into());
+            return Err(Failure::Refused(Refusal { status, code, message: String::new() }));
+        }
         let blob = self.cache.blob(entry);
-        let is_damaged = blob.exists() && !has_size(&blob, entry.size);
-        if is_damaged || !blob.exists() {
+        if !has_size(&blob, entry.size) {
+            // Python's blob may be a link into a store that all models share, and may outlive its target.
+            let is_damaged = blob.symlink_metadata().is_ok() && !has_size(&blob, entry.size);
             if entry.size >= WORTH_LOGGING {
                 log::info!("downloading {name} of {} ({})", self.id, indicatif::HumanBytes(entry.size));
             }
@@ -104,7 +115,10 @@ impl Job<'_> {
         let (dir, listing) = (self.cache.snapshot(&commit), self.cache.listing(&commit));
         let mut needed = vec![CONFIG.to_owned()];
         if let Some(listing) = listing.as_ref().filter(|_| self.need >= Need::Tokenizer) {
-            needed.extend(listing.files.keys().filter(|name| shapes_tokens(name)).cloned());
+            // Given tokenizer.json, transformers may not fetch the two files that it replaces.
+            let has_whole = listing.files.contains_key("tokenizer.json");
+            let is_spare = |name: &str| has_whole && ["vocab.json", "merges.txt"].contains(&name);
+            needed.extend(listing.files.keys().filter(|name| shapes_tokens(name) && !is_spare(name)).cloned());
         }
         if self.need >= Need::Weights {
             needed.extend(cached_weights(&dir).ok_or("its weights")?);
@@ -119,7 +133,7 @@ impl Job<'_> {
     fn fall_back(&self, failure: Failure) -> Result<String> {
         let endpoint = &self.settings.endpoint;
         let cause = match &failure {
-            Failure::Refused { status, .. } => format!("{endpoint} answered {status}"),
+            Failure::Refused(refusal) => format!("{endpoint} answered {refusal}"),
             Failure::Network(cause) => format!("{endpoint} cannot be reached ({cause})"),
             Failure::Other(error) => error.to_string(),
         };
@@ -128,9 +142,11 @@ impl Job<'_> {
                 log::warn!("{cause}; using {} from the cache, at commit {commit}", self.id);
                 Ok(commit)
             }
-            (Err(_), Failure::Refused { status, code }) => Err(self.refusal(status, &code)),
-            (Err(lack), Failure::Network(_)) => Err(self.unavailable(&cause, &lack)),
+            (Err(_), Failure::Refused(refusal)) if matches!(refusal.status.as_u16(), 401 | 403 | 404) => {
+                Err(self.explain(&refusal))
+            }
             (Err(_), Failure::Other(error)) => Err(error),
+            (Err(lack), _) => Err(self.unavailable(&cause, &lack)),
         }
     }
 
@@ -148,17 +164,17 @@ impl Job<'_> {
         Error::config("model.path", problem)
     }
 
-    fn refusal(&self, status: u16, code: &str) -> Error {
+    fn explain(&self, refusal: &Refusal) -> Error {
         let (id, endpoint) = (self.id, &self.settings.endpoint);
         let token = match self.settings.token {
             Some(_) => "check that your token is valid and may read it",
             None => "set HF_TOKEN or run `hf auth login`",
         };
-        let problem = match code {
+        let problem = match &*refusal.code {
             "RevisionNotFound" => return Error::config("model.revision", format!("{id} has no {:?}", self.revision)),
-            "GatedRepo" => format!("{id} is gated: accept its terms at {endpoint}/{id}, and {token}"),
+            GATED => format!("{id} is gated: accept its terms at {endpoint}/{id}, and {token}"),
             _ => format!(
-                "there is no folder {id}, and {endpoint} has no such model at revision {} (it answered {status}). \
+                "there is no folder {id}, and {endpoint} has no such model at revision {} (it answered {refusal}). \
                  If the model is private or gated, {token}",
                 self.revision
             ),

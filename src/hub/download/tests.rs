@@ -2,7 +2,6 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use serde_json::json;
@@ -12,6 +11,7 @@ use super::*;
 
 const ID: &str = "owner/model";
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+const CLOSING: &str = "Connection: close\r\nContent-Length";
 const INDEX: &str = r#"{"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}"#;
 const FILES: [(&str, &str); 9] = [
     ("config.json", r#"{"model_type": "llama"}"#),
@@ -30,18 +30,23 @@ enum Mood {
     #[default]
     Well,
     Down,
-    /// Wants the token "key".
+    /// Wants the token "key", and masks the weights' hashes for others.
     Gated,
     /// Hangs up after each half of a file.
     Flaky,
     /// Sends other bytes than it listed.
     Wrong,
+    /// Refuses so many more requests, with these headers.
+    Busy(usize, &'static str),
+    /// Sends each request for a file on to this port of another host name.
+    Redirecting(u16),
 }
 
 #[derive(Default)]
 struct State {
     mood: Mood,
     requests: usize,
+    tokens_seen: usize,
 }
 
 /// A hub on the loopback address, and an empty cache.
@@ -56,7 +61,7 @@ impl Hub {
         let (listener, home) = (TcpListener::bind("127.0.0.1:0").unwrap(), tempfile::tempdir().unwrap());
         let endpoint = format!("http://{}/", listener.local_addr().unwrap());
         let variable = |name: &str| (name == "HF_ENDPOINT").then(|| endpoint.clone());
-        let settings = Settings::from_variables(variable, Some(home.path().into())).unwrap();
+        let settings = Settings::from_variables(variable, None, Some(home.path().into())).unwrap();
         let state = Arc::<Mutex<State>>::default();
         let shared = state.clone();
         std::thread::spawn(move || listener.incoming().for_each(|stream| serve(stream.unwrap(), &shared)));
@@ -89,10 +94,26 @@ fn serve(mut stream: TcpStream, state: &Mutex<State>) {
     let url = head[0].split(' ').nth(1).unwrap();
     let mut state = state.lock().unwrap();
     state.requests += 1;
+    state.tokens_seen += usize::from(header("authorization: ").is_some());
+    let mood = state.mood;
+    let is_shut_out = mood == Mood::Gated && header("authorization: ").as_deref() != Some("bearer key");
+    let mut dismiss = |status: String| write!(stream, "HTTP/1.1 {status}\r\n{CLOSING}: 0\r\n\r\n").unwrap();
+    match mood {
+        Mood::Busy(left @ 1.., headers) => {
+            state.mood = Mood::Busy(left - 1, headers);
+            return dismiss(format!("429 Busy\r\nX-Error-Message: Slow down\r\n{headers}"));
+        }
+        Mood::Redirecting(port) if url.contains("/resolve/") => {
+            return dismiss(format!("302 Found\r\nLocation: http://localhost:{port}{url}"));
+        }
+        _ => {}
+    }
     let list = |range: std::ops::Range<usize>| {
         let item = |at: usize| {
             let (name, text) = FILES[at];
-            json!({"type": "file", "path": name, "size": text.len(), "oid": format!("a{at}")})
+            let hash = if is_shut_out { "*".repeat(64) } else { format!("b{at}") };
+            let large = name.ends_with(".safetensors").then(|| json!({"oid": hash}));
+            json!({"type": "file", "path": name, "size": text.len(), "oid": format!("a{at}"), "lfs": large})
         };
         json!(range.map(item).collect::<Vec<_>>()).to_string()
     };
@@ -104,9 +125,7 @@ fn serve(mut stream: TcpStream, state: &Mutex<State>) {
         (Some(tree), _) if tree.starts_with("tree/") => ("200 OK\r\nLink: </tree?cursor=2>; rel=\"next\"", list(0..2)),
         (Some(_), _) => ("404 No\r\nX-Error-Code: RevisionNotFound", String::new()),
         (_, None) => ("401 No", String::new()),
-        _ if state.mood == Mood::Gated && header("authorization: ").as_deref() != Some("bearer key") => {
-            ("401 No\r\nX-Error-Code: GatedRepo", String::new())
-        }
+        _ if is_shut_out => ("401 No\r\nX-Error-Code: GatedRepo", String::new()),
         _ if state.mood == Mood::Wrong => ("200 OK", "<html>Please log in to this network</html>".into()),
         (_, Some((_, text))) => match header("range: bytes=") {
             Some(range) => ("206 Partial", text[range.trim_end_matches('-').parse().unwrap()..].into()),
@@ -115,7 +134,7 @@ fn serve(mut stream: TcpStream, state: &Mutex<State>) {
     };
     let is_cut = state.mood == Mood::Flaky && file.is_some() && status == "200 OK";
     let sent = &body[..if is_cut { body.len() / 2 } else { body.len() }];
-    write!(stream, "HTTP/1.1 {status}\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{sent}", body.len()).ok();
+    write!(stream, "HTTP/1.1 {status}\r\n{CLOSING}: {}\r\n\r\n{sent}", body.len()).ok();
 }
 
 fn assert_holds_first(folder: &ModelFolder, count: usize) {
@@ -147,6 +166,29 @@ fn a_cached_commit_takes_no_request_and_a_damaged_file_is_fetched_again() {
     assert_eq!(hub.requests(), before);
     fs::write(folder.dir.join("one.safetensors"), "cut").unwrap();
     assert_holds_first(&hub.fetch(COMMIT, Need::Weights).unwrap(), 6);
+    let blob = folder.dir.join("two.safetensors").canonicalize().unwrap();
+    fs::remove_file(&blob).unwrap();
+    std::os::unix::fs::symlink("../../blobs/gone", blob).unwrap();
+    assert_holds_first(&hub.fetch(COMMIT, Need::Weights).unwrap(), 6);
+}
+
+#[test]
+fn what_python_fetched_serves_offline() {
+    let entry = json!({"size": 2, "blob_id": "a0"});
+    let files = json!({"config.json": entry, "tokenizer.json": entry, "vocab.json": entry, "LICENSE": entry});
+    let (dir, _) = crate::hub::testing::folder_with(&[
+        ("models--owner--model/refs/main", COMMIT),
+        (
+            &format!("models--owner--model/trees/{COMMIT}.json"),
+            &json!({"format_version": 1, "files": files}).to_string(),
+        ),
+        (&format!("models--owner--model/snapshots/{COMMIT}/config.json"), "{}"),
+    ]);
+    let mut hub = Hub::start();
+    (hub.settings.cache, hub.settings.offline) = (dir.path().into(), true);
+    assert!(hub.refusal("main", Need::Tokenizer).contains("lacks its tokenizer.json"));
+    fs::write(hub.fetch("main", Need::Config).unwrap().dir.join("tokenizer.json"), "{}").unwrap();
+    assert_eq!(hub.fetch("main", Need::Tokenizer).unwrap().revision.unwrap(), COMMIT);
 }
 
 #[test]
@@ -185,15 +227,51 @@ fn jobs_that_start_together_all_get_whole_files() {
 
 #[test]
 fn refusals_are_explained() {
-    let mut hub = Hub::start();
+    let hub = Hub::start();
     assert!(hub.refusal("v9", Need::Config).starts_with("model.revision"));
     assert!(hub.refusal("../x", Need::Config).starts_with("model.revision"));
     let absent = fetch(&hub.settings, "models/lama", "main", Need::Config).unwrap_err().to_string();
     assert!(absent.contains("no folder models/lama") && absent.contains("no such model"));
     hub.set(Mood::Gated);
     assert!(hub.refusal("main", Need::Config).contains("is gated"));
+}
+
+#[test]
+fn a_gated_model_comes_whole_once_there_is_a_token() {
+    let mut hub = Hub::start();
+    hub.set(Mood::Gated);
+    hub.refusal("main", Need::Config);
     hub.settings.token = Some("key".into());
+    assert_holds_first(&hub.fetch("main", Need::Weights).unwrap(), 6);
+}
+
+#[test]
+fn a_busy_hub_is_waited_for_only_when_the_cache_cannot_serve() {
+    let hub = Hub::start();
+    hub.set(Mood::Busy(usize::MAX, "Retry-After: 0"));
+    assert!(hub.refusal("main", Need::Config).contains("answered 429 Too Many Requests: Slow down"));
+    assert_eq!(hub.requests(), 4);
+
+    hub.set(Mood::Busy(1, "Retry-After: 0\r\nRateLimit: \"api\";r=0;t=1"));
+    let start = std::time::Instant::now();
     assert_holds_first(&hub.fetch("main", Need::Config).unwrap(), 1);
+    assert!(start.elapsed().as_secs() >= 2);
+
+    hub.set(Mood::Busy(usize::MAX, "Retry-After: 0"));
+    let before = hub.requests();
+    assert_holds_first(&hub.fetch("main", Need::Config).unwrap(), 1);
+    assert_eq!(hub.requests(), before + 1);
+}
+
+#[test]
+fn a_storage_host_gets_the_range_and_never_the_token() {
+    let (mut hub, storage) = (Hub::start(), Hub::start());
+    hub.settings.token = Some("key".into());
+    hub.set(Mood::Redirecting(storage.settings.endpoint.rsplit(':').next().unwrap().parse().unwrap()));
+    storage.set(Mood::Flaky);
+    assert_holds_first(&hub.fetch("main", Need::Config).unwrap(), 1);
+    let seen = storage.state.lock().unwrap();
+    assert_eq!((seen.requests, seen.tokens_seen), (2, 0));
 }
 
 #[test]
@@ -210,19 +288,5 @@ fn a_path_is_never_taken_for_a_hub_id() {
     ] {
         assert!(fetch(name, revision).unwrap_err().to_string().contains(words), "{name}");
     }
-    assert!(["./a", "../a", "~/a", "a/b/c", "a/", "a b"].iter().all(|path| !is_hub_id(path)));
-}
-
-#[test]
-fn the_environment_is_read_as_python_reads_it() {
-    let (home, _) = crate::hub::testing::folder_with(&[("hf/token", "saved\n")]);
-    let read = |variables: &[(&str, &str)]| {
-        let get = |name: &str| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string());
-        let settings = Settings::from_variables(get, Some(home.path().into())).unwrap();
-        (settings.cache, settings.token, settings.offline)
-    };
-    assert_eq!(read(&[("HF_HUB_OFFLINE", "0")]), (home.path().join(".cache/huggingface/hub"), None, false));
-    assert_eq!(read(&[("HF_HOME", "~/hf")]), (home.path().join("hf/hub"), Some("saved".into()), false));
-    let all = [("HF_HOME", "~/hf"), ("HF_HUB_CACHE", "/c"), ("HF_TOKEN", "given"), ("HF_HUB_OFFLINE", "True")];
-    assert_eq!(read(&all), (PathBuf::from("/c"), Some("given".into()), true));
+    assert!(["./a", "../a", "~/a", "a/b/c", "a/", "a b", "a--b"].iter().all(|path| !is_hub_id(path)));
 }

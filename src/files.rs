@@ -1,4 +1,4 @@
-//! Files that appear whole or not at all, with no lock, in folders that many jobs share.
+//! Folders that many jobs share: where the user's caches are, and files that appear whole or not at all, with no lock.
 
 use std::fs::{self, File, Permissions};
 use std::io::{ErrorKind, Write};
@@ -14,6 +14,12 @@ const PREFIX: &str = ".meshtune-";
 const SUFFIX: &str = ".partial";
 /// A live writer touches its file far more often than this.
 const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 3600);
+
+/// `$XDG_CACHE_HOME`, or else `~/.cache`.
+pub fn user_cache() -> Option<PathBuf> {
+    let named = std::env::var_os("XDG_CACHE_HOME").filter(|dir| !dir.is_empty()).map(PathBuf::from);
+    named.or_else(|| Some(std::env::home_dir()?.join(".cache")))
+}
 
 /// A file being written beside its target, under a name of its own. Dropping it removes it.
 pub struct Staged {

@@ -1,0 +1,78 @@
+//! Opens the arrays of a file that any program may have written, with all that HDF5 allows it.
+
+use std::path::{Path, PathBuf};
+
+use hdf5::dataset::Layout;
+use hdf5::types::TypeDescriptor;
+use xxhash_rust::xxh3::Xxh3;
+
+use super::{MASK, OFFSETS, TOKENS, blocks, open_file, slice};
+use crate::error::{Error, FileContext, Result};
+
+/// One of the three arrays, checked for its shape, its type and that its values can be had.
+pub fn array(file: &hdf5::File, path: &Path, name: &str) -> Result<hdf5::Dataset> {
+    let refuse = |problem| Err(Error::input(path.display(), problem));
+    if !file.link_exists(name) {
+        return refuse(format!("has no /{name}; it holds {:?}", file.member_names().unwrap_or_default()));
+    }
+    let array = match file.dataset(name) {
+        Ok(array) => array,
+        Err(error) => {
+            let (major, minor, patch) = hdf5::library_version();
+            return refuse(format!(
+                "/{name} cannot be opened as an array ({error}). This is HDF5 {major}.{minor}.{patch}: if a later one \
+                 wrote the file, write it again without h5py's `libver`"
+            ));
+        }
+    };
+    if array.ndim() != 1 {
+        return refuse(format!("/{name} must have one dimension, but its shape is {:?}", array.shape()));
+    }
+    // The library's own error would speak of a missing plugin folder.
+    if let Some(filter) = array.filters().iter().find(|filter| !filter.is_available())
+        && slice::<i64>(&array, 0..array.size().min(1)).is_err()
+    {
+        let id = filter.id();
+        return refuse(format!("/{name} needs HDF5's filter {id}: use gzip or LZF, or set HDF5_PLUGIN_PATH"));
+    }
+    if let Some(source) = missing_source(&array) {
+        return refuse(format!("/{name} is a virtual array, and its source {source} is missing"));
+    }
+    match array.dtype().and_then(|dtype| dtype.to_descriptor()) {
+        Ok(TypeDescriptor::Integer(_) | TypeDescriptor::Unsigned(_)) => Ok(array),
+        Ok(TypeDescriptor::Boolean) if name == MASK => Ok(array),
+        Ok(other) => refuse(format!("/{name} must hold integers, not {other}")),
+        Err(_) => refuse(format!("/{name} must hold integers")),
+    }
+}
+
+/// HDF5 reads zeros in place of a source that it does not find.
+fn missing_source(array: &hdf5::Dataset) -> Option<String> {
+    let holder = PathBuf::from(array.filename());
+    let is_found = |source: &Path| {
+        // Where the library looks: the path as it is, and beside the file. A moved absolute path counts by its name.
+        let relative = if source.is_absolute() { Path::new(source.file_name().unwrap_or_default()) } else { source };
+        [source, relative, &holder.with_file_name(relative)].iter().any(|path| path.exists())
+    };
+    // A prefix, or a pattern such as `%b`, sends the library to other places.
+    let is_plain = |source: &str| !source.contains('%') && std::env::var_os("HDF5_VDS_PREFIX").is_none();
+    let mut sources = array.dcpl().ok()?.virtual_map().into_iter().map(|mapping| mapping.src_filename);
+    sources.find(|source| is_plain(source) && !is_found(Path::new(source)))
+}
+
+/// Hashes the values that the file at `path` takes from other files, which may change while it stays the same.
+pub fn hash_linked_arrays(path: &Path, hash: &mut Xxh3) -> Result<()> {
+    let file = open_file(path)?;
+    for name in [TOKENS, MASK, OFFSETS].into_iter().filter(|name| file.link_exists(name)) {
+        let array = array(&file, path, name)?;
+        let is_linked = array.filename() != file.filename()
+            || array.layout() == Layout::Virtual
+            || !array.dcpl().in_file(path)?.external().is_empty();
+        if is_linked {
+            for block in blocks(array.size()) {
+                hash.update(bytemuck::cast_slice(&slice::<i64>(&array, block).in_file(path)?));
+            }
+        }
+    }
+    Ok(())
+}
