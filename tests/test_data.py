@@ -206,6 +206,28 @@ def test_hdf5_from_h5py(tmp_path, ids, flags, compression):
     assert prepared(tmp_path, tmp_path / "rows.h5", {"data.max_length": 3}) == (masked if flags else unmasked)
 
 
+def save_linked(path, source, way):
+    """A data set of one row, whose three tokens are those of the file `source`."""
+    with h5py.File(path, "w") as file:
+        file["offsets"] = [0, 3]
+        if way == "link":
+            file["tokens"] = h5py.ExternalLink(source, "tokens")
+        else:
+            layout = h5py.VirtualLayout((3,), int)
+            layout[:] = h5py.VirtualSource(source, "tokens", (3,))
+            file.create_virtual_dataset("tokens", layout)
+
+
+@pytest.mark.parametrize("way", ["link", "virtual"])
+def test_the_cache_follows_the_files_that_hdf5_refers_to(tmp_path, way):
+    make_model(tmp_path)
+    save_linked(tmp_path / "rows.h5", "shard.h5", way)
+    for ids in ([5, 6, 7], [7, 8, 9]):
+        with h5py.File(tmp_path / "shard.h5", "w") as file:
+            file["tokens"] = ids
+        assert prepared(tmp_path, tmp_path / "rows.h5") == [(ids, [0, 1, 1])]
+
+
 def test_bad_files_are_refused_by_name(tmp_path):
     make_model(tmp_path)
     (tmp_path / "arrays.pkl").write_bytes(pickle.dumps([np.arange(3)]))
@@ -214,7 +236,18 @@ def test_bad_files_are_refused_by_name(tmp_path):
     pq.write_table(pa.table({"text": ["a", None]}), tmp_path / "null.parquet")
     (tmp_path / "cut.parquet").write_bytes((tmp_path / "null.parquet").read_bytes()[:-20])
     (tmp_path / "text.h5").write_text("not HDF5")
+    save_linked(tmp_path / "virtual.h5", "gone.h5", "virtual")
+    with h5py.File(tmp_path / "filtered.h5", "w") as file:
+        # HDF5 keeps this number for tests, so no plugin has it.
+        tokens = file.create_dataset("tokens", (2,), int, chunks=(2,), compression=511, allow_unknown_filter=True)
+        tokens.id.write_direct_chunk((0,), b"packed")
+        file["offsets"] = [0, 2]
+    with h5py.File(tmp_path / "group.h5", "w") as file:
+        file["tokens/train"], file["offsets"] = [1, 2], [0, 2]
     causes = {
+        "virtual.h5": "gone.h5 is missing",
+        "filtered.h5": "filter 511",
+        "group.h5": "/tokens cannot be opened as an array",
         "arrays.pkl": "tolist",
         "floats.h5": "integers",
         "null.parquet": "row 2: the field `text`",
