@@ -245,7 +245,7 @@ def test_bad_files_are_refused_by_name(tmp_path):
     with h5py.File(tmp_path / "group.h5", "w") as file:
         file["tokens/train"], file["offsets"] = [1, 2], [0, 2]
     causes = {
-        "virtual.h5": "gone.h5 is missing",
+        "virtual.h5": "row 1: the virtual /tokens has only its fill value",
         "filtered.h5": "filter 511",
         "group.h5": "/tokens cannot be opened as an array",
         "arrays.pkl": "tolist",

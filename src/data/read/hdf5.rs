@@ -13,7 +13,8 @@ pub fn read(source: &Source, bar: &ProgressBar, sink: Sink) -> Result<()> {
     let file = store::open_file(&source.path)?;
     let window = |name| store::array(&file, &source.path, name).map(Window::new);
     let mask = file.link_exists(MASK).then(|| window(MASK)).transpose()?;
-    let mut arrays = Arrays { tokens: window(TOKENS)?, offsets: window(OFFSETS)?, mask };
+    let (tokens, offsets) = (window(TOKENS)?, window(OFFSETS)?);
+    let mut arrays = Arrays { stand_in: store::stand_in_value(&tokens.array), tokens, offsets, mask };
     let rows = arrays.count_rows().map_err(|problem| Error::input(source.path.display(), problem))?;
     bar.set_length(rows as u64);
     for (number, index) in (1..).zip(0..rows) {
@@ -30,6 +31,8 @@ struct Arrays {
     tokens: Window,
     offsets: Window,
     mask: Option<Window>,
+    /// A row of nothing but this token comes from no file.
+    stand_in: Option<i64>,
 }
 
 impl Arrays {
@@ -66,7 +69,11 @@ impl Arrays {
             Some(mask) => mask.get(span.clone())?.iter().map(label).collect::<Result<_, _>>()?,
             None => vec![1; span.len()],
         };
-        Ok(Row { tokens: self.tokens.get(span)?.iter().map(|&id| token_id(id)).collect::<Result<_, _>>()?, mask })
+        let ids = self.tokens.get(span)?;
+        if ids.len() > 1 && ids.iter().all(|&id| Some(id) == self.stand_in) {
+            return Err(format!("the virtual /{TOKENS} has only its fill value here; is one of its sources missing?"));
+        }
+        Ok(Row { tokens: ids.iter().map(|&id| token_id(id)).collect::<Result<_, _>>()?, mask })
     }
 }
 

@@ -1,6 +1,6 @@
 //! Opens the arrays of a file that any program may have written, with all that HDF5 allows it.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use hdf5::dataset::Layout;
 use hdf5::types::TypeDescriptor;
@@ -35,9 +35,6 @@ pub fn array(file: &hdf5::File, path: &Path, name: &str) -> Result<hdf5::Dataset
         let id = filter.id();
         return refuse(format!("/{name} needs HDF5's filter {id}: use gzip or LZF, or set HDF5_PLUGIN_PATH"));
     }
-    if let Some(source) = missing_source(&array) {
-        return refuse(format!("/{name} is a virtual array, and its source {source} is missing"));
-    }
     match array.dtype().and_then(|dtype| dtype.to_descriptor()) {
         Ok(TypeDescriptor::Integer(_) | TypeDescriptor::Unsigned(_)) => Ok(array),
         Ok(TypeDescriptor::Boolean) if name == MASK => Ok(array),
@@ -46,18 +43,10 @@ pub fn array(file: &hdf5::File, path: &Path, name: &str) -> Result<hdf5::Dataset
     }
 }
 
-/// HDF5 reads zeros in place of a source that it does not find.
-fn missing_source(array: &hdf5::Dataset) -> Option<String> {
-    let holder = PathBuf::from(array.filename());
-    let is_found = |source: &Path| {
-        // Where the library looks: the path as it is, and beside the file. A moved absolute path counts by its name.
-        let relative = if source.is_absolute() { Path::new(source.file_name().unwrap_or_default()) } else { source };
-        [source, relative, &holder.with_file_name(relative)].iter().any(|path| path.exists())
-    };
-    // A prefix, or a pattern such as `%b`, sends the library to other places.
-    let is_plain = |source: &str| !source.contains('%') && std::env::var_os("HDF5_VDS_PREFIX").is_none();
-    let mut sources = array.dcpl().ok()?.virtual_map().into_iter().map(|mapping| mapping.src_filename);
-    sources.find(|source| is_plain(source) && !is_found(Path::new(source)))
+/// What a virtual array gives, with no error, where HDF5 does not find a source. None for any other array.
+pub fn stand_in_value(array: &hdf5::Dataset) -> Option<i64> {
+    let fill = || array.dcpl().ok()?.fill_value_as();
+    (array.layout() == Layout::Virtual).then(|| fill().unwrap_or(0))
 }
 
 /// Hashes the values that the file at `path` takes from other files, which may change while it stays the same.

@@ -14,7 +14,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::{Row, Summary};
 use crate::error::{Error, FileContext, Result};
-pub use arrays::{array, hash_linked_arrays};
+pub use arrays::{array, hash_linked_arrays, stand_in_value};
 pub use write::Writer;
 
 const FORMAT_VERSION: u32 = 1;
