@@ -13,7 +13,8 @@ pub fn read(source: &Source, bar: &ProgressBar, sink: Sink) -> Result<()> {
     let file = store::open_file(&source.path)?;
     let window = |name| store::array(&file, &source.path, name).map(Window::new);
     let mask = file.link_exists(MASK).then(|| window(MASK)).transpose()?;
-    let mut arrays = Arrays { tokens: window(TOKENS)?, offsets: window(OFFSETS)?, mask };
+    let (tokens, offsets) = (window(TOKENS)?, window(OFFSETS)?);
+    let mut arrays = Arrays { stand_in: store::stand_in_value(&tokens.array), tokens, offsets, mask };
     let rows = arrays.count_rows().map_err(|problem| Error::input(source.path.display(), problem))?;
     bar.set_length(rows as u64);
     for (number, index) in (1..).zip(0..rows) {
@@ -30,6 +31,8 @@ struct Arrays {
     tokens: Window,
     offsets: Window,
     mask: Option<Window>,
+    /// A row of nothing but this token comes from no file.
+    stand_in: Option<i64>,
 }
 
 impl Arrays {
@@ -66,7 +69,11 @@ impl Arrays {
             Some(mask) => mask.get(span.clone())?.iter().map(label).collect::<Result<_, _>>()?,
             None => vec![1; span.len()],
         };
-        Ok(Row { tokens: self.tokens.get(span)?.iter().map(|&id| token_id(id)).collect::<Result<_, _>>()?, mask })
+        let ids = self.tokens.get(span)?;
+        if ids.len() > 1 && ids.iter().all(|&id| Some(id) == self.stand_in) {
+            return Err(format!("the virtual /{TOKENS} has only its fill value here; is one of its sources missing?"));
+        }
+        Ok(Row { tokens: ids.iter().map(|&id| token_id(id)).collect::<Result<_, _>>()?, mask })
     }
 }
 
@@ -74,22 +81,43 @@ impl Arrays {
 struct Window {
     array: hdf5::Dataset,
     length: usize,
+    block: usize,
     start: usize,
     values: Vec<i64>,
 }
 
 impl Window {
     fn new(array: hdf5::Dataset) -> Self {
-        Self { length: array.size(), array, start: 0, values: Vec::new() }
+        // A compressed chunk that outgrows HDF5's cache is unpacked anew for each read, so there must be few to a chunk.
+        let block = array.chunk().map_or(BLOCK, |shape| BLOCK.max(shape[0] / 8));
+        Self { length: array.size(), block, array, start: 0, values: Vec::new() }
     }
 
     fn get(&mut self, span: Range<usize>) -> Result<&[i64], String> {
         if span.start < self.start || span.end > self.start + self.values.len() {
-            let block = span.start..span.end.max(span.start + BLOCK).min(self.length);
+            let block = span.start..span.end.max(span.start + self.block).min(self.length);
             let values = store::slice(&self.array, block);
             self.values = values.map_err(|error| format!("cannot read {}: {error}", self.array.name()))?;
             self.start = span.start;
         }
         Ok(&self.values[span.start - self.start..span.end - self.start])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_chunk_takes_few_reads() {
+        let (dir, length) = (tempfile::tempdir().unwrap(), 64 * BLOCK);
+        let file = hdf5::File::create(dir.path().join("a.h5")).unwrap();
+        let mut window = Window::new(file.new_dataset::<u8>().chunk(length).shape(length).create(TOKENS).unwrap());
+        let mut reads = std::collections::HashSet::new();
+        for start in (0..length).step_by(1024) {
+            assert_eq!(window.get(start..start + 1024).unwrap().len(), 1024);
+            reads.insert(window.start);
+        }
+        assert_eq!(reads.len(), 8);
     }
 }
