@@ -12,15 +12,15 @@ use super::{BASE_FOLDER, Checkpoint};
 use crate::config::{Config, Dtype, Init};
 use crate::device::{TensorExt, host};
 use crate::error::{Error, FileContext, Result};
+use crate::files::Staged;
 use crate::hub::weights::{BAND_ELEMENTS, safetensors};
-use crate::hub::{ModelFolder, Need, Staged};
+use crate::hub::{ADAPTER_CONFIG, CONFIG, ModelFolder, Need};
 use crate::mesh::Region;
-use crate::model::{ADAPTER_CONFIG, Architecture, Lora, Model, Piece, Source, base_hash};
+use crate::model::{Architecture, Lora, Model, Piece, Source, base_hash};
 use crate::parallel::zero::State;
 
 /// transformers' own default for the size of a shard, until version 5.
 const MAX_FILE_BYTES: usize = 5_000_000_000;
-const MODEL_CONFIG: &str = "config.json";
 
 type Read<'a> = &'a dyn Fn(&Piece, &Region) -> Result<Tensor>;
 
@@ -55,7 +55,7 @@ fn write_folder(checkpoint: &Checkpoint, to: &Path, merge: bool, dtype: Dtype) -
         lora: checkpoint.progress().setting.lora.clone(),
     };
     checkpoint.check_fits(&model)?;
-    for name in file_names(&side_files.dir)?.into_iter().filter(|name| name != MODEL_CONFIG) {
+    for name in file_names(&side_files.dir)?.into_iter().filter(|name| name != CONFIG) {
         let from = side_files.dir.join(&name);
         Staged::write(&to.join(name), &fs::read(&from).in_file(&from)?)?;
     }
@@ -76,7 +76,7 @@ fn write_folder(checkpoint: &Checkpoint, to: &Path, merge: bool, dtype: Dtype) -
             return write_file(&to.join("adapter_model.safetensors"), &model.trained_tensors(), dtype, &trained);
         }
     }
-    write_json(&to.join(MODEL_CONFIG), &with_dtype(side_files.config()?, dtype))
+    write_json(&to.join(CONFIG), &with_dtype(side_files.config()?, dtype))
 }
 
 fn open_base(checkpoint: &Checkpoint, config: &Config, model: &Model) -> Result<Source> {

@@ -12,7 +12,7 @@ use super::shard;
 use crate::config::Dtype;
 use crate::data::Position;
 use crate::error::{Error, FileContext, Result};
-use crate::hub::Staged;
+use crate::files::Staged;
 use crate::mesh::{Axes, Region};
 use crate::model::Lora;
 use crate::optim::LossScale;

@@ -62,10 +62,10 @@ impl Checkpoint {
         self.manifest.files.iter().skip(part).step_by(parts).try_for_each(|file| file.verify(&self.folder))
     }
 
-    /// Checks one of `parts` disjoint shares of the whole checkpoint against its checksums.
-    pub fn verify(&self, part: usize, parts: usize) -> Result<()> {
-        self.verify_files(part, parts)?;
-        self.manifest.boxes().skip(part).step_by(parts).try_for_each(|(name, stored)| stored.verify(&self.folder, name))
+    /// Checks the whole checkpoint against its checksums.
+    pub fn verify(&self) -> Result<()> {
+        self.verify_files(0, 1)?;
+        self.manifest.boxes().try_for_each(|(name, stored)| stored.verify(&self.folder, name))
     }
 
     /// Checks that it holds exactly what `model` trains.

@@ -13,7 +13,8 @@ use super::{BASE_FOLDER, CONFIG_FILE, Checkpoints, Progress};
 use crate::comm::World;
 use crate::config::Config;
 use crate::error::{FileContext, Result};
-use crate::hub::{SideFiles, Staged};
+use crate::files::Staged;
+use crate::hub::SideFiles;
 use crate::parallel::zero::Store;
 
 /// What the run adds to a commit. Called on the leader, from the committing thread.

@@ -27,7 +27,7 @@ pub fn run(Arguments { checkpoint: folder, to, merge, dtype }: Arguments) -> Res
     }
     let of_run = Checkpoints::of_run(&folder);
     let checkpoint = Checkpoint::open(&of_run.steps()?.first().map_or(folder, |&step| of_run.folder(step)))?;
-    checkpoint.verify(0, 1)?;
+    checkpoint.verify()?;
     checkpoint::export(&checkpoint, &to, merge, dtype.or(checkpoint.config()?.output.dtype))?;
     log::info!("exported {} to {}", checkpoint.folder.display(), to.display());
     Ok(())

@@ -2,7 +2,6 @@
 
 use std::ffi::{CString, c_char, c_void};
 use std::fs;
-use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -11,6 +10,7 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::card::Capability;
 use super::libraries;
+use crate::files::{Staged, user_cache};
 
 pub struct Compiler {
     pub version: (i32, i32),
@@ -54,7 +54,7 @@ impl Compiler {
         if let Some(entry) = entry
             && let Err(error) = write_entry(&entry, &cubin)
         {
-            log::warn!("cannot write {}, so every run will compile the kernels: {error}", entry.display());
+            log::warn!("every run will compile the kernels: {error}");
         }
         Ok(cubin)
     }
@@ -62,8 +62,7 @@ impl Compiler {
 
 /// Where the user's compiled kernels are kept.
 pub fn cache_folder() -> Option<PathBuf> {
-    let named = std::env::var_os("XDG_CACHE_HOME").filter(|folder| !folder.is_empty()).map(PathBuf::from);
-    Some(named.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("meshtune/kernels"))
+    Some(user_cache()?.join("meshtune/kernels"))
 }
 
 /// cudarc's own `compile_ptx` stops at PTX, which each process would have the driver compile again.
@@ -92,13 +91,8 @@ fn read_entry(entry: &Path) -> Option<Vec<u8>> {
     (u128::from_le_bytes(*checksum) == xxh3_128(cubin)).then(|| cubin.to_vec())
 }
 
-/// Many ranks may do this at once: each renames a whole file of its own into place.
-fn write_entry(entry: &Path, cubin: &[u8]) -> std::io::Result<()> {
-    let folder = entry.parent().expect("an entry is in a folder");
-    fs::create_dir_all(folder)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(&[&xxh3_128(cubin).to_le_bytes(), cubin].concat())?;
-    Ok(file.persist(entry).map(drop)?)
+fn write_entry(entry: &Path, cubin: &[u8]) -> crate::error::Result<()> {
+    Staged::write(entry, &[&xxh3_128(cubin).to_le_bytes(), cubin].concat())
 }
 
 #[cfg(test)]

@@ -18,7 +18,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::error::{Error, FileContext, Result};
-pub use crate::files::Staged;
 pub use chat_template::{DEFAULT_TEMPLATE, Templates, TrainedTemplate};
 pub use side_files::{SideFiles, side_files};
 pub use tokenizer::Tokenizer;

@@ -10,9 +10,7 @@ use super::architecture::Architecture;
 use super::hf_config::HfConfig;
 use crate::config;
 use crate::error::{Error, FileContext, Result};
-use crate::hub::weights;
-
-pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+use crate::hub::{ADAPTER_CONFIG, weights};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Lora {

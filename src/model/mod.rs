@@ -23,7 +23,7 @@ pub use architecture::Architecture;
 use embedding::Embedding;
 use head::Head;
 use layer::Layer;
-pub use lora::{ADAPTER_CONFIG, Lora};
+pub use lora::Lora;
 use parameters::Builder;
 pub use parameters::{Block, Contribution, Piece, Sharing, Slot, SlotId, Weights};
 pub use pass::{Batch, Pass, Seams, Stream};

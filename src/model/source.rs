@@ -11,8 +11,8 @@ use super::architecture::UNTIED_HEAD;
 use super::parameters::{Fill, Piece};
 use crate::device::host;
 use crate::error::{Error, FileContext, Result};
-use crate::hub::ModelFolder;
 use crate::hub::weights::{self, BAND_ELEMENTS, StoredTensor, Tensors};
+use crate::hub::{CONFIG, ModelFolder};
 use crate::mesh::Region;
 use crate::random::Key;
 
@@ -87,7 +87,7 @@ impl Source {
 /// Tells one base from another by its `config.json` and its tensors, however they are split into files. Checkpoints
 /// record this, so it must not change between releases.
 pub fn base_hash(folder: &ModelFolder, parts: &[u64]) -> Result<String> {
-    let config = folder.dir.join("config.json");
+    let config = folder.dir.join(CONFIG);
     let start = xxh3_64(&std::fs::read(&config).in_file(&config)?);
     Ok(format!("{:016x}", parts.iter().fold(start, |sum, &part| sum.wrapping_add(part))))
 }

@@ -22,7 +22,7 @@ pub struct Topology {
 impl Topology {
     pub fn new(settings: &config::Parallel, architecture: &Architecture, ranks: usize, rank: usize) -> Result<Self> {
         let (tensor, pipeline) = (settings.tensor, settings.pipeline);
-        let chunks = if settings.schedule == PipelineSchedule::Interleaved { settings.chunks.unwrap_or(2) } else { 1 };
+        let chunks = settings.chunks_per_rank();
         let refuse = |key: &str, problem: String| {
             let possible: Vec<_> = Self::possible_sizes(architecture, ranks, chunks)
                 .map(|(tensor, pipeline)| format!("{tensor}x{pipeline}"))

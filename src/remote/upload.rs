@@ -11,11 +11,12 @@ use super::command::CopyCommand;
 use super::{discard, files_below};
 use crate::config::Remote;
 use crate::error::{Error, FileContext, Result};
+use crate::hub::{ADAPTER_CONFIG, CONFIG};
 
 /// The folder of the run with hard links to the files that are still to be uploaded.
 pub(super) const STAGING: &str = ".uploading";
 /// The files that make a folder look complete go last, in this order.
-const LAST_FILES: [&str; 3] = ["config.json", "adapter_config.json", "manifest.json"];
+const LAST_FILES: [&str; 3] = [CONFIG, ADAPTER_CONFIG, "manifest.json"];
 /// In bytes a second. A tool that is slower than this counts as hung.
 const SLOWEST_RATE: u64 = 1_000_000;
 

@@ -9,7 +9,7 @@ use crate::comm::{World, host_name};
 use crate::config::{self, Config, Init, OneOrMany};
 use crate::data::{self, Prepared, Split};
 use crate::error::{Error, Result};
-use crate::hub::{ModelFolder, Need};
+use crate::hub::{CONFIG, ModelFolder, Need};
 use crate::model::{Architecture, Lora, Model, Piece, Source};
 use crate::remote;
 
@@ -72,7 +72,7 @@ impl<'a> Inputs<'a> {
             let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
             Ok((folder, pinned.today.unwrap_or_else(|| now[.."YYYY-MM-DD".len()].into())))
         })?;
-        same_files.require("model.path", &config.model.path, || Some(vec![folder.dir.join("config.json")]))?;
+        same_files.require("model.path", &config.model.path, || Some(vec![folder.dir.join(CONFIG)]))?;
         let model = world.together("reading the model's config", || {
             let architecture = Architecture::read(&folder, config.model.dropout)?;
             let resolve = |settings| pinned.lora.map_or_else(|| Lora::resolve(settings, &architecture), Ok);

@@ -12,7 +12,7 @@ use super::status::{RunState, RunStatus};
 use crate::checkpoint::{self, CONFIG_FILE, Checkpoint, Checkpoints, Hooks, MODEL_FOLDER};
 use crate::config::Config;
 use crate::error::{Error, FileContext, Result};
-use crate::hub::Staged;
+use crate::files::Staged;
 use crate::remote::Uploader;
 
 const FINAL: &str = "final";

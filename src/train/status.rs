@@ -7,7 +7,7 @@ use std::{fs, io};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, FileContext, Result};
-use crate::hub::Staged;
+use crate::files::Staged;
 
 /// A job whose lock has had no heartbeat for this long is dead.
 pub const STALE_AFTER: Duration = Duration::from_secs(60);

@@ -6,7 +6,7 @@ mod opt;
 use super::architecture::Architecture;
 use super::hf_config::HfConfig;
 use crate::error::Result;
-use crate::hub::ModelFolder;
+use crate::hub::{CONFIG, ModelFolder};
 
 type Family = fn(HfConfig) -> Result<Architecture>;
 
@@ -23,8 +23,7 @@ const MAX_VOCABULARY: usize = 1 << 24;
 impl Architecture {
     /// `dropout` replaces the config's rates.
     pub fn read(folder: &ModelFolder, dropout: Option<f64>) -> Result<Self> {
-        let mut architecture =
-            Self::from_config(HfConfig { file: &folder.dir.join("config.json"), json: &folder.config()? })?;
+        let mut architecture = Self::from_config(HfConfig { file: &folder.dir.join(CONFIG), json: &folder.config()? })?;
         if let Some(rate) = dropout {
             (architecture.dropout, architecture.attention_dropout) = (architecture.dropout.map(|_| rate), rate);
         }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use bytesize::ByteSize;
 use serde::Serialize;
 
-use crate::config::{self, Config, PipelineSchedule, Recompute};
+use crate::config::{self, Config, Recompute};
 use crate::data::Prepared;
 use crate::model::Model;
 use crate::parallel::Topology;
@@ -145,9 +145,8 @@ impl Planner<'_> {
     /// Every layout that fits on `ranks`, the likely fastest first. The config's other settings stay as they are.
     pub fn alternatives(&self, ranks: usize) -> Vec<Layout> {
         let (given, architecture) = (&self.config.parallel, &self.model.architecture);
-        let chunks = if given.schedule == PipelineSchedule::Interleaved { given.chunks.unwrap_or(2) } else { 1 };
         let (mut sizes, mut layouts) = (BTreeMap::new(), Vec::new());
-        for (tensor, pipeline) in Topology::possible_sizes(architecture, ranks, chunks) {
+        for (tensor, pipeline) in Topology::possible_sizes(architecture, ranks, given.chunks_per_rank()) {
             let sizes = sizes.entry(tensor).or_insert_with(|| Sizes::new(self.model, tensor));
             // With one data-parallel rank the stages are all the same.
             let stages = if tensor * pipeline == ranks {
