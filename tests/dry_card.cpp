@@ -3,7 +3,8 @@
 //
 // Its memory cannot be touched, so a read from the host is a crash, and copies from it give zeros. It refuses what
 // CUDA's limits do. Each piece of work, and each wait, is a line in $DRY_TRACE.<rank>: a verb, a stream, the details.
-// $DRY_CAPABILITY is the card's, as in 90; $DRY_EVENT_STATUS and $DRY_STREAM_STATUS are what queries answer.
+// $DRY_CAPABILITY is the card's, as in 90, and $DRY_MEMORY_MIB the size that it claims.
+// $DRY_EVENT_STATUS and $DRY_STREAM_STATUS are what queries answer.
 
 // The wheel lacks crt/host_defines.h, which would define these. An empty file stands in for it.
 #define __host__
@@ -115,7 +116,7 @@ DOES_NOTHING(cuMemSetAccess)
 DOES_NOTHING(cuMemAddressFree)
 GIVES(cuDriverGetVersion, int, 13'000)
 GIVES(cuDeviceGetCount, int, cards())
-GIVES(cuDeviceTotalMem_v2, size_t, MEMORY)
+GIVES(cuDeviceTotalMem_v2, size_t, size_t(setting("DRY_MEMORY_MIB", MEMORY >> 20)) << 20)
 GIVES(cuDevicePrimaryCtxRetain, long, 1)
 GIVES(cuCtxGetCurrent, long, 1)
 GIVES(cuModuleLoadData, long, 1)

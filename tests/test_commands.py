@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from launch import Job, meshtune, read_weights, write_rows
-from tiny import CHATML_TOKENS, edit_weights, save_inputs, save_model, save_tokenizer
+from launch import Job, meshtune, only_error, read_weights, write_rows
+from tiny import CHATML_TOKENS, edit_weights, save_inputs, save_model, save_tokenizer, token_rows
 
 BAR = "█"
 
@@ -95,6 +95,42 @@ def test_bench_and_plan_print_only_json(job):
     assert plan["steps"] == 4
     assert {(layout["tensor"], layout["pipeline"]) for layout in plan["layouts"]} >= {(1, 1), (2, 2), (1, 4)}
     assert not (job.folder / "run").exists()
+
+
+def test_plan_orders_layouts_that_can_be_pasted(job):
+    arguments = ["--ranks", 2, "--memory", "8GiB"]
+    layouts = json.loads(job.command("plan", *arguments, "--json").stdout)["layouts"]
+    seconds = [layout["estimated_step_seconds"] for layout in layouts]
+    assert seconds == sorted(seconds) and seconds[0] < seconds[-1]
+    heading, _, first, *_ = job.command("plan", *arguments).stdout.split("\n\n")[1].splitlines()
+    overrides = [word for word in first.split() if "=" in word]
+    assert "estimate" in heading and f"parallel.tensor={layouts[0]['tensor']}" in overrides
+    assert job.train(*overrides, ranks=2).steps() == [1, 2, 3, 4]
+
+
+def test_micro_batches_shrink_to_fit(job):
+    def planned(memory):
+        settings = ["train.global_batch_size=999", "train.device=cuda"]
+        return json.loads(job.command("plan", *settings, "--ranks", 1, "--memory", memory, "--json").stdout)
+
+    roomy = planned("80GiB")
+    tight = planned(f"{roomy['peak_memory_bytes']}B")
+    assert tight["fits"] and tight["micro_batch_tokens"] < roomy["micro_batch_tokens"]
+
+
+def test_a_steps_time_is_split_into_parts(job):
+    parts = [f"{part}_seconds" for part in ("compute", "communication", "optimizer", "data")]
+    step = job.train("parallel.tensor=2", ranks=2).records("loss")[1]
+    assert all(step[part] > 0 for part in parts)
+    assert sum(step[part] for part in parts) == pytest.approx(step["seconds"], abs=step["save_seconds"] + 1e-6)
+
+
+def test_prefixes_are_not_shared_under_dropout(tmp_path):
+    save_inputs(tmp_path, "opt", token_rows(prefixes=[range(3, 30)]))
+    job, dropout = Job(tmp_path, {"train.max_steps": 1}), "model.dropout=0.1"
+    (shared,), (unshared,) = job.train().records("loss"), job.train(dropout, to="dropped").records("loss")
+    assert shared["computed_tokens"] < shared["tokens"] - 6 * 27 and unshared["computed_tokens"] == shared["tokens"] - 7
+    assert "train.share_prefix" in only_error(job.train(dropout, "train.share_prefix=true", to="refused", code=2).log)
 
 
 def test_doctor_checks_two_ranks(tmp_path):

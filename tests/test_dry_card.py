@@ -125,6 +125,34 @@ def test_zero_3_communicates_beside_the_products(run, tmp_path):
     assert exposed == ["all-gather"] * 2 + ["reduce-scatter"] * 2 + ["all-reduce"]
 
 
+def test_zero_1_reduces_beside_the_next_layers_products(run, tmp_path):
+    run("bench", ranks=2)
+    hidden = [hidden for verb, _, hidden in collectives(last_step(tmp_path)) if verb == "reduce-scatter"]
+    assert sum(hidden) >= LAYERS - 1
+
+
+def test_products_that_cannot_affect_the_result_are_skipped(run, tmp_path):
+    def sizes(*settings, to):
+        """The three sizes of each product with the MLP's fused gate and up weights, or with their gradient."""
+        run("train", "train.max_steps=2", f"output.dir={to}", *settings)
+        products = [[*map(int, line[2:5])] for line in last_step(tmp_path) if line[0] == "gemm"]
+        step = json.loads((tmp_path / to / "metrics.jsonl").read_text().splitlines()[-1])
+        return [product for product in products if 2 * GATED["intermediate_size"] in product], step
+
+    products, step = sizes("train.share_prefix=false", to="full")
+    counts = [sum(step[tokens] in product for product in products) for tokens in ("computed_tokens", "label_tokens")]
+    assert counts == [3 * (LAYERS - 1), 3]
+    # Every layer's forward pass, and only the last layer's backward pass.
+    products, _ = sizes(f"lora.targets=layers.{LAYERS - 1}.self_attn.v_proj", to="lora")
+    assert len(products) == LAYERS + 1
+
+
+def test_a_job_that_cannot_fit_is_warned_of(run):
+    warning = "likely to run out of memory"
+    assert warning not in run("bench").stderr
+    assert warning in run("bench", DRY_MEMORY_MIB=100).stderr
+
+
 def test_tensor_sums_wait_for_no_queue_of_gathers(run, tmp_path):
     run("bench", "parallel.zero=1", "parallel.tensor=2", ranks=4)
     calls = list(collectives(last_step(tmp_path)))

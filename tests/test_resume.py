@@ -131,6 +131,14 @@ def test_damaged_checkpoints_are_named_and_passed_over_on_any_mesh(job, mesh):
     assert_same_within_rounding(run, job.train(to="undisturbed"))
 
 
+def test_damaged_checkpoint_is_named_when_the_one_before_is_refused(job):
+    job.train("--stop-after", 1, code=75)
+    run = job.train("optimizer.lr=0.01", "--accept-changes", "--stop-after", 2, code=75)
+    spoil_box(run.checkpoint(2), "model.norm.weight")
+    log = job.train("optimizer.lr=0.01", code=2).log
+    assert re.search(r"passing over .*/step-000002/", log) and "optimizer.lr" in only_error(log)
+
+
 def test_checkpoint_of_a_later_format_is_refused_and_not_passed_over(job):
     run = job.train("checkpoint.every_steps=1", "--stop-after", 2, code=75)
     path, blank = run.checkpoint(2) / "manifest.json", "0" * 16

@@ -65,7 +65,9 @@ impl Checkpoint {
     pub fn read(&self, name: &str, state: State, region: &Region) -> Result<Tensor> {
         let audit = &mut *self.audit.borrow_mut();
         if audit.first_fault.is_none() {
-            let checked = self.read_unchecked(name, state, region).and_then(|values| {
+            // A network file system may fail once, and that should not cost a good checkpoint.
+            let read = || self.read_unchecked(name, state, region);
+            let checked = read().or_else(|_| read()).and_then(|values| {
                 let mut boxes = self.manifest.tensors[name].boxes.iter();
                 match boxes.find(|stored| !audit.follow(stored, state, region, &values)) {
                     Some(stored) => Err(stored.damage(&self.folder, name)),

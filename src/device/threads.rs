@@ -24,6 +24,21 @@ pub fn for_each<T: Send>(items: impl Iterator<Item = T>, work: impl Fn(T) + Sync
     unsafe { shim::meshtune_parallel_for(items.len() as i64, call, (&raw const task).cast()) }
 }
 
+/// The results of `work` in order, computed a few for each thread at a time, so that they are never all held at once.
+pub fn in_waves<T: Send, R: Send>(
+    mut items: impl Iterator<Item = T>,
+    work: impl Fn(T) -> R + Sync,
+) -> impl Iterator<Item = R> {
+    const ITEMS_PER_THREAD: usize = 8;
+    let next_wave = move || {
+        let wave = Vec::from_iter(items.by_ref().take(ITEMS_PER_THREAD * count()));
+        let mut results = Vec::from_iter(wave.iter().map(|_| None));
+        for_each(wave.into_iter().zip(&mut results), |(item, result)| *result = Some(work(item)));
+        (!results.is_empty()).then_some(results)
+    };
+    std::iter::from_fn(next_wave).flatten().flatten()
+}
+
 pub fn count() -> usize {
     tch::get_num_threads() as usize
 }
@@ -57,6 +72,18 @@ fn fair_share(own_cpus: &[usize], host_cpus: &[&[usize]]) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn waves_keep_the_order_and_wait_to_be_asked_for() {
+        let (items, done) = (100 * count(), Mutex::new(0));
+        let mut results = in_waves(0..items, |item| {
+            *done.lock().unwrap() += 1;
+            2 * item
+        });
+        assert_eq!(results.next(), Some(0));
+        assert!(*done.lock().unwrap() < items / 10);
+        assert!(results.eq((1..items).map(|item| 2 * item)));
+    }
 
     #[test]
     fn ranks_divide_the_cpus_that_they_share() {

@@ -94,9 +94,13 @@ impl<'a> Search<'a> {
         self.faults.push(fault);
     }
 
+    pub fn name_faults(&self) {
+        self.faults.iter().for_each(|fault| log::warn!("passing over a damaged checkpoint: {fault}"));
+    }
+
     /// Accepts the last candidate. Names the checkpoints that were passed over, and returns their steps.
     pub fn settle(mut self) -> Vec<u64> {
-        self.faults.iter().for_each(|fault| log::warn!("passing over a damaged checkpoint: {fault}"));
+        self.name_faults();
         self.steps.truncate(self.faults.len());
         self.steps
     }

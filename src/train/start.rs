@@ -77,11 +77,12 @@ pub fn train(world: &World, config: &Config, options: &Options, mut conditions: 
         let mut search = Search::start(world, run)?;
         loop {
             let resumed = search.candidate(may_train)?;
-            let survey = Survey::take(world, placement, config, run, resumed, options.accept_changes)?;
+            let survey = Survey::take(world, placement, config, run, resumed, options.accept_changes)
+                .inspect_err(|_| search.name_faults())?;
             if past == Past::Finished && !(may_train && survey.progress.step < survey.total_steps) {
                 break;
             }
-            let loaded = survey.load()?;
+            let loaded = survey.load().inspect_err(|_| search.name_faults())?;
             let Some(fault) = survey.resumed.as_ref().and_then(|resumed| resumed.checkpoint.find_damage(world)) else {
                 let (config, total_steps, claim) = (survey.job.config.clone(), survey.total_steps, lock.claim.clone());
                 let output = Output { run: run.into(), config, total_steps, claim, uploader };

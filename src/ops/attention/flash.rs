@@ -19,12 +19,10 @@ fn batched(heads: &Tensor) -> Tensor {
 fn groups(attention: &Attention, heads: &Heads) -> Vec<Group> {
     let (kv_heads, size) = (heads.key.column_count(), heads.query.column_count() / heads.key.column_count());
     let of_tile = |tile: Tile| {
-        let mask = (!tile.is_plain_causal(attention.window)).then(|| tile.mask(attention.window, Device::Cpu));
         (0..kv_heads).map(move |head| Group {
             tile: tile.clone(),
             kv_head: head..head + 1,
             query_heads: head * size..(head + 1) * size,
-            mask: mask.as_ref().map(Tensor::shallow_clone),
         })
     };
     attention.rows.tiles(attention.window, false).into_iter().flat_map(of_tile).collect()
@@ -34,7 +32,6 @@ struct Group {
     tile: Tile,
     kv_head: Range<usize>,
     query_heads: Range<usize>,
-    mask: Option<Tensor>,
 }
 
 impl Group {
@@ -53,20 +50,27 @@ impl Group {
 }
 
 /// Gives each thread whole tasks if there are enough. If not, libtorch divides each task among the threads.
-fn map<T: Send, R: Send>(tasks: Vec<T>, work: impl Fn(T) -> R + Sync) -> Vec<R> {
-    if tasks.len() < threads::count() {
-        return tasks.into_iter().map(work).collect();
+fn map<'a, T: Send + 'a, R: Send + 'a>(
+    tasks: Vec<T>,
+    work: impl Fn(T) -> R + Sync + 'a,
+) -> Box<dyn Iterator<Item = R> + 'a> {
+    match tasks.len() < threads::count() {
+        true => Box::new(tasks.into_iter().map(work)),
+        false => Box::new(threads::in_waves(tasks.into_iter(), work)),
     }
-    let mut results = Vec::from_iter(tasks.iter().map(|_| None));
-    threads::for_each(tasks.into_iter().zip(&mut results), |(task, result)| *result = Some(work(task)));
-    results.into_iter().flatten().collect()
+}
+
+/// Each task makes its own, since all of a long row's together would be quadratic.
+fn mask(tile: &Tile, window: Option<usize>) -> Option<Tensor> {
+    (!tile.is_plain_causal(window)).then(|| tile.mask(window, Device::Cpu))
 }
 
 pub fn forward(attention: &Attention, heads: &Heads) -> Saved {
-    let output = Tensor::empty(heads.query.size(), heads.query.options());
+    let (output, window) = (Tensor::empty(heads.query.size(), heads.query.options()), attention.window);
     let tasks =
-        groups(attention, heads).into_iter().map(|group| (group.of(heads), group.of_output(&output), group.mask));
-    let log_totals = map(tasks.collect(), |(Heads { query, key, value }, output, mask)| {
+        groups(attention, heads).into_iter().map(|group| (group.of(heads), group.of_output(&output), group.tile));
+    let log_totals = map(tasks.collect(), |(Heads { query, key, value }, output, tile)| {
+        let mask = mask(&tile, window);
         let (part, log_total) = Tensor::internal_scaled_dot_product_flash_attention_for_cpu(
             &batched(&query),
             &batched(&key),
@@ -79,21 +83,22 @@ pub fn forward(attention: &Attention, heads: &Heads) -> Saved {
         output.assign(&part.get(0));
         log_total
     });
-    Saved { extras: log_totals, output }
+    Saved { extras: log_totals.collect(), output }
 }
 
 pub fn backward(attention: &Attention, heads: &Heads, saved: &Saved, grad: &Tensor, grads: &Heads) {
-    let groups = groups(attention, heads);
+    let (groups, window) = (groups(attention, heads), attention.window);
     let places: Vec<_> = groups.iter().map(|group| group.of(grads)).collect();
     let tasks = groups.into_iter().zip(&saved.extras).map(|(group, log_total)| {
         (
             group.of(heads),
             [grad, &saved.output].map(|tokens| group.of_output(tokens)),
             log_total.shallow_clone(),
-            group.mask,
+            group.tile,
         )
     });
-    let parts = map(tasks.collect(), |(Heads { query, key, value }, [grad, output], log_total, mask)| {
+    let parts = map(tasks.collect(), |(Heads { query, key, value }, [grad, output], log_total, tile)| {
+        let mask = mask(&tile, window);
         let (query, key, value) = Tensor::internal_scaled_dot_product_flash_attention_for_cpu_backward(
             &batched(&grad),
             &batched(&query),

@@ -81,6 +81,7 @@ fn after_addends(a: &Tensor, b: &Tensor, bias: Option<&Tensor>, addends: &[Adden
     total
 }
 
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
 fn on_cpu(kernels: &Kernels, total: &Tensor, a: &Tensor, b: &Tensor, addends: &[Addend], adds: bool) {
     let widened = |Addend { columns, a, b }: &Addend| Addend { columns: columns.clone(), a: a.fp32(), b: b.fp32() };
     let (a, b, addends) = (a.fp32(), b.fp32(), Vec::from_iter(addends.iter().map(widened)));
