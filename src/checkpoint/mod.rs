@@ -6,6 +6,7 @@ mod folder;
 mod manifest;
 mod saver;
 mod shard;
+mod writer;
 
 use std::cell::RefCell;
 use std::path::{Path, PathBuf};

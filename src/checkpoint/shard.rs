@@ -1,14 +1,15 @@
 //! One rank's file: the boxes that it answers for.
 
-use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
+use std::sync::atomic::AtomicBool;
 
 use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::manifest::{StoredBox, StoredFile, hex};
+use super::writer::Writer;
 use crate::device::host;
 use crate::error::{FileContext, Result};
 use crate::hub::weights::safetensors;
@@ -16,7 +17,7 @@ use crate::mesh::Region;
 use crate::parallel::zero::{State, Store};
 
 /// Small enough that what was hashed is still in cache when it is written.
-const WRITE_BYTES: usize = 1 << 20;
+const WRITE_BYTES: usize = 128 << 10;
 const STATE_NAMES: [&str; 3] = ["weight", "exp_avg", "exp_avg_sq"];
 
 pub fn file_name(rank: usize) -> String {
@@ -62,19 +63,19 @@ impl Snapshot {
     }
 
     /// Calls `release` once the buffers have been read, and returns once the file is on disk.
-    pub fn write(self, folder: &Path, rank: usize, release: impl FnOnce()) -> Result<Index> {
+    pub fn write(self, folder: &Path, rank: usize, is_awaited: &AtomicBool, release: impl FnOnce()) -> Result<Index> {
         let path = folder.join(file_name(rank));
         let write = || -> io::Result<Index> {
             std::fs::create_dir_all(folder)?;
-            let mut file = File::create(&path)?;
+            let mut file = Writer::create(&path, is_awaited)?;
             let index = self.write_to(&mut file, rank)?;
             release();
-            file.sync_all().map(|()| index)
+            file.finish().map(|()| index)
         };
         write().while_trying("write", &path)
     }
 
-    fn write_to(self, file: &mut File, rank: usize) -> io::Result<Index> {
+    fn write_to(self, file: &mut Writer, rank: usize) -> io::Result<Index> {
         let entries = self.boxes.iter().flat_map(|HostBox { name, region: Region { rows, columns }, .. }| {
             STATE_NAMES.map(|state| {
                 (format!("{state}/{name}/{},{}", rows.start, columns.start), vec![rows.len(), columns.len()])
@@ -95,7 +96,7 @@ impl Snapshot {
     }
 }
 
-fn write_hashed(file: &mut File, values: &Tensor) -> io::Result<String> {
+fn write_hashed(file: &mut Writer, values: &Tensor) -> io::Result<String> {
     let mut hash = Xxh3::new();
     for bytes in host::bytes(values).chunks(WRITE_BYTES) {
         hash.update(bytes);
