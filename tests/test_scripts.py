@@ -14,7 +14,7 @@ from bench import job, summary
 from bench.job import Result
 
 ROOT = Path(__file__).resolve().parent.parent
-BASIC_TOOLS = "bash sh env cat sed grep sort paste xargs printf dirname realpath mkdir ln cp chmod true"
+BASIC_TOOLS = "bash sh env cat sed grep sort paste xargs printf dirname realpath mkdir ln cp chmod true install"
 
 
 class Machine:
@@ -22,7 +22,7 @@ class Machine:
 
     def __init__(self, folder):
         self.folder, self.checkout, self.bin = folder, folder / "my checkout", folder / "bin"
-        for name in ("scripts", "configs"):
+        for name in ("scripts", "configs", "slurm", "examples"):
             shutil.copytree(ROOT / name, self.checkout / name)
         for path in [ROOT / "Cargo.toml", *ROOT.glob("requirements*.txt")]:
             shutil.copy(path, self.checkout)
@@ -89,7 +89,23 @@ def test_setup_records_the_sites_modules(machine):
         "LIBTORCH": "~/site/torch",
         "MESHTUNE_RPATH": "~/gcc/lib64:~/my mpi/lib:~/hdf5/lib",
     }
-    assert not (machine.folder / ".local").exists(), "the site's PyTorch needs no environment"
+    home = machine.folder / ".local/share/meshtune"
+    assert not (home / "venv").exists(), "the site's PyTorch needs no environment"
+    assert (home / "cargo.toml").read_text() == machine.config.read_text()
+
+
+def test_an_install_leaves_all_that_is_needed_outside_the_checkout(machine):
+    machine.program(".cargo/bin/meshtune", 'echo "script for $2"')
+    machine.run("setup", "--install")
+    assert f"cargo install --locked --path . --root {machine.folder}/.cargo" in machine.calls()
+    share = machine.folder / ".local/share"
+    assert (share / "bash-completion/completions/meshtune").read_text() == "script for bash\n"
+    for name in ("slurm/train.sh", "slurm/sweep.sh", "configs/quickstart.toml", "examples/sbatch.jsonl"):
+        assert (share / "meshtune" / name).read_text() == (ROOT / name).read_text()
+
+    (share / "meshtune/slurm/train.sh").write_text("edited for the site")
+    machine.run("setup", "--install")
+    assert [path.read_text() for path in share.rglob("*~")] == ["edited for the site"]
 
 
 def test_setup_in_a_shell_without_the_modules_changes_nothing(machine):
@@ -125,6 +141,23 @@ def test_hdf5_from_pkg_config(machine):
     machine.run(PKG_CONFIG_PATH="/opt/h5/pc")
     assert machine.recorded()["PKG_CONFIG_PATH"] == "/opt/h5/pc"
     assert machine.recorded()["MESHTUNE_RPATH"].endswith(":/opt/h5/lib")
+
+
+@pytest.mark.parametrize("source", ["module", "variable", "pkg-config", "system"])
+@pytest.mark.parametrize(
+    ("release", "code"),
+    [(release, 1) for release in ("1.8.23", "1.10.0-patch1", "1.10.6", "1.12.0")]
+    + [(release, 0) for release in ("1.10.7", "1.10.11", "1.12.1", "1.14.4-3", "2.0.0")],
+)
+def test_hdf5_must_be_able_to_turn_file_locking_off(machine, source, release, code):
+    machine.files("hdf5/include/H5pubconf.h", text=f'#define H5_VERSION "{release}"\n')
+    if source != "module":
+        machine.modules.remove("hdf5")
+        machine.program("bin/pkg-config", f"case $1 in --variable*) echo /opt/pc ;; --modv*) echo {release} ;; esac")
+    env = {"variable": {"HDF5_DIR": f"{machine.folder}/hdf5"}, "pkg-config": {"PKG_CONFIG_PATH": "/opt/pc"}}
+    said = machine.run(code=code, **env.get(source, {}))
+    assert (f"HDF5 {release} " in said and "1.10.7 or later" in said) == bool(code)
+    assert machine.config.exists() != bool(code)
 
 
 @pytest.mark.parametrize("name", ["MPICC", "CXX", "HDF5_DIR", "LIBCLANG_PATH", "LIBTORCH"])

@@ -61,6 +61,18 @@ find_mpi() {
     fi
 }
 
+hdf5_release_in() { sed -nE 's/^#define H5_VERSION "(.*)".*/\1/p' "$1"/H5pubconf*.h; }
+
+# check_hdf5 RELEASE PLACE: meshtune turns file locking off, since many cluster file systems have no locks.
+check_hdf5() {
+    case ${1%%[-_]*} in
+    1.[0-9].* | 1.10.[0-6] | 1.11.* | 1.12.0)
+        die "HDF5 $1 ($2) cannot turn file locking off. meshtune needs 1.10.7 or later, and not 1.12.0:" \
+            "module load a newer hdf5, or set HDF5_DIR to one."
+        ;;
+    esac
+}
+
 # Takes the HDF5 under a prefix, if it has headers and a shared library.
 use_hdf5_prefix() {
     local prefix lib view
@@ -71,6 +83,7 @@ use_hdf5_prefix() {
         [[ ! -e $lib/libhdf5.so ]] || break
     done
     [[ -n $lib ]] || return
+    check_hdf5 "$(hdf5_release_in "$prefix/include")" "in $prefix"
     build_env[HDF5_DIR]=$prefix
     if [[ $lib == */lib64 ]]; then
         # hdf5-metno-sys looks in lib/ only.
@@ -89,8 +102,18 @@ use_hdf5_pkg_config() {
     local folder
     folder=$(PKG_CONFIG_PATH=$1 pkg-config --variable=pcfiledir hdf5 2>/dev/null) || return
     [[ :$1: == *":$folder:"* || :$1: == *":$folder/:"* ]] || return
+    check_hdf5 "$(PKG_CONFIG_PATH=$1 pkg-config --modversion hdf5)" "in $folder"
     build_env[PKG_CONFIG_PATH]=$1
     add_rpath_from_flags < <(PKG_CONFIG_PATH=$1 pkg-config --libs-only-L hdf5)
+}
+
+use_system_hdf5() {
+    local release
+    if ! release=$(pkg-config --modversion hdf5 2>/dev/null); then
+        compgen -G '/usr/include/H5pubconf*.h' >/dev/null || return
+        release=$(hdf5_release_in /usr/include)
+    fi
+    check_hdf5 "$release" "the system's"
 }
 
 find_hdf5() {
@@ -106,8 +129,7 @@ find_hdf5() {
     use_hdf5_pkg_config "${PKG_CONFIG_PATH:-}" ||
         use_hdf5_prefix "$(recorded HDF5_DIR)" ||
         use_hdf5_pkg_config "$(recorded PKG_CONFIG_PATH)" ||
-        pkg-config --exists hdf5 2>/dev/null ||
-        [[ -e /usr/include/H5pubconf.h || -e /usr/include/H5pubconf-64.h ]]
+        use_system_hdf5
 }
 
 has_libclang() { [[ -n $1 ]] && { compgen -G "$1/libclang.so*" || compgen -G "$1/libclang-[0-9]*.so*"; } >/dev/null; }
