@@ -15,7 +15,7 @@
 # module load openmpi hdf5
 export SLURM_MPI_TYPE=${SLURM_MPI_TYPE:-pmix} # one of `srun --mpi=list`; MPICH and Intel MPI take pmi2
 # MESHTUNE_ROOT=/path/to/checkout             # default: the one that this script was submitted from
-# MESHTUNE=/path/to/meshtune                  # default: that checkout's release build
+# MESHTUNE=/path/to/meshtune                  # default: that checkout's release build, else the installed one
 # ---- End of the site's part. ----
 set -euo pipefail
 
@@ -41,6 +41,9 @@ if [[ -z ${MESHTUNE_ROOT:-} ]]; then
     [[ -d $MESHTUNE_ROOT ]] || MESHTUNE_ROOT=$PWD
 fi
 binary=${MESHTUNE:-$MESHTUNE_ROOT/target/release/meshtune}
+if [[ -z ${MESHTUNE:-} && ! -e $binary ]]; then
+    binary=$(PATH=$PATH:${CARGO_HOME:-${HOME:-}/.cargo}/bin command -v meshtune || echo "$binary")
+fi
 if ! command -v "$binary" >/dev/null; then
     say "$binary is missing. Build it (scripts/setup, then cargo build --release), or set MESHTUNE to the binary."
     exit 2

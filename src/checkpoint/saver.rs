@@ -66,7 +66,14 @@ impl<'a> Saver<'a> {
         hooks: Arc<dyn Hooks>,
     ) -> Self {
         let committer = Arc::new(Committer { checkpoints, config, base, hooks });
-        Self { world, committer, state: State::Idle, reading_live: None, is_awaited: Arc::default(), longest_write: None }
+        Self {
+            world,
+            committer,
+            state: State::Idle,
+            reading_live: None,
+            is_awaited: Arc::default(),
+            longest_write: None,
+        }
     }
 
     /// Starts a save, once the one before is committed.
