@@ -33,9 +33,7 @@ fn main() {
     for folder in [lib.as_str()].into_iter().chain(site_folders.split(':').filter(|folder| !folder.is_empty())) {
         println!("cargo::rustc-link-arg=-Wl,-rpath,{folder}");
     }
-    // Nothing calls libtorch.so, but it is what brings in the CUDA half.
-    println!("cargo::rustc-link-arg=-Wl,--no-as-needed");
-    println!("cargo::rustc-link-arg=-ltorch");
+    // Nothing calls libtorch's CUDA half, so the linker drops it. src/device/libraries.rs opens it where it is of use.
     println!("cargo::rustc-link-arg=-fopenmp");
     // cudarc opens NCCL as libnccl.so, which PyTorch's wheel lacks and a site may have in another version. With
     // this name the loader answers with the binary itself, and so with the NCCL that libtorch brought into it.

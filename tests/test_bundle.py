@@ -113,7 +113,7 @@ def test_bundle_trains_on_two_ranks_with_its_own_libraries(bundle, tmp_path):
             programs.append(Path(program).name)
             libraries |= {Path(file) for file in re.findall(r"calling init: (.+)", earlier[-1] + last)}
     assert sorted(programs) == ["meshtune", "meshtune", "mpirun"]
-    for name in ("libmpi.", "libhdf5", "mca_pml_ob1", "libtorch_cuda", "libnccl"):
+    for name in ("libmpi.", "libhdf5", "mca_pml_ob1", "libtorch_cpu"):
         assert any(file.name.startswith(name) for file in libraries), name
     foreign = [file for file in libraries if not {bundle, tmp_path / "packages"} & set(file.parents)]
     assert [file for file in foreign if not FROM_THE_NODE.match(file.name)] == []

@@ -84,6 +84,7 @@ struct ConfigArgs {
 pub fn run() -> ExitCode {
     logging::start();
     failure::abort_on_panic();
+    device::libraries::prepare_for_gpus();
     device::pool::install();
     let code = match Cli::try_parse() {
         Ok(cli) => dispatch(cli.command),

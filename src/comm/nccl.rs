@@ -41,6 +41,7 @@ pub(super) unsafe fn order_launches() {
 
 /// The version and the file of the NCCL that calls go to. None if PyTorch was built without it.
 pub fn library() -> Option<(String, PathBuf)> {
+    libraries::open_cuda_half().ok()?;
     // SAFETY: only looks the name up. build.rs sees to it that cudarc finds a library.
     let function = unsafe { *sys::culib().get::<*const c_void>(b"ncclGetVersion").ok()? };
     let code = result::get_nccl_version().ok()?;
@@ -255,6 +256,7 @@ mod tests {
 
     #[test]
     fn errors_are_described_in_nccls_words() {
+        library().unwrap();
         let error = Communicator(std::ptr::null_mut()).async_error().err().unwrap();
         assert!(describe(error).contains("invalid argument"));
     }

@@ -5,6 +5,8 @@ use cudarc::driver::{DriverError, result};
 use serde::{Deserialize, Serialize};
 use tch::{Device, Kind};
 
+use super::libraries;
+
 /// What CUDA 13, and so this PyTorch, needs.
 const OLDEST_DRIVER: i32 = 13_000;
 const OLDEST_CAPABILITY: Capability = (7, 5);
@@ -96,6 +98,7 @@ pub fn visible() -> Result<Vec<Card>, String> {
         Ok(list) => format!("CUDA_VISIBLE_DEVICES is {list:?}, and CUDA reports {error}"),
         Err(_) => format!("CUDA reports {error}"),
     })?;
+    libraries::open_cuda_half().map_err(|cause| format!("PyTorch's CUDA libraries cannot be loaded: {cause}"))?;
     if tch::Cuda::device_count() == 0 {
         return Err("PyTorch sees none of the driver's cards, so it may be a build without CUDA".into());
     }

@@ -1,10 +1,35 @@
-//! Which shared libraries this process really uses.
+//! Opens libtorch's CUDA half, and tells which shared libraries this process really uses.
 
 use std::ffi::{CStr, OsStr, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::sync::LazyLock;
 
-use super::shim;
+use super::{card, shim};
+
+/// Opens the CUDA half on a machine with an NVIDIA driver. Elsewhere that would cost each rank 300 MB for nothing.
+///
+/// It must come before any use of libtorch, which looks for its CUDA half only once. A failure is reported when a GPU
+/// is asked for.
+pub fn prepare_for_gpus() {
+    if card::driver_version().is_some() {
+        open_cuda_half().ok();
+    }
+}
+
+/// It brings NCCL, cuBLAS and the rest with it.
+pub fn open_cuda_half() -> Result<(), String> {
+    static OUTCOME: LazyLock<Result<(), String>> = LazyLock::new(|| {
+        // SAFETY: this is the library that Python opens too, and after a failure `dlerror` has a text.
+        unsafe {
+            match libc::dlopen(c"libtorch.so".as_ptr(), libc::RTLD_LAZY | libc::RTLD_GLOBAL).is_null() {
+                true => Err(CStr::from_ptr(libc::dlerror()).to_string_lossy().into_owned()),
+                false => Ok(()),
+            }
+        }
+    });
+    OUTCOME.clone()
+}
 
 pub fn torch_version() -> String {
     // SAFETY: the shim returns a string literal.
@@ -33,7 +58,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_cuda_half_of_libtorch_is_loaded() {
+    fn the_cuda_half_of_libtorch_opens() {
+        open_cuda_half().unwrap();
         assert!(std::fs::read_to_string("/proc/self/maps").unwrap().contains("/libtorch_cuda.so"));
         assert!(supplier_of(c"cudaGetDeviceCount").unwrap().ends_with("libcudart.so.13"));
         assert_eq!(supplier_of(c"no_such_function"), None);

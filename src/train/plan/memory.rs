@@ -9,12 +9,15 @@ use tch::Device;
 use super::Case;
 use crate::config::{KernelChoice, Precision, Recompute};
 use crate::data::KEYS_PER_TOKEN;
+use crate::device::card;
 use crate::model::{Block, Model, Share, head};
 use crate::parallel::pipeline::stage_layers;
 
 const FP32: usize = size_of::<f32>();
 /// Measured: the resident part of libtorch's libraries, MPI and the matmul's buffers.
-const CPU_PROCESS_BYTES: usize = 440 << 20;
+const CPU_PROCESS_BYTES: usize = 140 << 20;
+/// What libtorch's CUDA half adds to that, on a machine with an NVIDIA driver.
+const CUDA_HALF_BYTES: usize = 290 << 20;
 /// cuBLAS's workspaces, which come from the same allocator as the tensors.
 const GPU_WORKSPACE_BYTES: usize = 96 << 20;
 
@@ -35,6 +38,10 @@ pub struct Sizes {
     share: Share,
     /// Each block's frozen elements and its trained ones.
     blocks: BTreeMap<Block, [usize; 2]>,
+}
+
+fn cpu_process_bytes() -> usize {
+    CPU_PROCESS_BYTES + card::driver_version().map_or(0, |_| CUDA_HALF_BYTES)
 }
 
 impl Footprint {
@@ -100,7 +107,7 @@ impl Case<'_> {
         let blocks = layers.iter().chain(embedding).chain(head.iter().filter(|block| !embedding.contains(block)));
         let state = blocks.clone().map(|&block| self.state_bytes(block)).sum();
         let trained = blocks.map(|&block| self.sizes.of(block)[1]).sum();
-        let libraries = if self.planner.on_gpu { GPU_WORKSPACE_BYTES } else { CPU_PROCESS_BYTES };
+        let libraries = if self.planner.on_gpu { GPU_WORKSPACE_BYTES } else { cpu_process_bytes() };
         if !self.planner.trains {
             let gathered =
                 self.gathered_bytes(head).max(self.gathered_bytes(embedding)) + 2 * self.gathered_bytes(&layers[..1]);
