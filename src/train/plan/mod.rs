@@ -134,7 +134,7 @@ impl Planner<'_> {
         }
         // A CPU's matmul is near full speed from a few hundred tokens, and gains the last few percent where LoRA leaves
         // memory free. Room for a few rows lets them share a prefix.
-        let enough = if self.config.lora.is_some() { 1536 } else { 768 };
+        let enough = if self.config.lora.is_some() { 1536 } else { 512 };
         let (least, most) = if self.on_gpu { (1024, 16_384) } else { (256, (2 * self.rows.mean).clamp(enough, 4096)) };
         // A pipeline idles less with several micro-batches for each stage.
         let most = if size.pipeline > 1 { (step_tokens / (4 * size.pipeline)).clamp(least, most) } else { most };
