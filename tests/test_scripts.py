@@ -262,8 +262,8 @@ def test_benchmark_ratios_are_of_medians():
 )
 def test_benchmark_notices_other_work(tokens, losses):
     first = [Result(1, 1, 8, [0.99985, 2.0])]
-    assert summary.disagreements({"a": first, "b": first}, [1.0, 2.0]) == []
-    assert summary.disagreements({"a": first, "b": [Result(1, 1, tokens, losses)]}, [1.0, 2.0])
+    assert summary.disagreements({"a": first, "b": first}, 2, [1.0, 2.0]) == []
+    assert summary.disagreements({"a": first, "b": [Result(1, 1, tokens, losses)]}, 2, [1.0, 2.0])
 
 
 @pytest.mark.parametrize(
@@ -276,13 +276,19 @@ def test_benchmark_notices_other_work(tokens, losses):
     ],
 )
 def test_benchmark_reads_meshtunes_metrics(machine, benchmark, error, code, row):
-    step = {"tokens": 100, "seconds": 2.0, "peak_memory_bytes": 2**30}
+    step = {"tokens": 100, "computed_tokens": 90, "label_tokens": 50, "grad_norm": 1.0, "peak_memory_bytes": 2**30}
+    step |= {"seconds": 2.0, "save_seconds": 0.0}
+    sizes = ["hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size"]
+    machine.files("config.json", text=json.dumps(dict.fromkeys(sizes, 4)))
     steps = [step | {"loss": loss + error * number} for number, loss in enumerate(job.LOSSES)]
     steps[0]["seconds"], steps[1]["save_seconds"], steps[4]["save_seconds"] = 60.0, 0.1, 0.4
     machine.files("metrics.jsonl", "data.jsonl", text="\n".join(map(json.dumps, steps)))
-    machine.program("meshtune", f'run=$(dirname "$2")/run; mkdir "$run"; cp "{machine.folder}/metrics.jsonl" "$run"')
+    copy = f'cp "{machine.folder}/metrics.jsonl" "$run"; cp "{machine.folder}/config.json" "$run/final"'
+    machine.program("meshtune", f'run=$(dirname "$2")/run; mkdir -p "$run/final"; {copy}')
+    rounds = 1 if benchmark == "train" else 2
+    options = ["--cores=1", f"--rounds={rounds}", "--only", "meshtune"]
     done = subprocess.run(
-        [sys.executable, "-m", "bench", benchmark, machine.folder / "data.jsonl", "--cores=1", "--only", "meshtune"],
+        [sys.executable, "-m", "bench", benchmark, machine.folder / "data.jsonl", *options],
         cwd=ROOT / "scripts",
         env=os.environ | {"MESHTUNE": str(machine.folder / "meshtune")},
         capture_output=True,
@@ -290,4 +296,4 @@ def test_benchmark_reads_meshtunes_metrics(machine, benchmark, error, code, row)
     )
     assert done.returncode == code, done.stderr
     assert f"meshtune {row}" in " ".join(done.stdout.split())
-    assert machine.calls().count("meshtune train") == 3
+    assert machine.calls().count("meshtune train") == rounds

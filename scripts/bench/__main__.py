@@ -65,7 +65,8 @@ def parse_arguments() -> argparse.Namespace:
     growth = "meshtune runs once more on this many times the data, for its memory (default: 10; 1: no run)"
     one.add_argument("--growth", type=positive, default=10, help=growth)
 
-    one = add("save", "the time that a checkpoint costs, and the memory of loading, resuming and exporting")
+    add("save", "the time for which training stands still at a checkpoint", rounds=3, only=names["save"])
+    one = add("save-cost", "all the time that a checkpoint costs, and the memory of loading, resuming and exporting")
     one.add_argument("--saves", type=positive, default=4, help="each takes three steps (default: 4)")
 
     add("plan", "predicted against measured memory on six layouts, and the time to plan for 512 GPUs")
@@ -107,6 +108,8 @@ def main() -> None:
             case "prepare":
                 rounds.prepare(job, arguments.only, arguments.rounds, arguments.repeat, arguments.growth)
             case "save":
+                rounds.compete(job, "save", arguments.only, arguments.rounds)
+            case "save-cost":
                 save.run(job, arguments.saves)
             case "plan":
                 plan.run(job)

@@ -47,6 +47,12 @@ def meshtune_prefix(share: bool, job: Job) -> Result:
     return result_of(steps, steps)
 
 
+def meshtune_save(job: Job) -> Result:
+    # The saves after steps 2 and 4 count, with the steps that they overlap. The one at the end overlaps nothing.
+    steps = launch.train(job, {"checkpoint.every_steps": 2, "train.max_steps": 6})[:5]
+    return Result(sum(step["save_seconds"] for step in steps) / 2, max(step["peak_memory_bytes"] for step in steps))
+
+
 def meshtune_prepare(job: Job) -> Result:
     result = launch.execute(
         launch.meshtune("prepare", write_config(job), *job.overrides, "--to", job.folder), job.folder
@@ -87,4 +93,5 @@ BENCHMARKS: dict[str, dict[str, Contestant]] = {
     "lora": {"meshtune": meshtune_lora, **peers("peft", "peft-rows")},
     "prefix": {"meshtune": partial(meshtune_prefix, True), "unshared": partial(meshtune_prefix, False)},
     "prepare": {"meshtune": meshtune_prepare, **peers("datasets")},
+    "save": {"meshtune": meshtune_save, **peers("torch-save")},
 }

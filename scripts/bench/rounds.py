@@ -19,7 +19,9 @@ def matmul_rate(job: Job) -> float:
 
 
 def describe(result: Result) -> str:
-    parts = [f"{result.seconds:.3f} s", f"{result.tokens / result.seconds:.1f} tokens/s"]
+    parts = [f"{result.seconds:.3f} s"]
+    if result.tokens:
+        parts.append(f"{result.tokens / result.seconds:.1f} tokens/s")
     parts.append(f"{result.peak_memory_bytes / GIB:.2f} GiB")
     if result.matmul_rate:
         share = result.operations / result.seconds / result.matmul_rate
