@@ -286,9 +286,9 @@ def test_benchmark_reads_meshtunes_metrics(machine, benchmark, error, code, row)
     copy = f'cp "{machine.folder}/metrics.jsonl" "$run"; cp "{machine.folder}/config.json" "$run/final"'
     machine.program("meshtune", f'run=$(dirname "$2")/run; mkdir -p "$run/final"; {copy}')
     rounds = 1 if benchmark == "train" else 2
-    options = ["--cores=1", f"--rounds={rounds}", "--only", "meshtune"]
+    options = [f"--rounds={rounds}", "--only", "meshtune"]
     done = subprocess.run(
-        [sys.executable, "-m", "bench", benchmark, machine.folder / "data.jsonl", *options],
+        [sys.executable, "-m", "bench", "--cores=1", benchmark, machine.folder / "data.jsonl", *options],
         cwd=ROOT / "scripts",
         env=os.environ | {"MESHTUNE": str(machine.folder / "meshtune")},
         capture_output=True,

@@ -84,7 +84,10 @@ def parse_arguments() -> argparse.Namespace:
     one.add_argument("--to", type=Path, required=True, help="keeps the results; a side that has one is not run again")
     one.add_argument("--test-rows", type=positive, default=curves.TEST_ROWS, help="default: %(default)s")
 
-    arguments = parser.parse_args()
+    # Options may also stand before the benchmark's name.
+    words = sys.argv[1:]
+    at = next((at for at, word in enumerate(words) if word in benchmarks.choices), 0)
+    arguments = parser.parse_args(words[at:] + words[:at])
     if arguments.cores > len(os.sched_getaffinity(0)):
         parser.error(f"only {len(os.sched_getaffinity(0))} cores are available: lower --cores")
     if arguments.benchmark in ("train", "lora") and arguments.steps < 2:
