@@ -14,7 +14,7 @@ use super::Checkpoint;
 use super::manifest::{StoredBox, hex};
 use crate::comm::World;
 use crate::device::{TensorExt, host, zeros};
-use crate::error::{Error, Result};
+use crate::error::Error;
 use crate::mesh::{Region, relative};
 use crate::parallel::zero::State;
 
@@ -62,7 +62,7 @@ impl Checkpoint {
     /// A box of one state of a trained tensor, not to be trusted until [`Checkpoint::find_damage`] has found none.
     ///
     /// Damage gives zeros and no error, since all ranks must pass over the checkpoint together.
-    pub fn read(&self, name: &str, state: State, region: &Region) -> Result<Tensor> {
+    pub fn read(&self, name: &str, state: State, region: &Region) -> Tensor {
         let audit = &mut *self.audit.borrow_mut();
         if audit.first_fault.is_none() {
             // A network file system may fail once, and that should not cost a good checkpoint.
@@ -75,11 +75,11 @@ impl Checkpoint {
                 }
             });
             match checked {
-                Ok(values) => return Ok(values),
+                Ok(values) => return values,
                 Err(fault) => audit.first_fault = Some(fault),
             }
         }
-        Ok(zeros([region.rows.len(), region.columns.len()], (Kind::Float, Device::Cpu)))
+        zeros([region.rows.len(), region.columns.len()], (Kind::Float, Device::Cpu))
     }
 
     /// All ranks call this after loading. They check what no rank's reads have, and all get the same first fault.

@@ -31,8 +31,8 @@ pub struct Saver<'a> {
     state: State,
     /// Closes when the writer has read the optimizer's own buffers.
     reading_live: Option<Receiver<()>>,
-    /// Tells the writer that training is held up by it.
-    is_awaited: Arc<AtomicBool>,
+    /// Tells the writer to stop sparing the cores: training is waiting for it, or has no use for them.
+    hurry: Arc<AtomicBool>,
     /// The longest that this rank has taken to write its shard.
     pub longest_write: Option<Duration>,
 }
@@ -66,14 +66,7 @@ impl<'a> Saver<'a> {
         hooks: Arc<dyn Hooks>,
     ) -> Self {
         let committer = Arc::new(Committer { checkpoints, config, base, hooks });
-        Self {
-            world,
-            committer,
-            state: State::Idle,
-            reading_live: None,
-            is_awaited: Arc::default(),
-            longest_write: None,
-        }
+        Self { world, committer, state: State::Idle, reading_live: None, hurry: Arc::default(), longest_write: None }
     }
 
     /// Starts a save, once the one before is committed.
@@ -84,16 +77,16 @@ impl<'a> Saver<'a> {
         self.reading_live = snapshot.is_live.then_some(released);
         let (folder, rank) = (self.committer.checkpoints.partial(progress.step), self.world.rank);
         // Beside a GPU the cores are free, so the writer need not spare them.
-        self.is_awaited.store(!snapshot.is_live, Ordering::Relaxed);
-        let is_awaited = self.is_awaited.clone();
-        let write = move || Ok((snapshot.write(&folder, rank, &is_awaited, || drop(reading))?, started.elapsed()));
+        self.hurry.store(!snapshot.is_live, Ordering::Relaxed);
+        let hurry = self.hurry.clone();
+        let write = move || Ok((snapshot.write(&folder, rank, &hurry, || drop(reading))?, started.elapsed()));
         self.state = State::Writing(Box::new(progress), std::thread::spawn(write));
         Ok(())
     }
 
     /// Returns when the weights and moments may change again.
     pub fn wait_for_buffers(&mut self) {
-        self.is_awaited.store(true, Ordering::Relaxed);
+        self.hurry.store(true, Ordering::Relaxed);
         let released = self.reading_live.take();
         if matches!(self.state, State::Writing(..)) {
             self.world.patiently("waiting for a checkpoint's writer", || released.map(|released| released.recv()));
@@ -114,7 +107,7 @@ impl<'a> Saver<'a> {
         match std::mem::replace(&mut self.state, State::Idle) {
             State::Idle => {}
             State::Writing(progress, thread) => {
-                self.is_awaited.store(true, Ordering::Relaxed);
+                self.hurry.store(true, Ordering::Relaxed);
                 let written = self.world.together("writing a checkpoint", || join(thread));
                 let (index, took) =
                     written.inspect_err(|_| self.committer.discard(self.world.is_leader(), progress.step))?;

@@ -63,11 +63,11 @@ impl Snapshot {
     }
 
     /// Calls `release` once the buffers have been read, and returns once the file is on disk.
-    pub fn write(self, folder: &Path, rank: usize, is_awaited: &AtomicBool, release: impl FnOnce()) -> Result<Index> {
+    pub fn write(self, folder: &Path, rank: usize, hurry: &AtomicBool, release: impl FnOnce()) -> Result<Index> {
         let path = folder.join(file_name(rank));
         let write = || -> io::Result<Index> {
             std::fs::create_dir_all(folder)?;
-            let mut file = Writer::create(&path, is_awaited)?;
+            let mut file = Writer::create(&path, hurry)?;
             let index = self.write_to(&mut file, rank)?;
             release();
             file.finish().map(|()| index)

@@ -1,8 +1,8 @@
 //! Writes a file beside training on the same cores, at little cost to it.
 //!
 //! Filling the page cache takes several times the processor time of handing the same bytes to the disk, and a training
-//! thread that loses its core holds up all the others. So blocks go past the cache for as long as nobody waits for
-//! them. Once somebody does, the rest goes into the cache, which is quicker than any disk.
+//! thread that loses its core holds up all the others. So blocks go past the cache until the writer is told to
+//! hurry. Then the rest goes into the cache, which is quicker than any disk.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -18,7 +18,7 @@ pub struct Writer<'a> {
     file: File,
     /// Absent where the file system has no direct writes.
     direct: Option<File>,
-    is_awaited: &'a AtomicBool,
+    hurry: &'a AtomicBool,
     /// Padding up to `start`, and then the next block so far.
     buffer: Vec<u8>,
     start: usize,
@@ -26,13 +26,13 @@ pub struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    pub fn create(path: &Path, is_awaited: &'a AtomicBool) -> io::Result<Self> {
+    pub fn create(path: &Path, hurry: &'a AtomicBool) -> io::Result<Self> {
         let file = File::create(path)?;
         let direct = File::options().write(true).custom_flags(libc::O_DIRECT).open(path).ok();
         let mut buffer = Vec::<u8>::with_capacity(ALIGNMENT + BLOCK_BYTES);
         let start = buffer.as_ptr().align_offset(ALIGNMENT);
         buffer.resize(start, 0);
-        Ok(Self { file, direct, is_awaited, buffer, start, written: 0 })
+        Ok(Self { file, direct, hurry, buffer, start, written: 0 })
     }
 
     /// Returns once the file is on disk.
@@ -54,7 +54,7 @@ impl Write for Writer<'_> {
 
     fn flush(&mut self) -> io::Result<()> {
         let block = &self.buffer[self.start..];
-        let may_go_direct = block.len() == BLOCK_BYTES && !self.is_awaited.load(Ordering::Relaxed);
+        let may_go_direct = block.len() == BLOCK_BYTES && !self.hurry.load(Ordering::Relaxed);
         // A real fault, such as a full disk, shows again in the plain write.
         self.direct = self.direct.take().filter(|file| may_go_direct && file.write_all_at(block, self.written).is_ok());
         if self.direct.is_none() {
@@ -71,15 +71,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_file_is_whole_whenever_the_waiting_starts() {
+    fn the_file_is_whole_whenever_the_hurry_starts() {
         let (folder, mut random) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(2));
         let mut bytes = vec![0; 3 * BLOCK_BYTES + 5];
         random.fill(&mut bytes);
-        for (length, awaited_from) in [(0, 0), (2 * BLOCK_BYTES, usize::MAX), (bytes.len(), 0), (bytes.len(), 12)] {
-            let (path, is_awaited) = (folder.path().join("file"), AtomicBool::new(false));
-            let mut writer = Writer::create(&path, &is_awaited).unwrap();
+        for (length, hurried_from) in [(0, 0), (2 * BLOCK_BYTES, usize::MAX), (bytes.len(), 0), (bytes.len(), 12)] {
+            let (path, hurry) = (folder.path().join("file"), AtomicBool::new(false));
+            let mut writer = Writer::create(&path, &hurry).unwrap();
             for (index, part) in bytes[..length].chunks(1_000_003).enumerate() {
-                is_awaited.store(index >= awaited_from, Ordering::Relaxed);
+                hurry.store(index >= hurried_from, Ordering::Relaxed);
                 writer.write_all(part).unwrap();
             }
             writer.finish().unwrap();

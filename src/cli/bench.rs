@@ -34,7 +34,7 @@ pub fn run(world: &World, config: &Config) -> Result<()> {
             let (deal, started) = (dealer.deal(&batch, job.topology.mesh.at.data), Instant::now());
             let lr = rate(&config.optimizer, step, steps);
             let (result, idle) = device::idle_seconds(device, || trainer.step(step, lr, &deal, || ()));
-            let loss = result.or_else(|error| world.together("reporting a failed step", || Err(error)))?.loss;
+            let loss = world.report_once(result)?.loss;
             seconds.push(started.elapsed().as_secs_f64());
             idle_seconds.extend(idle);
             log::info!("step {step}/{steps}  loss {loss:.4}  {:.3} s", seconds[seconds.len() - 1]);

@@ -155,6 +155,11 @@ impl World {
         Err(Error::Reported { code })
     }
 
+    /// For a `result` that is a failure on all ranks or on none. A failure is printed once, and success costs no message.
+    pub fn report_once<T>(&self, result: Result<T>) -> Result<T> {
+        result.or_else(|error| self.together("reporting a failure", || Err(error)))
+    }
+
     /// As [`World::together`], but only the leader works, and every rank gets its result.
     pub fn on_leader<T: Serialize + DeserializeOwned>(
         &self,

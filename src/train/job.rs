@@ -117,7 +117,7 @@ impl<'a> Job<'a> {
             match resumed {
                 None => store.load(true, State::Weight, &|piece, region| source.read(piece, region)),
                 Some(checkpoint) => State::ALL.into_iter().try_for_each(|state| {
-                    store.load(true, state, &|piece, region| checkpoint.read(&piece.name, state, region))
+                    store.load(true, state, &|piece, region| Ok(checkpoint.read(&piece.name, state, region)))
                 }),
             }
         })?;

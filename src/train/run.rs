@@ -179,7 +179,7 @@ impl Run<'_> {
         let (data_seconds, lr) =
             (started.elapsed().as_secs_f64(), rate(&config.optimizer, step, self.output.total_steps));
         let result = self.trainer.step(step, lr, &deal, || saving.time(|| self.saver.wait_for_buffers()));
-        let result = result.or_else(|error| world.together("reporting a failed step", || Err(error)))?;
+        let result = world.report_once(result)?;
         let (took, saved_during) = (started.elapsed(), saving.read());
         (self.progress.step, self.progress.position) = (step, position);
 
