@@ -1,25 +1,54 @@
-//! Chooses between the two CPU kernels. Both passes choose alike, since only [`flash`] saves anything.
+//! Cuts attention into work for a CPU's threads, and chooses between the two kernels that do it. Both passes choose
+//! alike, since only [`flash`] saves anything.
+
+use std::ops::Range;
 
 use tch::Tensor;
 
-#[cfg(target_arch = "x86_64")]
-use super::avx2;
+use super::rows::Tile;
 use super::{Attention, Heads, Saved, flash};
+use crate::device::TensorExt;
+#[cfg(target_arch = "x86_64")]
+use {super::blocks, crate::device::threads, crate::ops::matmul::packed::Vectors};
+
+/// One KV head of one tile, with the query heads that share it.
+pub struct Group {
+    pub tile: Tile,
+    pub kv_head: usize,
+    pub query_heads: Range<usize>,
+}
+
+fn groups(attention: &Attention, heads: &Heads) -> Vec<Group> {
+    let (kv_heads, size) = (heads.key.column_count(), heads.query.column_count() / heads.key.column_count());
+    let of_tile = |tile: Tile| {
+        let query_heads = move |kv_head| kv_head * size..(kv_head + 1) * size;
+        (0..kv_heads).map(move |kv_head| Group { tile: tile.clone(), kv_head, query_heads: query_heads(kv_head) })
+    };
+    attention.rows.tiles(attention.window, false).into_iter().flat_map(of_tile).collect()
+}
+
+/// With fewer groups than threads, libtorch's kernel divides the work better.
+#[cfg(target_arch = "x86_64")]
+fn vectors_for(groups: &[Group]) -> Option<Vectors> {
+    Vectors::widest().filter(|_| groups.len() >= threads::count())
+}
 
 pub fn forward(attention: &Attention, heads: &Heads) -> Saved {
+    let groups = groups(attention, heads);
     #[cfg(target_arch = "x86_64")]
-    if avx2::suits(attention, heads) {
-        return avx2::forward(attention, heads);
+    if let Some(vectors) = vectors_for(&groups) {
+        return blocks::forward(vectors, attention, groups, heads);
     }
-    flash::forward(attention, heads)
+    flash::forward(attention, groups, heads)
 }
 
 pub fn backward(attention: &Attention, heads: &Heads, saved: &Saved, grad: &Tensor, grads: &Heads) {
+    let groups = groups(attention, heads);
     #[cfg(target_arch = "x86_64")]
-    if avx2::suits(attention, heads) {
-        return avx2::backward(attention, heads, grad, grads);
+    if let Some(vectors) = vectors_for(&groups) {
+        return blocks::backward(vectors, attention, groups, heads, grad, grads);
     }
-    flash::backward(attention, heads, saved, grad, grads);
+    flash::backward(attention, groups, heads, saved, grad, grads);
 }
 
 #[cfg(test)]
@@ -30,11 +59,11 @@ mod tests {
     use crate::ops::attention::{Rows, Segment, reference};
     use crate::ops::cases::relative_error;
 
-    type Forward = fn(&Attention, &Heads) -> Saved;
-    type Backward = fn(&Attention, &Heads, &Saved, &Tensor, &Heads);
-
     /// Random rows, prefixes, windows and head sizes against the reference, whichever kernel this machine would choose.
-    fn check(forward: Forward, backward: Backward) {
+    fn check(
+        forward: impl Fn(&Attention, Vec<Group>, &Heads) -> Saved,
+        backward: impl Fn(&Attention, Vec<Group>, &Heads, &Saved, &Tensor, &Heads),
+    ) {
         let mut random = fastrand::Rng::with_seed(11);
         for case in 0..40 {
             let (mut segments, mut end) = (Vec::<Segment>::new(), 0);
@@ -51,8 +80,9 @@ mod tests {
             let attention = Attention { rows: &rows, window, dropout: None };
             let (heads, grad, got, want) = (rows.with_prefixes(&fresh()), normal(kv_heads * group), fresh(), fresh());
 
-            let saved = forward(&attention, &heads);
-            rows.summing_prefixes(&got, |grads| backward(&attention, &heads, &saved, &grad, grads));
+            let groups = || groups(&attention, &heads);
+            let saved = forward(&attention, groups(), &heads);
+            rows.summing_prefixes(&got, |grads| backward(&attention, groups(), &heads, &saved, &grad, grads));
             rows.summing_prefixes(&want, |grads| reference::backward(&attention, &heads, &grad, grads));
             let output = reference::forward(&attention, &heads).output;
             for (got, want) in
@@ -70,7 +100,14 @@ mod tests {
 
     #[cfg(target_arch = "x86_64")]
     #[test]
-    fn the_avx2_kernel_matches_the_reference() {
-        check(avx2::forward, |attention, heads, _, grad, grads| avx2::backward(attention, heads, grad, grads));
+    fn the_kernel_by_blocks_matches_the_reference() {
+        for vectors in Vectors::available() {
+            check(
+                |attention, groups, heads| blocks::forward(vectors, attention, groups, heads),
+                |attention, groups, heads, _, grad, grads| {
+                    blocks::backward(vectors, attention, groups, heads, grad, grads)
+                },
+            );
+        }
     }
 }

@@ -2,10 +2,9 @@
 //!
 //! Its causal mask starts at the first key, so a window or a shared prefix needs an explicit mask.
 
-use std::ops::Range;
-
 use tch::{Device, Tensor};
 
+use super::cpu::Group;
 use super::rows::Tile;
 use super::{Attention, Heads, Saved};
 use crate::device::{TensorExt, threads};
@@ -15,32 +14,14 @@ fn batched(heads: &Tensor) -> Tensor {
     heads.fp32().unsqueeze(0)
 }
 
-/// Each KV head of each tile, with the query heads that share it.
-fn groups(attention: &Attention, heads: &Heads) -> Vec<Group> {
-    let (kv_heads, size) = (heads.key.column_count(), heads.query.column_count() / heads.key.column_count());
-    let of_tile = |tile: Tile| {
-        (0..kv_heads).map(move |head| Group {
-            tile: tile.clone(),
-            kv_head: head..head + 1,
-            query_heads: head * size..(head + 1) * size,
-        })
-    };
-    attention.rows.tiles(attention.window, false).into_iter().flat_map(of_tile).collect()
-}
-
-struct Group {
-    tile: Tile,
-    kv_head: Range<usize>,
-    query_heads: Range<usize>,
-}
-
 impl Group {
     fn of(&self, heads: &Heads) -> Heads {
         let Heads { query, key, value } = self.tile.of(heads);
+        let kv_head = self.kv_head..self.kv_head + 1;
         Heads {
             query: query.rows(self.query_heads.clone()),
-            key: key.rows(self.kv_head.clone()),
-            value: value.rows(self.kv_head.clone()),
+            key: key.rows(kv_head.clone()),
+            value: value.rows(kv_head),
         }
     }
 
@@ -65,10 +46,9 @@ fn mask(tile: &Tile, window: Option<usize>) -> Option<Tensor> {
     (!tile.is_plain_causal(window)).then(|| tile.mask(window, Device::Cpu))
 }
 
-pub fn forward(attention: &Attention, heads: &Heads) -> Saved {
+pub fn forward(attention: &Attention, groups: Vec<Group>, heads: &Heads) -> Saved {
     let (output, window) = (Tensor::empty(heads.query.size(), heads.query.options()), attention.window);
-    let tasks =
-        groups(attention, heads).into_iter().map(|group| (group.of(heads), group.of_output(&output), group.tile));
+    let tasks = groups.into_iter().map(|group| (group.of(heads), group.of_output(&output), group.tile));
     let log_totals = map(tasks.collect(), |(Heads { query, key, value }, output, tile)| {
         let mask = mask(&tile, window);
         let (part, log_total) = Tensor::internal_scaled_dot_product_flash_attention_for_cpu(
@@ -86,8 +66,8 @@ pub fn forward(attention: &Attention, heads: &Heads) -> Saved {
     Saved { extras: log_totals.collect(), output }
 }
 
-pub fn backward(attention: &Attention, heads: &Heads, saved: &Saved, grad: &Tensor, grads: &Heads) {
-    let (groups, window) = (groups(attention, heads), attention.window);
+pub fn backward(attention: &Attention, groups: Vec<Group>, heads: &Heads, saved: &Saved, grad: &Tensor, grads: &Heads) {
+    let window = attention.window;
     let places: Vec<_> = groups.iter().map(|group| group.of(grads)).collect();
     let tasks = groups.into_iter().zip(&saved.extras).map(|(group, log_total)| {
         (

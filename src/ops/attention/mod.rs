@@ -1,7 +1,7 @@
 //! Causal attention over unpadded rows, with grouped KV heads and an optional window.
 
 #[cfg(target_arch = "x86_64")]
-mod avx2;
+mod blocks;
 mod cpu;
 mod cuda;
 mod flash;

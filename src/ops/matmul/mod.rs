@@ -1,10 +1,10 @@
-//! Matrix products. They are libtorch's, except on the CPUs where [`avx2`] is faster.
+//! Matrix products. They are libtorch's, except on the CPUs where [`packed`] is faster.
 //!
 //! Most CPUs have no half-precision arithmetic, and libtorch's emulation is up to 100 times slower than fp32. So
 //! there the operands are widened and the result is rounded, which is what a GPU's fp32 accumulator gives.
 
 #[cfg(target_arch = "x86_64")]
-pub(super) mod avx2;
+pub(super) mod packed;
 mod strips;
 #[cfg(test)]
 mod tests;
@@ -86,8 +86,11 @@ fn on_cpu(kernels: &Kernels, total: &Tensor, a: &Tensor, b: &Tensor, addends: &[
     let widened = |Addend { columns, a, b }: &Addend| Addend { columns: columns.clone(), a: a.fp32(), b: b.fp32() };
     let (a, b, addends) = (a.fp32(), b.fp32(), Vec::from_iter(addends.iter().map(widened)));
     #[cfg(target_arch = "x86_64")]
-    if matches!(kernels, Kernels::Cpu) && avx2::is_fastest() && avx2::suits(total, &a, &addends) {
-        return avx2::multiply(total, &a, &b, &addends, adds);
+    if matches!(kernels, Kernels::Cpu)
+        && let Some(vectors) = packed::Vectors::widest()
+        && packed::suits(total, &a, &addends)
+    {
+        return packed::multiply(vectors, total, &a, &b, &addends, adds);
     }
     strips::multiply(total, &a, &b, &addends, adds);
 }

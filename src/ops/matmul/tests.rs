@@ -1,8 +1,6 @@
 use super::*;
 use crate::ops::cases::relative_error;
 
-type Multiply = fn(&Tensor, &Tensor, &Tensor, &[Addend], bool);
-
 /// Some of the columns of a wider matrix, so that its rows are not adjacent.
 fn inset(rows: usize, columns: usize) -> Tensor {
     Tensor::randn([rows as i64, columns as i64 + 3], (Kind::Float, Device::Cpu)).columns(1..1 + columns)
@@ -17,7 +15,7 @@ fn exact(a: &Tensor, b: &Tensor) -> Tensor {
 }
 
 /// Random shapes and layouts against fp64. Nothing beside the result may be written, nor its old contents read.
-fn check(multiply: Multiply) {
+fn check(multiply: impl Fn(&Tensor, &Tensor, &Tensor, &[Addend], bool)) {
     let mut random = fastrand::Rng::with_seed(3);
     for case in 0..150 {
         let mut sizes = [0; 3].map(|_| random.usize(1..40));
@@ -51,8 +49,27 @@ fn strips_add_up_to_the_whole_product() {
 
 #[cfg(target_arch = "x86_64")]
 #[test]
-fn avx2_blocks_add_up_to_the_whole_product() {
-    check(avx2::multiply);
+fn packed_blocks_add_up_to_the_whole_product() {
+    for vectors in packed::Vectors::available() {
+        check(|total, a, b, addends, adds| packed::multiply(vectors, total, a, b, addends, adds));
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn a_packed_product_has_the_bits_of_terms_added_in_order() {
+    // So nodes with and without AVX-512 agree exactly.
+    let (a, b) = (inset(13, 101), inset(101, 150));
+    let [rows, columns] = [&a, &b.tr()].map(|lines| Vec::<Vec<f32>>::try_from(lines.contiguous()).unwrap());
+    let dot = |row: &[f32], column: &[f32]| row.iter().zip(column).fold(0.0, |sum, (a, &b)| a.mul_add(b, sum));
+    let want = Vec::from_iter(rows.iter().map(|row| Vec::from_iter(columns.iter().map(|column| dot(row, column)))));
+    for (vectors, a) in
+        packed::Vectors::available().flat_map(|vectors| [(vectors, a.copy()), (vectors, a.tr().contiguous().tr())])
+    {
+        let total = empty([13, 150], a.options());
+        packed::multiply(vectors, &total, &a, &b, &[], false);
+        assert_eq!(Vec::<Vec<f32>>::try_from(total).unwrap(), want, "{vectors:?}");
+    }
 }
 
 #[test]

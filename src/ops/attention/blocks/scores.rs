@@ -5,7 +5,7 @@ use std::ops::Range;
 use multiversion::multiversion;
 
 use crate::ops::cpu::{exp, largest, sum, sum_pairs};
-use crate::ops::matmul::avx2::{Lines, Panels, Total};
+use crate::ops::matmul::packed::{Lines, Panels, Total};
 
 /// A row for each query, and a column for each key.
 #[derive(Default)]
@@ -20,12 +20,12 @@ impl Scores {
     ///
     /// # Safety
     /// As for [`Panels::multiply`].
-    pub unsafe fn compute(&mut self, rows: Lines, panels: &Panels, keys: Range<usize>) {
+    pub unsafe fn compute(&mut self, rows: Lines, panels: Panels, keys: Range<usize>) {
         self.values.resize(self.values.len().max(rows.count * keys.len()), 0.0);
         let total =
             Total { data: self.values.as_mut_ptr(), row_stride: keys.len(), rows: rows.count, columns: keys.len() };
         // SAFETY: there is room for the total.
-        unsafe { panels.multiply(&total, rows, [0, keys.start], false) };
+        unsafe { panels.starting_at(0, keys.start).multiply(&total, &rows, false) };
         (self.queries, self.keys) = (rows.count, keys);
     }
 

@@ -1,4 +1,4 @@
-//! fp32 products for processors whose widest vectors are AVX2's.
+//! fp32 products for processors with AVX2 or AVX-512.
 //!
 //! On the shapes of a training step, libtorch's MKL spends a fifth of its time copying operands and waiting for its
 //! slowest thread, and the `gemm` and `faer` crates are no faster (docs/performance.md). Here one operand is cut into
@@ -7,9 +7,10 @@
 //! order, whatever the thread count.
 
 mod pack;
-mod panels;
+mod room;
 mod tasks;
 mod tile;
+mod vector;
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -20,43 +21,32 @@ use super::Addend;
 use crate::device::{TensorExt, empty, threads};
 use crate::mesh::runs;
 pub use pack::Lines;
-pub use panels::{Panels, Room};
+pub use room::Room;
 use tasks::{depth_runs, tasks};
-pub use tile::Total;
-use tile::{COLUMNS, ROWS};
+use tile::ROWS;
+pub use tile::{COLUMNS, Panels, Total};
+pub use vector::Vectors;
 
 thread_local! {
-    /// The packed block that this thread is working on.
-    static BLOCK: RefCell<Room> = RefCell::default();
+    /// The packed block that this thread is working on, and its addends'.
+    static ROOMS: RefCell<Vec<Room>> = RefCell::default();
 }
 
-fn is_supported() -> bool {
-    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")
-}
-
-/// Where there is AVX-512, MKL's kernels are twice as wide as these.
-pub fn is_fastest() -> bool {
-    is_supported() && !is_x86_feature_detected!("avx512f")
-}
-
-/// Whether [`multiply`] can do this product on this processor.
+/// Whether [`multiply`] can do this product.
 pub fn suits(total: &Tensor, a: &Tensor, addends: &[Addend]) -> bool {
     let has_rows = |matrix: &Tensor| Lines::rows_of(matrix).depth_stride == 1;
-    is_supported()
-        && a.numel() > 0
-        && has_rows(total)
-        && addends.iter().all(|addend| has_rows(a) && has_rows(&addend.a))
+    a.numel() > 0 && has_rows(total) && addends.iter().all(|addend| has_rows(a) && has_rows(&addend.a))
 }
 
 /// Sets `total` to `a b` plus the `addends`, or `adds` that to it. All are fp32, and `total` overlaps no other.
-pub fn multiply(total: &Tensor, a: &Tensor, b: &Tensor, addends: &[Addend], adds: bool) {
+pub fn multiply(vectors: Vectors, total: &Tensor, a: &Tensor, b: &Tensor, addends: &[Addend], adds: bool) {
     assert!(suits(total, a, addends));
     let main = Product::new(total, 0..total.column_count(), a, b, adds);
     if main.left.depth_stride != 1 {
-        return by_left_blocks(&main);
+        return by_left_blocks(vectors, &main);
     }
     let addends = addends.iter().map(|addend| Product::new(total, addend.columns.clone(), &addend.a, &addend.b, true));
-    by_right_blocks(&main, &addends.collect::<Vec<_>>());
+    by_right_blocks(vectors, &main, &addends.collect::<Vec<_>>());
 }
 
 /// A product whose shapes have been checked, so that every line of it lies inside a live tensor.
@@ -91,36 +81,25 @@ impl Product {
     }
 }
 
-/// Runs `work` with this thread's room for a block of `floats`.
-fn with_block(floats: usize, work: impl FnOnce(*mut f32)) {
-    BLOCK.with_borrow_mut(|room| work(room.of(floats)));
-}
-
 /// The forward pass and the input's gradient: the left operand's rows are read where they are. The addends join
 /// each run of rows while it is in the nearest cache, and so cost no pass over the result.
-fn by_right_blocks(main: &Product, addends: &[Product]) {
-    threads::for_each(tasks([main.right.count, COLUMNS], [main.left.count, ROWS]), |[columns, rows]| {
+fn by_right_blocks(vectors: Vectors, main: &Product, addends: &[Product]) {
+    let (columns, rows) = ([main.right.count, tile::width(vectors)], [main.left.count, ROWS]);
+    threads::for_each(tasks(columns, rows), |[columns, rows]| {
         for depth in depth_runs(main.left.depth) {
             let joining = addends.iter().filter(|_| depth.end == main.left.depth);
             let parts: Vec<_> = std::iter::once((main, depth.clone()))
                 .chain(joining.map(|addend| (addend, 0..addend.left.depth)))
                 .map(|(product, depth)| product.part(rows.clone(), columns.clone(), depth))
                 .collect();
-            // SAFETY: the processor has AVX2, the block has room for all parts, and tasks write different tiles.
-            with_block(parts.iter().map(|part| part.right.packed_len(COLUMNS)).sum(), |block| unsafe {
-                let mut next = block;
-                for part in &parts {
-                    part.right.pack::<COLUMNS>(next);
-                    next = next.add(part.right.packed_len(COLUMNS));
-                }
-                for row in (0..rows.len()).step_by(ROWS) {
-                    let mut panel = block;
-                    for Product { total, left, adds, .. } in &parts {
-                        let left = left.part(row..left.count, 0..left.depth);
-                        for column in (0..total.columns).step_by(COLUMNS) {
-                            tile::multiply(total, [row, column], &left, panel, *adds);
-                            panel = panel.add(COLUMNS * left.depth);
-                        }
+            // SAFETY: each part has a room of its own, and tasks write different tiles.
+            ROOMS.with_borrow_mut(|rooms| unsafe {
+                rooms.resize_with(rooms.len().max(parts.len()), Room::default);
+                let packed = Vec::from_iter(parts.iter().zip(rooms).map(|(part, room)| room.pack(vectors, part.right)));
+                for rows in runs(rows.len(), ROWS) {
+                    for (Product { total, left, adds, .. }, right) in parts.iter().zip(&packed) {
+                        let total = total.part(rows.clone(), 0..total.columns);
+                        right.multiply(&total, &left.part(rows.clone(), 0..left.depth), *adds);
                     }
                 }
             });
@@ -129,31 +108,29 @@ fn by_right_blocks(main: &Product, addends: &[Product]) {
 }
 
 /// A weight's gradient: both operands are transposed activations. The right one is packed once for all threads.
-fn by_left_blocks(whole: &Product) {
+fn by_left_blocks(vectors: Vectors, whole: &Product) {
     let (right, all_depth) = (whole.right, whole.right.depth);
     let packed = empty([right.count.div_ceil(COLUMNS), COLUMNS * all_depth], (Kind::Float, Device::Cpu));
-    let panels = Lines::rows_of(&packed);
-    // SAFETY: the processor has AVX2, and each run of columns has panels of its own.
+    let panels = Panels { vectors, data: packed.data_ptr().cast(), stride: COLUMNS * all_depth };
+    // SAFETY: each run of columns has panels of its own.
     threads::for_each(runs(right.count, 3 * COLUMNS), |run| unsafe {
-        right.part(run.clone(), 0..all_depth).pack::<COLUMNS>(panels.at(run.start / COLUMNS, 0).cast_mut());
+        Panels::pack(vectors, right.part(run.clone(), 0..all_depth), panels.starting_at(0, run.start).data.cast_mut());
     });
-    threads::for_each(tasks([whole.left.count, ROWS], [right.count, COLUMNS]), |[rows, columns]| {
+    let width = tile::width(vectors);
+    threads::for_each(tasks([whole.left.count, ROWS], [right.count, width]), |[rows, columns]| {
         for depth in depth_runs(all_depth) {
             let Product { total, left, adds, .. } = whole.part(rows.clone(), columns.clone(), depth.clone());
-            // SAFETY: as in `by_right_blocks`.
-            with_block(left.packed_len(ROWS), |block| unsafe {
+            // SAFETY: `vectors` vouches for AVX2, there is room for the block, and tasks write different tiles.
+            ROOMS.with_borrow_mut(|rooms| unsafe {
+                rooms.resize_with(rooms.len().max(1), Room::default);
+                let block = rooms[0].of(left.packed_len(ROWS));
                 left.pack::<ROWS>(block);
-                for column in (0..total.columns).step_by(COLUMNS) {
-                    let panel = panels.at((columns.start + column) / COLUMNS, depth.start * COLUMNS);
-                    for row in (0..total.rows).step_by(ROWS) {
-                        let rows = Lines {
-                            data: block.add(row * left.depth),
-                            count: ROWS,
-                            depth: left.depth,
-                            line_stride: 1,
-                            depth_stride: ROWS,
-                        };
-                        tile::multiply(&total, [row, column], &rows, panel, adds);
+                for tile_columns in runs(total.columns, width) {
+                    let right = panels.starting_at(depth.start, columns.start + tile_columns.start);
+                    for rows in runs(total.rows, ROWS) {
+                        let data = block.add(rows.start * left.depth);
+                        let left = Lines { data, count: ROWS, depth: left.depth, line_stride: 1, depth_stride: ROWS };
+                        right.multiply(&total.part(rows, tile_columns.clone()), &left, adds);
                     }
                 }
             });

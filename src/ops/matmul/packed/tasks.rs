@@ -1,4 +1,4 @@
-//! How a product is cut into tasks. The sizes are the fastest that were measured on Zen 3.
+//! How a product is cut into tasks. No other sizes measured faster on Zen 3 or Zen 5.
 
 use std::ops::Range;
 
