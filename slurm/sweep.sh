@@ -45,6 +45,9 @@ common=()
 for word in "$@"; do
     if [[ $word == output.dir=* ]]; then parent=${word#*=}; else common+=("$word"); fi
 done
+# Likewise below remote.dir, unless this task has one of its own.
+export MESHTUNE_REMOTE_SUBFOLDER=task-$task
+for word in "${own[@]}"; do [[ $word != remote.dir=* ]] || MESHTUNE_REMOTE_SUBFOLDER=; done
 
 if [[ -z ${MESHTUNE_ROOT:-} ]]; then
     # sbatch runs a copy in its spool folder, but remembers the original.

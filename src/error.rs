@@ -1,7 +1,7 @@
 //! The one error type, and the exit code that each kind of error gives.
 
 use std::fmt::Display;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -12,18 +12,9 @@ pub const EXIT_STOPPED: u8 = 75;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// A setting that is unknown, out of range or at odds with another.
-    #[error("{key}: {problem}")]
-    Config { key: String, problem: String },
-    /// Something the user gave us that we cannot use. `place` is a file, with its line or tensor.
-    #[error("{place}: {problem}")]
-    Input { place: String, problem: String },
-    /// The job was started in a way that cannot work.
+    /// A setting, a file or a launch that cannot work.
     #[error("{0}")]
-    Launch(String),
-    /// A file of our own could not be read or written.
-    #[error("cannot {action} {}: {source}", path.display())]
-    Io { action: &'static str, path: PathBuf, source: std::io::Error },
+    Refused(String),
     /// A good job that could not go on.
     #[error("{0}")]
     Failed(String),
@@ -33,12 +24,14 @@ pub enum Error {
 }
 
 impl Error {
+    /// A setting that is unknown, out of range or at odds with another.
     pub fn config(key: impl Display, problem: impl Display) -> Self {
-        Self::Config { key: key.to_string(), problem: problem.to_string() }
+        Self::Refused(format!("{key}: {problem}"))
     }
 
+    /// Something the user gave us that we cannot use. `place` is a file, with its line or tensor.
     pub fn input(place: impl Display, problem: impl Display) -> Self {
-        Self::Input { place: place.to_string(), problem: problem.to_string() }
+        Self::Refused(format!("{place}: {problem}"))
     }
 
     /// What is still to be printed.
@@ -48,8 +41,8 @@ impl Error {
 
     pub fn exit_code(&self) -> u8 {
         match self {
-            Self::Config { .. } | Self::Input { .. } | Self::Launch(_) => EXIT_BAD_INPUT,
-            Self::Io { .. } | Self::Failed(_) => EXIT_FAILED,
+            Self::Refused(_) => EXIT_BAD_INPUT,
+            Self::Failed(_) => EXIT_FAILED,
             Self::Reported { code } => *code,
         }
     }
@@ -69,6 +62,6 @@ impl<T, E: Display> FileContext<T> for Result<T, E> {
     }
 
     fn while_trying(self, action: &'static str, path: &Path) -> Result<T> {
-        self.map_err(|error| Error::Io { action, path: path.into(), source: std::io::Error::other(error.to_string()) })
+        self.map_err(|error| Error::Failed(format!("cannot {action} {}: {error}", path.display())))
     }
 }

@@ -1,7 +1,7 @@
-//! Folders that many jobs share: where the user's caches are, and files that appear whole or not at all, with no lock.
+//! Files as every module needs them: users' text, their caches, and files that appear whole or not at all, with no lock.
 
 use std::fs::{self, File, Permissions};
-use std::io::{ErrorKind, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -19,6 +19,24 @@ const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 3600);
 pub fn user_cache() -> Option<PathBuf> {
     let named = std::env::var_os("XDG_CACHE_HOME").filter(|dir| !dir.is_empty()).map(PathBuf::from);
     named.or_else(|| Some(std::env::home_dir()?.join(".cache")))
+}
+
+/// Removes a folder of ours, if it is there. One that will not go, as when NFS holds a file that someone has open,
+/// costs space and not the run.
+pub fn discard(folder: &Path) {
+    match fs::remove_dir_all(folder) {
+        Err(error) if error.kind() != ErrorKind::NotFound => log::warn!("cannot remove {}: {error}", folder.display()),
+        _ => {}
+    }
+}
+
+/// A user's text as UTF-8, without the byte-order mark that some editors add.
+pub fn decoded(bytes: impl Read) -> impl Read {
+    encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes)
+}
+
+pub fn read_text(path: &Path) -> Result<String> {
+    File::open(path).and_then(|file| io::read_to_string(decoded(file))).in_file(path)
 }
 
 /// A file being written beside its target, under a name of its own. Dropping it removes it.

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::SystemTime;
 
-use indicatif::{ProgressBar, ProgressDrawTarget};
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle, WeakProgressBar};
 use log::{Level, LevelFilter};
 
 use crate::error::{FileContext, Result};
@@ -15,7 +15,7 @@ struct Sink {
     file: Option<File>,
     /// What was logged before the file was opened.
     backlog: Vec<u8>,
-    bar: Option<ProgressBar>,
+    bar: Option<WeakProgressBar>,
 }
 
 static SINK: Mutex<Sink> = Mutex::new(Sink { file: None, backlog: Vec::new(), bar: None });
@@ -41,7 +41,11 @@ impl Write for Both {
         let mut sink = sink();
         sink.record(line);
         let print = || io::stderr().write_all(line);
-        sink.bar.as_ref().map_or_else(print, |bar| bar.suspend(print)).map(|()| line.len())
+        sink.bar
+            .as_ref()
+            .and_then(WeakProgressBar::upgrade)
+            .map_or_else(print, |bar| bar.suspend(print))
+            .map(|()| line.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -89,8 +93,8 @@ pub fn write_to_file_only(message: &str) {
     sink().record(stamped(message).as_bytes());
 }
 
-/// A bar that log lines scroll above, if a person is watching.
-pub fn progress_bar(length: u64) -> Option<ProgressBar> {
+/// A bar that log lines scroll above. It is hidden unless a person is watching, and goes when it is dropped.
+pub fn progress_bar(length: u64, template: &str) -> ProgressBar {
     // mpirun gives its ranks pipes and copies them to its own output, so there its terminal is the one that counts.
     let launcher_has_terminal = || {
         let output = std::fs::read_link(format!("/proc/{}/fd/2", std::os::unix::process::parent_id()));
@@ -98,12 +102,11 @@ pub fn progress_bar(length: u64) -> Option<ProgressBar> {
     };
     let watched = std::env::var("TERM").is_ok_and(|term| term != "dumb")
         && (io::stderr().is_terminal() || launcher_has_terminal());
-    let bar = watched.then(|| {
-        ProgressBar::with_draw_target(
-            Some(length),
-            ProgressDrawTarget::term_like_with_hz(Box::new(console::Term::stderr()), 10),
-        )
-    });
-    sink().bar.clone_from(&bar);
+    let terminal = || ProgressDrawTarget::term_like_with_hz(Box::new(console::Term::stderr()), 10);
+    let target = if watched { terminal() } else { ProgressDrawTarget::hidden() };
+    let style = ProgressStyle::with_template(template).expect("the template is valid");
+    let bar =
+        ProgressBar::with_draw_target(Some(length), target).with_style(style).with_finish(ProgressFinish::AndClear);
+    sink().bar = Some(bar.downgrade());
     bar
 }

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from launch import Job, meshtune, only_error, read_weights, write_rows
+from launch import BINARY, Job, execute, meshtune, only_error, read_weights, write_rows
 from tiny import CHATML_TOKENS, edit_weights, save_inputs, save_model, save_tokenizer, token_rows
 
 BAR = "█"
@@ -86,6 +86,24 @@ def test_eval_report_and_export_agree_with_the_run(tmp_path):
     meshtune("export", "run", "--to", "halved", "--dtype", "bf16", cwd=tmp_path)
     halved = {name: tensor.bfloat16() for name, tensor in finished.weights().items()}
     torch.testing.assert_close(read_weights(tmp_path / "halved"), halved, rtol=0, atol=0)
+
+
+def test_export_fills_a_linked_folder_and_refuses_an_export(job):
+    run, disk, link = job.train(), job.folder / "disk", job.folder / "link"
+    disk.mkdir()
+    link.symlink_to(disk)
+    meshtune("export", "run", "--to", "link", cwd=job.folder)
+    assert link.is_symlink()
+    torch.testing.assert_close(read_weights(disk), run.weights(), rtol=0, atol=0)
+    refused = meshtune("export", "run/final", "--to", "again", cwd=job.folder, code=2)
+    assert "is an export already" in only_error(refused.stderr)
+
+
+def test_a_reader_that_has_left_is_no_error(job):
+    job.train()
+    for arguments in (["doctor", "train.device=cpu"], ["plan", "job.toml", "--ranks", 2], ["report", "run"]):
+        done = execute(["bash", "-c", 'set -o pipefail; "$@" | true', "bash", BINARY, *arguments], cwd=job.folder)
+        assert "error" not in done.stderr
 
 
 def test_bench_and_plan_print_only_json(job):

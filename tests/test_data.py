@@ -173,6 +173,27 @@ def test_nested_parquet(tmp_path, compression):
     assert prepared(tmp_path, path, {"data.messages": "info.dialog"}) == want
 
 
+def test_parquet_bytes_that_are_no_text_are_warned_of_once(tmp_path):
+    make_model(tmp_path)
+    hints = ["café".encode(encoding) for encoding in ("utf-8", "latin-1", "latin-1")]
+    pq.write_table(pa.table({"q": ["Why?"] * 3, "a": ["So."] * 3, "hint": hints}), tmp_path / "rows.parquet")
+    done = run_prepare(tmp_path, tmp_path / "rows.parquet", EXCHANGE | {"data.system": "{{ hint or '' }}"})
+    assert done.returncode == 0 and done.stderr.count("not UTF-8") == done.stderr.count("row 2: column hint") == 1
+
+
+def test_setting_that_neither_remote_split_uses_is_refused(tmp_path):
+    make_model(tmp_path)
+    write_rows(tmp_path / "plain.jsonl", [{"text": "It is plain."}])
+    write_rows(tmp_path / "chats.jsonl", [{"messages": chat(PAIRS[0])}])
+    fetch = ["sh", "-c", f'cp "{tmp_path}/${{0#store://}}" "$1"', "{from}", "{to}"]
+    settings = {"remote.fetch": fetch, "data.chat_template": "chatml"}
+    for validation, code in (("chats", 0), ("plain", 2)):
+        done = run_prepare(
+            tmp_path, "store://plain.jsonl", settings | {"data.validation": f"store://{validation}.jsonl"}
+        )
+        assert (done.returncode, "would have no effect" in done.stderr) == (code, code == 2), done.stderr
+
+
 def test_files_of_several_kinds_follow_each_other(tmp_path):
     tokenizer, paths = make_model(tmp_path), [tmp_path / "a.csv", tmp_path / "b.json"]
     with open(paths[0], "w", newline="", encoding="utf-8-sig") as file:

@@ -11,6 +11,7 @@ from tiny import edit_weights, save_inputs, token_rows
 
 TRAIN = [BINARY, "train", "job.toml"]
 TENSOR = "model.layers.3.mlp.up_proj.weight"
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
 
 
 def two_ranks(first, second):
@@ -22,8 +23,8 @@ def limited(option):
     return ["sh", "-c", f'trap "" XFSZ; ulimit {option}; exec "$@"', "sh", *TRAIN]
 
 
-def edit_config(folder, **changes):
-    path = folder / "config.json"
+def edit_config(folder, name="config.json", **changes):
+    path = folder / name
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
@@ -34,6 +35,10 @@ SPOILED_MODELS = {
         f"{TENSOR} has shape [36, 24]",
     ),
     "unknown-rope": (lambda model: edit_config(model, rope_parameters={"rope_type": "spiral"}), "spiral"),
+    "rope-as-text": (lambda model: edit_config(model, rope_scaling="llama3"), "rope_scaling"),
+    "no-rope-base": (lambda model: edit_config(model, rope_parameters={"rope_theta": 0}), "rope_theta"),
+    "negative-epsilon": (lambda model: edit_config(model, rms_norm_eps=-1e-6), "rms_norm_eps"),
+    "lfs-pointer": (lambda model: (model / "model.safetensors").write_text(LFS_POINTER), "git lfs pull"),
 }
 
 
@@ -43,6 +48,29 @@ def test_bad_model_is_refused_once(job, spoil, words):
     run = job.train("parallel.pipeline=2", ranks=2, code=2)
     assert words in only_error(run.log)
     assert not run.folder.exists()
+
+
+def test_tied_head_is_refused_only_if_it_differs(tmp_path):
+    # More rows than one sample holds.
+    save_inputs(tmp_path, vocab_size=100_000, tie_word_embeddings=True)
+    job, table = Job(tmp_path, {"train.max_steps": 1}), "model.embed_tokens.weight"
+    edit_weights(tmp_path / "model", lambda weights: weights.update({"lm_head.weight": weights[table].double()}))
+    job.train(to="same-in-another-type")
+    edit_weights(tmp_path / "model", lambda weights: weights["lm_head.weight"][-1].add_(1))
+    assert "tie_word_embeddings" in only_error(job.train(code=2).log)
+
+
+def test_adapter_that_cannot_be_continued_is_refused(job):
+    adapter = job.train("lora.rank=2", to="first").folder / "final"
+    for key, bad, good in [
+        ("init_lora_weights", "PiSSA_niter_4", "Gaussian"),
+        ("init_lora_weights", "lora_ga", True),
+        ("lora_alpha", -4, 4),
+    ]:
+        edit_config(adapter, "adapter_config.json", **{key: bad})
+        assert key in only_error(job.train("lora.init_from=first/final", code=2).log)
+        edit_config(adapter, "adapter_config.json", **{key: good})
+        job.command("plan", "lora.init_from=first/final", "--ranks", 1)
 
 
 def test_impossible_mesh_is_refused_with_those_that_work(job):

@@ -45,6 +45,14 @@ def test_finished_run_notices_edited_data_and_a_new_dtype(job):
     assert "finished already" in job.train("output.dtype=bf16").log
 
 
+def test_new_export_leaves_alone_what_final_links_to(job):
+    final = job.train().folder / "final"
+    final.symlink_to(moved := final.rename(job.folder / "moved"))
+    (moved / "notes.txt").write_text("mine")
+    assert {tensor.dtype for tensor in job.train("output.dtype=bf16").weights().values()} == {torch.bfloat16}
+    assert (moved / "notes.txt").read_text() == "mine"
+
+
 def test_stopped_run_without_its_checkpoints_is_not_restarted(job):
     run = job.train("--stop-after", 2, code=75)
     shutil.rmtree(run.folder / "checkpoints")

@@ -5,7 +5,8 @@ import time
 
 import psutil
 import pytest
-from launch import BINARY, ROOT, Run, assert_identical, assert_same_within_rounding, only_error
+import torch
+from launch import BINARY, ROOT, Run, assert_identical, assert_same_within_rounding, meshtune, only_error
 
 TRAIN, SWEEP = ROOT / "slurm" / "train.sh", ROOT / "slurm" / "sweep.sh"
 TWO_NODES = ["--nodes=2", "--ntasks-per-node=1"]
@@ -75,9 +76,15 @@ def test_srun_in_an_allocation(slurm, job, site):
 def test_array_trains_each_line_from_one_cache(slurm, job, site):
     rates = [0.01, 0.02, 0.03, 0.04]
     (job.folder / "rates.txt").write_text("".join(f"optimizer.lr={rate}\n" for rate in rates))
-    array = slurm.submit("--array=1-4", SWEEP, "job.toml", "rates.txt", "output.dir=sweep", **site)
+    upload = json.dumps(["install", "-D", "{from}", "{to}"])
+    common = ["output.dir=sweep", "remote.dir=copies", f"remote.upload={upload}"]
+    array = slurm.submit("--array=1-4", SWEEP, "job.toml", "rates.txt", *common, **site)
     for number, rate in enumerate(rates, 1):
         assert array.task(number).wait() == 0, array.task(number).log()
         run = Run(job.folder / "sweep" / f"task-{number}")
         assert (run.state(), run.curve("lr")[0]) == ("finished", rate)
+        copy = Run(job.folder / "copies" / f"task-{number}")
+        torch.testing.assert_close(copy.weights(), run.weights(), rtol=0, atol=0)
+    table = meshtune("report", "sweep", cwd=job.folder).stdout
+    assert [line.split()[0] for line in table.splitlines()[1:]] == [f"sweep/task-{n}" for n in (1, 2, 3, 4)]
     assert [path.suffix for path in (job.folder / "cache").rglob("*") if path.is_file()] == [".h5"]

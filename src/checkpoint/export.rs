@@ -12,7 +12,7 @@ use super::{BASE_FOLDER, Checkpoint};
 use crate::config::{Config, Dtype, Init};
 use crate::device::{TensorExt, host};
 use crate::error::{Error, FileContext, Result};
-use crate::files::Staged;
+use crate::files::{Staged, discard};
 use crate::hub::weights::{BAND_ELEMENTS, safetensors};
 use crate::hub::{ADAPTER_CONFIG, CONFIG, ModelFolder, Need};
 use crate::mesh::Region;
@@ -30,7 +30,7 @@ pub fn export(checkpoint: &Checkpoint, to: &Path, merge: bool, dtype: Option<Dty
     let sibling =
         |suffix: &str| to.with_file_name(format!(".{}.{suffix}", to.file_name().unwrap_or_default().display()));
     let (partial, replaced) = (sibling("partial"), sibling("replaced"));
-    let clear = || [&partial, &replaced].map(|folder| fs::remove_dir_all(folder).is_ok());
+    let clear = || [&partial, &replaced].map(|folder| discard(folder));
     clear();
     let publish = || {
         fs::create_dir_all(&partial).while_trying("create", &partial)?;
@@ -39,7 +39,7 @@ pub fn export(checkpoint: &Checkpoint, to: &Path, merge: bool, dtype: Option<Dty
         if to.exists() {
             fs::rename(&to, &replaced).while_trying("replace", &to)?;
         }
-        fs::rename(&partial, &to).while_trying("write", &to)?;
+        fs::rename(&partial, &to).inspect_err(|_| drop(fs::rename(&replaced, &to))).while_trying("write", &to)?;
         to.parent().map_or(Ok(()), sync_folder)
     };
     let result = publish();

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use super::manifest;
 use crate::error::{FileContext, Result};
+use crate::files::discard;
 
 const PARTIAL: &str = "partial-";
 
@@ -51,7 +52,7 @@ impl Checkpoints {
             file_names(&self.root)?.iter().filter(|name| name.starts_with(PARTIAL)).map(|name| self.root.join(name))
         {
             log::info!("removing {}, which an earlier job did not finish", path.display());
-            warn_if_left(&path, fs::remove_dir_all(&path));
+            discard(&path);
         }
         Ok(())
     }
@@ -67,7 +68,10 @@ impl Checkpoints {
     pub(super) fn rotate(&self, keep: usize) -> Result<()> {
         for step in self.steps()?.into_iter().skip(if keep == 0 { usize::MAX } else { keep }) {
             let (folder, partial) = (self.folder(step), self.partial(step));
-            warn_if_left(&folder, fs::rename(&folder, &partial).and_then(|()| fs::remove_dir_all(&partial)));
+            match fs::rename(&folder, &partial) {
+                Ok(()) => discard(&partial),
+                Err(error) => log::warn!("cannot remove {}: {error}", folder.display()),
+            }
         }
         Ok(())
     }
@@ -79,11 +83,6 @@ pub fn set_aside(folder: &Path, label: &str) -> Result<PathBuf> {
     let mut names = (1..).map(|copy| folder.with_file_name(format!("{label}-{copy}-{name}")));
     let kept = names.find(|path| !path.exists()).expect("some name is free");
     fs::rename(folder, &kept).while_trying("rename", folder).map(|()| kept)
-}
-
-/// A folder that will not go, as when NFS holds a file that someone has open, costs space and not the run.
-fn warn_if_left(folder: &Path, removal: std::io::Result<()>) {
-    removal.unwrap_or_else(|error| log::warn!("cannot remove {}: {error}", folder.display()));
 }
 
 /// Makes a folder's entries survive a power cut.

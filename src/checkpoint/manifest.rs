@@ -48,12 +48,12 @@ pub struct Progress {
     pub position: Position,
     pub loss_scale: Option<LossScale>,
     #[serde(flatten)]
-    pub setting: Setting,
+    pub setting: Provenance,
 }
 
 /// What stays the same throughout a job.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Setting {
+pub struct Provenance {
     pub mesh: Axes,
     pub on_gpu: bool,
     /// The date that chat templates see.

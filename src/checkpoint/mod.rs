@@ -23,7 +23,7 @@ use audit::Audit;
 pub use export::export;
 pub use folder::{Checkpoints, set_aside};
 use manifest::Manifest;
-pub use manifest::{Base, Progress, Setting};
+pub use manifest::{Base, Progress, Provenance};
 pub use saver::{Hooks, Saver};
 
 pub const CONFIG_FILE: &str = "config.toml";
@@ -44,7 +44,7 @@ impl Checkpoint {
         Ok(Self { folder: folder.into(), manifest: Manifest::read(folder)?, audit: RefCell::default() })
     }
 
-    /// Whether this is a whole checkpoint of a later format, which must not be passed over as damaged.
+    /// Fails for a whole checkpoint of a later format, which must not be passed over as damaged.
     pub fn refuse_if_newer(folder: &Path) -> Result<()> {
         Manifest::refuse_if_newer(folder)
     }

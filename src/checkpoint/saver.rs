@@ -14,7 +14,7 @@ use super::{BASE_FOLDER, CONFIG_FILE, Checkpoints, Progress};
 use crate::comm::World;
 use crate::config::Config;
 use crate::error::{FileContext, Result};
-use crate::files::Staged;
+use crate::files::{self, Staged};
 use crate::hub::SideFiles;
 use crate::parallel::zero::Store;
 
@@ -28,7 +28,7 @@ pub trait Hooks: Send + Sync {
 pub struct Saver<'a> {
     world: &'a World,
     committer: Arc<Committer>,
-    state: State,
+    phase: Phase,
     /// Closes when the writer has read the optimizer's own buffers.
     reading_live: Option<Receiver<()>>,
     /// Tells the writer to stop sparing the cores: training is waiting for it, or has no use for them.
@@ -37,7 +37,7 @@ pub struct Saver<'a> {
     pub longest_write: Option<Duration>,
 }
 
-enum State {
+enum Phase {
     Idle,
     Writing(Box<Progress>, JoinHandle<Result<(Index, Duration)>>),
     /// Only the leader has a thread.
@@ -66,7 +66,7 @@ impl<'a> Saver<'a> {
         hooks: Arc<dyn Hooks>,
     ) -> Self {
         let committer = Arc::new(Committer { checkpoints, config, base, hooks });
-        Self { world, committer, state: State::Idle, reading_live: None, hurry: Arc::default(), longest_write: None }
+        Self { world, committer, phase: Phase::Idle, reading_live: None, hurry: Arc::default(), longest_write: None }
     }
 
     /// Starts a save, once the one before is committed.
@@ -80,7 +80,7 @@ impl<'a> Saver<'a> {
         self.hurry.store(!snapshot.is_live, Ordering::Relaxed);
         let hurry = self.hurry.clone();
         let write = move || Ok((snapshot.write(&folder, rank, &hurry, || drop(reading))?, started.elapsed()));
-        self.state = State::Writing(Box::new(progress), std::thread::spawn(write));
+        self.phase = Phase::Writing(Box::new(progress), std::thread::spawn(write));
         Ok(())
     }
 
@@ -88,25 +88,25 @@ impl<'a> Saver<'a> {
     pub fn wait_for_buffers(&mut self) {
         self.hurry.store(true, Ordering::Relaxed);
         let released = self.reading_live.take();
-        if matches!(self.state, State::Writing(..)) {
+        if matches!(self.phase, Phase::Writing(..)) {
             self.world.patiently("waiting for a checkpoint's writer", || released.map(|released| released.recv()));
         }
     }
 
     /// Whether this rank has something for [`Saver::advance`] to pick up without waiting.
     pub fn is_ready(&self) -> bool {
-        match &self.state {
-            State::Idle => false,
-            State::Writing(_, thread) => thread.is_finished(),
-            State::Committing(thread) => thread.as_ref().is_none_or(JoinHandle::is_finished),
+        match &self.phase {
+            Phase::Idle => false,
+            Phase::Writing(_, thread) => thread.is_finished(),
+            Phase::Committing(thread) => thread.as_ref().is_none_or(JoinHandle::is_finished),
         }
     }
 
     /// Waits for the current phase of a save, and starts the next.
     pub fn advance(&mut self) -> Result<()> {
-        match std::mem::replace(&mut self.state, State::Idle) {
-            State::Idle => {}
-            State::Writing(progress, thread) => {
+        match std::mem::replace(&mut self.phase, Phase::Idle) {
+            Phase::Idle => {}
+            Phase::Writing(progress, thread) => {
                 self.hurry.store(true, Ordering::Relaxed);
                 let written = self.world.together("writing a checkpoint", || join(thread));
                 let (index, took) =
@@ -115,9 +115,9 @@ impl<'a> Saver<'a> {
                 let (shards, committer) =
                     (self.world.gather("listing a checkpoint's boxes", index), self.committer.clone());
                 let commit = move || committer.commit(*progress, shards);
-                self.state = State::Committing(self.world.is_leader().then(|| std::thread::spawn(commit)));
+                self.phase = Phase::Committing(self.world.is_leader().then(|| std::thread::spawn(commit)));
             }
-            State::Committing(thread) => {
+            Phase::Committing(thread) => {
                 self.world.together("committing a checkpoint", || thread.map_or(Ok(()), join))?
             }
         }
@@ -125,7 +125,7 @@ impl<'a> Saver<'a> {
     }
 
     pub fn finish(&mut self) -> Result<()> {
-        while !matches!(self.state, State::Idle) {
+        while !matches!(self.phase, Phase::Idle) {
             self.advance()?;
         }
         Ok(())
@@ -136,7 +136,7 @@ impl Committer {
     /// Gives a failed save's space back. The next job would do it too.
     fn discard(&self, is_leader: bool, step: u64) {
         if is_leader {
-            drop(std::fs::remove_dir_all(self.checkpoints.partial(step)));
+            files::discard(&self.checkpoints.partial(step));
         }
     }
 

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::optim::rate;
 use crate::random::Key;
 use crate::train::Job;
-use crate::train::plan::Rows;
+use crate::train::plan::RowLengths;
 
 const DEFAULT_STEPS: u64 = 4;
 
@@ -21,7 +21,7 @@ pub fn run(world: &World, config: &Config) -> Result<()> {
         let (mut job, architecture) = (Job::new(world, placement, config, &inputs.model)?, &inputs.model.architecture);
         let length =
             world.together("checking the row length", || data::max_length(&config.data, architecture.limits()))?;
-        job.choose(Rows::full(length), true);
+        job.choose(RowLengths::full(length), true);
         let (mut trainer, dealer) = (job.trainer(&inputs.source(true)?, None)?, job.dealer());
 
         let (steps, rows) = (config.train.max_steps.unwrap_or(DEFAULT_STEPS), config.train.global_batch_size);

@@ -5,8 +5,9 @@ use std::time::Instant;
 
 use tch::{Device, Kind, Tensor};
 
-use crate::comm::{self, Group, PIPELINE_GROUP, Pending, Placement, World, nccl};
-use crate::config::{BackendChoice, DeviceChoice, KernelChoice};
+use super::print;
+use crate::comm::{self, Group, PIPELINE_GROUP, Pending, Placement, World, nccl, watchdog};
+use crate::config::{Config, KernelChoice};
 use crate::device::card::{self, Card};
 use crate::device::{self, Stopwatch, TensorExt, libraries, memory, nvrtc};
 use crate::error::{Error, Result};
@@ -18,38 +19,41 @@ const GPU_ELEMENTS: usize = 1 << 25;
 const CPU_ELEMENTS: usize = 1 << 22;
 const TIMED_CALLS: usize = 5;
 
-/// The leader prints. The caller has started the watchdog.
-pub fn run(world: &World, device: DeviceChoice, backend: BackendChoice) -> Result<()> {
+const KEYS: [&str; 3] = ["train.device", "parallel.backend", "parallel.timeout"];
+
+fn settings(overrides: &[String]) -> Result<Config> {
+    match overrides.iter().find(|given| !KEYS.iter().any(|key| given.starts_with(&format!("{key}=")))) {
+        Some(other) => Err(Error::config(other, format!("doctor takes only {}", KEYS.join(", ")))),
+        None => Config::from_table(toml::toml!(model.path = "unused"), overrides),
+    }
+}
+
+pub fn run(world: &World, overrides: &[String]) -> Result<()> {
+    let Config { train, parallel, .. } = world.together("reading the settings", || settings(overrides))?;
+    watchdog::start(parallel.timeout);
     // First, as they help to explain a launch that is refused.
-    print_section(world, "Versions", versions());
-    let placement = comm::bind(world, device, backend)?;
-    print_section(world, "Ranks", ranks(world, &placement));
+    print_section(world, "Versions", versions())?;
+    let placement = comm::bind(world, train.device, parallel.backend)?;
+    print_section(world, "Ranks", ranks(world, &placement))?;
     let mut failures = check_collectives(world, &placement)?;
     failures.extend(check_kernels(world, &placement)?);
     world.together("the verdict", || match failures.is_empty() {
         true => Ok(()),
         false => Err(Error::Failed(format!("these checks failed: {}", failures.join("; ")))),
     })?;
-    if world.is_leader() {
-        println!("All checks passed.");
-    }
-    Ok(())
+    world.on_leader("printing the verdict", || print("All checks passed."))
 }
 
 type Table = Vec<Vec<String>>;
 
-fn print_section(world: &World, title: &str, table: Table) {
-    if !world.is_leader() {
-        return;
-    }
-    println!("{title}");
+fn print_section(world: &World, title: &str, table: Table) -> Result<()> {
     let width = |column: usize| table.iter().filter_map(|row| row.get(column)).map(String::len).max().unwrap_or(0);
     let widths: Vec<_> = (0..table.iter().map(Vec::len).max().unwrap_or(0)).map(width).collect();
-    for row in &table {
+    let line = |row: &Vec<String>| {
         let cells: Vec<_> = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}")).collect();
-        println!("  {}", cells.join("  ").trim_end());
-    }
-    println!();
+        format!("  {}\n", cells.join("  ").trim_end())
+    };
+    world.on_leader("printing", || print(format_args!("{title}\n{}", String::from_iter(table.iter().map(line)))))
 }
 
 fn cells<const N: usize>(words: [&str; N]) -> Vec<String> {
@@ -92,7 +96,7 @@ fn ranks(world: &World, placement: &Placement) -> Table {
 fn check_collectives(world: &World, placement: &Placement) -> Result<Vec<String>> {
     let title = format!("Collectives over {}", placement.backend_name);
     if world.size == 1 {
-        print_section(world, &title, vec![cells(["none with one rank; start several with mpirun or srun"])]);
+        print_section(world, &title, vec![cells(["none with one rank; start several with mpirun or srun"])])?;
         return Ok(Vec::new());
     }
     let (rank, size, device) = (world.rank, world.size, placement.device);
@@ -138,7 +142,7 @@ fn check_collectives(world: &World, placement: &Placement) -> Result<Vec<String>
         ]));
         failures.extend((!right).then(|| name.to_string()));
     }
-    print_section(world, &title, table);
+    print_section(world, &title, table)?;
     Ok(failures)
 }
 
@@ -173,6 +177,6 @@ fn check_kernels(world: &World, placement: &Placement) -> Result<Vec<String>> {
         ]));
         failures.extend(failed.map(|(rank, names)| format!("in {precision} on rank {rank}, {}", names.join(", "))));
     }
-    print_section(world, "Fused kernels against their references", table);
+    print_section(world, "Fused kernels against their references", table)?;
     Ok(failures)
 }

@@ -5,7 +5,7 @@ use crate::comm::{self, World};
 use crate::config::Config;
 use crate::data::Split;
 use crate::error::{Error, Result};
-use crate::train::plan::Rows;
+use crate::train::plan::RowLengths;
 use crate::train::{Job, validate};
 
 pub fn run(world: &World, config: &Config) -> Result<()> {
@@ -14,7 +14,7 @@ pub fn run(world: &World, config: &Config) -> Result<()> {
         let mut job = Job::new(world, placement, config, &inputs.model)?;
         let data = inputs.prepare(Split::Validation)?;
         let source = inputs.source(true)?;
-        job.choose(Rows::of(&data), false);
+        job.choose(RowLengths::of(&data), false);
         let validation =
             validate(&job, &mut job.trainer(&source, None)?, &data, || Ok(true))?.expect("nothing stops it");
         world.on_leader("printing the result", || match validation.val_loss.is_finite() {

@@ -1,10 +1,12 @@
 //! `meshtune export`.
 
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 use crate::checkpoint::{self, Checkpoint, Checkpoints};
 use crate::config::Dtype;
 use crate::error::{Error, Result};
+use crate::hub::{ADAPTER_CONFIG, CONFIG};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -25,8 +27,19 @@ pub fn run(Arguments { checkpoint: folder, to, merge, dtype }: Arguments) -> Res
     if to.exists() && !std::fs::read_dir(&to).is_ok_and(|mut entries| entries.next().is_none()) {
         return Err(Error::input(to.display(), "exists and is not an empty folder"));
     }
+    // A link, as to a larger disk, stays a link.
+    let to = to.canonicalize().unwrap_or(to);
+    // The export is written beside `to` and renamed, which a mount point would refuse only at the very end.
+    let file_system = |path: &Path| path.metadata().ok().map(|found| found.dev());
+    if to.exists() && file_system(&to) != file_system(&to.join("..")) {
+        return Err(Error::input(to.display(), "is a mount point; name a new folder inside it"));
+    }
     let of_run = Checkpoints::of_run(&folder);
-    let checkpoint = Checkpoint::open(&of_run.steps()?.first().map_or(folder, |&step| of_run.folder(step)))?;
+    let folder = of_run.steps()?.first().map_or(folder, |&step| of_run.folder(step));
+    if [CONFIG, ADAPTER_CONFIG].iter().any(|name| folder.join(name).exists()) {
+        return Err(Error::input(folder.display(), "is an export already; give its run's folder, or a checkpoint's"));
+    }
+    let checkpoint = Checkpoint::open(&folder)?;
     checkpoint.verify()?;
     checkpoint::export(&checkpoint, &to, merge, dtype.or(checkpoint.config()?.output.dtype))?;
     log::info!("exported {} to {}", checkpoint.folder.display(), to.display());

@@ -1,9 +1,10 @@
-//! The command line: one file for each command.
+//! The command line: its arguments, and a file for each command that is more than one call.
 
 mod bench;
 mod doctor;
 mod eval;
 mod export;
+mod inputs;
 mod plan;
 mod prepare;
 
@@ -11,13 +12,13 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Args, CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::comm::{World, failure, watchdog};
-use crate::config::{self, Config};
+use crate::comm::{World, failure};
 use crate::error::{EXIT_STOPPED, Error, Result};
-use crate::train::{self, Inputs, Outcome, Pinned, StopConditions};
+use crate::train::{self, Outcome, StopConditions};
 use crate::{device, logging, report};
+use inputs::{ConfigArgs, with_inputs};
 
 /// Fine-tunes Hugging Face language models. Runs as one rank when started plainly, and as many under mpirun or srun.
 #[derive(Parser)]
@@ -53,7 +54,7 @@ enum Command {
     Plan(plan::Arguments),
     /// Check the launch, the devices, the collectives and the kernels
     Doctor {
-        /// train.device=... and parallel.backend=... choose what to check
+        /// train.device, parallel.backend and parallel.timeout may be set
         #[arg(value_name = "KEY=VALUE")]
         overrides: Vec<String>,
     },
@@ -61,6 +62,7 @@ enum Command {
     Bench(ConfigArgs),
     /// Show the state of runs, and write a page of their curves
     Report {
+        /// A run's output.dir, or a folder of runs such as a sweep's
         #[arg(required = true, value_name = "RUN_DIR")]
         runs: Vec<PathBuf>,
         /// The page to write [default: report.html]
@@ -69,15 +71,6 @@ enum Command {
     },
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
-}
-
-#[derive(Args)]
-struct ConfigArgs {
-    /// A TOML file
-    config: PathBuf,
-    /// Settings that replace the file's, such as optimizer.lr=1e-5
-    #[arg(value_name = "KEY=VALUE")]
-    overrides: Vec<String>,
 }
 
 /// Runs the command that the process's arguments name, and returns its exit code.
@@ -111,11 +104,11 @@ fn dispatch(command: Command) -> Result<u8> {
         }
         Command::Eval(config) => under_launcher(|world| eval::run(world, &config.load(world)?)),
         Command::Bench(config) => under_launcher(|world| bench::run(world, &config.load(world)?)),
-        Command::Doctor { overrides } => under_launcher(|world| run_doctor(world, &overrides)),
+        Command::Doctor { overrides } => under_launcher(|world| doctor::run(world, &overrides)),
         Command::Prepare(arguments) => on_one_rank(|| prepare::run(arguments)),
         Command::Export(arguments) => on_one_rank(|| export::run(arguments)),
         Command::Plan(arguments) => on_one_rank(|| plan::run(arguments)),
-        Command::Report { runs, to } => on_one_rank(|| report::run(&runs, to.as_deref())),
+        Command::Report { runs, to } => on_one_rank(|| print(report::run(&runs, to.as_deref())?.trim_end())),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "meshtune", &mut script);
@@ -139,51 +132,6 @@ fn under_launcher<T>(command: impl FnOnce(&World) -> Result<T>) -> Result<T> {
 /// For a command that needs one process. Started on several, it is still done once.
 fn on_one_rank(command: impl FnOnce() -> Result<()>) -> Result<()> {
     under_launcher(|world| world.on_leader("the command", command))
-}
-
-fn run_doctor(world: &World, overrides: &[String]) -> Result<()> {
-    const KEYS: [&str; 3] = ["train.device", "parallel.backend", "parallel.timeout"];
-    let Config { train: config::Train { device, .. }, parallel, .. } =
-        world.together("reading the settings", || {
-            if let Some(other) =
-                overrides.iter().find(|given| !KEYS.iter().any(|key| given.starts_with(&format!("{key}="))))
-            {
-                return Err(Error::config(other, format!("doctor takes only {}", KEYS.join(", "))));
-            }
-            Config::from_table(toml::toml!(model.path = "unused"), overrides)
-        })?;
-    watchdog::start(parallel.timeout);
-    doctor::run(world, device, parallel.backend)
-}
-
-impl ConfigArgs {
-    /// The config, which all ranks must agree on. Starts the watchdog.
-    fn load(&self, world: &World) -> Result<Config> {
-        let config = world.together("reading the config", || Config::load(&self.config, &self.overrides))?;
-        watchdog::start(config.parallel.timeout);
-        let leaders: String = world.on_leader("comparing the configs", || Ok(config.to_table().to_string()))?;
-        world.together("comparing the configs", || {
-            let leaders = Config::from_table(leaders.parse().expect("the leader wrote TOML"), &[])?;
-            match leaders.differences(&config).first() {
-                Some((key, change)) => {
-                    Err(Error::config(key, format!("the ranks disagree (on rank 0 it {change} here)")))
-                }
-                None => Ok(()),
-            }
-        })?;
-        Ok(config)
-    }
-}
-
-/// Opens the inputs for a command that has no run folder, so fetches any remote ones to a temporary one.
-fn with_inputs<T>(world: &World, config: &Config, command: impl FnOnce(Inputs) -> Result<T>) -> Result<T> {
-    // In the working directory, which the other ranks can see, and only created by a fetch.
-    let fetched = PathBuf::from(format!(".meshtune-fetched-{}", std::process::id()));
-    let result = Inputs::open(world, config, &fetched, Pinned::default()).and_then(command);
-    if world.is_leader() {
-        drop(std::fs::remove_dir_all(fetched));
-    }
-    result
 }
 
 /// Prints a command's result. A reader that has seen enough, such as `head`, is no error.

@@ -8,12 +8,12 @@ use tch::Device;
 
 use super::{ConfigArgs, print, with_inputs};
 use crate::comm::World;
-use crate::config::{Config, DeviceChoice, Precision};
+use crate::config::DeviceChoice;
 use crate::data::{self, Order, Position, Split};
-use crate::device::{card, memory};
+use crate::device::{self, card, memory};
 use crate::error::Result;
 use crate::parallel::Topology;
-use crate::train::plan::{Layout, Planner, Rows, checkpoint_bytes};
+use crate::train::plan::{Estimate, Planner, RowLengths, checkpoint_bytes};
 
 const ASSUMED_CARD: ByteSize = ByteSize::gib(80);
 const MOST_RANKS: i64 = 1 << 20;
@@ -35,13 +35,12 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let (mut config, ranks) =
-        (Config::load(&arguments.config.config, &arguments.config.overrides)?, arguments.ranks as usize);
+    let (mut config, ranks) = (arguments.config.read()?, arguments.ranks as usize);
     let has_gpu = config.train.device != DeviceChoice::Cpu && card::visible().is_ok_and(|cards| !cards.is_empty());
     let on_gpu = has_gpu || config.train.device == DeviceChoice::Cuda;
-    if config.train.precision == Precision::Auto {
-        config.train.precision = if on_gpu { Precision::Bf16 } else { Precision::Fp32 };
-    }
+    // A GPU that is not here is taken to be a recent one.
+    let has_bf16 = if has_gpu { device::has_bf16(Device::Cuda(0)) } else { on_gpu };
+    config.train.precision = config.train.precision.chosen(has_bf16);
     let capacity = arguments.memory.map_or_else(
         || match (on_gpu, has_gpu) {
             (true, true) => memory::capacity_bytes(Device::Cuda(0)),
@@ -58,10 +57,10 @@ pub fn run(arguments: Arguments) -> Result<()> {
         let topology = Topology::new(&config.parallel, architecture, ranks, 0)?;
         let (rows, steps) = match config.data.train.is_some().then(|| inputs.prepare(Split::Train)).transpose()? {
             Some(data) => (
-                Rows::of(&data),
+                RowLengths::of(&data),
                 Some(Order::new(&config, data.rows)?.total_steps(&config.train, 0, Position::default())),
             ),
-            None => (Rows::full(data::max_length(&config.data, architecture.limits())?), config.train.max_steps),
+            None => (RowLengths::full(data::max_length(&config.data, architecture.limits())?), config.train.max_steps),
         };
         let planner = Planner { config: &config, model, rows, on_gpu, trains: true, capacity };
         let (own, layouts) = (planner.estimate(topology), planner.alternatives(ranks));
@@ -82,7 +81,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     })
 }
 
-fn describe(planner: &Planner, steps: Option<u64>, own: &Layout, layouts: &[Layout]) -> String {
+fn describe(planner: &Planner, steps: Option<u64>, own: &Estimate, layouts: &[Estimate]) -> String {
     let Planner { config, rows, .. } = planner;
     let device = if planner.on_gpu { "GPUs" } else { "CPUs (train.device=cuda plans for GPUs)" };
     let steps = steps.map_or("unknown without data.train".into(), |steps| steps.to_string());
@@ -110,7 +109,7 @@ fn describe(planner: &Planner, steps: Option<u64>, own: &Layout, layouts: &[Layo
     };
     text += "Layouts that fit. Their time is a rough estimate, relative to the first:\n     memory   time  overrides";
     for layout in layouts.iter().take(LISTED_LAYOUTS) {
-        let (Layout { tensor, pipeline, zero, recompute, micro_batch_tokens, .. }, memory) =
+        let (Estimate { tensor, pipeline, zero, recompute, micro_batch_tokens, .. }, memory) =
             (layout, ByteSize(layout.peak_memory_bytes).to_string());
         let time = layout.estimated_step_seconds / fastest.estimated_step_seconds;
         write!(text, "\n{memory:>11}  {time:5.2}  parallel.tensor={tensor} parallel.pipeline={pipeline} parallel.zero={zero} train.recompute={recompute} train.micro_batch_tokens={micro_batch_tokens}").expect("a string grows");

@@ -4,7 +4,6 @@ use std::path::PathBuf;
 
 use super::{ConfigArgs, print, with_inputs};
 use crate::comm::World;
-use crate::config::Config;
 use crate::data::{self, Split};
 use crate::error::{Error, Result};
 use crate::remote;
@@ -22,7 +21,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let config = Config::load(&arguments.config.config, &arguments.config.overrides)?;
+    let config = arguments.config.read()?;
     if arguments.fetch_weights && remote::is_remote(&config.model.path) {
         return Err(Error::config(
             "--fetch-weights",

@@ -54,7 +54,7 @@ pub fn decide(ranks: &[Surroundings], device: DeviceChoice, backend: BackendChoi
     for (rank, (own, &index)) in ranks.iter().zip(&indices).enumerate() {
         let (host, Card { uuid, name, capability: (major, minor), .. }) = (&own.host, &own.cards()[index]);
         if !own.cards()[index].is_supported() {
-            return Err(Error::Launch(format!(
+            return Err(Error::Refused(format!(
                 "rank {rank} on {host} has a {name} (compute capability {major}.{minor}), and CUDA 13 needs 7.5 or \
                  later. Choose other cards, or set train.device = \"cpu\"."
             )));
@@ -62,7 +62,7 @@ pub fn decide(ranks: &[Surroundings], device: DeviceChoice, backend: BackendChoi
         if let Some(other) = holders.insert((uuid, &own.nccl_host_id), rank)
             && backend != BackendChoice::Mpi
         {
-            return Err(Error::Launch(format!(
+            return Err(Error::Refused(format!(
                 "ranks {other} and {rank} on {host} would share one GPU ({name}, UUID {uuid}), which NCCL does not \
                  allow. Rank {rank} sees {} GPU(s). Start one rank for each GPU, and check CUDA_VISIBLE_DEVICES and \
                  Slurm's --gpus-per-node or --gpus-per-task; or set parallel.backend = \"mpi\" to share the card.",
@@ -86,7 +86,7 @@ fn uses_gpus(ranks: &[Surroundings], device: DeviceChoice) -> Result<bool> {
     let granted = ranks.iter().find_map(|own| own.grant.as_ref()).map(|grant| format!("Slurm granted GPUs ({grant})"));
     let holder = ranks.iter().position(|own| !own.cards().is_empty()).map(|other| format!("rank {other} has a GPU"));
     match holder.or(granted) {
-        Some(reason) => Err(Error::Launch(format!("{reason}, but {lack}. Set train.device = \"cpu\" to use none."))),
+        Some(reason) => Err(Error::Refused(format!("{reason}, but {lack}. Set train.device = \"cpu\" to use none."))),
         None => Ok(false),
     }
 }

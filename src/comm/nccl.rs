@@ -86,7 +86,7 @@ impl Backend for NcclBackend {
     fn connect(&self, name: &'static str, members: &[usize]) -> Result<Box<dyn Transport>> {
         // A call would return before it is queued, and the compute stream would go on without its result.
         if std::env::var("NCCL_COMM_BLOCKING").is_ok_and(|value| value == "0") {
-            return Err(Error::Launch("NCCL_COMM_BLOCKING=0 is not supported; unset it".into()));
+            return Err(Error::Refused("NCCL_COMM_BLOCKING=0 is not supported; unset it".into()));
         }
         let bootstrap = super::mpi::communicator_of(name, members);
         let (size, index, _watch) = (bootstrap.size(), bootstrap.rank(), watchdog::watch("connecting", name));

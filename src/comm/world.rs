@@ -47,7 +47,7 @@ impl World {
                     std::thread::sleep(Duration::from_secs(2));
                     return Err(Error::Reported { code: crate::error::EXIT_BAD_INPUT });
                 }
-                Err(Error::Launch(format!(
+                Err(Error::Refused(format!(
                     "srun started {tasks} tasks, but MPI joined only {}, so each would train alone. \
                      Pass srun --mpi=pmix, or another type that srun --mpi=list shows and your MPI supports.",
                     world.size
@@ -64,7 +64,7 @@ impl World {
         let (universe, threading) =
             keeping_usr1(|| mpi::initialize_with_threading(Threading::Serialized)).expect("MPI starts once");
         if threading < Threading::Serialized {
-            return Err(Error::Launch("this MPI library lacks MPI_THREAD_SERIALIZED; load another".into()));
+            return Err(Error::Refused("this MPI library lacks MPI_THREAD_SERIALIZED; load another".into()));
         }
         let (rank, size) = (universe.world().rank() as usize, universe.world().size() as usize);
         failure::set_rank(rank);

@@ -101,7 +101,8 @@ impl Config {
         require(chosen.len() <= 1, &chosen.join(" and "), "each is a way to read a row; keep one")
     }
 
-    /// A setting that another one would leave without effect is refused, not ignored.
+    /// A setting that another one would leave without effect is refused, not ignored. Those that only say how to use
+    /// an axis of the mesh are fine where it has one rank, so that one config serves every mesh.
     fn check_combinations(&self) -> Result<()> {
         let (train, optimizer, remote) = (&self.train, &self.optimizer, &self.remote);
         let one_warmup = optimizer.warmup_steps.is_none() || optimizer.warmup_ratio.is_none();

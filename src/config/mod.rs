@@ -13,6 +13,7 @@ use serde::Serialize;
 use toml::Value;
 
 use crate::error::{Error, FileContext, Result};
+use crate::files::read_text;
 use table::Table;
 pub use tables::*;
 pub use values::*;
@@ -37,7 +38,7 @@ impl Config {
     /// Reads a file, applies `table.key=value` overrides in order, and checks the result.
     pub fn load(path: &Path, overrides: &[String]) -> Result<Self> {
         // The parser would keep Windows line ends inside a multi-line template, and they would be trained.
-        let text = std::fs::read_to_string(path).in_file(path)?.replace("\r\n", "\n");
+        let text = read_text(path)?.replace("\r\n", "\n");
         Self::from_table(text.parse().in_file(path)?, overrides)
     }
 

@@ -44,6 +44,15 @@ impl Dtype {
 }
 
 impl Precision {
+    /// Settles `Auto`, for a job whose GPUs all have bf16 or do not.
+    pub fn chosen(self, gpus_have_bf16: bool) -> Self {
+        match self {
+            Self::Auto if gpus_have_bf16 => Self::Bf16,
+            Self::Auto => Self::Fp32,
+            given => given,
+        }
+    }
+
     /// `None` for "auto".
     pub fn dtype(self) -> Option<Dtype> {
         match self {

@@ -1,7 +1,7 @@
 //! The cache of prepared data sets: one file each, named by a hash of all that went into it.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, BufReader};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -32,16 +32,12 @@ pub fn file_name(sources: &[Source], recipe: Value) -> Result<String> {
 }
 
 fn content_hash(Source { path, format }: &Source) -> Result<u128> {
-    let (mut file, mut hash, mut buffer) = (File::open(path).in_file(path)?, Xxh3::new(), vec![0; 1 << 20]);
+    let (file, mut hash) = (File::open(path).in_file(path)?, Xxh3::new());
     if *format == Format::Hdf5 {
         store::hash_linked_arrays(path, &mut hash)?;
     }
-    loop {
-        match file.read(&mut buffer).in_file(path)? {
-            0 => return Ok(hash.digest128()),
-            count => hash.update(&buffer[..count]),
-        }
-    }
+    io::copy(&mut BufReader::with_capacity(1 << 20, file), &mut hash).in_file(path)?;
+    Ok(hash.digest128())
 }
 
 /// Changes when the file does.
@@ -57,13 +53,5 @@ pub fn load(path: &Path) -> Result<Prepared> {
     if dataset.fingerprint()? != summary.fingerprint {
         return Err(Error::input(path.display(), "its rows do not match their fingerprint"));
     }
-    Ok(Prepared {
-        path: path.into(),
-        rows: dataset.len(),
-        tokens: dataset.token_count(),
-        label_tokens: summary.label_tokens,
-        fingerprint: summary.fingerprint.clone(),
-        template: summary.template.clone(),
-        summary,
-    })
+    Ok(Prepared { path: path.into(), rows: dataset.len(), tokens: dataset.token_count(), summary })
 }

@@ -10,15 +10,16 @@ const LONGEST_RUN: usize = 600;
 
 /// Counts, lengths, and the first rows with their trained tokens marked. Does not end in a newline.
 pub fn describe(prepared: &Prepared, model: &ModelFolder) -> Result<String> {
-    let Prepared { rows, tokens, label_tokens, summary, .. } = prepared;
+    let Prepared { rows, tokens, summary, .. } = prepared;
+    let label_tokens = summary.label_tokens;
     let [least, median, high, most] = summary.lengths;
-    let share = 100.0 * *label_tokens as f64 / *tokens as f64;
+    let share = 100.0 * label_tokens as f64 / *tokens as f64;
     let mut lines = vec![
         format!("rows: {rows} of {} read", summary.rows_read),
         format!("tokens: {tokens}, of which {label_tokens} ({share:.1}%) are trained"),
         format!("lengths: least {least}, median {median}, 95th percentile {high}, most {most}"),
     ];
-    lines.extend(summary.losses());
+    lines.extend(summary.omissions());
     // Token rows need no tokenizer, and are shown as ids without one.
     let tokenizer = Tokenizer::load(model).ok();
     let dataset = Dataset::open(&prepared.path)?;

@@ -20,7 +20,6 @@ use serde::{Deserialize, Serialize};
 use crate::config;
 use crate::error::{Error, FileContext, Result};
 use crate::files::Staged;
-use crate::hub::TrainedTemplate;
 pub use deal::{Cost, Deal, Dealer, KEYS_PER_TOKEN, MicroBatch};
 pub use describe::describe;
 pub use order::{Order, Position};
@@ -75,11 +74,6 @@ pub struct Prepared {
     pub path: PathBuf,
     pub rows: usize,
     pub tokens: u64,
-    pub label_tokens: u64,
-    /// A hash of the tokens, masks and offsets alone, which no release may change: a resume compares it.
-    pub fingerprint: String,
-    /// None if no row is a conversation.
-    pub template: Option<TrainedTemplate>,
     pub summary: Summary,
 }
 
@@ -101,13 +95,4 @@ pub fn copy_to(prepared: &Prepared, file: &Path) -> Result<()> {
     let mut staged = Staged::new(file)?;
     std::io::copy(&mut from, staged.file()).while_trying("write", file)?;
     staged.replace()
-}
-
-/// Runs `work` with a bar on standard error, if that is a terminal.
-fn with_progress<T>(work: impl FnOnce(&indicatif::ProgressBar) -> T) -> T {
-    let style = indicatif::ProgressStyle::with_template("{msg} {wide_bar} {percent}% {eta}").expect("a valid style");
-    let bar = indicatif::ProgressBar::new(1).with_style(style);
-    let outcome = work(&bar);
-    bar.finish_and_clear();
-    outcome
 }

@@ -13,11 +13,12 @@ use super::render::Encoder;
 use super::store::Writer;
 use super::summary::Tally;
 use super::truncate::{Fate, fit};
-use super::{ModelLimits, Prepared, Split, cache, max_length, with_progress};
+use super::{ModelLimits, Prepared, Split, cache, max_length};
 use crate::config::{self, Truncation};
 use crate::error::{Error, Result};
 use crate::files::Staged;
 use crate::hub::ModelFolder;
+use crate::logging;
 
 /// A batch is full at either bound, for each thread that encodes it.
 const BATCH_ROWS: usize = 256;
@@ -48,7 +49,8 @@ pub fn prepare(
         }
         log::info!("{}: tokenizing into {}", split.key(), path.display());
         let (vocab_size, truncation) = (limits.vocab_size, settings.truncation);
-        let staged = Job { split, sources: &sources, encoder, vocab_size, max_length, truncation }.run(&dir, &path)?;
+        let staged =
+            Preparation { split, sources: &sources, encoder, vocab_size, max_length, truncation }.run(&dir, &path)?;
         // Otherwise these rows would be cached under the hash of other content.
         if let Some((source, _)) = sources.iter().zip(stamps).find(|(source, stamp)| cache::stamp(source) != *stamp) {
             return Err(Error::input(source.path.display(), "changed while it was being read"));
@@ -60,13 +62,13 @@ pub fn prepare(
         }
         cache::load(&path)?
     };
-    let Prepared { rows, tokens, label_tokens, .. } = prepared;
+    let (rows, tokens, label_tokens) = (prepared.rows, prepared.tokens, prepared.summary.label_tokens);
     log::info!("{}: {rows} rows, {tokens} tokens, {label_tokens} labels, in {}", split.key(), path.display());
-    prepared.summary.losses().iter().for_each(|loss| log::warn!("{}: {loss}", split.key()));
+    prepared.summary.omissions().iter().for_each(|omission| log::warn!("{}: {omission}", split.key()));
     Ok(prepared)
 }
 
-struct Job<'a> {
+struct Preparation<'a> {
     split: Split,
     sources: &'a [Source],
     encoder: Encoder,
@@ -78,24 +80,23 @@ struct Job<'a> {
 /// Records, each with the index of its source.
 type Batch = Vec<(usize, Record)>;
 
-impl Job<'_> {
+impl Preparation<'_> {
     fn run(&self, dir: &Path, target: &Path) -> Result<Staged> {
         let (mut writer, mut tally) = (Writer::new(dir)?, Tally::default());
-        with_progress(|bar| {
-            std::thread::scope(|scope| {
-                let (sender, batches) = sync_channel(0);
-                let reader = scope.spawn(move || self.read(&sender, bar));
-                for batch in batches {
-                    let outcomes: Vec<_> =
-                        batch.into_par_iter().map(|(source, record)| self.encode(source, record)).collect();
-                    // In order, so that the error is that of the first bad row.
-                    for outcome in outcomes {
-                        let (fate, left_out) = outcome?;
-                        tally.count(fate, left_out).map_or(Ok(()), |row| writer.push(&row))?;
-                    }
+        let bar = logging::progress_bar(1, "{msg} {wide_bar} {percent}% {eta}");
+        std::thread::scope(|scope| {
+            let (sender, batches) = sync_channel(0);
+            let reader = scope.spawn(move || self.read(&sender, &bar));
+            for batch in batches {
+                let outcomes: Vec<_> =
+                    batch.into_par_iter().map(|(source, record)| self.encode(source, record)).collect();
+                // In order, so that the error is that of the first bad row.
+                for outcome in outcomes {
+                    let (fate, left_out) = outcome?;
+                    tally.count(fate, left_out).map_or(Ok(()), |row| writer.push(&row))?;
                 }
-                reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-            })
+            }
+            reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })?;
         tally.summary.max_length = self.max_length;
         if tally.summary.rows_read == 0 {

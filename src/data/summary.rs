@@ -22,9 +22,11 @@ pub struct Summary {
     pub lengths: [usize; 4],
     /// What the chat template left out, and of how many rows.
     pub left_out: BTreeMap<String, u64>,
+    /// None if no row is a conversation.
     pub template: Option<TrainedTemplate>,
     /// The settings that said how to read a row.
     pub row_settings: BTreeMap<String, String>,
+    /// A hash of the tokens, masks and offsets alone, which no release may change: a resume compares it.
     pub fingerprint: String,
 }
 
@@ -41,7 +43,7 @@ impl Summary {
     }
 
     /// All that did not reach the model as it was written.
-    pub fn losses(&self) -> Vec<String> {
+    pub fn omissions(&self) -> Vec<String> {
         let truncated =
             (self.truncated > 0).then(|| format!("truncated: {} to {} tokens", self.truncated, self.max_length));
         let dropped = self.dropped().into_iter().map(|reason| format!("dropped: {reason}"));

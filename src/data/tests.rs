@@ -73,7 +73,7 @@ fn a_cache_hit_writes_nothing_and_tells_the_same_story() {
         "{story}"
     );
     assert_eq!(
-        (first.rows, first.tokens, first.label_tokens, first.template.unwrap().stop_tokens),
+        (first.rows, first.tokens, first.summary.label_tokens, first.summary.template.unwrap().stop_tokens),
         (1, 26, 3, vec![3])
     );
 }
@@ -110,7 +110,7 @@ fn jobs_that_start_together_after_a_killed_one_share_one_file() {
         Dataset::open(&prepared.path).unwrap().fingerprint().unwrap()
     };
     let found = std::thread::scope(|scope| [(); 8].map(|()| scope.spawn(job)).map(|job| job.join().unwrap()));
-    assert_eq!(found, [&*alone.fingerprint; 8]);
+    assert_eq!(found, [&*alone.summary.fingerprint; 8]);
     drop(killed);
     assert_eq!(lab.cached_files(), 1);
 }
@@ -137,7 +137,8 @@ fn a_prepared_file_goes_back_in_with_its_template_and_needs_no_tokenizer() {
     fs::remove_file(lab.dir.path().join("tokenizer.json")).unwrap();
     let input = "data.train=@/out/train.h5";
     for again in [lab.exchanges(&[input]), lab.prepare_on("2025-01-01", &[input])].map(Result::unwrap) {
-        assert_eq!((&again.fingerprint, &again.template), (&first.fingerprint, &first.template));
+        assert_eq!(again.summary.fingerprint, first.summary.fingerprint);
+        assert_eq!(again.summary.template, first.summary.template);
         assert!(describe(&again, &lab.model).unwrap().contains(", 3]⟧"));
     }
     assert_eq!(lab.exchanges(&[input, "data.max_length=9", "data.truncation=left"]).unwrap().tokens, 18);

@@ -56,7 +56,7 @@ impl Stopwatch {
     }
 
     /// The seconds since the last reading. The device must have finished the timed work.
-    pub fn read(&self) -> f64 {
+    pub fn take(&self) -> f64 {
         self.stretches.take().iter().map(|(start, end)| end.seconds_since(start)).fold(0.0, |sum, part| sum + part)
     }
 }

@@ -12,7 +12,7 @@ static CONTEXT: OnceLock<Arc<CudaContext>> = OnceLock::new();
 
 /// Makes a card this process's GPU, where fp32 means fp32 and half-precision products are summed in it.
 pub fn select(index: usize) -> Result<()> {
-    let unusable = |cause: String| Error::Launch(format!("cannot use GPU {index}: {cause}"));
+    let unusable = |cause: String| Error::Refused(format!("cannot use GPU {index}: {cause}"));
     let context = CudaContext::new(index).map_err(|error| unusable(error.to_string()))?;
     shim::meshtune_select_gpu(index as i64).result().map_err(unusable)?;
     shim::check(shim::meshtune_keep_matmuls_exact());

@@ -13,7 +13,6 @@ use crate::files::Staged;
 
 const LISTING_VERSION: u32 = 1;
 /// Python's listings have fields that ours lack, so we read its folder and write only to our own.
-/// A listing directly in `.meshtune` may lack a gated model's large files, and is not read.
 const LISTING_DIRS: [&str; 2] = [".meshtune/trees", "trees"];
 
 /// The files of one commit.

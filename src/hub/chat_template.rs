@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::files::{NAMED_TEMPLATES_DIR, TEMPLATE_FILE};
-use super::{ModelFolder, TOKENIZER_CONFIG, read_text};
+use super::{ModelFolder, TOKENIZER_CONFIG};
 use crate::error::{Error, Result};
+use crate::files::read_text;
 
 pub const DEFAULT_TEMPLATE: &str = "default";
 

@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::ProgressBar;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use ureq::http::{Response, StatusCode};
@@ -16,6 +16,7 @@ use ureq::{Agent, Body};
 use super::cache::{Entry, Listing};
 use super::settings::Settings;
 use crate::error::{Error, Result};
+use crate::logging;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Failures in a row, with no byte gained, that end a download.
@@ -122,10 +123,8 @@ impl<'a> Client<'a> {
     pub fn download(&self, commit: &str, name: &str, size: u64, to: &mut File) -> Result<(), Failure> {
         let path = utf8_percent_encode(name, ESCAPED_IN_PATH);
         let url = format!("{}/{}/resolve/{commit}/{path}", self.settings.endpoint, self.id);
-        let style =
-            ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}").expect("a valid style");
-        let bar = ProgressBar::new(size).with_style(style).with_message(name.to_owned());
-        let bar = bar.with_finish(ProgressFinish::AndClear);
+        let bar =
+            logging::progress_bar(size, "{msg} {wide_bar} {bytes}/{total_bytes} {eta}").with_message(name.to_owned());
         let (mut failures, mut furthest) = (0, 0);
         loop {
             match self.download_rest(&url, size, to, &bar) {

@@ -1,6 +1,8 @@
-//! What each file of a model is for, judged by its name.
+//! What each file of a model is for, and which files a model's weights are in.
 
 use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::Read;
 use std::path::{Component, Path};
 
 use super::{CONFIG, TOKENIZER_CONFIG, read_object};
@@ -8,9 +10,18 @@ use crate::error::{Error, Result};
 
 pub const TEMPLATE_FILE: &str = "chat_template.jinja";
 pub const NAMED_TEMPLATES_DIR: &str = "additional_chat_templates";
+/// Their order goes into a tokenizer's identity, and so into the data cache's keys.
+pub const TOKENIZER_FILES: [&str; 6] =
+    ["tokenizer.json", "vocab.json", "merges.txt", TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json"];
 /// In the order of preference.
 pub const WEIGHT_ENTRIES: [&str; 4] =
     ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
+pub const ADAPTER_ENTRIES: [&str; 4] = [
+    "adapter_model.safetensors",
+    "adapter_model.safetensors.index.json",
+    "adapter_model.bin",
+    "adapter_model.bin.index.json",
+];
 
 const LARGEST_SIDE_FILE: u64 = 4 << 20;
 const BULK_EXTENSIONS: &str = "safetensors bin pt pth ckpt distcp h5 hdf5 msgpack onnx onnx_data gguf ggml ot tflite \
@@ -20,8 +31,7 @@ const LEFTOVER_NAMES: &str = "trainer_state.json training_args.json adapter_conf
 
 /// Whether the token ids that the model gets depend on this file.
 pub fn shapes_tokens(name: &str) -> bool {
-    let special = ["special_tokens_map.json", "added_tokens.json", TOKENIZER_CONFIG, TEMPLATE_FILE];
-    ["tokenizer.json", "vocab.json", "merges.txt"].contains(&name) || special.contains(&name) || is_named_template(name)
+    TOKENIZER_FILES.contains(&name) || name == TEMPLATE_FILE || is_named_template(name)
 }
 
 pub fn is_named_template(name: &str) -> bool {
@@ -41,22 +51,33 @@ pub fn is_side_file(name: &str, size: u64) -> bool {
     !(is_bulk || is_leftover || name.starts_with('.') || name.contains('/') || name.ends_with(".index.json"))
 }
 
-/// Whether a name from a server or an index stays inside the folder that it is joined to.
+/// Whether a name from a server or a user stays inside the folder that it is joined to.
 pub fn stays_inside(name: &str) -> bool {
     !name.is_empty() && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
 }
 
-/// The shards that one of `WEIGHT_ENTRIES` lists: none, if it holds the weights itself.
-pub fn shards(dir: &Path, entry: &str) -> Result<BTreeSet<String>> {
+/// A clone made without Git LFS has a line of text in place of each large file.
+pub fn refuse_lfs_pointer(path: &Path) -> Result<()> {
+    const POINTER: &[u8] = b"version https://git-lfs";
+    let mut start = [0; POINTER.len()];
+    if File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == POINTER {
+        return Err(Error::input(path.display(), "is only a Git LFS pointer; run `git lfs pull` in its folder"));
+    }
+    Ok(())
+}
+
+/// The shards that an entry lists, or the entry itself if it is no index.
+pub fn weight_files(dir: &Path, entry: &str) -> Result<BTreeSet<String>> {
     if !entry.ends_with(".index.json") {
-        return Ok(BTreeSet::new());
+        return Ok([entry.into()].into());
     }
     let path = dir.join(entry);
     let index = read_object(&path)?;
-    let names = index.get("weight_map").and_then(|map| map.as_object()).and_then(|map| {
-        map.values().map(|name| name.as_str().filter(|name| stays_inside(name)).map(str::to_owned)).collect()
-    });
-    names.ok_or_else(|| Error::input(path.display(), "weight_map must map tensors to files in the model's folder"))
+    let names = index
+        .get("weight_map")
+        .and_then(|map| map.as_object())
+        .and_then(|map| map.values().map(|name| name.as_str().map(str::to_owned)).collect());
+    names.ok_or_else(|| Error::input(path.display(), "weight_map must map tensors to the names of files"))
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! Hugging Face model folders: finding or downloading one, and everything in it but the weights.
+//! Hugging Face model folders: finding or downloading one, and reading its config, tokenizer, templates and weights.
 
 mod cache;
 mod chat_template;
@@ -18,12 +18,14 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::error::{Error, FileContext, Result};
+use crate::files::read_text;
 pub use chat_template::{DEFAULT_TEMPLATE, Templates, TrainedTemplate};
 pub use side_files::{SideFiles, side_files};
 pub use tokenizer::Tokenizer;
 
 pub const CONFIG: &str = "config.json";
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+const MAIN: &str = "main";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 
 /// How much of a model a command reads. Each includes those before it.
@@ -56,7 +58,14 @@ impl ModelFolder {
         if !download::is_hub_id(path) {
             return Err(Error::config("model.path", format!("there is no folder {path}")));
         }
-        download::fetch(&settings::Settings::from_environment()?, path, revision.unwrap_or("main"), need)
+        download::fetch(&settings::Settings::from_environment()?, path, revision.unwrap_or(MAIN), None, need)
+    }
+
+    /// Brings more of the same commit of a hub model. `path` and `revision` are those that it was fetched by.
+    pub fn fetch_more(&self, path: &str, revision: Option<&str>, need: Need) -> Result<()> {
+        let Some(commit) = self.revision.as_deref() else { return Ok(()) };
+        let settings = settings::Settings::from_environment()?;
+        download::fetch(&settings, path, revision.unwrap_or(MAIN), Some(commit), need).map(drop)
     }
 
     fn local(dir: &Path, revision: Option<&str>) -> Result<Self> {
@@ -84,12 +93,6 @@ impl ModelFolder {
     }
 }
 
-/// A text file, without the byte-order mark that some editors add.
-pub fn read_text(path: &Path) -> Result<String> {
-    let text = std::fs::read_to_string(path).in_file(path)?;
-    Ok(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))
-}
-
-fn read_object(path: &Path) -> Result<Map<String, Value>> {
+pub fn read_object(path: &Path) -> Result<Map<String, Value>> {
     serde_json::from_str(&read_text(path)?).in_file(path)
 }

@@ -38,7 +38,7 @@ impl Settings {
         let path = |names: &[&str], usual| first(names).map(expand).or_else(|| Some(home.as_ref()?.join(usual)));
         let cache = path(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"], "hub")
             .and_then(|cache| std::path::absolute(cache).ok())
-            .ok_or_else(|| Error::Launch("there is no home folder for the hub's cache: set HF_HOME".into()))?;
+            .ok_or_else(|| Error::Refused("there is no home folder for the hub's cache: set HF_HOME".into()))?;
         // Python would hold back HF_TOKEN too, but there a token can be passed as an argument.
         let token_file = path(&["HF_TOKEN_PATH"], "token").filter(|_| !is_on(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"]));
         let clean = |token: String| Some(token.trim().to_owned()).filter(|token| !token.is_empty());

@@ -29,13 +29,14 @@ impl Mesh {
         Self { size, at: Axes { pipeline: rest / size.data, data: rest % size.data, tensor } }
     }
 
-    pub fn ranks(&self) -> usize {
-        self.size.pipeline * self.size.data * self.size.tensor
+    pub fn rank(&self) -> usize {
+        (self.at.pipeline * self.size.data + self.at.data) * self.size.tensor + self.at.tensor
     }
 
     /// The ranks, in order, whose position gives the same `key` as this rank's.
     pub fn ranks_with_same<K: PartialEq>(&self, key: impl Fn(Axes) -> K) -> Vec<usize> {
-        (0..self.ranks()).filter(|&rank| key(Self::new(self.size, rank).at) == key(self.at)).collect()
+        let ranks = self.size.pipeline * self.size.data * self.size.tensor;
+        (0..ranks).filter(|&rank| key(Self::new(self.size, rank).at) == key(self.at)).collect()
     }
 }
 
@@ -46,7 +47,7 @@ mod tests {
     #[test]
     fn tensor_ranks_are_neighbours_and_stages_are_far_apart() {
         let mesh = Mesh::new(Axes { pipeline: 2, data: 3, tensor: 2 }, 9);
-        assert_eq!(mesh.at, Axes { pipeline: 1, data: 1, tensor: 1 });
+        assert_eq!((mesh.at, mesh.rank()), (Axes { pipeline: 1, data: 1, tensor: 1 }, 9));
         assert_eq!(mesh.ranks_with_same(|at| (at.pipeline, at.data)), [8, 9]);
         assert_eq!(mesh.ranks_with_same(|at| (at.pipeline, at.tensor)), [7, 9, 11]);
         assert_eq!(mesh.ranks_with_same(|at| (at.data, at.tensor)), [3, 9]);

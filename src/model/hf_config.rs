@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::error::{Error, Result};
 
@@ -42,6 +42,10 @@ impl<'a> HfConfig<'a> {
         Some(self.or(key, default)?).filter(|&size| size > 0).ok_or_else(|| self.refuse(key, "must be at least 1"))
     }
 
+    pub fn positive(&self, key: &str, default: f64) -> Result<f64> {
+        Some(self.or(key, default)?).filter(|&value| value > 0.0).ok_or_else(|| self.refuse(key, "must be above 0"))
+    }
+
     pub fn rate(&self, key: &str, default: f64) -> Result<f64> {
         Some(self.or(key, default)?)
             .filter(|rate| (0.0..1.0).contains(rate))
@@ -59,10 +63,9 @@ impl<'a> HfConfig<'a> {
         }
     }
 
-    pub fn table(&self, key: &str) -> Option<HfConfig<'a>> {
-        self.json
-            .get(key)
-            .filter(|table| table.as_object().is_some_and(|keys| !keys.is_empty()))
-            .map(|json| Self { json, ..*self })
+    /// `None` if the key is absent, null or empty.
+    pub fn table(&self, key: &str) -> Result<Option<HfConfig<'a>>> {
+        let has_keys = self.optional::<Map<String, Value>>(key)?.is_some_and(|keys| !keys.is_empty());
+        Ok(has_keys.then(|| Self { json: &self.json[key], ..*self }))
     }
 }

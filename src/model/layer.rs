@@ -8,6 +8,7 @@ use super::mlp::Mlp;
 use super::norm::NormModule;
 use super::parameters::{Block, Builder, Sharing};
 use super::pass::{DropoutSite, Pass, Stream, Tokens};
+use crate::device::TensorExt;
 use crate::ops::norm;
 
 /// What a sublayer adds to the residual stream.
@@ -33,8 +34,7 @@ struct Sublayer<B> {
     place: NormPlace,
     branch: B,
     dropout: Option<DropoutSite>,
-    /// Which of its input's tokens it puts out.
-    keeps: Tokens,
+    input_tokens: Tokens,
     output_tokens: Tokens,
     /// Whether anything below is trained.
     passes_on: bool,
@@ -47,14 +47,20 @@ struct SublayerSaved<B: Branch> {
 }
 
 impl<B: Branch> Sublayer<B> {
-    fn new(builder: &mut Builder, norm: &str, depth: Depth, keeps: Tokens, output_tokens: Tokens, branch: B) -> Self {
+    fn new(
+        builder: &mut Builder,
+        norm: &str,
+        depth: Depth,
+        [input_tokens, output_tokens]: [Tokens; 2],
+        branch: B,
+    ) -> Self {
         let model = builder.architecture;
         Self {
             norm: NormModule::new(builder, norm, model.hidden, Sharing::Outside),
             place: model.norm_place,
             branch,
             dropout: DropoutSite::new(model.dropout.unwrap_or(0.0), norm),
-            keeps,
+            input_tokens,
             output_tokens,
             passes_on: builder.lowest_trained < depth,
         }
@@ -64,16 +70,30 @@ impl<B: Branch> Sublayer<B> {
         pass.dropout(self.dropout, x, self.output_tokens, 0)
     }
 
+    /// This rank's share of the output's tokens, from its share of the input's.
+    fn selected(&self, pass: &Pass, own: &Tensor) -> Tensor {
+        if self.input_tokens == self.output_tokens {
+            return own.shallow_clone();
+        }
+        let own_labelled = pass.batch.labelled.rows(pass.batch.tokens(Tokens::Labelled).own.clone());
+        pass.enter(own, Tokens::All).index_select(0, &own_labelled)
+    }
+
+    fn selected_backward(&self, pass: &Pass, grad: &Tensor) -> Tensor {
+        if self.input_tokens == self.output_tokens {
+            return grad.shallow_clone();
+        }
+        pass.spread_labelled(&pass.enter(grad, Tokens::Labelled)).rows(pass.batch.tokens(Tokens::All).own.clone())
+    }
+
     fn forward(&self, pass: &Pass, stream: Stream) -> (Stream, SublayerSaved<B>) {
         match self.place {
             NormPlace::Before => {
                 let (normed, norm) = self.norm.forward(pass, &stream.residual, stream.pending.as_ref());
                 drop(stream);
                 let (output, branch) = self.branch.forward(pass, &normed);
-                let stream = Stream {
-                    residual: pass.narrow(&norm.input, self.keeps),
-                    pending: Some(self.dropped(pass, &output)),
-                };
+                let stream =
+                    Stream { residual: self.selected(pass, &norm.input), pending: Some(self.dropped(pass, &output)) };
                 let branch_input = (pass.saves_cheap_outputs && self.branch.needs_input()).then_some(normed);
                 (stream, SublayerSaved { norm, branch_input, branch })
             }
@@ -81,7 +101,7 @@ impl<B: Branch> Sublayer<B> {
                 let input = stream.sum();
                 let (output, branch) = self.branch.forward(pass, &input);
                 let (normed, norm) =
-                    self.norm.forward(pass, &pass.narrow(&input, self.keeps), Some(&self.dropped(pass, &output)));
+                    self.norm.forward(pass, &self.selected(pass, &input), Some(&self.dropped(pass, &output)));
                 (
                     Stream::new(normed),
                     SublayerSaved { norm, branch_input: self.branch.needs_input().then_some(input), branch },
@@ -97,11 +117,11 @@ impl<B: Branch> Sublayer<B> {
             |grad: &Tensor| self.branch.backward(pass, input, branch, &self.dropped(pass, grad), self.passes_on);
         match self.place {
             NormPlace::Before => {
-                Some(self.norm.backward(pass, &norm, &through_branch(grad)?, Some(&pass.widen(grad, self.keeps))))
+                Some(self.norm.backward(pass, &norm, &through_branch(grad)?, Some(&self.selected_backward(pass, grad))))
             }
             NormPlace::After => {
                 let grad = self.norm.backward(pass, &norm, grad, None);
-                Some(through_branch(&grad)? + pass.widen(&grad, self.keeps))
+                Some(through_branch(&grad)? + self.selected_backward(pass, &grad))
             }
         }
     }
@@ -123,8 +143,8 @@ impl Layer {
             [model.names.attention_norm, model.names.mlp_norm].map(|name| model.layer_module(layer, name));
         let (attention, mlp) = (SelfAttention::new(builder, layer, tokens), Mlp::new(builder, layer, tokens));
         Self {
-            attention: Sublayer::new(builder, &attention_norm, attention_depth, tokens, tokens, attention),
-            mlp: Sublayer::new(builder, &mlp_norm, mlp_depth, Tokens::All, tokens, mlp),
+            attention: Sublayer::new(builder, &attention_norm, attention_depth, [Tokens::All, tokens], attention),
+            mlp: Sublayer::new(builder, &mlp_norm, mlp_depth, [tokens, tokens], mlp),
         }
     }
 

@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 use super::architecture::Architecture;
 use super::hf_config::HfConfig;
 use crate::config;
-use crate::error::{Error, FileContext, Result};
-use crate::hub::{ADAPTER_CONFIG, weights};
+use crate::error::{Error, Result};
+use crate::hub::{ADAPTER_CONFIG, read_object, weights};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Lora {
@@ -53,8 +53,7 @@ impl Lora {
 
     fn of_adapter(folder: &Path, mut modules: BTreeSet<String>, dropout: f64) -> Result<Self> {
         let file = &folder.join(ADAPTER_CONFIG);
-        let config =
-            HfConfig { file, json: &serde_json::from_slice(&std::fs::read(file).in_file(file)?).in_file(file)? };
+        let config = HfConfig { file, json: &read_object(file)?.into() };
         config.only("peft_type", &[json!("LORA")])?;
         for variant in [
             "rank_pattern",
@@ -69,10 +68,11 @@ impl Lora {
         ] {
             config.only(variant, &[json!({}), json!([]), json!(false), json!("none")])?;
         }
-        // These starts also change the base's weights, which the adapter's files do not record.
+        // Other starts, such as PiSSA's, also change the base's weights, which the adapter's files do not record.
+        const KEEP_THE_BASE: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
         if config.json["init_lora_weights"]
             .as_str()
-            .is_some_and(|start| ["pissa", "olora", "corda", "loftq"].iter().any(|name| start.starts_with(name)))
+            .is_some_and(|start| !KEEP_THE_BASE.contains(&&*start.to_lowercase()))
         {
             return Err(config
                 .refuse("init_lora_weights", "this adapter needs a changed base; convert it to plain LoRA with PEFT"));
@@ -90,7 +90,7 @@ impl Lora {
         if modules.is_empty() {
             return Err(Error::input(folder.display(), "has no LoRA factors"));
         }
-        let (rank, alpha) = (config.size("r", 8)?, config.or("lora_alpha", 8.0)?);
+        let (rank, alpha) = (config.size("r", 8)?, config.positive("lora_alpha", 8.0)?);
         Ok(Self { rank, alpha, rank_stabilised: config.or("use_rslora", false)?, dropout, modules })
     }
 

@@ -71,11 +71,10 @@ impl Model {
             |lora: &Lora| architecture.linear_modules().into_iter().find(|(name, _)| lora.modules.contains(name));
         let lowest_trained = lora.and_then(lowest_adapted).map_or(0, |(_, depth)| depth);
         let mut builder = Builder { architecture, lora, share, block: Block::Input, slots: Vec::new(), lowest_trained };
-        let head_blocks = [Block::Output].into_iter().chain(architecture.tied.then_some(Block::TokenTable));
         let section = |layers: &Range<usize>| Section {
             embedding: (layers.start == 0).then(|| Unit {
                 module: Embedding::new(&mut builder),
-                blocks: vec![Block::TokenTable, Block::Input],
+                blocks: self.embedding_blocks(),
                 has_backward: lowest_trained == 0,
             }),
             layers: Vec::from_iter(layers.clone().map(|layer| Unit {
@@ -85,18 +84,34 @@ impl Model {
             })),
             head: (layers.end == architecture.layers).then(|| Unit {
                 module: Head::new(&mut builder),
-                blocks: head_blocks.clone().collect(),
+                blocks: self.head_blocks(),
                 has_backward: true,
             }),
         };
         (runs.iter().map(section).collect(), builder.slots)
     }
 
+    pub fn embedding_blocks(&self) -> Vec<Block> {
+        vec![Block::TokenTable, Block::Input]
+    }
+
+    pub fn head_blocks(&self) -> Vec<Block> {
+        [Block::Output].into_iter().chain(self.architecture.tied.then_some(Block::TokenTable)).collect()
+    }
+
+    /// One tensor rank's share of the whole model.
+    pub fn slots(&self, share: Share) -> Vec<Slot> {
+        self.build(share, std::slice::from_ref(&(0..self.architecture.layers))).1
+    }
+
     /// Every tensor that training changes, whole.
     pub fn trained_tensors(&self) -> Vec<Piece> {
-        let (_, slots) =
-            self.build(Share::new(&self.architecture, 1, 0), std::slice::from_ref(&(0..self.architecture.layers)));
+        let slots = self.slots(Share::new(&self.architecture, 1, 0));
         slots.into_iter().filter(|slot| slot.id.trained).flat_map(|slot| slot.pieces).collect()
+    }
+
+    pub fn trained_elements(&self) -> usize {
+        self.trained_tensors().iter().map(|piece| piece.region.len()).sum()
     }
 
     /// Every tensor of the Hugging Face model, whole.
@@ -107,10 +122,9 @@ impl Model {
     /// The arithmetic of training on one row that is all labels, without any recomputation.
     pub fn training_flops(&self, tokens: usize) -> f64 {
         let cost = self.architecture.cost();
-        let trained: usize = self.trained_tensors().iter().map(|piece| piece.region.len()).sum();
         // Each matrix has a forward product, one for its input's gradient and, if it is trained, one for its own.
         let base = (cost.per_token + cost.per_label) as usize;
-        let per_token = if self.lora.is_some() { 2 * base + 3 * trained } else { 3 * base };
+        let per_token = if self.lora.is_some() { 2 * base + 3 * self.trained_elements() } else { 3 * base };
         2.0 * tokens as f64 * (per_token as f64 + 3.0 * cost.per_token_pair as f64 * (tokens + 1) as f64 / 2.0)
     }
 

@@ -160,24 +160,6 @@ impl Pass<'_> {
         Dropout { rate: site.rate, token_keys, site: site.key, first_column }.apply(self.kernels, x)
     }
 
-    /// This rank's share of `tokens`, from its share of all of them.
-    pub fn narrow(&self, own: &Tensor, tokens: Tokens) -> Tensor {
-        match tokens {
-            Tokens::All => own.shallow_clone(),
-            Tokens::Labelled => self
-                .enter(own, Tokens::All)
-                .index_select(0, &self.batch.labelled.rows(self.batch.labelled_tokens.own.clone())),
-        }
-    }
-
-    /// The backward pass of [`Pass::narrow`].
-    pub fn widen(&self, grad: &Tensor, tokens: Tokens) -> Tensor {
-        match tokens {
-            Tokens::All => grad.shallow_clone(),
-            Tokens::Labelled => self.spread_labelled(&self.enter(grad, tokens)).rows(self.batch.all_tokens.own.clone()),
-        }
-    }
-
     /// A row for every token, from one for every labelled token; the others are zero.
     pub fn spread_labelled(&self, rows: &Tensor) -> Tensor {
         zeros([self.batch.all_tokens.count, rows.column_count()], rows.options()).index_copy_(

@@ -24,8 +24,8 @@ impl Rotary {
         }
         // transformers 4 writes `rope_scaling` beside `rope_theta`; version 5 puts all in `rope_parameters`.
         let rope = config
-            .table("rope_scaling")
-            .or(config.table("rope_parameters"))
+            .table("rope_scaling")?
+            .or(config.table("rope_parameters")?)
             .unwrap_or(HfConfig { json: &serde_json::Value::Null, ..config });
         config.only("partial_rotary_factor", &[json!(1)])?;
         for (key, supported) in
@@ -33,7 +33,7 @@ impl Rotary {
         {
             rope.only(key, supported)?;
         }
-        let theta: f64 = rope.or("rope_theta", config.or("rope_theta", 10_000.0)?)?;
+        let theta = rope.positive("rope_theta", config.positive("rope_theta", 10_000.0)?)?;
         let original_key = "original_max_position_embeddings";
         let original: f64 = config.or(original_key, rope.or(original_key, max_positions as f64)?)?;
         // In fp32, as transformers does it: far positions magnify the last bit.

@@ -9,7 +9,7 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 use super::Model;
 use super::architecture::UNTIED_HEAD;
 use super::parameters::{Fill, Piece};
-use crate::device::host;
+use crate::device::{TensorExt, host};
 use crate::error::{Error, FileContext, Result};
 use crate::hub::weights::{self, BAND_ELEMENTS, StoredTensor, Tensors};
 use crate::hub::{CONFIG, ModelFolder};
@@ -66,7 +66,7 @@ impl Source {
         Ok(Tensor::from_slice(&values).view([region.rows.len() as i64, width as i64]))
     }
 
-    /// The type of most of the base's weights, if it has files.
+    /// The type of the base's largest tensor, if it has files.
     pub fn base_kind(&self) -> Option<Kind> {
         self.base.values().max_by_key(|stored| stored.shape.iter().product::<usize>()).map(|stored| stored.kind)
     }
@@ -121,14 +121,24 @@ fn claim(found: &mut Tensors, wanted: Vec<Piece>, folder: &Path) -> Result<Tenso
 fn merge_tied(found: &mut Tensors, table: &str, folder: &Path) -> Result<()> {
     let Some(head) = found.remove(&format!("{UNTIED_HEAD}.weight")) else { return Ok(()) };
     let table = found.entry(name_in(found, &format!("{table}.weight"))).or_insert_with(|| head.clone());
-    let sample = Region::whole(&head.shape).bands(1 << 16).next().unwrap_or(Region { rows: 0..0, columns: 0..0 });
-    if table.shape == head.shape
-        && table.kind == head.kind
-        && host::bytes(&table.read(&sample)?) == host::bytes(&head.read(&sample)?)
-    {
+    if table.shape == head.shape && agree_at_both_ends(table, &head)? {
         return Ok(());
     }
     let problem =
         format!("{UNTIED_HEAD}.weight differs from the token table; set tie_word_embeddings to false in config.json");
     Err(Error::input(folder.display(), problem))
+}
+
+/// Every rank asks this, so it reads only samples. A head that was trained differs throughout, and one that was given
+/// new tokens in its last rows.
+fn agree_at_both_ends(table: &StoredTensor, head: &StoredTensor) -> Result<bool> {
+    let Region { rows, columns } = Region::whole(&head.shape);
+    let count = (BAND_ELEMENTS / columns.len().max(1)).min(rows.end);
+    for rows in [0..count, rows.end - count..rows.end] {
+        let sample = Region { rows, columns: columns.clone() };
+        if !table.read(&sample)?.fp32().equal(&head.read(&sample)?.fp32()) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }

@@ -7,9 +7,9 @@ use tch::{Device, Kind, Tensor};
 
 use crate::config;
 use crate::device::{TensorExt, start_copy, synchronize, zeros};
-use crate::ops::adamw::{AdamW, State};
+use crate::ops::adamw::{AdamW, Buffers};
 use crate::ops::{Kernels, square_sum};
-use crate::parallel::zero::{Bucket, Store};
+use crate::parallel::zero::{Bucket, HostCopies, Store};
 pub use loss_scale::LossScale;
 pub use rate::rate;
 
@@ -54,12 +54,12 @@ impl Optimizer {
     fn update_on_host(&self, store: &Store, adamw: AdamW, grad_scale: &Tensor) {
         let offloaded =
             || store.trained_buckets().filter_map(|bucket| Some((bucket, bucket.trained().offloaded.as_ref()?)));
-        offloaded().for_each(|(bucket, [grad, _])| start_copy(grad, &bucket.trained().grad));
+        offloaded().for_each(|(bucket, HostCopies { grad, .. })| start_copy(grad, &bucket.trained().grad));
         synchronize(self.device);
         let grad_scale = grad_scale.to_device(Device::Cpu);
         // A skipped update fills no host copy of the weights, so there is nothing to send back.
         if grad_scale.double_value(&[]).is_finite() {
-            for (bucket, [grad, weights]) in offloaded() {
+            for (bucket, HostCopies { grad, weights }) in offloaded() {
                 update_shard(&self.kernels.on_host(), adamw, bucket, grad, Some(weights), &grad_scale);
                 start_copy(&bucket.weights_shard(), weights);
             }
@@ -80,7 +80,7 @@ fn update_shard(
         let [master, grad, mean, variance] =
             [&training.master, grad, &training.mean, &training.variance].map(|shard| bucket.at(shard, &span.place));
         let state =
-            State { master, grad, mean, variance, copy: weights.map(|weights| bucket.at(weights, &span.place)) };
+            Buffers { master, grad, mean, variance, copy: weights.map(|weights| bucket.at(weights, &span.place)) };
         // Biases and norm weights do not decay.
         let weight_decay = if span.piece.is_matrix() { adamw.weight_decay } else { 0.0 };
         AdamW { weight_decay, ..adamw }.update(kernels, state, grad_scale);

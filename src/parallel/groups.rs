@@ -30,9 +30,8 @@ pub struct Groups {
 impl Groups {
     pub fn connect(backend: &dyn Backend, topology: &Topology, model: &Model, device: Device) -> Result<Self> {
         let (mesh, exposed) = (topology.mesh, Rc::new(Stopwatch::new(device)));
-        let rank = mesh.ranks_with_same(|at| at)[0];
         let group = |name, key: &dyn Fn(Axes) -> Axes| {
-            Group::new(backend, name, &mesh.ranks_with_same(key), rank, exposed.clone())
+            Group::new(backend, name, &mesh.ranks_with_same(key), mesh.rank(), exposed.clone())
         };
         let (kv_replicas, shards) = (Share::kv_replicas(&model.architecture, mesh.size.tensor), topology.shards);
         let trains_tied_table = model.architecture.tied && model.lora.is_none();

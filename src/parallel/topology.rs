@@ -70,7 +70,8 @@ impl Topology {
             schedule: Schedule {
                 ranks: pipeline,
                 chunks,
-                splits_backward: settings.schedule == PipelineSchedule::ZeroBubble,
+                // One stage has no bubble to fill, and putting work off would only cost memory.
+                splits_backward: settings.schedule == PipelineSchedule::ZeroBubble && pipeline > 1,
             },
             sequence: settings.sequence,
         })
@@ -87,13 +88,10 @@ impl Topology {
         sizes.filter(move |(_, pipeline)| pipeline.saturating_mul(chunks) <= architecture.layers)
     }
 
-    /// This rank's runs of layers, one for each chunk.
-    pub fn own_layers(&self, architecture: &Architecture) -> Vec<Range<usize>> {
-        stage_layers(architecture, self.schedule.stages())
-            .into_iter()
-            .skip(self.mesh.at.pipeline)
-            .step_by(self.schedule.ranks)
-            .collect()
+    /// A pipeline rank's runs of layers, one for each chunk.
+    pub fn layers_of(&self, pipeline_rank: usize, architecture: &Architecture) -> Vec<Range<usize>> {
+        let stages = stage_layers(architecture, self.schedule.stages());
+        stages.into_iter().skip(pipeline_rank).step_by(self.schedule.ranks).collect()
     }
 
     pub fn shards_gradients(&self) -> bool {

@@ -7,9 +7,10 @@ use tempfile::TempDir;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::command::CopyCommand;
-use super::{discard, files_below, has_scheme};
+use super::{files_below, has_scheme};
 use crate::config::Remote;
 use crate::error::{Error, FileContext, Result};
+use crate::files::discard;
 
 /// Gives the local copy of `from`, which lies below `into` under its own last name.
 ///

@@ -39,13 +39,3 @@ fn files_below(path: &Path) -> io::Result<Vec<PathBuf>> {
     }
     Ok(files)
 }
-
-/// Removes scratch files. A failure costs only disk space, so it is a warning.
-fn discard(folder: &Path) {
-    match fs::remove_dir_all(folder) {
-        Err(error) if error.kind() != io::ErrorKind::NotFound => {
-            log::warn!("cannot remove {}: {error}", folder.display());
-        }
-        _ => {}
-    }
-}

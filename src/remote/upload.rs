@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 use std::{fs, io, mem};
 
 use super::command::CopyCommand;
-use super::{discard, files_below};
+use super::files_below;
 use crate::config::Remote;
 use crate::error::{Error, FileContext, Result};
+use crate::files::discard;
 use crate::hub::{ADAPTER_CONFIG, CONFIG};
 
 /// The folder of the run with hard links to the files that are still to be uploaded.

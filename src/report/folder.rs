@@ -1,13 +1,14 @@
 //! What a run's folder says about it. The job may be writing there meanwhile.
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use super::metrics::Metrics;
-use crate::checkpoint::Checkpoints;
+use crate::checkpoint::{CONFIG_FILE, Checkpoints};
 use crate::error::{Error, FileContext, Result};
-use crate::train::status::{RunState, RunStatus, STALE_AFTER};
+use crate::train::status::{self, RunState, RunStatus};
+use crate::train::{FINAL, LOG_FILE, METRICS_FILE, is_held};
 
 pub struct Run {
     pub name: String,
@@ -20,34 +21,49 @@ pub struct Run {
     pub metrics: Metrics,
 }
 
+fn is_run(dir: &Path) -> bool {
+    [status::FILE, METRICS_FILE, CONFIG_FILE, LOG_FILE].iter().any(|name| dir.join(name).exists())
+}
+
+/// `dir` if it is a run's folder, and else the runs in it, such as a sweep's.
+pub fn runs_at(dir: &Path) -> Result<Vec<PathBuf>> {
+    if is_run(dir) {
+        return Ok(vec![dir.into()]);
+    }
+    let entries = fs::read_dir(dir).and_then(Iterator::collect::<io::Result<Vec<_>>>).in_file(dir)?;
+    let mut runs = Vec::from_iter(entries.iter().map(|entry| entry.path()).filter(|path| is_run(path)));
+    if runs.is_empty() {
+        return Err(Error::input(dir.display(), "is not a run's folder, and holds none; give the output.dir of a run"));
+    }
+    // So that task-2 comes before task-10.
+    runs.sort_by_cached_key(|path| {
+        let name = path.to_string_lossy();
+        (name.trim_end_matches(|letter: char| letter.is_ascii_digit()).to_owned(), name.len(), path.clone())
+    });
+    Ok(runs)
+}
+
 impl Run {
     pub fn read(dir: &Path) -> Result<Self> {
-        fs::metadata(dir).in_file(dir)?;
-        if !["run.json", "metrics.jsonl", "config.toml", "train.log"].iter().any(|name| dir.join(name).exists()) {
-            return Err(Error::input(dir.display(), "is not a run's folder; give the output.dir of a run"));
-        }
         let status = RunStatus::read(dir)?;
         Ok(Self {
             name: dir.components().as_path().display().to_string(),
             state: state(dir, status.map(|status| status.state)),
             total_steps: status.map(|status| status.total_steps),
             checkpoint: newest_checkpoint(dir),
-            settings: settings(&dir.join("config.toml"))?,
-            metrics: Metrics::read(&dir.join("metrics.jsonl"))?,
+            settings: settings(&dir.join(CONFIG_FILE))?,
+            metrics: Metrics::read(&dir.join(METRICS_FILE))?,
         })
     }
 }
 
 fn state(dir: &Path, recorded: Option<RunState>) -> &'static str {
-    let heartbeat = fs::metadata(dir.join("lock/owner.json")).and_then(|file| file.modified());
-    // A heartbeat in the future comes from a host whose clock is ahead of ours.
-    let alive = heartbeat.is_ok_and(|time| time.elapsed().unwrap_or_default() <= STALE_AFTER);
     match recorded {
         Some(RunState::Finished) => "finished",
         Some(RunState::Stopped) => "stopped",
         Some(RunState::Failed) => "failed",
-        Some(RunState::Running) | None if alive => "running",
-        None if dir.join("final").is_dir() => "finished",
+        Some(RunState::Running) | None if is_held(dir) => "running",
+        None if dir.join(FINAL).is_dir() => "finished",
         Some(RunState::Running) | None => "interrupted",
     }
 }

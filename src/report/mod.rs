@@ -11,22 +11,18 @@ mod table;
 mod tests;
 
 use std::fs;
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use crate::error::{FileContext, Result};
 use folder::Run;
 
-/// Prints the table, and writes the page to `to` or else to `report.html`.
-pub fn run(run_dirs: &[PathBuf], to: Option<&Path>) -> Result<()> {
+/// Writes the page to `to` or else to `report.html`, and returns the table.
+pub fn run(run_dirs: &[PathBuf], to: Option<&Path>) -> Result<String> {
+    let run_dirs = run_dirs.iter().map(|dir| folder::runs_at(dir)).collect::<Result<Vec<_>>>()?.concat();
     let runs = run_dirs.iter().map(|dir| Run::read(dir)).collect::<Result<Vec<_>>>()?;
     let to = to.unwrap_or(Path::new("report.html"));
     to.parent().map_or(Ok(()), fs::create_dir_all).in_file(to)?;
     fs::write(to, page::render(&runs)).in_file(to)?;
     log::info!("wrote {}", to.display());
-    match io::stdout().write_all(table::as_text(&runs).as_bytes()) {
-        // The reader was `head`, or the like.
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        outcome => outcome.while_trying("write to", Path::new("standard output")),
-    }
+    Ok(table::as_text(&runs))
 }

@@ -68,6 +68,15 @@ fn a_folder_that_is_no_run_is_refused_by_name() {
 }
 
 #[test]
+fn a_sweeps_folder_stands_for_its_runs_in_their_order() {
+    let sweep = TempDir::new().unwrap();
+    for file in ["task-10/train.log", "task-2/train.log", "notes/plan.txt", "slurm-7.out"] {
+        write(sweep.path(), file, "");
+    }
+    assert_eq!(folder::runs_at(sweep.path()).unwrap(), ["task-2", "task-10"].map(|name| sweep.path().join(name)));
+}
+
+#[test]
 fn names_and_settings_stay_text() {
     let folder = TempDir::new().unwrap();
     let dirs = ["<b>a&\"\n", "模型"].map(|name| folder.path().join(name));

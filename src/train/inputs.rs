@@ -19,6 +19,8 @@ pub struct Inputs<'a> {
     same_files: SameFiles<'a>,
     /// Where `scheme://` paths are fetched to.
     fetched: PathBuf,
+    /// What the hub was asked for.
+    revision: Option<String>,
     pub folder: ModelFolder,
     pub model: Model,
     /// The date that chat templates see.
@@ -66,9 +68,13 @@ impl<'a> Inputs<'a> {
     pub fn open(world: &'a World, config: &'a Config, fetched: &Path, pinned: Pinned) -> Result<Self> {
         let same_files = SameFiles::new(world);
         require_same_data(world, &same_files, &config.data)?;
+        let revision = pinned.revision.or(config.model.revision.clone());
         let (folder, today) = world.on_leader("fetching the model's config", || {
-            let revision = pinned.revision.as_deref().or(config.model.revision.as_deref());
-            let folder = ModelFolder::fetch(&local_path(config, &config.model.path, fetched)?, revision, Need::Config)?;
+            let folder = ModelFolder::fetch(
+                &local_path(config, &config.model.path, fetched)?,
+                revision.as_deref(),
+                Need::Config,
+            )?;
             let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
             Ok((folder, pinned.today.unwrap_or_else(|| now[.."YYYY-MM-DD".len()].into())))
         })?;
@@ -78,22 +84,21 @@ impl<'a> Inputs<'a> {
             let resolve = |settings| pinned.lora.map_or_else(|| Lora::resolve(settings, &architecture), Ok);
             Ok(Model { lora: config.lora.as_ref().map(resolve).transpose()?, architecture })
         })?;
-        Ok(Self { world, config, same_files, fetched: fetched.into(), folder, model, today })
+        Ok(Self { world, config, same_files, fetched: fetched.into(), revision, folder, model, today })
     }
 
     /// A hub model comes a part at a time, so that bad data is refused before gigabytes are downloaded.
     fn download(&self, need: Need) -> Result<()> {
-        self.folder
-            .revision
-            .as_deref()
-            .map_or(Ok(()), |commit| ModelFolder::fetch(&self.config.model.path, Some(commit), need).map(drop))
+        self.folder.fetch_more(&self.config.model.path, self.revision.as_deref(), need)
     }
 
     pub fn prepare(&self, split: Split) -> Result<Prepared> {
         let prepared = self.world.on_leader("preparing the data", || {
             self.download(Need::Tokenizer)?;
             let mut settings: config::Data = self.config.data.clone();
-            if let Some(paths) = if split == Split::Train { &mut settings.train } else { &mut settings.validation } {
+            // Whether a setting has any effect is judged from both splits, when the training data is prepared.
+            let train = settings.train.as_mut().filter(|_| split == Split::Train);
+            for paths in train.into_iter().chain(&mut settings.validation) {
                 let local = paths.as_slice().iter().map(|path| local_path(self.config, path, &self.fetched));
                 *paths = OneOrMany::Many(local.collect::<Result<_>>()?);
             }

@@ -3,11 +3,11 @@
 use bytesize::ByteSize;
 use tch::Device;
 
-use super::plan::{self, Rows};
+use super::plan::{self, RowLengths};
 use super::trainer::Trainer;
 use crate::checkpoint::Checkpoint;
 use crate::comm::{Placement, World, failure};
-use crate::config::{Config, Precision, Switch};
+use crate::config::{Config, Switch};
 use crate::data::Dealer;
 use crate::device::{self, memory};
 use crate::error::{Error, Result};
@@ -44,11 +44,9 @@ impl<'a> Job<'a> {
 
     /// Makes the automatic choices that are still open, the same on every rank, and warns if the job cannot fit.
     /// Unless it `trains`, it can only evaluate, and holds nothing but weights.
-    pub fn choose(&mut self, rows: Rows, trains: bool) {
+    pub fn choose(&mut self, rows: RowLengths, trains: bool) {
         let device = self.placement.device;
-        if self.config.train.precision == Precision::Auto {
-            self.config.train.precision = if self.placement.has_bf16 { Precision::Bf16 } else { Precision::Fp32 };
-        }
+        self.config.train.precision = self.config.train.precision.chosen(self.placement.has_bf16);
         let own = (self.placement.host.clone(), memory::capacity_bytes(device) / self.placement.ranks_on_device as u64);
         let ranks = self.world.share("comparing devices", own);
         let capacity = ranks.iter().map(|(_, capacity)| *capacity).min().unwrap_or(0);
@@ -113,11 +111,11 @@ impl<'a> Job<'a> {
         ))?;
         self.world.together("loading the weights", || {
             let store = &trainer.store;
-            store.load(false, State::Weight, &|piece, region| source.read(piece, region))?;
+            store.load_frozen(&|piece, region| source.read(piece, region))?;
             match resumed {
-                None => store.load(true, State::Weight, &|piece, region| source.read(piece, region)),
+                None => store.load_trained(State::Weight, &|piece, region| source.read(piece, region)),
                 Some(checkpoint) => State::ALL.into_iter().try_for_each(|state| {
-                    store.load(true, state, &|piece, region| Ok(checkpoint.read(&piece.name, state, region)))
+                    store.load_trained(state, &|piece, region| Ok(checkpoint.read(&piece.name, state, region)))
                 }),
             }
         })?;

@@ -9,13 +9,14 @@ use std::time::{Duration, Instant, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::status::STALE_AFTER;
 use crate::comm::{World, failure, host_name};
 use crate::error::{Error, Result};
 
 const LOCK: &str = "lock";
 const OWNER: &str = "owner.json";
 const HEARTBEAT: Duration = Duration::from_secs(3);
+/// A job whose lock has had no heartbeat for this long is dead.
+const STALE_AFTER: Duration = Duration::from_secs(60);
 /// How long a new file may take to show on another node.
 const VISIBLE_WITHIN: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(200);
@@ -44,6 +45,13 @@ pub struct RunLock {
     pub claim: Claim,
     heartbeat: Option<Sender<()>>,
     created_run: bool,
+}
+
+/// Whether a live job has the run's lock, judged by its heartbeat alone.
+pub fn is_held(run: &Path) -> bool {
+    let heartbeat = fs::metadata(run.join(LOCK).join(OWNER)).and_then(|file| file.modified());
+    // A heartbeat in the future comes from a host whose clock is ahead of ours.
+    heartbeat.is_ok_and(|time| time.elapsed().unwrap_or_default() <= STALE_AFTER)
 }
 
 /// `None` for a process that is gone, or has only to be reaped.
@@ -144,13 +152,13 @@ impl Claim {
             {
                 let who = holder
                     .map_or_else(String::new, |holder| format!(" (process {} on {})", holder.process, holder.host));
-                return Err(Error::Launch(format!("another live job{who} is using {}", self.run.display())));
+                return Err(Error::Refused(format!("another live job{who} is using {}", self.run.display())));
             }
             // The dead lock is kept under its owner's name. So of two jobs that both found it dead, the second
             // cannot move the first's lock there too, and fails below.
             drop(fs::rename(&lock, self.beside_lock("dead", &holder.map_or_else(String::new, |holder| holder.tag()))));
             fs::rename(&draft, &lock)
-                .map_err(|error| Error::Launch(format!("another job has just taken {}: {error}", self.run.display())))
+                .map_err(|error| Error::Refused(format!("another job has just taken {}: {error}", self.run.display())))
         });
         taken.inspect_err(|_| drop(fs::remove_dir_all(&draft)))
     }

@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::ProgressBar;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -43,7 +43,7 @@ pub struct Metrics {
     file: File,
     events: EventFile,
     total_steps: u64,
-    bar: Option<ProgressBar>,
+    bar: ProgressBar,
     /// Smoothed, for the time left.
     step_seconds: Option<f64>,
     /// Whether the file has the validation of the step that the job starts from.
@@ -68,9 +68,8 @@ impl Metrics {
         }
         file.set_len(kept_bytes).while_trying("write", &path)?;
 
-        let style = ProgressStyle::with_template("{pos}/{len} {bar:24} {msg}").expect("a valid template");
-        let bar = logging::progress_bar(total_steps)
-            .map(|bar| bar.with_style(style).with_position(resumed_after.unwrap_or(0)));
+        let bar =
+            logging::progress_bar(total_steps, "{pos}/{len} {bar:24} {msg}").with_position(resumed_after.unwrap_or(0));
         let events = EventFile::create(&run.join("tensorboard"), resumed_after)?;
         Ok(Self { path, file, events, total_steps, bar, step_seconds: None, starts_validated })
     }
@@ -98,25 +97,17 @@ impl Metrics {
         let pace = format!("{:.0} tokens/s  {left} left", tokens as f64 / seconds);
         let line =
             format!("step {step}/{}  loss {loss:.4}  grad norm {grad_norm:.3}  lr {lr:.2e}  {pace}", self.total_steps);
-        match &self.bar {
-            None => log::info!("{line}"),
-            Some(bar) => {
-                logging::write_to_file_only(&line);
-                bar.set_position(step);
-                bar.set_message(format!("loss {loss:.4}  {pace}"));
-            }
+        if self.bar.is_hidden() {
+            return log::info!("{line}");
         }
+        logging::write_to_file_only(&line);
+        self.bar.set_position(step);
+        self.bar.set_message(format!("loss {loss:.4}  {pace}"));
     }
 
     pub fn validation(&mut self, step: u64, Validation { val_loss, val_accuracy }: Validation) -> Result<()> {
         self.append(&serde_json::json!({"step": step, "val_loss": val_loss, "val_accuracy": val_accuracy}))?;
         log::info!("validation after step {step}: loss {val_loss:.4}  accuracy {val_accuracy:.4}");
         self.events.scalars(step, &[("validation/loss", val_loss), ("validation/accuracy", val_accuracy)])
-    }
-}
-
-impl Drop for Metrics {
-    fn drop(&mut self) {
-        self.bar.iter().for_each(ProgressBar::finish_and_clear);
     }
 }

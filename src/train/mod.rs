@@ -1,6 +1,5 @@
 //! A run: its start, its steps, its stops, and what it records. Also the planner that predicts its memory.
 
-mod allocation;
 mod feed;
 mod inputs;
 mod job;
@@ -11,6 +10,7 @@ pub mod plan;
 mod resume;
 mod run;
 mod same_files;
+mod slurm;
 mod start;
 pub mod status;
 mod stop;
@@ -23,6 +23,9 @@ mod warnings;
 
 pub use inputs::{Inputs, Pinned};
 pub use job::Job;
+pub use lock::is_held;
+pub use metrics::FILE as METRICS_FILE;
+pub use output::{FINAL, LOG_FILE};
 pub use run::Outcome;
 pub use start::{Options, train};
 pub use stop::StopConditions;

@@ -15,7 +15,8 @@ use crate::error::{Error, FileContext, Result};
 use crate::files::Staged;
 use crate::remote::Uploader;
 
-const FINAL: &str = "final";
+pub const FINAL: &str = "final";
+pub const LOG_FILE: &str = "train.log";
 /// Names the `remote.dir` that the final model has reached.
 const UPLOAD_RECEIPT: &str = ".final-uploaded";
 

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::inputs::Pinned;
-use crate::checkpoint::{Checkpoint, Checkpoints, Setting};
+use crate::checkpoint::{Checkpoint, Checkpoints, Provenance};
 use crate::comm::World;
 use crate::config::{Config, Precision};
 use crate::error::{Error, Result};
@@ -128,7 +128,7 @@ pub fn list_changes(changes: &[(String, String)]) -> String {
 }
 
 impl Resumed {
-    fn setting(&self) -> &Setting {
+    fn setting(&self) -> &Provenance {
         &self.checkpoint.progress().setting
     }
 
@@ -143,12 +143,12 @@ impl Resumed {
     }
 
     /// Repeats the earlier job's automatic choices: its precision always, its micro-batch size on the same layout.
-    pub fn repeat_choices(&self, config: &mut Config, setting: &Setting) {
+    pub fn repeat_choices(&self, config: &mut Config, setting: &Provenance) {
         let (old, was) = (&self.config, self.setting());
         if config.train.precision == Precision::Auto {
             config.train.precision = old.train.precision;
         }
-        let layout = |config: &Config, setting: &Setting| {
+        let layout = |config: &Config, setting: &Provenance| {
             (setting.mesh, setting.on_gpu, config.parallel.zero, config.train.recompute)
         };
         if layout(old, was) == layout(config, setting) {
@@ -157,7 +157,7 @@ impl Resumed {
     }
 
     /// Refuses to go on with other arithmetic, unless the changes are accepted. Moving the same files is no change.
-    pub fn check_arithmetic(&self, config: &Config, setting: &Setting, accept_changes: bool) -> Result<()> {
+    pub fn check_arithmetic(&self, config: &Config, setting: &Provenance, accept_changes: bool) -> Result<()> {
         let (mut changes, was) = (changed_keys(&self.config, config), self.setting());
         for (keys, same, what) in [
             (&MODEL_KEYS[..], was.base.hash == setting.base.hash, "has other weights or another config.json"),

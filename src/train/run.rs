@@ -174,13 +174,13 @@ impl Run<'_> {
     /// `saving` times all that saving holds training up for.
     fn step(&mut self, saving: &Stopwatch, save_overdue: bool) -> Result<Vote> {
         let Job { world, config, topology, model, .. } = self.job;
-        let (step, started, saved_before) = (self.progress.step + 1, Instant::now(), saving.read());
+        let (step, started, saved_before) = (self.progress.step + 1, Instant::now(), saving.take());
         let (deal, position) = world.or_abort(self.feed.next())?;
         let (data_seconds, lr) =
             (started.elapsed().as_secs_f64(), rate(&config.optimizer, step, self.output.total_steps));
         let result = self.trainer.step(step, lr, &deal, || saving.time(|| self.saver.wait_for_buffers()));
         let result = world.report_once(result)?;
-        let (took, saved_during) = (started.elapsed(), saving.read());
+        let (took, saved_during) = (started.elapsed(), saving.take());
         (self.progress.step, self.progress.position) = (step, position);
 
         if world.is_leader() {

@@ -1,4 +1,4 @@
-//! From a config to a run that is ready for its next step. All that can be refused is, before anything is written.
+//! From a config to a run that is ready for its next step. Every refusal comes before the run's files change.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -12,13 +12,13 @@ use super::job::Job;
 use super::lock::RunLock;
 use super::metrics::Metrics;
 use super::output::{self, Output, Past};
-use super::plan::{self, Rows};
+use super::plan::{self, RowLengths};
 use super::resume::{Resumed, Search};
 use super::run::{Outcome, Run};
 use super::stop::StopConditions;
 use super::trainer::Trainer;
-use super::{allocation, warnings};
-use crate::checkpoint::{Base, Checkpoints, Progress, Saver, Setting};
+use super::{slurm, warnings};
+use crate::checkpoint::{Base, Checkpoints, Progress, Provenance, Saver};
 use crate::comm::{self, Placement, World};
 use crate::config::{Config, Dtype};
 use crate::data::{Order, Position, Prepared, Split};
@@ -34,7 +34,7 @@ pub struct Options {
     pub accept_changes: bool,
 }
 
-/// What a job has found out before it allocates or writes anything.
+/// What a job has found out before it allocates, or writes more than caches and downloads.
 struct Survey<'a> {
     job: Job<'a>,
     inputs: Inputs<'a>,
@@ -59,14 +59,14 @@ pub fn train(world: &World, config: &Config, options: &Options, mut conditions: 
     let flags = world.share("comparing the flags", *options);
     let run = world.together("checking the config", || {
         if flags[0] != *options {
-            return Err(Error::Launch("the ranks disagree on --stop-after or --accept-changes".into()));
+            return Err(Error::Refused("the ranks disagree on --stop-after or --accept-changes".into()));
         }
         config.output.dir.as_deref().ok_or_else(|| Error::config("output.dir", "is required"))
     })?;
     let mut placement = comm::bind(world, config.train.device, config.parallel.backend)?;
     let lock = RunLock::acquire(world, run)?;
     let past = world.on_leader("reading the run's state", || output::look_back(run, config))?;
-    conditions.limit_allocation(allocation::end(world)?);
+    conditions.limit_allocation(slurm::deadline(world)?);
     let patience = Patience { timeout: config.parallel.timeout.0, deadline: conditions.upload_deadline() };
     let uploader = world.together("checking the upload command", || {
         if world.is_leader() { Uploader::start(&config.remote, run, patience) } else { Ok(None) }
@@ -117,7 +117,7 @@ impl<'a> Survey<'a> {
 
         job.config.model.revision.clone_from(&inputs.folder.revision);
         resumed.iter().for_each(|resumed| resumed.repeat_choices(&mut job.config, &setting));
-        job.choose(Rows::of(&data), true);
+        job.choose(RowLengths::of(&data), true);
         let mut progress = Progress { step: 0, position: Position::default(), loss_scale: None, setting };
         if let Some(resumed) = &resumed {
             world.on_leader("comparing the settings", || {
@@ -139,7 +139,7 @@ impl<'a> Survey<'a> {
                 return Ok(SideFiles::new());
             }
             warnings::untrained_head_rows(inputs, source, data)?;
-            side_files(&inputs.folder, data.template.as_ref())
+            side_files(&inputs.folder, data.summary.template.as_ref())
         })?;
         let feed = world.together("opening the data", || {
             Feed::start(&data.path, self.order.clone(), self.progress.position, job.dealer(), job.topology.mesh.at.data)
@@ -169,7 +169,7 @@ impl<'a> Survey<'a> {
                 Metrics::open(&output.run, saved_step, total_steps)
             };
             let metrics = world.is_leader().then(begin).transpose()?;
-            logging::append_to(&output.run.join("train.log")).map(|()| metrics)
+            logging::append_to(&output.run.join(output::LOG_FILE)).map(|()| metrics)
         })?;
         conditions.limit_time(job.config.train.time_limit, plan::checkpoint_bytes(&job.model));
         let saver = Saver::new(world, Checkpoints::of_run(&output.run), job.config.clone(), base_files, output.clone());
@@ -190,7 +190,7 @@ impl<'a> Survey<'a> {
     }
 }
 
-fn setting(job: &Job, inputs: &Inputs, source: &Source, data: &Prepared) -> Result<Setting> {
+fn setting(job: &Job, inputs: &Inputs, source: &Source, data: &Prepared) -> Result<Provenance> {
     let (world, operation) = (job.world, "hashing the model");
     let parts = world.share(operation, world.together(operation, || source.hash_part(world.rank, world.size))?);
     let dtype = match source.base_kind() {
@@ -204,11 +204,11 @@ fn setting(job: &Job, inputs: &Inputs, source: &Source, data: &Prepared) -> Resu
         hash: world.on_leader(operation, || base_hash(&inputs.folder, &parts))?,
         dtype,
     };
-    Ok(Setting {
+    Ok(Provenance {
         mesh: job.topology.mesh.size,
         on_gpu: job.placement.device.is_cuda(),
         today: inputs.today.clone(),
-        data_fingerprint: data.fingerprint.clone(),
+        data_fingerprint: data.summary.fingerprint.clone(),
         base,
         lora: job.model.lora.clone(),
     })

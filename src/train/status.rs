@@ -1,7 +1,6 @@
 //! `run.json`: how long a run is, and how its last job left it.
 
 use std::path::Path;
-use std::time::Duration;
 use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
@@ -9,10 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, FileContext, Result};
 use crate::files::Staged;
 
-/// A job whose lock has had no heartbeat for this long is dead.
-pub const STALE_AFTER: Duration = Duration::from_secs(60);
-
-const FILE: &str = "run.json";
+pub const FILE: &str = "run.json";
 const VERSION: u32 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -7,7 +7,7 @@ use tch::{Device, Kind, Tensor};
 use crate::comm::Backend;
 use crate::config::{Config, Precision};
 use crate::data::Deal;
-use crate::device::{Stopwatch, zeros};
+use crate::device::{Stopwatch, TensorExt, zeros};
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::ops::Kernels;
@@ -81,7 +81,7 @@ impl Trainer {
             if loss.is_finite() && grad_norm.is_finite() {
                 self.loss_scale = self.loss_scale.map(LossScale::after_good_step);
                 let (communication_seconds, optimizer_seconds) =
-                    (self.pipeline.groups.exposed.read(), self.updating.read());
+                    (self.pipeline.groups.exposed.take(), self.updating.take());
                 return Ok(StepResult { loss, accuracy, grad_norm, communication_seconds, optimizer_seconds });
             }
             let Some(lower) = self.loss_scale.filter(|_| loss.is_finite()).and_then(LossScale::after_overflow) else {
@@ -111,13 +111,13 @@ impl Trainer {
         let totals =
             Tensor::cat(&[self.counted_once(sums), self.updating.time(|| self.optimizer.square_sum(&self.store))], 0);
         self.pipeline.groups.world.all_reduce(&totals).wait();
-        let norm = totals.get(2).sqrt_().g_div_scalar_(loss_scale);
+        let norm = totals.get(2).sqrt().g_div_scalar_(loss_scale);
         let grad_scale = self.optimizer.grad_scale(&norm, &totals.isfinite().all(), loss_scale);
         before_update();
         self.updating.time(|| self.optimizer.update(&self.store, step, lr, &grad_scale));
         self.store.publish();
-        let totals = self.read(&totals);
-        [totals[0], totals[1], totals[2]]
+        totals.get(2).assign(&norm);
+        read(&totals)
     }
 
     /// The summed loss and the right predictions over all ranks.
@@ -125,19 +125,20 @@ impl Trainer {
         let sums = self.pipeline.run(&mut self.store, &deal.micro_batches, Goal::Evaluate);
         let totals = self.counted_once(sums);
         self.pipeline.groups.world.all_reduce(&totals).wait();
-        let totals = self.read(&totals);
+        let totals = read(&totals);
         // This time is no step's.
-        self.pipeline.groups.exposed.read();
-        [totals[0], totals[1]]
+        self.pipeline.groups.exposed.take();
+        totals
     }
 
     /// All the tensor ranks of the last stage have the same sums.
     fn counted_once(&self, sums: Tensor) -> Tensor {
         if self.pipeline.groups.tensor.index == 0 { sums } else { zeros([2], (Kind::Double, self.device)) }
     }
+}
 
-    /// The one place in a step where the host waits for the device, apart from an offloaded update.
-    fn read(&self, totals: &Tensor) -> Vec<f64> {
-        Vec::try_from(totals.to_device(Device::Cpu)).expect("the totals are a vector")
-    }
+/// The one place in a step where the host waits for the device, apart from an offloaded update.
+fn read<const N: usize>(totals: &Tensor) -> [f64; N] {
+    let values = Vec::<f64>::try_from(totals.to_device(Device::Cpu)).expect("the totals are a vector");
+    values.try_into().expect("the caller knows their count")
 }

@@ -18,8 +18,8 @@ use indicatif::ProgressBar;
 use serde_json::{Map, Value};
 
 use super::{Row, Split};
-use crate::config;
 use crate::error::{Error, FileContext, Result};
+use crate::{config, files};
 
 const MOST_ROW_BYTES: usize = 16 << 20;
 const MOST_ROW_TOKENS: usize = MOST_ROW_BYTES / 4;
@@ -164,10 +164,8 @@ impl Source {
         Error::input(format!("{}, {place}", self.path.display()), problem)
     }
 
-    /// The file as UTF-8, with no byte-order mark.
     fn text(&self, bar: &ProgressBar) -> Result<impl Read> {
-        let mut decoder = encoding_rs_io::DecodeReaderBytesBuilder::new();
-        Ok(decoder.utf8_passthru(true).strip_bom(true).build(open(&self.path, bar)?))
+        open(&self.path, bar).map(files::decoded)
     }
 }
 

@@ -1,6 +1,8 @@
 //! Parquet tables, nested or flat.
 
+use std::collections::BTreeSet;
 use std::fs::File;
+use std::sync::Mutex;
 
 use indicatif::ProgressBar;
 use parquet::basic::ConvertedType;
@@ -31,7 +33,11 @@ pub fn read(source: &Source, bar: &ProgressBar, sink: Sink) -> Result<()> {
     bar.set_length(about.num_rows().unsigned_abs());
     for (number, row) in (1..).zip(RowIter::from_file_into(Box::new(file)).with_batch_size(READ_AHEAD)) {
         let (place, mut bytes) = (Place::Row(number), 0);
-        let fields = fields(&row.map_err(|error| source.error(place, error))?, &mut bytes);
+        let row = row.map_err(|error| source.error(place, error))?;
+        for (name, _) in row.get_column_iter().filter(|(_, field)| is_undecodable(field)) {
+            warn_once(source, name, place);
+        }
+        let fields = fields(&row, &mut bytes);
         if bytes > MOST_ROW_BYTES {
             return Err(source.error(place, too_many_bytes()));
         }
@@ -41,6 +47,24 @@ pub fn read(source: &Source, bar: &ProgressBar, sink: Sink) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn is_undecodable(field: &Field) -> bool {
+    match field {
+        Field::Bytes(value) => std::str::from_utf8(value.data()).is_err(),
+        Field::Group(row) => row.get_column_iter().any(|(_, field)| is_undecodable(field)),
+        Field::ListInternal(list) => list.elements().iter().any(is_undecodable),
+        _ => false,
+    }
+}
+
+/// An image that nothing uses does no harm, but text in another encoding would be lost.
+fn warn_once(source: &Source, column: &str, place: Place) {
+    static WARNED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if WARNED.lock().expect("a panic ends the job").insert(column.into()) {
+        let file = source.path.display();
+        log::warn!("{file}, {place}: column {column} has bytes that are not UTF-8 text; all such count as missing");
+    }
 }
 
 fn fields(row: &Row, bytes: &mut usize) -> Fields {

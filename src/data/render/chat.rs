@@ -12,7 +12,8 @@ use super::turns::Layout;
 use crate::config;
 use crate::data::Row;
 use crate::error::{Error, Result};
-use crate::hub::{self, DEFAULT_TEMPLATE, ModelFolder, Templates, Tokenizer, TrainedTemplate};
+use crate::files::read_text;
+use crate::hub::{DEFAULT_TEMPLATE, ModelFolder, Templates, Tokenizer, TrainedTemplate};
 
 const KEY: &str = "data.chat_template";
 /// The name under which a model may keep a template for rows that have tools.
@@ -114,7 +115,7 @@ fn choose(setting: Option<&str>, model: &ModelFolder, tokenizer: &Tokenizer) -> 
     if let Some(setting) = setting {
         return match BUILT_IN.iter().find(|(name, ..)| *name == setting) {
             Some((name, _, source)) => only(name, source),
-            None if Path::new(setting).is_file() => only(setting, &hub::read_text(Path::new(setting))?),
+            None if Path::new(setting).is_file() => only(setting, &read_text(Path::new(setting))?),
             None => Err(Error::config(KEY, format!("{setting:.80} is not a file, \"llama3\" or \"chatml\""))),
         };
     }

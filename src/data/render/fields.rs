@@ -40,7 +40,7 @@ impl FieldTemplates {
             false => minijinja::escape_formatter(output, state, value),
         });
         for (key, source) in template_settings(settings) {
-            // A config file that was saved on Windows has CRLF in its multi-line strings.
+            // An override that a shell read from a Windows file has CRLF, which Python's Jinja would not keep.
             let added = environment.add_template_owned(key, source.replace("\r\n", "\n"));
             added.map_err(|error| Error::config(key, format!("is not valid Jinja: {}", jinja::cause(&error))))?;
         }

@@ -90,7 +90,7 @@ impl Dataset {
 }
 
 fn blocks(length: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..length).step_by(BLOCK).map(move |start| start..length.min(start + BLOCK))
+    crate::mesh::runs(length, BLOCK)
 }
 
 pub fn slice<T: H5Type>(array: &hdf5::Dataset, span: Range<usize>) -> hdf5::Result<Vec<T>> {

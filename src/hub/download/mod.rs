@@ -9,7 +9,7 @@ use ureq::http::StatusCode;
 
 use super::cache::{Cache, Listing, has_size, is_commit};
 use super::client::{Client, Failure, Refusal};
-use super::files::{WEIGHT_ENTRIES, is_side_file, shapes_tokens, shards, stays_inside};
+use super::files::{WEIGHT_ENTRIES, is_side_file, shapes_tokens, stays_inside, weight_files};
 use super::settings::Settings;
 use super::{CONFIG, ModelFolder, Need};
 use crate::error::{Error, Result};
@@ -28,28 +28,38 @@ pub fn is_hub_id(text: &str) -> bool {
     !text.contains("--") && text.split('/').count() <= 2 && text.split('/').all(is_name)
 }
 
-pub fn fetch(settings: &Settings, id: &str, revision: &str, need: Need) -> Result<ModelFolder> {
-    if !stays_inside(revision) {
-        return Err(Error::config("model.revision", format!("{revision:?} is not a branch, a tag or a commit")));
+/// `resolved` is the commit that `name` gave for an earlier need, so that a model's parts all come from one.
+pub fn fetch(settings: &Settings, id: &str, name: &str, resolved: Option<&str>, need: Need) -> Result<ModelFolder> {
+    if !stays_inside(name) {
+        return Err(Error::config("model.revision", format!("{name:?} is not a branch, a tag or a commit")));
     }
-    let job = Job { settings, id, revision, need, cache: Cache::new(&settings.cache, id) };
-    let commit = if settings.offline {
-        job.cached().map_err(|lack| job.unavailable("HF_HUB_OFFLINE is set", &lack))?
-    } else {
-        job.download().or_else(|failure| job.fall_back(failure))?
+    let wanted = Download {
+        settings,
+        id,
+        name,
+        revision: resolved.unwrap_or(name),
+        need,
+        cache: &Cache::new(&settings.cache, id),
     };
-    Ok(ModelFolder { dir: job.cache.snapshot(&commit), revision: Some(commit) })
+    let commit = if settings.offline {
+        wanted.cached().map_err(|lack| wanted.unavailable("HF_HUB_OFFLINE is set", &lack))?
+    } else {
+        wanted.download().or_else(|failure| wanted.fall_back(failure))?
+    };
+    Ok(ModelFolder { dir: wanted.cache.snapshot(&commit), revision: Some(commit) })
 }
 
-struct Job<'a> {
+struct Download<'a> {
     settings: &'a Settings,
     id: &'a str,
+    /// The branch, tag or commit that the user asked for.
+    name: &'a str,
     revision: &'a str,
     need: Need,
-    cache: Cache,
+    cache: &'a Cache,
 }
 
-impl Job<'_> {
+impl Download<'_> {
     /// Asks the hub only for what the cache lacks, so a pinned commit that is all there takes no request.
     fn download(&self) -> Result<String, Failure> {
         // A busy hub is worth waiting for only if the cache cannot serve.
@@ -79,11 +89,18 @@ impl Job<'_> {
             let entry = WEIGHT_ENTRIES.into_iter().find(|name| listing.files.contains_key(*name));
             let entry = entry.ok_or_else(|| self.lacks("weights as safetensors or pytorch_model.bin"))?;
             bring(entry)?;
-            shards(&self.cache.snapshot(&commit), entry)?.iter().try_for_each(|name| bring(name))?;
+            weight_files(&self.cache.snapshot(&commit), entry)?.iter().try_for_each(|name| bring(name))?;
         }
-        // Last, so that a killed download leaves the name on the snapshot that was whole.
-        self.cache.set_commit(self.revision, &commit)?;
+        // A node with no network goes by the name, so it stays on a snapshot that has more than this one has yet.
+        if self.most_served(&commit) >= self.most_served(self.name) {
+            self.cache.set_commit(self.name, &commit)?;
+        }
         Ok(commit)
+    }
+
+    fn most_served(&self, revision: &str) -> Option<Need> {
+        let serves = |&need: &Need| Download { revision, need, ..*self }.cached().is_ok();
+        [Need::Weights, Need::Tokenizer, Need::Config].into_iter().find(serves)
     }
 
     fn bring(&self, client: &Client, commit: &str, listing: &Listing, name: &str) -> Result<(), Failure> {
@@ -98,7 +115,7 @@ impl Job<'_> {
         let blob = self.cache.blob(entry);
         if !has_size(&blob, entry.size) {
             // Python's blob may be a link into a store that all models share, and may outlive its target.
-            let is_damaged = blob.symlink_metadata().is_ok() && !has_size(&blob, entry.size);
+            let is_damaged = blob.symlink_metadata().is_ok();
             if entry.size >= WORTH_LOGGING {
                 log::info!("downloading {name} of {} ({})", self.id, indicatif::HumanBytes(entry.size));
             }
@@ -185,5 +202,6 @@ impl Job<'_> {
 
 fn cached_weights(dir: &Path) -> Option<Vec<String>> {
     let entry = WEIGHT_ENTRIES.into_iter().find(|name| dir.join(name).is_file())?;
-    Some(shards(dir, entry).ok()?.into_iter().chain([entry.to_owned()]).collect())
+    let names = weight_files(dir, entry).ok().filter(|names| names.iter().all(|name| stays_inside(name)))?;
+    Some(names.into_iter().chain([entry.to_owned()]).collect())
 }

@@ -77,7 +77,7 @@ impl Hub {
     }
 
     fn fetch(&self, revision: &str, need: Need) -> Result<ModelFolder> {
-        fetch(&self.settings, ID, revision, need)
+        fetch(&self.settings, ID, revision, None, need)
     }
 
     fn refusal(&self, revision: &str, need: Need) -> String {
@@ -158,6 +158,31 @@ fn each_need_brings_its_files_and_no_more_in_pythons_layout() {
 }
 
 #[test]
+fn a_cached_index_reaches_no_file_outside_its_snapshot() {
+    let snapshot = TempDir::new().unwrap();
+    for (shard, is_taken) in [("one.safetensors", true), ("../one.safetensors", false), ("/one.safetensors", false)] {
+        let index = json!({"weight_map": {"a": shard}}).to_string();
+        fs::write(snapshot.path().join("model.safetensors.index.json"), index).unwrap();
+        assert_eq!(cached_weights(snapshot.path()).is_some(), is_taken, "{shard}");
+    }
+}
+
+#[test]
+fn a_name_stays_on_a_whole_snapshot_until_a_newer_one_is_whole() {
+    let (hub, older) = (Hub::start(), "f".repeat(40));
+    let cache = Cache::new(&hub.settings.cache, ID);
+    for name in [CONFIG, "model.safetensors"] {
+        Staged::write(&cache.snapshot(&older).join(name), b"{}").unwrap();
+    }
+    cache.set_commit("main", &older).unwrap();
+    assert_eq!(hub.fetch("main", Need::Config).unwrap().revision.unwrap(), COMMIT);
+    for (need, named) in [(Need::Tokenizer, &*older), (Need::Weights, COMMIT)] {
+        fetch(&hub.settings, ID, "main", Some(COMMIT), need).unwrap();
+        assert_eq!(cache.commit("main").unwrap(), named);
+    }
+}
+
+#[test]
 fn a_cached_commit_takes_no_request_and_a_damaged_file_is_fetched_again() {
     let hub = Hub::start();
     let folder = hub.fetch("main", Need::Weights).unwrap();
@@ -230,7 +255,7 @@ fn refusals_are_explained() {
     let hub = Hub::start();
     assert!(hub.refusal("v9", Need::Config).starts_with("model.revision"));
     assert!(hub.refusal("../x", Need::Config).starts_with("model.revision"));
-    let absent = fetch(&hub.settings, "models/lama", "main", Need::Config).unwrap_err().to_string();
+    let absent = fetch(&hub.settings, "models/lama", "main", None, Need::Config).unwrap_err().to_string();
     assert!(absent.contains("no folder models/lama") && absent.contains("no such model"));
     hub.set(Mood::Gated);
     assert!(hub.refusal("main", Need::Config).contains("is gated"));

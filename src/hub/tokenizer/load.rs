@@ -10,18 +10,16 @@ use tokenizers::{AddedToken, NormalizerWrapper, PostProcessorWrapper, PreTokeniz
 use xxhash_rust::xxh3::Xxh3;
 
 use super::Tokenizer;
-use super::words::WordEncoder;
+use super::words::{ONE_DIGIT, WordEncoder, recent_words};
 use crate::error::{Error, FileContext, Result};
+use crate::files::read_text;
+use crate::hub::files::{TOKENIZER_FILES, refuse_lfs_pointer};
 use crate::hub::{ModelFolder, TOKENIZER_CONFIG};
 
 const WHOLE: &str = "tokenizer.json";
-const SOURCES: [&str; 6] =
-    [WHOLE, "vocab.json", "merges.txt", TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json"];
 /// In the order in which transformers gives ids to those that the vocabulary lacks.
 const STANDARD_NAMES: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
-const QWEN2_WORDS: &str =
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 /// A `tokenizer_class` that takes only the vocabulary and merges from the files, and splits text in its own way.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -61,7 +59,7 @@ pub fn load(folder: &ModelFolder) -> Result<Tokenizer> {
 
     let mut identity = Xxh3::new();
     identity.update(format!("{class:?} {named_tokens:?}").as_bytes());
-    for name in SOURCES {
+    for name in TOKENIZER_FILES {
         let content = fs::read(folder.dir.join(name)).unwrap_or_default();
         identity.update(&xxhash_rust::xxh3::xxh3_128(&content).to_le_bytes());
     }
@@ -70,11 +68,8 @@ pub fn load(folder: &ModelFolder) -> Result<Tokenizer> {
 
 fn from_whole_file(folder: &ModelFolder) -> Result<tokenizers::Tokenizer> {
     let path = folder.dir.join(WHOLE);
-    let text = crate::hub::read_text(&path)?;
-    if text.starts_with("version https://git-lfs") {
-        return Err(Error::input(path.display(), "is only a Git LFS pointer; run `git lfs pull` in its folder"));
-    }
-    text.parse().in_file(&path)
+    refuse_lfs_pointer(&path)?;
+    read_text(&path)?.parse().in_file(&path)
 }
 
 fn from_vocabulary_and_merges(folder: &ModelFolder) -> Result<tokenizers::Tokenizer> {
@@ -126,8 +121,7 @@ fn impose(class: Class, settings: &Map<String, Value>, core: &mut tokenizers::To
     let (normalizer, splitter) = match class {
         Class::Gpt2 => (Value::Null, json!(bytes(true))),
         Class::Qwen2 => {
-            let words =
-                json!({"type": "Split", "pattern": {"Regex": QWEN2_WORDS}, "behavior": "Isolated", "invert": false});
+            let words = json!({"type": "Split", "pattern": {"Regex": recent_words(ONE_DIGIT)}, "behavior": "Isolated", "invert": false});
             (json!({"type": "NFC"}), json!({"type": "Sequence", "pretokenizers": [words, bytes(false)]}))
         }
         Class::Llama => {

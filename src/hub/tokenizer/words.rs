@@ -15,14 +15,18 @@ use tokenizers::{Model, ModelWrapper, OffsetReferential, OffsetType};
 use super::Encoded;
 
 const GPT2_WORDS: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
-/// Llama 3's pattern, and Qwen's if `DIGITS` stands for one digit.
-const RECENT_WORDS: &str =
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-/// How all those patterns end: a run of white space leaves its last character to the word that follows.
+pub const ONE_DIGIT: &str = r"\p{N}";
+/// How GPT-2's and the recent patterns end: a run of white space leaves its last character to the word that follows.
 const SPACE_RULE: &str = r"|\s+(?!\S)|\s+";
 /// Bounds on what each thread remembers.
 const MOST_WORDS: usize = 1 << 15;
 const LONGEST_WORD: usize = 32;
+
+/// Qwen's pattern, whose numbers are one digit, or Llama 3's, whose are up to three.
+pub fn recent_words(number: &str) -> String {
+    let words = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+";
+    format!(r"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+{SPACE_RULE}")
+}
 
 /// Each token's id and its length in bytes.
 type Pieces = Box<[(u32, u32)]>;
@@ -127,7 +131,7 @@ fn word_pattern(stages: &Value) -> Option<String> {
     }
     let [split, bytes] = stages["pretokenizers"].as_array()?.as_slice() else { return None };
     let isolates = split["type"] == "Split" && split["behavior"] == "Isolated" && split["invert"] == false;
-    let mut known = [r"\p{N}", r"\p{N}{1,3}"].map(|digits| RECENT_WORDS.replace("DIGITS", digits)).into_iter();
+    let mut known = [ONE_DIGIT, r"\p{N}{1,3}"].map(recent_words).into_iter();
     known.find(|known| isolates && is_bytes(bytes, false) && split["pattern"]["Regex"] == *known)
 }
 

@@ -6,14 +6,14 @@
 mod pytorch;
 pub mod safetensors;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use serde::Deserialize;
 use tch::{Device, Kind, Tensor};
 
+use super::files::{ADAPTER_ENTRIES, WEIGHT_ENTRIES, refuse_lfs_pointer, weight_files};
 use crate::device::{TensorExt, empty, host};
 use crate::error::{Error, FileContext, Result};
 use crate::mesh::{Region, relative};
@@ -73,43 +73,29 @@ impl StoredTensor {
 
 /// The tensors of a model folder.
 pub fn open_model(folder: &Path) -> Result<Tensors> {
-    open(folder, ["model.safetensors", "pytorch_model.bin"])
+    open(folder, WEIGHT_ENTRIES)
 }
 
 /// The tensors of a PEFT adapter's folder.
 pub fn open_adapter(folder: &Path) -> Result<Tensors> {
-    open(folder, ["adapter_model.safetensors", "adapter_model.bin"])
+    open(folder, ADAPTER_ENTRIES)
 }
 
-/// Opens the first of `names` that the folder has, whole or as an index of shards.
-fn open(folder: &Path, names: [&str; 2]) -> Result<Tensors> {
-    #[derive(Deserialize)]
-    struct Index {
-        weight_map: BTreeMap<String, String>,
+/// Opens the first of `entries` that the folder has: a file of weights, or an index of such files.
+fn open(folder: &Path, entries: [&str; 4]) -> Result<Tensors> {
+    let Some(entry) = entries.into_iter().find(|name| folder.join(name).exists()) else {
+        let problem = format!("has no weights: found neither {} nor {}, whole or sharded", entries[0], entries[2]);
+        return Err(Error::input(folder.display(), problem));
+    };
+    let mut tensors = Tensors::new();
+    for name in weight_files(folder, entry)? {
+        tensors.extend(open_file(&folder.join(name))?);
     }
-
-    for name in names {
-        let (whole, index) = (folder.join(name), folder.join(format!("{name}.index.json")));
-        if whole.exists() {
-            return open_file(&whole);
-        }
-        if index.exists() {
-            let Index { weight_map } =
-                serde_json::from_slice(&std::fs::read(&index).in_file(&index)?).in_file(&index)?;
-            let mut tensors = Tensors::new();
-            for shard in weight_map.values().collect::<BTreeSet<_>>() {
-                tensors.extend(open_file(&folder.join(shard))?);
-            }
-            return Ok(tensors);
-        }
-    }
-    Err(Error::input(
-        folder.display(),
-        format!("has no weights: found neither {} nor {}, whole or sharded", names[0], names[1]),
-    ))
+    Ok(tensors)
 }
 
 fn open_file(file: &Path) -> Result<Tensors> {
+    refuse_lfs_pointer(file)?;
     if file.extension().is_some_and(|extension| extension == "safetensors") {
         return safetensors::index(file);
     }

@@ -22,12 +22,7 @@ pub fn index(path: &Path) -> Result<Tensors> {
     let (file_bytes, mut prefix) = (file.metadata().in_file(path)?.len(), [0; 8]);
     let header_bytes = file.read_exact(&mut prefix).map_or(u64::MAX, |()| u64::from_le_bytes(prefix));
     if header_bytes > MAX_HEADER_BYTES.min(file_bytes) {
-        let hint = if &prefix == b"version " {
-            "a Git LFS pointer; run git lfs pull"
-        } else {
-            "not a safetensors file, or is cut short"
-        };
-        return Err(Error::input(path.display(), format!("is {hint}")));
+        return Err(Error::input(path.display(), "is not a safetensors file, or is cut short"));
     }
     let mut header = vec![0; header_bytes as usize];
     file.read_exact(&mut header).in_file(path)?;

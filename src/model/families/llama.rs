@@ -81,7 +81,7 @@ fn common(config: HfConfig, defaults: Defaults) -> Result<Architecture> {
         positions: Positions::Rotary(rotary),
         windows: vec![None; layers],
         norm: NormKind::Rms,
-        norm_eps: config.or("rms_norm_eps", 1e-6)?,
+        norm_eps: config.rate("rms_norm_eps", 1e-6)?,
         norm_place: NormPlace::Before,
         final_norm: true,
         head_norms: false,

@@ -36,7 +36,7 @@ impl Architecture {
             let known = FAMILIES.map(|(name, _)| name).join(", ");
             return Err(config.refuse("model_type", format!("{model_type:?} is not supported; these are: {known}")));
         };
-        if config.table("quantization_config").is_some() {
+        if config.table("quantization_config")?.is_some() {
             return Err(config.refuse(
                 "quantization_config",
                 "quantised weights cannot be trained; use the model that they were made from",

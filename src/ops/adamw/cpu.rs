@@ -1,12 +1,12 @@
 use multiversion::multiversion;
 use tch::Tensor;
 
-use super::{Coefficients, State};
+use super::{Buffers, Coefficients};
 use crate::device::host::{slice, slice_mut};
 use crate::device::{TensorExt, threads};
 use crate::ops::cpu::ELEMENTS_PER_TASK;
 
-pub fn update(by: Coefficients, mut state: State, grad_scale: &Tensor) {
+pub fn update(by: Coefficients, mut state: Buffers, grad_scale: &Tensor) {
     let grad_scale = slice::<f32>(grad_scale)[0];
     if grad_scale.is_nan() {
         return;

@@ -1,6 +1,6 @@
 use tch::{Kind, Tensor};
 
-use super::{Coefficients, State};
+use super::{Buffers, Coefficients};
 use crate::device::TensorExt;
 use crate::ops::cuda::{Address, Gpu, Grid, Launch, body_and_tail};
 
@@ -16,7 +16,7 @@ struct Arguments {
     by: Coefficients,
 }
 
-pub fn update(gpu: &dyn Gpu, by: Coefficients, state: State, grad_scale: &Tensor) {
+pub fn update(gpu: &dyn Gpu, by: Coefficients, state: Buffers, grad_scale: &Tensor) {
     for part in body_and_tail(state.master.numel()) {
         let (length, copy) = (part.len(), state.copy.as_ref().map(|copy| copy.rows(part.clone())));
         let mut launch = Launch::new(gpu, copy.as_ref().map_or(Kind::Float, Tensor::kind), length);

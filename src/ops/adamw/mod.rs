@@ -19,7 +19,7 @@ pub struct AdamW {
 }
 
 /// Flat tensors of one length, all fp32 but `copy`.
-pub struct State {
+pub struct Buffers {
     pub master: Tensor,
     pub grad: Tensor,
     pub mean: Tensor,
@@ -46,7 +46,7 @@ struct Coefficients {
 impl AdamW {
     /// Updates with `grad * grad_scale`. That is one fp32 value on the tensors' device, so that the host need not
     /// wait for the gradient's norm. If it is NaN, nothing changes.
-    pub fn update(&self, kernels: &Kernels, state: State, grad_scale: &Tensor) {
+    pub fn update(&self, kernels: &Kernels, state: Buffers, grad_scale: &Tensor) {
         match kernels {
             Kernels::Cpu => cpu::update(self.coefficients(), state, grad_scale),
             Kernels::Cuda(gpu) => cuda::update(&**gpu, self.coefficients(), state, grad_scale),
@@ -66,7 +66,7 @@ impl AdamW {
     }
 }
 
-fn reference_update(by: Coefficients, state: State, grad_scale: &Tensor) {
+fn reference_update(by: Coefficients, state: Buffers, grad_scale: &Tensor) {
     let (grad, skipped) = (&state.grad * grad_scale, grad_scale.isnan());
     let mean = state.mean.lerp(&grad, f64::from(by.blend[0]));
     let variance = state.variance.lerp(&grad.square(), f64::from(by.blend[1]));

@@ -12,24 +12,24 @@ use crate::device::TensorExt;
 use {super::blocks, crate::device::threads, crate::ops::matmul::packed::Vectors};
 
 /// One KV head of one tile, with the query heads that share it.
-pub struct Group {
+pub struct HeadGroup {
     pub tile: Tile,
     pub kv_head: usize,
     pub query_heads: Range<usize>,
 }
 
-fn groups(attention: &Attention, heads: &Heads) -> Vec<Group> {
+fn groups(attention: &Attention, heads: &Heads) -> Vec<HeadGroup> {
     let (kv_heads, size) = (heads.key.column_count(), heads.query.column_count() / heads.key.column_count());
     let of_tile = |tile: Tile| {
         let query_heads = move |kv_head| kv_head * size..(kv_head + 1) * size;
-        (0..kv_heads).map(move |kv_head| Group { tile: tile.clone(), kv_head, query_heads: query_heads(kv_head) })
+        (0..kv_heads).map(move |kv_head| HeadGroup { tile: tile.clone(), kv_head, query_heads: query_heads(kv_head) })
     };
     attention.rows.tiles(attention.window, false).into_iter().flat_map(of_tile).collect()
 }
 
 /// With fewer groups than threads, libtorch's kernel divides the work better.
 #[cfg(target_arch = "x86_64")]
-fn vectors_for(groups: &[Group]) -> Option<Vectors> {
+fn vectors_for(groups: &[HeadGroup]) -> Option<Vectors> {
     Vectors::widest().filter(|_| groups.len() >= threads::count())
 }
 
@@ -61,8 +61,8 @@ mod tests {
 
     /// Random rows, prefixes, windows and head sizes against the reference, whichever kernel this machine would choose.
     fn check(
-        forward: impl Fn(&Attention, Vec<Group>, &Heads) -> Saved,
-        backward: impl Fn(&Attention, Vec<Group>, &Heads, &Saved, &Tensor, &Heads),
+        forward: impl Fn(&Attention, Vec<HeadGroup>, &Heads) -> Saved,
+        backward: impl Fn(&Attention, Vec<HeadGroup>, &Heads, &Saved, &Tensor, &Heads),
     ) {
         let mut random = fastrand::Rng::with_seed(11);
         for case in 0..40 {

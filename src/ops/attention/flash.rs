@@ -4,7 +4,7 @@
 
 use tch::{Device, Tensor};
 
-use super::cpu::Group;
+use super::cpu::HeadGroup;
 use super::rows::Tile;
 use super::{Attention, Heads, Saved};
 use crate::device::{TensorExt, threads};
@@ -14,7 +14,7 @@ fn batched(heads: &Tensor) -> Tensor {
     heads.fp32().unsqueeze(0)
 }
 
-impl Group {
+impl HeadGroup {
     fn of(&self, heads: &Heads) -> Heads {
         let Heads { query, key, value } = self.tile.of(heads);
         let kv_head = self.kv_head..self.kv_head + 1;
@@ -46,7 +46,7 @@ fn mask(tile: &Tile, window: Option<usize>) -> Option<Tensor> {
     (!tile.is_plain_causal(window)).then(|| tile.mask(window, Device::Cpu))
 }
 
-pub fn forward(attention: &Attention, groups: Vec<Group>, heads: &Heads) -> Saved {
+pub fn forward(attention: &Attention, groups: Vec<HeadGroup>, heads: &Heads) -> Saved {
     let (output, window) = (Tensor::empty(heads.query.size(), heads.query.options()), attention.window);
     let tasks = groups.into_iter().map(|group| (group.of(heads), group.of_output(&output), group.tile));
     let log_totals = map(tasks.collect(), |(Heads { query, key, value }, output, tile)| {
@@ -66,7 +66,14 @@ pub fn forward(attention: &Attention, groups: Vec<Group>, heads: &Heads) -> Save
     Saved { extras: log_totals.collect(), output }
 }
 
-pub fn backward(attention: &Attention, groups: Vec<Group>, heads: &Heads, saved: &Saved, grad: &Tensor, grads: &Heads) {
+pub fn backward(
+    attention: &Attention,
+    groups: Vec<HeadGroup>,
+    heads: &Heads,
+    saved: &Saved,
+    grad: &Tensor,
+    grads: &Heads,
+) {
     let window = attention.window;
     let places: Vec<_> = groups.iter().map(|group| group.of(grads)).collect();
     let tasks = groups.into_iter().zip(&saved.extras).map(|(group, log_total)| {

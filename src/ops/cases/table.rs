@@ -5,7 +5,7 @@ use tch::{Kind, Tensor};
 use super::{Case, Inputs, Outcome, compare, relative_error};
 use crate::device::{TensorExt, upload, zeros};
 use crate::ops::activation::Activation;
-use crate::ops::adamw::{AdamW, State};
+use crate::ops::adamw::{AdamW, Buffers};
 use crate::ops::attention::{Attention, Heads, Rows, ScoreDropout, Segment};
 use crate::ops::dropout::Dropout;
 use crate::ops::loss::{Logits, Scores};
@@ -120,7 +120,7 @@ fn adamw(kernels: &Kernels, inputs: Inputs, start: i64, length: i64) -> Vec<Tens
     let (variance, copy) = (root.square(), master.zeros_like().to_kind(inputs.kind));
     let part = |buffer: &Tensor| buffer.narrow(0, start, length);
     for (grad_scale, copies) in [(0.5, false), (0.7, true), (f32::NAN, true)] {
-        let state = State {
+        let state = Buffers {
             master: part(&master),
             grad: part(&grad),
             mean: part(&mean),

@@ -20,7 +20,7 @@ pub struct Logits<'a> {
 
 /// Values in each token's summary: the largest logit; the sum of `exp(logit - largest)`; the target's logit, or 0
 /// if another slice has it; and the lowest id that has the largest logit.
-pub const SUMMARY_WIDTH: usize = 4;
+const SUMMARY_WIDTH: usize = 4;
 
 /// What the slices' summaries add up to.
 pub struct Scores {

@@ -28,7 +28,7 @@ pub struct Bucket {
     arriving: Option<(Tensor, Pending)>,
     /// Under stages 1 and 2: the other ranks' shards of `weights` are older than their last update.
     stale: bool,
-    pub training: Option<Training>,
+    training: Option<Training>,
 }
 
 /// All fp32, and of the shard unless said otherwise.
@@ -38,16 +38,28 @@ pub struct Training {
     pub mean: Tensor,
     pub variance: Tensor,
     pub grad: Tensor,
-    /// Under offload, the host's copies of `grad` and of the weights' shard.
-    pub offloaded: Option<[Tensor; 2]>,
+    pub offloaded: Option<HostCopies>,
     /// The whole gradient, of which `grad` is a view, if it is kept between passes.
     kept: Option<Tensor>,
-    /// The whole gradient that contributions go to now, and the slots that have had one.
-    collecting: Option<(Tensor, Vec<bool>)>,
+    collecting: Option<Collecting>,
     /// Backward passes still to come in this step.
-    pub passes_left: usize,
+    pub(super) passes_left: usize,
     /// Whether `grad` holds any of this step's passes yet.
     grad_started: bool,
+}
+
+/// What an offloaded update reads and writes on the host.
+pub struct HostCopies {
+    pub grad: Tensor,
+    /// The weights' shard, in the run's precision.
+    pub weights: Tensor,
+}
+
+/// The whole gradient that contributions go to now.
+struct Collecting {
+    whole: Tensor,
+    /// Whether each slot has had one.
+    written: Vec<bool>,
 }
 
 impl Bucket {
@@ -115,22 +127,22 @@ impl Bucket {
         self.training.as_ref().expect("only trained slots have gradients")
     }
 
-    pub fn trained_mut(&mut self) -> &mut Training {
+    pub(super) fn trained_mut(&mut self) -> &mut Training {
         self.training.as_mut().expect("only trained slots have gradients")
     }
 
-    fn take_collecting(&mut self) -> (Tensor, Vec<bool>) {
+    fn take_collecting(&mut self) -> Collecting {
         let (length, slots, training) = (self.layout.len, self.layout.slots.len(), self.trained_mut());
         let whole = |training: &Training| {
             training.kept.as_ref().map_or_else(|| empty([length], training.grad.options()), Tensor::shallow_clone)
         };
-        training.collecting.take().unwrap_or_else(|| (whole(training), vec![false; slots]))
+        training.collecting.take().unwrap_or_else(|| Collecting { whole: whole(training), written: vec![false; slots] })
     }
 
     pub fn add_gradient(&mut self, slot: usize, contribution: Contribution) {
-        let (whole, mut written) = self.take_collecting();
+        let Collecting { whole, mut written } = self.take_collecting();
         contribution.add_to(self.slot(&whole, slot), !std::mem::replace(&mut written[slot], true));
-        self.trained_mut().collecting = Some((whole, written));
+        self.trained_mut().collecting = Some(Collecting { whole, written });
     }
 
     /// Counts one backward pass, and returns the whole gradient if it is now to be reduced.
@@ -140,7 +152,7 @@ impl Bucket {
         if training.kept.is_some() && training.passes_left > 0 {
             return None;
         }
-        let (whole, written) = self.take_collecting();
+        let Collecting { whole, written } = self.take_collecting();
         (0..written.len()).filter(|&slot| !written[slot]).for_each(|slot| drop(self.slot(&whole, slot).zero_()));
         Some(whole)
     }
@@ -159,6 +171,7 @@ impl Training {
     fn new(bucket: &Bucket, topology: &Topology, offload: bool) -> Self {
         let ((kind, device), length) = (bucket.weights.options(), bucket.shard.len());
         let state = || zeros([length], (Kind::Float, if offload { Device::Cpu } else { device }));
+        let on_host = |kind| staging(length, kind, device).zero_();
         let kept = (!topology.shards_gradients()).then(|| zeros([bucket.layout.len], (Kind::Float, device)));
         Self {
             master: if kind == Kind::Float && !offload { bucket.weights_shard() } else { state() },
@@ -167,7 +180,7 @@ impl Training {
             grad: kept
                 .as_ref()
                 .map_or_else(|| zeros([length], (Kind::Float, device)), |whole| whole.rows(bucket.shard.clone())),
-            offloaded: offload.then(|| [Kind::Float, kind].map(|kind| staging(length, kind, device).zero_())),
+            offloaded: offload.then(|| HostCopies { grad: on_host(Kind::Float), weights: on_host(kind) }),
             kept,
             collecting: None,
             passes_left: 0,
@@ -175,7 +188,7 @@ impl Training {
         }
     }
 
-    pub fn expect_passes(&mut self, passes: usize) {
+    pub(super) fn expect_passes(&mut self, passes: usize) {
         (self.passes_left, self.grad_started) = (passes, false);
     }
 }
@@ -190,7 +203,7 @@ impl Bucket {
             training
                 .kept
                 .iter()
-                .chain(training.collecting.iter().map(|(whole, _)| whole))
+                .chain(training.collecting.iter().map(|collecting| &collecting.whole))
                 .chain(self.arriving.iter().map(|(whole, _)| whole)),
         );
         let extent = |buffer: &Tensor| {

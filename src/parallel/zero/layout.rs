@@ -34,7 +34,7 @@ pub struct Span<'a> {
 
 /// This rank's part of the model, and its buckets. Unless it `trains`, all are frozen and need no optimizer state.
 pub fn lay_out(model: &Model, topology: &Topology, trains: bool) -> (Vec<Section>, Vec<Layout>) {
-    let (mesh, layers) = (topology.mesh, topology.own_layers(&model.architecture));
+    let (mesh, layers) = (topology.mesh, topology.layers_of(topology.mesh.at.pipeline, &model.architecture));
     let build = |rank| model.build(Share::new(&model.architecture, mesh.size.tensor, rank), &layers);
     // A split gives the first rank the longest run of each kind, and it alone holds the biases that are added once.
     let ((sections, slots), (_, largest)) = (build(mesh.at.tensor), build(0));

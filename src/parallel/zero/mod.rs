@@ -1,7 +1,9 @@
 //! ZeRO data parallelism: the owner of every weight, gradient and moment on a rank.
 
 mod bucket;
+mod copies;
 mod layout;
+mod state;
 
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -9,26 +11,11 @@ use std::rc::Rc;
 use tch::{Device, Kind, Tensor};
 
 use super::{Groups, Topology};
-use crate::comm::{Group, Pending};
-use crate::device::TensorExt;
-use crate::error::Result;
-use crate::hub::weights::BAND_ELEMENTS;
-use crate::mesh::{Region, split};
-use crate::model::{Block, Contribution, Piece, Sharing, SlotId, Weights};
-pub use bucket::Bucket;
+use crate::comm::Pending;
+use crate::model::{Block, Contribution, SlotId, Weights};
+pub use bucket::{Bucket, HostCopies};
 pub use layout::{Layout, Span, lay_out};
-
-/// What a checkpoint keeps of each trained element.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum State {
-    Weight,
-    Mean,
-    Variance,
-}
-
-impl State {
-    pub const ALL: [Self; 3] = [Self::Weight, Self::Mean, Self::Variance];
-}
+pub use state::State;
 
 pub struct Store {
     pub buckets: Vec<Bucket>,
@@ -65,26 +52,6 @@ impl Store {
 
     pub fn trained_buckets(&self) -> impl Iterator<Item = &Bucket> {
         self.buckets.iter().filter(|bucket| bucket.layout.trained)
-    }
-
-    /// Fills this rank's shards of one state, in the trained buckets or in the frozen ones. It does not communicate,
-    /// so call [`Store::publish`] afterwards.
-    pub fn load(&self, trained: bool, state: State, read: &dyn Fn(&Piece, &Region) -> Result<Tensor>) -> Result<()> {
-        for bucket in self.buckets.iter().filter(|bucket| bucket.layout.trained == trained) {
-            let target = if trained { bucket.state(state) } else { bucket.weights_shard() };
-            for span in bucket.layout.spans(bucket.shard.clone()) {
-                for (region, place) in span.boxes() {
-                    for band in region.bands(BAND_ELEMENTS) {
-                        let start = place.start + (band.rows.start - region.rows.start) * band.columns.len();
-                        bucket.at(&target, &(start..start + band.len())).assign(&read(span.piece, &band)?.view([-1]));
-                    }
-                }
-            }
-            if state == State::Weight {
-                bucket.weights_shard().assign(&target);
-            }
-        }
-        Ok(())
     }
 
     /// Has changed weights spread to the ranks that keep them whole. A pass waits only for those that it needs.
@@ -158,62 +125,7 @@ impl Store {
     pub fn finish_gradients(&mut self) {
         self.finish_reducing();
         self.replicating.drain(..).for_each(Pending::wait);
-        let Groups { tied, tensor, kv_replicas, .. } = &*self.groups;
-        for bucket in self.trained_buckets() {
-            if bucket.layout.block == Block::TokenTable {
-                tied.all_reduce(&bucket.trained().grad).wait();
-            }
-            self.sum_shared(bucket, tensor, &[Sharing::Outside, Sharing::Inside]);
-            self.sum_shared(bucket, kv_replicas, &[Sharing::KvReplicas]);
-        }
-    }
-
-    fn sum_shared(&self, bucket: &Bucket, group: &Group, sharings: &[Sharing]) {
-        let spans: Vec<_> =
-            bucket.layout.spans(bucket.shard.clone()).filter(|span| sharings.contains(&span.piece.sharing)).collect();
-        if group.size == 1 || spans.is_empty() {
-            return;
-        }
-        let mut grads: Vec<_> = spans.iter().map(|span| bucket.at(&bucket.trained().grad, &span.place)).collect();
-        for (span, grad) in spans.iter().zip(&mut grads) {
-            // Each rank has this whole gradient already, but only up to rounding. All take the first rank's.
-            if span.piece.sharing == Sharing::Outside && !self.topology.sequence && group.index > 0 {
-                drop(grad.zero_());
-            }
-        }
-        let packed = Tensor::cat(&grads, 0);
-        group.all_reduce(&packed).wait();
-        let sums = packed.split_with_sizes(Vec::from_iter(spans.iter().map(|span| span.place.len() as i64)), 0);
-        grads.iter().zip(sums).for_each(|(grad, sum)| grad.assign(&sum));
-    }
-
-    /// The trained elements that this rank answers for. Over all ranks, each logical element is here exactly once.
-    pub fn owned(&self) -> impl Iterator<Item = (&Bucket, Span<'_>)> {
-        let Groups { tied, tensor, kv_replicas, replicas, .. } = &*self.groups;
-        let buckets =
-            self.trained_buckets().filter(|bucket| bucket.layout.block != Block::TokenTable || tied.index == 0);
-        let spans = buckets.flat_map(|bucket| {
-            let (part, start) = (split(bucket.shard.len(), replicas.size, replicas.index), bucket.shard.start);
-            bucket.layout.spans(start + part.start..start + part.end).map(move |span| (bucket, span))
-        });
-        spans.filter(|(_, span)| match span.piece.sharing {
-            Sharing::Nobody => true,
-            Sharing::Outside | Sharing::Inside => tensor.index == 0,
-            Sharing::KvReplicas => kv_replicas.index == 0,
-        })
-    }
-}
-
-impl Bucket {
-    /// The shard of one state of a trained bucket.
-    pub fn state(&self, state: State) -> Tensor {
-        let training = self.trained();
-        match state {
-            State::Weight => &training.master,
-            State::Mean => &training.mean,
-            State::Variance => &training.variance,
-        }
-        .shallow_clone()
+        self.sum_over_copies();
     }
 }
 

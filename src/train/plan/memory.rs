@@ -11,7 +11,6 @@ use crate::config::{KernelChoice, Precision, Recompute};
 use crate::data::KEYS_PER_TOKEN;
 use crate::device::card;
 use crate::model::{Block, Model, Share, head};
-use crate::parallel::pipeline::stage_layers;
 
 const FP32: usize = size_of::<f32>();
 /// Measured: the resident part of libtorch's libraries, MPI and the matmul's buffers.
@@ -36,8 +35,13 @@ pub struct Footprint {
 /// The first tensor rank's share, which is the largest.
 pub struct Sizes {
     share: Share,
-    /// Each block's frozen elements and its trained ones.
-    blocks: BTreeMap<Block, [usize; 2]>,
+    blocks: BTreeMap<Block, Elements>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Elements {
+    pub frozen: usize,
+    pub trained: usize,
 }
 
 fn cpu_process_bytes() -> usize {
@@ -64,15 +68,19 @@ impl fmt::Display for Footprint {
 
 impl Sizes {
     pub fn new(model: &Model, tensor_ranks: usize) -> Self {
-        let (share, mut blocks) = (Share::new(&model.architecture, tensor_ranks, 0), BTreeMap::<_, [usize; 2]>::new());
-        for slot in model.build(share.clone(), std::slice::from_ref(&(0..model.architecture.layers))).1 {
-            blocks.entry(slot.block).or_default()[usize::from(slot.id.trained)] += slot.len();
+        let (share, mut blocks) = (Share::new(&model.architecture, tensor_ranks, 0), BTreeMap::<_, Elements>::new());
+        for slot in model.slots(share.clone()) {
+            let Elements { frozen, trained } = blocks.entry(slot.block).or_default();
+            *if slot.id.trained { trained } else { frozen } += slot.len();
         }
         Self { share, blocks }
     }
 
-    pub fn of(&self, block: Block) -> [usize; 2] {
-        self.blocks.get(&block).copied().unwrap_or_default()
+    pub fn of(&self, blocks: impl IntoIterator<Item = Block>) -> Elements {
+        blocks.into_iter().filter_map(|block| self.blocks.get(&block)).fold(Elements::default(), |sum, one| Elements {
+            frozen: sum.frozen + one.frozen,
+            trained: sum.trained + one.trained,
+        })
     }
 }
 
@@ -81,32 +89,24 @@ impl Case<'_> {
         if self.planner.config.train.precision == Precision::Fp32 { FP32 } else { FP32 / 2 }
     }
 
-    /// Of the pipeline rank that needs most.
+    /// Of the pipeline rank that needs most. Another may be the one that needs most of its host.
     pub fn footprint(&self) -> Footprint {
-        let (schedule, architecture) = (self.topology.schedule, &self.planner.model.architecture);
-        let stages = stage_layers(architecture, schedule.stages());
-        let of_rank = |rank: usize| {
-            let layers: Vec<_> = stages
-                .iter()
-                .skip(rank)
-                .step_by(schedule.ranks)
-                .flat_map(|layers| layers.clone().map(Block::Layer))
-                .collect();
-            let embedding = [Block::TokenTable, Block::Input].into_iter().filter(|_| rank == 0);
-            let head = [Block::Output]
-                .into_iter()
-                .chain(architecture.tied.then_some(Block::TokenTable))
-                .filter(|_| rank + 1 == schedule.ranks);
-            self.rank_footprint(rank, &layers, &embedding.collect::<Vec<_>>(), &head.collect::<Vec<_>>())
-        };
-        (0..schedule.ranks).map(of_rank).max_by_key(Footprint::total).unwrap_or_default()
+        let (ranks, model) = (self.topology.schedule.ranks, self.planner.model);
+        let footprints = Vec::from_iter((0..ranks).map(|rank| {
+            let layers = self.topology.layers_of(rank, &model.architecture).into_iter().flatten().map(Block::Layer);
+            let embedding = if rank == 0 { model.embedding_blocks() } else { Vec::new() };
+            let head = if rank + 1 == ranks { model.head_blocks() } else { Vec::new() };
+            self.rank_footprint(rank, &Vec::from_iter(layers), &embedding, &head)
+        }));
+        let host = footprints.iter().map(|footprint| footprint.host).max().unwrap_or(0);
+        Footprint { host, ..footprints.into_iter().max_by_key(Footprint::total).unwrap_or_default() }
     }
 
     fn rank_footprint(&self, rank: usize, layers: &[Block], embedding: &[Block], head: &[Block]) -> Footprint {
         let schedule = self.topology.schedule;
         let blocks = layers.iter().chain(embedding).chain(head.iter().filter(|block| !embedding.contains(block)));
         let state = blocks.clone().map(|&block| self.state_bytes(block)).sum();
-        let trained = blocks.map(|&block| self.sizes.of(block)[1]).sum();
+        let trained = self.sizes.of(blocks.copied()).trained;
         let libraries = if self.planner.on_gpu { GPU_WORKSPACE_BYTES } else { cpu_process_bytes() };
         if !self.planner.trains {
             let gathered =
@@ -152,7 +152,8 @@ impl Case<'_> {
     }
 
     fn state_bytes(&self, block: Block) -> usize {
-        let ([frozen, trained], element, topology) = (self.sizes.of(block), self.element_bytes(), self.topology);
+        let (Elements { frozen, trained }, element, topology) =
+            (self.sizes.of([block]), self.element_bytes(), self.topology);
         let sharded_if = |sharded: bool, bytes: usize| if sharded { bytes / topology.shards } else { bytes };
         if !self.planner.trains {
             return sharded_if(topology.shards_weights(), (frozen + trained) * element);
@@ -181,13 +182,12 @@ impl Case<'_> {
     }
 
     fn gathered_bytes(&self, blocks: &[Block]) -> usize {
-        let elements: usize = blocks.iter().flat_map(|&block| self.sizes.of(block)).sum();
-        if self.topology.shards_weights() { elements * self.element_bytes() } else { 0 }
+        let Elements { frozen, trained } = self.sizes.of(blocks.iter().copied());
+        if self.topology.shards_weights() { (frozen + trained) * self.element_bytes() } else { 0 }
     }
 
     fn whole_grad_bytes(&self, blocks: &[Block]) -> usize {
-        let elements: usize = blocks.iter().map(|&block| self.sizes.of(block)[1]).sum();
-        if self.topology.shards_gradients() { elements * FP32 } else { 0 }
+        if self.topology.shards_gradients() { self.sizes.of(blocks.iter().copied()).trained * FP32 } else { 0 }
     }
 
     fn columns_bytes(&self, columns: usize) -> usize {

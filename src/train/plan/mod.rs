@@ -20,19 +20,19 @@ const USABLE_SHARE: f64 = 0.88;
 
 /// The rows that a run trains on.
 #[derive(Clone, Copy)]
-pub struct Rows {
+pub struct RowLengths {
     pub mean: usize,
     pub longest: usize,
     pub label_share: f64,
 }
 
-impl Rows {
+impl RowLengths {
     pub fn of(data: &Prepared) -> Self {
         let [.., longest] = data.summary.lengths;
         Self {
             mean: (data.tokens / data.rows as u64) as usize,
             longest,
-            label_share: data.label_tokens as f64 / data.tokens as f64,
+            label_share: data.summary.label_tokens as f64 / data.tokens as f64,
         }
     }
 
@@ -46,7 +46,7 @@ pub struct Planner<'a> {
     /// With its precision chosen.
     pub config: &'a Config,
     pub model: &'a Model,
-    pub rows: Rows,
+    pub rows: RowLengths,
     pub on_gpu: bool,
     /// False for evaluation alone.
     pub trains: bool,
@@ -54,8 +54,9 @@ pub struct Planner<'a> {
     pub capacity: u64,
 }
 
+/// A layout, and what it is predicted to cost.
 #[derive(Clone, Serialize)]
-pub struct Layout {
+pub struct Estimate {
     pub tensor: usize,
     pub pipeline: usize,
     pub zero: u8,
@@ -82,17 +83,16 @@ struct Case<'a> {
 }
 
 pub fn checkpoint_bytes(model: &Model) -> u64 {
-    let elements: usize = model.trained_tensors().iter().map(|piece| piece.region.len()).sum();
-    (elements * State::ALL.len() * size_of::<f32>()) as u64
+    (model.trained_elements() * State::ALL.len() * size_of::<f32>()) as u64
 }
 
 impl Planner<'_> {
-    pub fn fits(&self, layout: &Layout) -> bool {
+    pub fn fits(&self, layout: &Estimate) -> bool {
         layout.peak_memory_bytes as f64 <= self.capacity as f64 * if self.on_gpu { USABLE_SHARE } else { 1.0 }
     }
 
     /// The config's own layout.
-    pub fn estimate(&self, topology: Topology) -> Layout {
+    pub fn estimate(&self, topology: Topology) -> Estimate {
         self.estimate_with(
             topology,
             self.config.parallel.zero,
@@ -102,7 +102,7 @@ impl Planner<'_> {
     }
 
     /// Takes the largest of the usual micro-batch sizes that fits, unless the config names one.
-    fn estimate_with(&self, topology: Topology, zero: u8, recompute: Recompute, sizes: &Sizes) -> Layout {
+    fn estimate_with(&self, topology: Topology, zero: u8, recompute: Recompute, sizes: &Sizes) -> Estimate {
         let (rows, size) = (self.config.train.global_batch_size.div_ceil(topology.mesh.size.data), topology.mesh.size);
         let step_tokens = rows.saturating_mul(self.rows.mean);
         let with_budget = |budget: usize| {
@@ -118,7 +118,7 @@ impl Planner<'_> {
                 micro_batches,
             };
             let footprint = case.footprint();
-            Layout {
+            Estimate {
                 tensor: size.tensor,
                 pipeline: size.pipeline,
                 zero,
@@ -143,7 +143,7 @@ impl Planner<'_> {
     }
 
     /// Every layout that fits on `ranks`, the likely fastest first. The config's other settings stay as they are.
-    pub fn alternatives(&self, ranks: usize) -> Vec<Layout> {
+    pub fn alternatives(&self, ranks: usize) -> Vec<Estimate> {
         let (given, architecture) = (&self.config.parallel, &self.model.architecture);
         let (mut sizes, mut layouts) = (BTreeMap::new(), Vec::new());
         for (tensor, pipeline) in Topology::possible_sizes(architecture, ranks, given.chunks_per_rank()) {
@@ -177,7 +177,7 @@ impl Planner<'_> {
     }
 
     /// The sizes behind a layout's memory, and the settings that would lower it.
-    pub fn advice(&self, layout: &Layout) -> String {
+    pub fn advice(&self, layout: &Estimate) -> String {
         let config = self.config;
         let remedies = [
             (layout.micro_batch_tokens > self.rows.longest, "a lower train.micro_batch_tokens"),

@@ -1,6 +1,7 @@
 //! A rough time for a step, good only for ordering layouts: arithmetic, recomputation, the bubble and traffic.
 
 use super::Case;
+use super::memory::Elements;
 use crate::config::Recompute;
 use crate::model::Block;
 use crate::parallel::pipeline::stage_layers;
@@ -39,12 +40,10 @@ impl Case<'_> {
         let rate =
             hardware.multiply_adds * size.tensor as f64 / (1.0 + hardware.half_rate_tokens * micro_batches / tokens);
         let layer_work = model.cost().of_row(planner.rows.mean, 0) as f64 / (planner.rows.mean * model.layers) as f64;
-        // A layer's forward pass all-reduces twice, and so does its backward pass.
-        let layer_traffic = (2.0 + redone.floor())
-            * 2.0
-            * 2.0
-            * (model.hidden * size_of::<f32>()) as f64
-            * seconds_per_byte(size.tensor, 1);
+        // Each sweep through a layer all-reduces twice, and an all-reduce is a scatter and a gather.
+        let sweeps = if self.recompute == Recompute::Full { 3 } else { 2 };
+        let layer_bytes = sweeps * 2 * 2 * model.hidden * size_of::<f32>();
+        let layer_traffic = layer_bytes as f64 * seconds_per_byte(size.tensor, 1);
         let layer = (passes + redone) * layer_work / rate + layer_traffic;
         let head = passes * planner.rows.label_share * model.head_size() as f64 / rate;
         let stages = stage_layers(model, schedule.stages());
@@ -57,9 +56,8 @@ impl Case<'_> {
             / if schedule.splits_backward { 3.0 } else { 1.0 };
 
         let blocks = (0..model.layers).map(Block::Layer).chain([Block::TokenTable, Block::Input, Block::Output]);
-        let [frozen, trained] = [0, 1].map(|kind| {
-            blocks.clone().map(|block| self.sizes.of(block)[kind]).sum::<usize>() as f64 / size.pipeline as f64
-        });
+        let Elements { frozen, trained } = self.sizes.of(blocks);
+        let [frozen, trained] = [frozen, trained].map(|elements| elements as f64 / size.pipeline as f64);
         let (gradients, element) = (trained * size_of::<f32>() as f64, self.element_bytes() as f64);
         let scattered = gradients * if topology.shards_gradients() { micro_batches } else { 1.0 };
         let gathered =

@@ -62,9 +62,6 @@ fn read(file: File) -> Result<Contents, Fault> {
     match file.fill_buf()? {
         [] => Err(Fault::damaged("it is empty")),
         [b'P', b'K', ..] => container::read_zip(file, length),
-        start if start.starts_with(b"version https://git-lfs") => {
-            Err(Fault::Refused("this is a Git LFS pointer, not the weights; run `git lfs pull` in its folder".into()))
-        }
         _ => container::read_legacy(file, length),
     }
 }

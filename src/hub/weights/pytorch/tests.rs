@@ -76,7 +76,6 @@ fn what_cannot_be_read_is_refused_by_name() {
         (read("deflated.bin"), "\"zip/data.pkl\" is compressed"),
         (legacy_with(b"cbuiltins\nprint\n)R."), "builtins.print"),
         (legacy_with(b"]."), "not a state dict"),
-        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n".to_vec(), "git lfs pull"),
         (b"<html>Not found</html>".to_vec(), "not a file that torch.save wrote"),
         (Vec::new(), "empty"),
     ];

@@ -11,7 +11,7 @@ use std::ops::Range;
 
 use tch::{Device, Kind, Tensor};
 
-use super::cpu::Group;
+use super::cpu::HeadGroup;
 use super::rows::Tile;
 use super::{Attention, Heads, Saved};
 use crate::device::{TensorExt, threads, zeros};
@@ -43,7 +43,7 @@ fn by_head(tokens: &Tensor) -> Vec<Lines> {
     tokens.unbind(1).iter().map(Lines::rows_of).collect()
 }
 
-/// A [`Group`], with what it takes to compute it.
+/// A [`HeadGroup`], with what it takes to compute it.
 struct Task {
     vectors: Vectors,
     tile: Tile,
@@ -62,10 +62,10 @@ struct Block {
 
 impl Task {
     /// The largest first, so that the threads finish together.
-    fn all(vectors: Vectors, attention: &Attention, mut groups: Vec<Group>, heads: &Heads) -> Vec<Self> {
+    fn all(vectors: Vectors, attention: &Attention, mut groups: Vec<HeadGroup>, heads: &Heads) -> Vec<Self> {
         let (window, dim) = (attention.window, heads.key.size()[2] as usize);
-        groups.sort_by_key(|Group { tile, .. }| Reverse(tile.queries.len() * tile.keys.len()));
-        let task = |Group { tile, kv_head, query_heads }| Self { vectors, tile, kv_head, query_heads, window, dim };
+        groups.sort_by_key(|HeadGroup { tile, .. }| Reverse(tile.queries.len() * tile.keys.len()));
+        let task = |HeadGroup { tile, kv_head, query_heads }| Self { vectors, tile, kv_head, query_heads, window, dim };
         groups.into_iter().map(task).collect()
     }
 
@@ -154,7 +154,7 @@ impl Task {
     }
 }
 
-pub fn forward(vectors: Vectors, attention: &Attention, groups: Vec<Group>, heads: &Heads) -> Saved {
+pub fn forward(vectors: Vectors, attention: &Attention, groups: Vec<HeadGroup>, heads: &Heads) -> Saved {
     let [queries, keys, values] = [&heads.query, &heads.key, &heads.value].map(Tensor::fp32);
     let output = Tensor::empty(heads.query.size(), HOST_FP32);
     let views = [&queries, &keys, &values, &output].map(by_head);
@@ -168,7 +168,7 @@ pub fn forward(vectors: Vectors, attention: &Attention, groups: Vec<Group>, head
 pub fn backward(
     vectors: Vectors,
     attention: &Attention,
-    groups: Vec<Group>,
+    groups: Vec<HeadGroup>,
     heads: &Heads,
     grad: &Tensor,
     grads: &Heads,

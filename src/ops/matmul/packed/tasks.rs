@@ -30,7 +30,7 @@ fn for_threads(
 ) -> impl Iterator<Item = [Range<usize>; 2]> {
     let ([least, most], mut blocks, mut next) = (BLOCK_LINES, Vec::new(), 0);
     while next < lines {
-        // Blocks shrink towards the end, which shortens the wait for the last.
+        // Where panels allow, blocks shrink towards the end, which shortens the wait for the last.
         let size = if threads == 1 { most } else { ((lines - next) / (2 * threads)).clamp(least, most) };
         blocks.push(next..lines.min(next + size.next_multiple_of(panel)));
         next += size.next_multiple_of(panel);

@@ -7,7 +7,7 @@ use crate::comm::World;
 use crate::error::Result;
 
 /// `None` unless this is a Slurm job with a limit. All ranks call it together, and only the leader asks Slurm.
-pub fn end(world: &World) -> Result<Option<Instant>> {
+pub fn deadline(world: &World) -> Result<Option<Instant>> {
     let left = world.on_leader("asking Slurm for the time limit", || Ok(time_left()))?;
     Ok(left.and_then(|left| Instant::now().checked_add(left)))
 }

@@ -1,0 +1,61 @@
+//! What the commands that take a config share: reading it, and opening the model and data that it names.
+
+use std::path::PathBuf;
+
+use crate::comm::{World, watchdog};
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::files;
+use crate::train::{Inputs, Pinned};
+
+/// `slurm/sweep.sh` sets this, so that its tasks do not upload over each other.
+const REMOTE_SUBFOLDER: &str = "MESHTUNE_REMOTE_SUBFOLDER";
+
+#[derive(clap::Args)]
+pub struct ConfigArgs {
+    /// A TOML file
+    config: PathBuf,
+    /// Settings that replace the file's, such as optimizer.lr=1e-5
+    #[arg(value_name = "KEY=VALUE")]
+    overrides: Vec<String>,
+}
+
+impl ConfigArgs {
+    /// The config, for a command that one process runs.
+    pub fn read(&self) -> Result<Config> {
+        let mut config = Config::load(&self.config, &self.overrides)?;
+        let subfolder = std::env::var(REMOTE_SUBFOLDER).unwrap_or_default();
+        if let Some(dir) = config.remote.dir.as_mut().filter(|dir| !dir.is_empty() && !subfolder.is_empty()) {
+            *dir = format!("{}/{subfolder}", dir.trim_end_matches('/'));
+        }
+        Ok(config)
+    }
+
+    /// The config, which all ranks must agree on. Starts the watchdog.
+    pub fn load(&self, world: &World) -> Result<Config> {
+        let config = world.together("reading the config", || self.read())?;
+        watchdog::start(config.parallel.timeout);
+        let leaders: String = world.on_leader("comparing the configs", || Ok(config.to_table().to_string()))?;
+        world.together("comparing the configs", || {
+            let leaders = Config::from_table(leaders.parse().expect("the leader wrote TOML"), &[])?;
+            match leaders.differences(&config).first() {
+                Some((key, change)) => {
+                    Err(Error::config(key, format!("the ranks disagree (on rank 0 it {change} here)")))
+                }
+                None => Ok(()),
+            }
+        })?;
+        Ok(config)
+    }
+}
+
+/// Opens the inputs for a command that has no run folder, so fetches any remote ones to a temporary one.
+pub fn with_inputs<T>(world: &World, config: &Config, command: impl FnOnce(Inputs) -> Result<T>) -> Result<T> {
+    // In the working directory, which the other ranks can see, and only created by a fetch.
+    let fetched = PathBuf::from(format!(".meshtune-fetched-{}", std::process::id()));
+    let result = Inputs::open(world, config, &fetched, Pinned::default()).and_then(command);
+    if world.is_leader() {
+        files::discard(&fetched);
+    }
+    result
+}

@@ -1,0 +1,68 @@
+//! The state that outlasts a step, and loading it from a model or a checkpoint.
+
+use tch::Tensor;
+
+use super::{Bucket, Store};
+use crate::device::TensorExt;
+use crate::error::Result;
+use crate::hub::weights::BAND_ELEMENTS;
+use crate::mesh::Region;
+use crate::model::Piece;
+
+/// What a checkpoint keeps of each trained element.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum State {
+    Weight,
+    Mean,
+    Variance,
+}
+
+impl State {
+    pub const ALL: [Self; 3] = [Self::Weight, Self::Mean, Self::Variance];
+}
+
+/// Gives a box of a piece's global tensor.
+type Read<'a> = &'a dyn Fn(&Piece, &Region) -> Result<Tensor>;
+
+/// Each rank loads its own shards and does not communicate, so call [`Store::publish`] afterwards.
+impl Store {
+    pub fn load_frozen(&self, read: Read) -> Result<()> {
+        let mut frozen = self.buckets.iter().filter(|bucket| !bucket.layout.trained);
+        frozen.try_for_each(|bucket| bucket.fill(&bucket.weights_shard(), read))
+    }
+
+    pub fn load_trained(&self, state: State, read: Read) -> Result<()> {
+        for bucket in self.trained_buckets() {
+            bucket.fill(&bucket.state(state), read)?;
+            if state == State::Weight {
+                bucket.weights_shard().assign(&bucket.state(state));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Bucket {
+    /// The shard of one state of a trained bucket.
+    pub fn state(&self, state: State) -> Tensor {
+        let training = self.trained();
+        match state {
+            State::Weight => &training.master,
+            State::Mean => &training.mean,
+            State::Variance => &training.variance,
+        }
+        .shallow_clone()
+    }
+
+    fn fill(&self, shard: &Tensor, read: Read) -> Result<()> {
+        for span in self.layout.spans(self.shard.clone()) {
+            for (region, place) in span.boxes() {
+                for band in region.bands(BAND_ELEMENTS) {
+                    let start = place.start + (band.rows.start - region.rows.start) * band.columns.len();
+                    self.at(shard, &(start..start + band.len())).assign(&read(span.piece, &band)?.view([-1]));
+                }
+            }
+        }
+        Ok(())
+    }
+}
