@@ -102,6 +102,7 @@ def test_an_install_leaves_all_that_is_needed_outside_the_checkout(machine):
     assert (share / "bash-completion/completions/meshtune").read_text() == "script for bash\n"
     for name in ("slurm/train.sh", "slurm/sweep.sh", "configs/quickstart.toml", "examples/sbatch.jsonl"):
         assert (share / "meshtune" / name).read_text() == (ROOT / name).read_text()
+        assert os.access(share / "meshtune" / name, os.X_OK) == name.endswith(".sh")
 
     (share / "meshtune/slurm/train.sh").write_text("edited for the site")
     machine.run("setup", "--install")
@@ -179,7 +180,7 @@ def test_a_sites_wrong_pytorch_is_named_and_replaced(machine):
     machine.program("bin/python3", f'[ "$1" != -m ] || {{ mkdir -p "$3"; cp -r ~/template "$3/bin"; }}; echo "{old}"')
     assert "not using PyTorch 2.9.0" in machine.run(MESHTUNE_HOME=str(venv.parent))
     assert machine.recorded()["LIBTORCH"] == "~/elsewhere/venv/torch"
-    assert f"pip install --requirement {machine.checkout}/requirements.txt" in machine.calls()
+    assert f"pip install --requirement {machine.checkout}/requirements.txt --no-compile" in machine.calls()
 
 
 def break_mpi_and_compiler(machine):

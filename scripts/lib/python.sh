@@ -58,5 +58,6 @@ install_requirements() {
     fi
     PIP_FIND_LINKS='' "$venv/bin/pip" install --dry-run --no-index --requirement "$1" >/dev/null 2>&1 && return
     say "installing ${1##*/} into $venv"
-    "$venv/bin/pip" install --requirement "$1" >&2 || die "pip could not install $1; see docs/install.md"
+    # Few of these modules are ever imported, and compiling them all takes a minute or two.
+    "$venv/bin/pip" install --requirement "$1" --no-compile >&2 || die "pip could not install $1; see docs/install.md"
 }
