@@ -1,4 +1,4 @@
-//! Files as every module needs them: users' text, their caches, and files that appear whole or not at all, with no lock.
+//! Users' text and caches, and files that appear whole or not at all, with no lock.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Read, Write};

@@ -88,15 +88,15 @@ def test_eval_report_and_export_agree_with_the_run(tmp_path):
     torch.testing.assert_close(read_weights(tmp_path / "halved"), halved, rtol=0, atol=0)
 
 
-def test_export_fills_a_linked_folder_and_refuses_an_export(job):
+def test_export_fills_a_linked_folder_and_refuses_what_is_no_checkpoint(job):
     run, disk, link = job.train(), job.folder / "disk", job.folder / "link"
     disk.mkdir()
     link.symlink_to(disk)
     meshtune("export", "run", "--to", "link", cwd=job.folder)
     assert link.is_symlink()
     torch.testing.assert_close(read_weights(disk), run.weights(), rtol=0, atol=0)
-    refused = meshtune("export", "run/final", "--to", "again", cwd=job.folder, code=2)
-    assert "is an export already" in only_error(refused.stderr)
+    for folder, words in (("run/final", "is an export already"), ("run/tensorboard", "is no checkpoint")):
+        assert words in only_error(meshtune("export", folder, "--to", "again", cwd=job.folder, code=2).stderr)
 
 
 def test_a_reader_that_has_left_is_no_error(job):

@@ -23,7 +23,7 @@ use audit::Audit;
 pub use export::export;
 pub use folder::{Checkpoints, set_aside};
 use manifest::Manifest;
-pub use manifest::{Base, Progress, Provenance};
+pub use manifest::{Base, FILE as MANIFEST_FILE, Progress, Provenance};
 pub use saver::{Hooks, Saver};
 
 pub const CONFIG_FILE: &str = "config.toml";

@@ -3,7 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use crate::checkpoint::{self, Checkpoint, Checkpoints};
+use crate::checkpoint::{self, Checkpoint, Checkpoints, MANIFEST_FILE};
 use crate::config::Dtype;
 use crate::error::{Error, Result};
 use crate::hub::{ADAPTER_CONFIG, CONFIG};
@@ -38,6 +38,10 @@ pub fn run(Arguments { checkpoint: folder, to, merge, dtype }: Arguments) -> Res
     let folder = of_run.steps()?.first().map_or(folder, |&step| of_run.folder(step));
     if [CONFIG, ADAPTER_CONFIG].iter().any(|name| folder.join(name).exists()) {
         return Err(Error::input(folder.display(), "is an export already; give its run's folder, or a checkpoint's"));
+    }
+    if folder.is_dir() && !folder.join(MANIFEST_FILE).exists() {
+        let problem = format!("is no checkpoint (it has no {MANIFEST_FILE}), nor the folder of a run that has one");
+        return Err(Error::input(folder.display(), problem));
     }
     let checkpoint = Checkpoint::open(&folder)?;
     checkpoint.verify()?;

@@ -1,6 +1,5 @@
 //! `meshtune plan`.
 
-use std::fmt::Write;
 use std::num::NonZero;
 
 use bytesize::ByteSize;
@@ -86,7 +85,8 @@ fn describe(planner: &Planner, steps: Option<u64>, own: &Estimate, layouts: &[Es
     let device = if planner.on_gpu { "GPUs" } else { "CPUs (train.device=cuda plans for GPUs)" };
     let steps = steps.map_or("unknown without data.train".into(), |steps| steps.to_string());
     let mut text = format!(
-        "Device:      {device}, {} a rank, {}\nSteps:       {steps}; {} rows each, of {} tokens on average and {} at most\n\
+        "Device:      {device}, {} a rank, {}\n\
+         Steps:       {steps}; up to {} rows each, of {} tokens on average and {} at most\n\
          Checkpoint:  {}\nThis layout: {}; it {}\n",
         ByteSize(planner.capacity),
         config.train.precision,
@@ -112,7 +112,10 @@ fn describe(planner: &Planner, steps: Option<u64>, own: &Estimate, layouts: &[Es
         let (Estimate { tensor, pipeline, zero, recompute, micro_batch_tokens, .. }, memory) =
             (layout, ByteSize(layout.peak_memory_bytes).to_string());
         let time = layout.estimated_step_seconds / fastest.estimated_step_seconds;
-        write!(text, "\n{memory:>11}  {time:5.2}  parallel.tensor={tensor} parallel.pipeline={pipeline} parallel.zero={zero} train.recompute={recompute} train.micro_batch_tokens={micro_batch_tokens}").expect("a string grows");
+        text += &format!(
+            "\n{memory:>11}  {time:5.2}  parallel.tensor={tensor} parallel.pipeline={pipeline} parallel.zero={zero} \
+             train.recompute={recompute} train.micro_batch_tokens={micro_batch_tokens}"
+        );
     }
     if layouts.len() > LISTED_LAYOUTS {
         text += &format!("\nand {} slower ones, which --json lists", layouts.len() - LISTED_LAYOUTS);

@@ -139,7 +139,7 @@ impl World {
         }
     }
 
-    /// Runs `work` [patiently](World::patiently). If it fails on any rank it fails on all, and the cause is printed once.
+    /// Runs `work` [patiently](World::patiently). A failure on any rank is one on all, and is printed once.
     pub fn together<T>(&self, operation: &'static str, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let result = self.patiently(operation, work);
         let own_failure = result.as_ref().err().map(|error| (error.exit_code(), error.message()));
@@ -155,7 +155,7 @@ impl World {
         Err(Error::Reported { code })
     }
 
-    /// For a `result` that is a failure on all ranks or on none. A failure is printed once, and success costs no message.
+    /// For a `result` that is a failure on all ranks or on none. A failure is printed once; success sends nothing.
     pub fn report_once<T>(&self, result: Result<T>) -> Result<T> {
         result.or_else(|error| self.together("reporting a failure", || Err(error)))
     }

@@ -134,7 +134,8 @@ fn unknown_key(given: &str) -> Error {
     let last_part = |key: &str| key.rsplit('.').next().unwrap_or(key).to_owned();
     // The name alone counts most, so that a right key in the wrong table is found.
     let likeness = |known: &String| {
-        2.0 * strsim::jaro_winkler(&last_part(given), &last_part(known)) + strsim::jaro_winkler(given, known)
+        let weight = if last_part(given) == last_part(known) { 4.0 } else { 2.0 };
+        weight * strsim::jaro_winkler(&last_part(given), &last_part(known)) + strsim::jaro_winkler(given, known)
     };
     let mut known = Config::keys();
     if !given.contains('.') {

@@ -38,6 +38,7 @@ fn bad_settings_are_refused_by_name() {
     let cases: &[(&str, &[&str], &str)] = &[
         ("optimizer.weight_decy = 0.1", &[], "did you mean optimizer.weight_decay?"),
         ("train.lr = 0.1", &[], "did you mean optimizer.lr?"),
+        ("", &["lr=0.1"], "did you mean optimizer.lr?"),
         ("seed = 1", &[], "did you mean train.seed?"),
         ("[optimiser]\nlr = 1", &[], "did you mean optimizer?"),
         ("model = 'x'", &[], "model: is a table"),

@@ -147,8 +147,9 @@ impl Model {
 #[cfg(test)]
 pub fn toy(model_type: &str) -> Architecture {
     let json = serde_json::json!({
-        "model_type": model_type, "vocab_size": 37, "hidden_size": 12, "word_embed_proj_dim": 8, "intermediate_size": 20, "ffn_dim": 20,
-        "num_hidden_layers": 8, "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 4, "tie_word_embeddings": true,
+        "model_type": model_type, "vocab_size": 37, "hidden_size": 12, "word_embed_proj_dim": 8,
+        "intermediate_size": 20, "ffn_dim": 20, "num_hidden_layers": 8,
+        "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 4, "tie_word_embeddings": true,
     });
     Architecture::from_config(hf_config::HfConfig { file: "config.json".as_ref(), json: &json }).unwrap()
 }

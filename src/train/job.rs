@@ -69,7 +69,8 @@ impl<'a> Job<'a> {
             (ByteSize(neighbours * layout.footprint.host), ByteSize(memory::capacity_bytes(Device::Cpu)));
         if needed > host_has {
             log::warn!(
-                "the optimizer's state needs {needed} of host memory on {}, to offload or to save it, and the job has {host_has} there",
+                "the optimizer's state needs {needed} of host memory on {}, to offload or to save it, \
+                 and the job has {host_has} there",
                 self.placement.host
             );
         }
@@ -94,7 +95,7 @@ impl<'a> Job<'a> {
             let kind = config.train.precision.dtype().expect("a precision was chosen").kind();
             device::set_deterministic(config.train.deterministic);
             let kernels = Kernels::new(config.train.kernels, device)?;
-            // The CPU kernels are built and tested with the binary. The CUDA ones meet their compiler and card only now.
+            // The CPU kernels are tested with the binary. The CUDA ones meet their compiler and card only now.
             if device.is_cuda() {
                 cases::require(&kernels, Inputs { kind, device })?;
             }
@@ -130,7 +131,8 @@ impl<'a> Job<'a> {
     fn describe(&self) {
         let (size, train) = (self.topology.mesh.size, &self.config.train);
         log::info!(
-            "{} on {} x {}: data {} (ZeRO {}), pipeline {}, tensor {}; {} threads a rank; micro-batches of up to {} tokens",
+            "{} on {} x {}: data {} (ZeRO {}), pipeline {}, tensor {}; threads a rank: {}; \
+             micro-batches of up to {} tokens",
             train.precision,
             self.world.size,
             device::name(self.placement.device),
@@ -143,7 +145,8 @@ impl<'a> Job<'a> {
         );
         if size.pipeline > 1 && self.topology.shards_gradients() {
             log::warn!(
-                "ZeRO {} reduces gradients after every micro-batch, which is slow in a pipeline; ZeRO 1 does it once a step",
+                "ZeRO {} reduces gradients after every micro-batch, which is slow in a pipeline; \
+                 ZeRO 1 does it once a step",
                 self.topology.zero
             );
         }

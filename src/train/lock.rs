@@ -101,7 +101,7 @@ fn last_heartbeat(lock: &Path) -> Option<SystemTime> {
     File::open(lock.join(OWNER)).and_then(|file| file.metadata()?.modified()).ok()
 }
 
-/// Watches for a heartbeat until the last is stale. Nodes' clocks may differ, so even an old one gets a few beats' time.
+/// Watches for a heartbeat until the last is stale. Nodes' clocks may differ, so even an old one gets a few beats.
 fn has_heartbeat(lock: &Path) -> bool {
     let (last, watching) = (last_heartbeat(lock), Instant::now());
     let age = last.map_or(STALE_AFTER, |beat| beat.elapsed().unwrap_or_default());

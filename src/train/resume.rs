@@ -181,7 +181,8 @@ impl Resumed {
                 return Err(Error::input(
                     folder,
                     format!(
-                        "was trained with other settings; restore them, use another output.dir, or pass --accept-changes:{list}"
+                        "was trained with other settings; restore them, use another output.dir, \
+                         or pass --accept-changes:{list}"
                     ),
                 ));
             }

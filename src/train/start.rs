@@ -133,7 +133,7 @@ impl<'a> Survey<'a> {
     fn load(&self) -> Result<Loaded> {
         let Self { job, inputs, data, source, .. } = self;
         let world = job.world;
-        log::info!("{} rows, {} steps", data.rows, self.total_steps);
+        log::info!("rows: {}, steps: {}", data.rows, self.total_steps);
         let base_files = world.together("reading the model's other files", || {
             if !world.is_leader() {
                 return Ok(SideFiles::new());

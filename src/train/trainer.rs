@@ -91,7 +91,8 @@ impl Trainer {
                     "try a lower optimizer.lr"
                 };
                 return Err(Error::Failed(format!(
-                    "step {step} is not finite (loss {loss}, gradient norm {grad_norm}), so it was not applied; {remedy}"
+                    "step {step} is not finite (loss {loss}, gradient norm {grad_norm}), \
+                     so it was not applied; {remedy}"
                 )));
             };
             log::info!("step {step} overflowed fp16; doing it again at a loss scale of {}", lower.value);

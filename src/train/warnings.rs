@@ -21,7 +21,8 @@ pub fn loss_of_random_weights(config: &Config, architecture: &Architecture, firs
     let guessing = (architecture.vocab_size as f64).ln();
     if config.model.init == Init::Pretrained && first_loss > 0.95 * guessing {
         log::warn!(
-            "the first loss, {first_loss:.2}, is that of random weights ({guessing:.2} or more); check that the tokens are from this model's tokenizer and that its weights are trained"
+            "the first loss, {first_loss:.2}, is that of random weights ({guessing:.2} or more); \
+             check that the tokens are from this model's tokenizer and that its weights are trained"
         );
     }
 }
@@ -49,8 +50,9 @@ pub fn untrained_head_rows(inputs: &Inputs, source: &Source, data: &Prepared) ->
         };
         let names = Vec::from_iter(found.iter().take(NAMED_TOKENS).map(name)).join(", ");
         log::warn!(
-            "{} label tokens ({names}) have untrained rows in the head, which LoRA keeps frozen: the model cannot learn to \
-             predict them, and never stops if one ends its turn. Start from an instruct model, or train without [lora]",
+            "{} label tokens ({names}) have untrained rows in the head, which LoRA keeps frozen: the model cannot \
+             learn to predict them, and never stops if one ends its turn. Start from an instruct model, or train \
+             without [lora]",
             found.len()
         );
     }

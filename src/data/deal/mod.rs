@@ -11,7 +11,8 @@ use super::Row;
 use crate::ops::attention::Segment;
 use balance::{Item, balance, load};
 
-/// Attention copies a shared prefix's keys for each row. A micro-batch has at most this many for each token of its budget.
+/// Attention copies a shared prefix's keys for each row. A micro-batch has at most this many for each token of its
+/// budget.
 pub const KEYS_PER_TOKEN: usize = 8;
 
 /// One flat run of tokens. It may be empty, so that all ranks have the same number of them.

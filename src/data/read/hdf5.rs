@@ -88,7 +88,7 @@ struct Window {
 
 impl Window {
     fn new(array: hdf5::Dataset) -> Self {
-        // A compressed chunk that outgrows HDF5's cache is unpacked anew for each read, so there must be few to a chunk.
+        // A compressed chunk that outgrows HDF5's cache is unpacked anew for each read, so reads must be large.
         let block = array.chunk().map_or(BLOCK, |shape| BLOCK.max(shape[0] / 8));
         Self { length: array.size(), block, array, start: 0, values: Vec::new() }
     }

@@ -121,7 +121,8 @@ fn impose(class: Class, settings: &Map<String, Value>, core: &mut tokenizers::To
     let (normalizer, splitter) = match class {
         Class::Gpt2 => (Value::Null, json!(bytes(true))),
         Class::Qwen2 => {
-            let words = json!({"type": "Split", "pattern": {"Regex": recent_words(ONE_DIGIT)}, "behavior": "Isolated", "invert": false});
+            let pattern = json!({"Regex": recent_words(ONE_DIGIT)});
+            let words = json!({"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": false});
             (json!({"type": "NFC"}), json!({"type": "Sequence", "pretokenizers": [words, bytes(false)]}))
         }
         Class::Llama => {

@@ -121,7 +121,7 @@ impl Tile {
         output.rows(self.queries.clone()).transpose(0, 1)
     }
 
-    /// Fills `grads` from each tile's place in it and its gradients. Tiles may overlap in their keys, but not in their queries.
+    /// Fills `grads` from each tile's place in it and its gradients. Tiles may share keys, but not queries.
     pub fn collect(grads: &Heads, parts: impl Iterator<Item = (Heads, Heads)>) {
         drop((grads.key.shallow_clone().zero_(), grads.value.shallow_clone().zero_()));
         for (into, part) in parts {
