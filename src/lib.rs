@@ -18,9 +18,11 @@ mod ops;
 mod optim;
 mod parallel;
 mod pickle;
+mod plan;
 mod random;
 mod remote;
 mod report;
+mod run_dir;
 mod train;
 
 pub use cli::run;

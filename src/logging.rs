@@ -88,7 +88,7 @@ pub fn start() {
     builder.init();
 }
 
-/// For every rank but the leader, which would all say the same.
+/// For every rank but rank 0, which would all say the same.
 pub fn keep_to_errors() {
     log::set_max_level(LevelFilter::Error);
 }

@@ -5,7 +5,7 @@
 
 use std::io::{self, BufRead, ErrorKind, Read};
 
-const MOST_TEXT_BYTES: usize = 4096;
+const MAX_TEXT_BYTES: usize = 4096;
 
 /// How many items an instruction takes off the stack.
 #[derive(Clone, Copy)]
@@ -97,7 +97,7 @@ fn number(input: &mut impl Read, wide: bool) -> io::Result<usize> {
 /// Bytes that follow their count.
 fn counted(input: &mut impl Read, wide: bool) -> io::Result<Vec<u8>> {
     let length = number(input, wide)?;
-    if length > MOST_TEXT_BYTES {
+    if length > MAX_TEXT_BYTES {
         return Err(ErrorKind::InvalidData.into());
     }
     let mut bytes = vec![0; length];
@@ -119,10 +119,10 @@ fn long(input: &mut impl Read) -> io::Result<Op> {
 
 fn line(input: &mut impl BufRead) -> io::Result<String> {
     let mut line = String::new();
-    input.take(MOST_TEXT_BYTES as u64).read_line(&mut line)?;
+    input.take(MAX_TEXT_BYTES as u64).read_line(&mut line)?;
     match line.strip_suffix('\n') {
         Some(line) => Ok(line.into()),
-        None if line.len() < MOST_TEXT_BYTES => Err(ErrorKind::UnexpectedEof.into()),
+        None if line.len() < MAX_TEXT_BYTES => Err(ErrorKind::UnexpectedEof.into()),
         None => Err(ErrorKind::InvalidData.into()),
     }
 }

@@ -7,7 +7,7 @@ SOURCE = Path(__file__).resolve().parent.parent / "src"
 ORDER = [
     *("error", "logging", "random", "files", "pickle"),
     *("config", "device", "mesh", "comm", "ops", "hub", "remote", "data", "model", "parallel", "optim"),
-    *("checkpoint", "train", "report", "cli"),
+    *("checkpoint", "plan", "run_dir", "train", "report", "cli"),
 ]
 
 

@@ -17,7 +17,7 @@ from .report import Failure, Report, Status, Unavailable
 STEPS = 3
 GPU_ROUNDS, CPU_ROUNDS = 2, 1
 # A GPU that has nothing queued for more of a step than this is waiting for the host.
-MOST_IDLE_SHARE = 0.02
+MAX_IDLE_SHARE = 0.02
 Result = dict[str, Any]
 
 
@@ -92,8 +92,8 @@ def time_meshtune(node: Node, benchmark: Benchmark, job: Path) -> Result:
 
 def host_keeps_up(results: list[Result]) -> str:
     idle = min(result["gpu_idle_share"] for result in results)
-    found = f"the GPU waited for the host {idle:.1%} of the time (limit {MOST_IDLE_SHARE:.0%})"
-    if idle > MOST_IDLE_SHARE:
+    found = f"the GPU waited for the host {idle:.1%} of the time (limit {MAX_IDLE_SHARE:.0%})"
+    if idle > MAX_IDLE_SHARE:
         raise Failure(found)
     return found
 

@@ -16,7 +16,7 @@ use crate::error::{Error, FileContext, Result};
 use crate::files::{Staged, discard};
 use crate::hub::weights::{BAND_ELEMENTS, safetensors};
 use crate::hub::{ADAPTER_CONFIG, CONFIG, ModelFolder, Need};
-use crate::mesh::Region;
+use crate::mesh::Slice;
 use crate::model::{Architecture, Lora, Model, Piece, Source, base_hash};
 use crate::parallel::zero::State;
 use crate::remote;
@@ -26,7 +26,7 @@ const MAX_FILE_BYTES: usize = 5_000_000_000;
 const PARTIAL: &str = "partial";
 const REPLACED: &str = "replaced";
 
-type Read<'a> = &'a dyn Fn(&Piece, &Region) -> Result<Tensor>;
+type Read<'a> = &'a dyn Fn(&Piece, &Slice) -> Result<Tensor>;
 
 /// The folder `to` appears whole or not at all, and replaces any that is there. `dtype` defaults to the base's.
 pub fn export(checkpoint: &Checkpoint, to: &Path, merge: bool, dtype: Option<Dtype>) -> Result<()> {
@@ -69,14 +69,14 @@ fn write_folder(checkpoint: &Checkpoint, to: &Path, merge: bool, dtype: Dtype) -
         let from = side_files.dir.join(&name);
         Staged::write(&to.join(name), &fs::read(&from).in_file(&from)?)?;
     }
-    let trained = |piece: &Piece, region: &Region| checkpoint.read_unchecked(&piece.name, State::Weight, region);
+    let trained = |piece: &Piece, slice: &Slice| checkpoint.read_unchecked(&piece.name, State::Weight, slice);
     match &model.lora {
         None if merge => return Err(Error::config("--merge", "this checkpoint has no LoRA adapter to merge")),
         None => write_model(to, &model.base_tensors(), dtype, &trained)?,
         Some(lora) if merge => {
             let base = open_base(checkpoint, &config, &model)?;
-            write_model(to, &model.base_tensors(), dtype, &|piece, region| {
-                merged(checkpoint, &base, lora, piece, region)
+            write_model(to, &model.base_tensors(), dtype, &|piece, slice| {
+                merged(checkpoint, &base, lora, piece, slice)
             })?;
         }
         Some(lora) => {
@@ -115,7 +115,7 @@ fn open_base(checkpoint: &Checkpoint, config: &Config, model: &Model) -> Result<
 }
 
 /// Whole rows of a base tensor, plus its adapter's `scale B A`.
-fn merged(checkpoint: &Checkpoint, base: &Source, lora: &Lora, piece: &Piece, band: &Region) -> Result<Tensor> {
+fn merged(checkpoint: &Checkpoint, base: &Source, lora: &Lora, piece: &Piece, band: &Slice) -> Result<Tensor> {
     let weight = base.read(piece, band)?;
     let Some(module) = piece.name.strip_suffix(".weight").filter(|module| lora.modules.contains(*module)) else {
         return Ok(weight);
@@ -124,10 +124,10 @@ fn merged(checkpoint: &Checkpoint, base: &Source, lora: &Lora, piece: &Piece, ba
     let down = checkpoint.read_unchecked(
         &down,
         State::Weight,
-        &Region { rows: 0..lora.rank, columns: band.columns.clone() },
+        &Slice { rows: 0..lora.rank, columns: band.columns.clone() },
     )?;
     let up =
-        checkpoint.read_unchecked(&up, State::Weight, &Region { rows: band.rows.clone(), columns: 0..lora.rank })?;
+        checkpoint.read_unchecked(&up, State::Weight, &Slice { rows: band.rows.clone(), columns: 0..lora.rank })?;
     Ok(weight.fp32() + up.mm(&down) * lora.scale())
 }
 
@@ -152,7 +152,7 @@ fn write_model(folder: &Path, tensors: &[Piece], dtype: Dtype, read: Read) -> Re
 }
 
 fn write_shards(folder: &Path, tensors: &[Piece], dtype: Dtype, max_bytes: usize, read: Read) -> Result<()> {
-    let bytes = |piece: &Piece| piece.region.len() * dtype.kind().elt_size_in_bytes();
+    let bytes = |piece: &Piece| piece.slice.len() * dtype.kind().elt_size_in_bytes();
     let mut files = vec![Vec::new()];
     for piece in tensors {
         let filled: usize = files[files.len() - 1].iter().map(bytes).sum();
@@ -180,7 +180,7 @@ fn write_file(path: &Path, tensors: &[Piece], dtype: Dtype, read: Read) -> Resul
         safetensors::header(tensors.iter().map(|piece| (piece.name.clone(), piece.shape.clone())), dtype.kind());
     file.write_all(&header).while_trying("write", path)?;
     for piece in tensors {
-        for band in piece.region.bands(BAND_ELEMENTS) {
+        for band in piece.slice.bands(BAND_ELEMENTS) {
             let values = read(piece, &band)?.to_kind(dtype.kind());
             if values.isfinite().all().to_kind(Kind::Int64).int64_value(&[]) == 0 {
                 return Err(Error::Failed(format!(
@@ -203,17 +203,15 @@ mod tests {
     fn a_model_too_large_for_one_file_reads_back_from_its_shards() {
         let (model, folder) = (Model { architecture: toy("qwen2"), lora: None }, tempfile::tempdir().unwrap());
         let random = Source::open(&model, None, None, 1).unwrap();
-        write_shards(folder.path(), &model.base_tensors(), Dtype::Bf16, 8000, &|piece, region| {
-            random.read(piece, region)
+        write_shards(folder.path(), &model.base_tensors(), Dtype::Bf16, 8000, &|piece, slice| {
+            random.read(piece, slice)
         })
         .unwrap();
         assert!(file_names(folder.path()).unwrap().len() > 3);
         let stored = Source::open(&model, Some(folder.path()), None, 2).unwrap();
         for piece in model.base_tensors() {
-            let corner = Region {
-                rows: piece.region.rows.end / 2..piece.region.rows.end,
-                columns: 1..piece.region.columns.end - 1,
-            };
+            let corner =
+                Slice { rows: piece.slice.rows.end / 2..piece.slice.rows.end, columns: 1..piece.slice.columns.end - 1 };
             assert!(
                 stored
                     .read(&piece, &corner)

@@ -14,7 +14,7 @@ use crate::config::Dtype;
 use crate::data::Position;
 use crate::error::{Error, FileContext, Result};
 use crate::files::Staged;
-use crate::mesh::{Axes, Region};
+use crate::mesh::{Axes, Slice};
 use crate::model::Lora;
 use crate::optim::LossScale;
 use crate::parallel::zero::State;
@@ -96,7 +96,7 @@ pub struct StoredBoxes {
 pub struct StoredBox {
     pub rank: usize,
     #[serde(flatten)]
-    pub region: Region,
+    pub slice: Slice,
     pub offset: u64,
     pub checksums: [String; 3],
 }
@@ -165,8 +165,8 @@ impl Manifest {
 
     fn check_cover(&self, path: &Path) -> Result<()> {
         let is_covered = |tensor: &StoredBoxes| {
-            let whole = Region::whole(&tensor.shape);
-            tensor.boxes.iter().map(|stored| stored.region.overlap(&whole).len()).sum::<usize>() == whole.len()
+            let whole = Slice::whole(&tensor.shape);
+            tensor.boxes.iter().map(|stored| stored.slice.overlap(&whole).len()).sum::<usize>() == whole.len()
         };
         match self.tensors.iter().find(|(_, tensor)| !is_covered(tensor)) {
             Some((name, _)) => {
@@ -195,19 +195,19 @@ impl StoredFile {
 }
 
 impl StoredBox {
-    pub fn state_bytes(region: &Region) -> u64 {
-        (region.len() * size_of::<f32>()) as u64
+    pub fn state_bytes(slice: &Slice) -> u64 {
+        (slice.len() * size_of::<f32>()) as u64
     }
 
     pub fn offset_of(&self, state: State) -> u64 {
-        self.offset + state as u64 * Self::state_bytes(&self.region)
+        self.offset + state as u64 * Self::state_bytes(&self.slice)
     }
 
     pub fn verify(&self, folder: &Path, tensor: &str) -> Result<()> {
         let path = folder.join(shard::file_name(self.rank));
         let checksums: Vec<String> = read_stored(&path, |mut file| {
             file.seek(SeekFrom::Start(self.offset))?;
-            State::ALL.iter().map(|_| checksum_of_next(&mut file, Self::state_bytes(&self.region))).collect()
+            State::ALL.iter().map(|_| checksum_of_next(&mut file, Self::state_bytes(&self.slice))).collect()
         })?;
         if checksums != self.checksums {
             return Err(Error::input(path.display(), format!("a box of {tensor} fails its checksum")));

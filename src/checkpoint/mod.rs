@@ -19,7 +19,7 @@ use crate::error::{Error, FileContext, Result};
 use crate::files::retrying;
 use crate::hub::ModelFolder;
 use crate::hub::weights::{Part, StoredTensor};
-use crate::mesh::Region;
+use crate::mesh::Slice;
 use crate::model::Model;
 use crate::parallel::zero::State;
 use audit::Audit;
@@ -95,15 +95,15 @@ impl Checkpoint {
     }
 
     /// For files that have been verified, so an error here is the file system's and no damage.
-    fn read_unchecked(&self, name: &str, state: State, region: &Region) -> Result<tch::Tensor> {
+    fn read_unchecked(&self, name: &str, state: State, slice: &Slice) -> Result<tch::Tensor> {
         let tensor = &self.manifest.tensors[name];
-        let parts = tensor.boxes.iter().filter(|stored| !stored.region.overlap(region).is_empty());
+        let parts = tensor.boxes.iter().filter(|stored| !stored.slice.overlap(slice).is_empty());
         let parts = parts.map(|stored| Part {
             file: self.folder.join(shard::file_name(stored.rank)),
             offset: stored.offset_of(state),
-            region: stored.region.clone(),
+            slice: stored.slice.clone(),
         });
         let stored = StoredTensor { kind: Kind::Float, shape: tensor.shape.clone(), parts: parts.collect() };
-        retrying(|| stored.read(region)).map_err(|error| Error::Failed(format!("cannot read {error}")))
+        retrying(|| stored.read(slice)).map_err(|error| Error::Failed(format!("cannot read {error}")))
     }
 }

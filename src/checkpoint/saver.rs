@@ -1,4 +1,4 @@
-//! Saving beside training. Each rank writes its shard on a thread; when all have, the leader commits on one.
+//! Saving beside training. Each rank writes its shard on a thread; when all have, rank 0 commits on one.
 //!
 //! A save that fails is owed, and the run makes another: the fault may have passed, or someone may have deleted the
 //! folder that it was going to. A second failure in a row ends the job.
@@ -21,7 +21,7 @@ use crate::files::{self, Staged};
 use crate::hub::SideFiles;
 use crate::parallel::zero::Store;
 
-/// What the run adds to a commit. Called on the leader, on any thread.
+/// What the run adds to a commit. Called on rank 0, on any thread.
 pub trait Hooks: Send + Sync {
     /// Fails if the run's folder is no longer this job's, which ends the job.
     fn may_write(&self) -> Result<()>;
@@ -57,14 +57,14 @@ pub struct SaveTimes {
 enum Phase {
     Idle,
     Writing(Box<Progress>, JoinHandle<Result<(Index, Duration)>>),
-    /// With the step. Only the leader has a thread.
+    /// With the step. Only rank 0 has a thread.
     Committing(u64, Option<JoinHandle<Result<Duration>>>),
 }
 
 struct Committer {
     checkpoints: Checkpoints,
     config: Config,
-    /// Read once, so that no save depends on the base's folder. Empty on all ranks but the leader.
+    /// Read once, so that no save depends on the base's folder. Empty on all ranks but rank 0.
     base: SideFiles,
     hooks: Arc<dyn Hooks>,
 }
@@ -112,7 +112,7 @@ impl<'a> Saver<'a> {
     pub fn has_checkpoint(&mut self, step: u64) -> Result<bool> {
         self.finish()?;
         let Committer { checkpoints, hooks, .. } = &*self.committer;
-        self.world.on_leader("looking for the last checkpoint", || {
+        self.world.on_rank_zero("looking for the last checkpoint", || {
             hooks.may_write()?;
             is_still_whole(&checkpoints.folder(step))
         })
@@ -171,12 +171,12 @@ impl<'a> Saver<'a> {
                     let started = Instant::now();
                     committer.commit(*progress, shards).map(|()| started.elapsed())
                 };
-                self.phase = Phase::Committing(step, self.world.is_leader().then(|| std::thread::spawn(commit)));
+                self.phase = Phase::Committing(step, self.world.is_rank_zero().then(|| std::thread::spawn(commit)));
             }
             Phase::Committing(step, thread) => {
                 const OPERATION: &str = "committing a checkpoint";
                 if let Some(took) = self.settle(OPERATION, step, || thread.map(join).transpose())? {
-                    self.longest_commit = self.longest_commit.max(self.world.share(OPERATION, took)[0]);
+                    self.longest_commit = self.longest_commit.max(self.world.all_gather(OPERATION, took)[0]);
                     self.last_failed = false;
                 }
             }
@@ -189,7 +189,7 @@ impl<'a> Saver<'a> {
         let world = self.world;
         let outcome = world.patiently(operation, wait);
         let Some(fault) = world.first_fault(operation, outcome.as_ref().err()) else { return outcome.map(Some) };
-        let is_committed = world.on_leader(operation, || self.committer.clear_failed_save(step))?;
+        let is_committed = world.on_rank_zero(operation, || self.committer.clear_failed_save(step))?;
         // If the checkpoint is whole, what failed is its export, and another save would not help.
         if is_committed || std::mem::replace(&mut self.last_failed, true) {
             return world.together(operation, || outcome).map(Some);
@@ -244,7 +244,7 @@ impl Committer {
         }
         sync_folder(&folder.join(BASE_FOLDER))?;
         manifest.write(&folder)?;
-        // A file that the leader cannot see went to a folder that is not shared, or has been deleted since.
+        // A file that rank 0 cannot see went to a folder that is not shared, or has been deleted since.
         manifest.files.iter().try_for_each(|file| file.verify(&folder)).while_trying("commit", &folder)
     }
 }

@@ -13,7 +13,7 @@ use super::writer::Writer;
 use crate::device::host;
 use crate::error::{FileContext, Result};
 use crate::hub::weights::safetensors;
-use crate::mesh::Region;
+use crate::mesh::Slice;
 use crate::parallel::zero::{State, Store};
 
 /// Small enough that what was hashed is still in cache when it is written.
@@ -34,7 +34,7 @@ pub struct Snapshot {
 struct HostBox {
     name: String,
     shape: Vec<usize>,
-    region: Region,
+    slice: Slice,
     states: [Tensor; 3],
 }
 
@@ -49,10 +49,10 @@ impl Snapshot {
     /// Copies nothing that is in host memory already.
     pub fn of(store: &Store) -> Self {
         let boxes = store.owned().flat_map(|(bucket, span)| {
-            Vec::from_iter(span.boxes().map(|(region, place)| HostBox {
+            Vec::from_iter(span.boxes().map(|(slice, place)| HostBox {
                 name: span.piece.name.clone(),
                 shape: span.piece.shape.clone(),
-                region,
+                slice,
                 states: State::ALL.map(|state| bucket.at(&bucket.state(state), &place).to_device(Device::Cpu)),
             }))
         });
@@ -75,7 +75,7 @@ impl Snapshot {
     }
 
     fn write_to(self, file: &mut Writer, rank: usize) -> io::Result<Index> {
-        let entries = self.boxes.iter().flat_map(|HostBox { name, region: Region { rows, columns }, .. }| {
+        let entries = self.boxes.iter().flat_map(|HostBox { name, slice: Slice { rows, columns }, .. }| {
             STATE_NAMES.map(|state| {
                 (format!("{state}/{name}/{},{}", rows.start, columns.start), vec![rows.len(), columns.len()])
             })
@@ -83,11 +83,11 @@ impl Snapshot {
         let header = safetensors::header(entries, Kind::Float);
         file.write_all(&header)?;
         let (mut offset, mut boxes) = (header.len() as u64, Vec::new());
-        for HostBox { name, shape, region, states } in self.boxes {
+        for HostBox { name, shape, slice, states } in self.boxes {
             let [weight, mean, variance] = &states;
             let checksums = [write_hashed(file, weight)?, write_hashed(file, mean)?, write_hashed(file, variance)?];
-            let bytes = states.len() as u64 * StoredBox::state_bytes(&region);
-            boxes.push((name, shape, StoredBox { rank, region, offset, checksums }));
+            let bytes = states.len() as u64 * StoredBox::state_bytes(&slice);
+            boxes.push((name, shape, StoredBox { rank, slice, offset, checksums }));
             offset += bytes;
         }
         let file = StoredFile { bytes: offset, ..StoredFile::of(file_name(rank), &header) };

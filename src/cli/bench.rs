@@ -8,32 +8,32 @@ use crate::config::Config;
 use crate::data::{self, Row};
 use crate::device::{self, memory};
 use crate::error::Result;
-use crate::optim::rate;
+use crate::optim::learning_rate;
+use crate::plan::RowLengths;
 use crate::random::Key;
-use crate::train::plan::RowLengths;
 use crate::train::{Job, Workload};
 
 const DEFAULT_STEPS: u64 = 4;
 
 pub fn run(world: &World, config: &Config) -> Result<()> {
-    let placement = comm::bind(world, config.train.device, config.parallel.backend)?;
+    let binding = comm::bind(world, config.train.device, config.parallel.backend)?;
     with_inputs(world, config, |inputs| {
-        let (mut job, architecture) = (Job::new(world, placement, config, &inputs.model)?, &inputs.model.architecture);
+        let (mut job, architecture) = (Job::new(world, binding, config, &inputs.model)?, &inputs.model.architecture);
         let length =
             world.together("checking the row length", || data::max_length(&config.data, architecture.limits()))?;
         job.choose(Workload::training(RowLengths::full(length)));
-        let (mut trainer, dealer) = (job.trainer(&inputs.source(true)?, None)?, job.dealer());
+        let (mut trainer, packer) = (job.trainer(&inputs.source(true)?, None)?, job.packer());
 
         let (steps, rows) = (config.train.max_steps.unwrap_or(DEFAULT_STEPS), config.train.global_batch_size);
-        let (device, precision) = (job.placement.device, job.config.train.precision);
+        let (device, precision) = (job.binding.device, job.config.train.precision);
         let (mut seconds, mut idle_seconds) = (Vec::new(), Vec::new());
         for step in 1..=steps {
             let key = Key::new(config.train.seed, "bench").with(step);
             let batch: Vec<_> =
                 (0..rows).map(|row| random_row(key.with(row as u64), length, architecture.vocab_size)).collect();
-            let (deal, started) = (dealer.deal(&batch, job.topology.mesh.at.data), Instant::now());
-            let lr = rate(&config.optimizer, step, steps);
-            let (result, idle) = device::idle_seconds(device, || trainer.step(step, lr, &deal, || ()));
+            let (packed, started) = (packer.pack(&batch, job.topology.mesh.at.data), Instant::now());
+            let lr = learning_rate(&config.optimizer, step, steps);
+            let (result, idle) = device::idle_seconds(device, || trainer.step(step, lr, &packed, || ()));
             let loss = world.report_once(result)?.loss;
             seconds.push(started.elapsed().as_secs_f64());
             idle_seconds.extend(idle);
@@ -46,17 +46,17 @@ pub fn run(world: &World, config: &Config) -> Result<()> {
         let peak = precision.dtype().and_then(|dtype| device::peak_flops(device, dtype.kind()));
         let result = serde_json::json!({
             "tokens_per_s": (rows * length) as f64 / step_seconds,
-            "peak_memory_bytes": world.share("comparing memory", memory::peak_bytes(device)).into_iter().max(),
+            "peak_memory_bytes": world.all_gather("comparing memory", memory::peak_bytes(device)).into_iter().max(),
             "seconds_per_step": step_seconds,
             "flops_per_s": flops_per_s,
             "share_of_peak": peak.map(|peak| flops_per_s / peak / world.size as f64),
-            "gpu_idle_share": world.share("comparing idle time", idle_share).into_iter().flatten().reduce(f64::max),
+            "gpu_idle_share": world.all_gather("comparing idle time", idle_share).into_iter().flatten().reduce(f64::max),
             "device": device::name(device),
             "ranks": world.size,
             "precision": precision,
-            "micro_batch_tokens": dealer.token_budget,
+            "micro_batch_tokens": packer.token_budget,
         });
-        world.on_leader("printing the result", || print(result))
+        world.on_rank_zero("printing the result", || print(result))
     })
 }
 

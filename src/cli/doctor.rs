@@ -7,9 +7,9 @@ use std::time::Instant;
 use tch::{Device, Kind, Tensor};
 
 use super::{print, under_launcher};
-use crate::comm::{self, Group, PIPELINE_GROUP, Pending, Placement, World, nccl, network, watchdog};
+use crate::comm::{self, Binding, Group, PIPELINE_GROUP, Pending, World, nccl, network, watchdog};
 use crate::config::{Config, KernelChoice};
-use crate::device::card::Card;
+use crate::device::gpu::GpuInfo;
 use crate::device::{self, Stopwatch, TensorExt, driver, libraries, memory, nvrtc};
 use crate::error::{Error, Result};
 use crate::ops::Kernels;
@@ -40,18 +40,18 @@ fn examine(world: &World, overrides: &[String]) -> Result<()> {
     watchdog::start(parallel.timeout);
     // First, as they help to explain a launch that is refused.
     print_section(world, "Versions", versions())?;
-    let placement = comm::bind(world, train.device, parallel.backend)?;
-    print_section(world, "Ranks", ranks(world, &placement))?;
-    let mut failures = check_collectives(world, &placement)?;
-    if placement.backend_name == "nccl" && world.size > 1 {
-        print_section(world, "NCCL's network between nodes", networks(world, &placement))?;
+    let binding = comm::bind(world, train.device, parallel.backend)?;
+    print_section(world, "Ranks", ranks(world, &binding))?;
+    let mut failures = check_collectives(world, &binding)?;
+    if binding.backend_name == "nccl" && world.size > 1 {
+        print_section(world, "NCCL's network between nodes", networks(world, &binding))?;
     }
-    failures.extend(check_kernels(world, &placement)?);
+    failures.extend(check_kernels(world, &binding)?);
     world.together("the verdict", || match failures.is_empty() {
         true => Ok(()),
         false => Err(Error::Failed(format!("these checks failed: {}", failures.join("; ")))),
     })?;
-    world.on_leader("printing the verdict", || print("All checks passed."))
+    world.on_rank_zero("printing the verdict", || print("All checks passed."))
 }
 
 type Table = Vec<Vec<String>>;
@@ -63,7 +63,7 @@ fn print_section(world: &World, title: &str, table: Table) -> Result<()> {
         let cells: Vec<_> = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}")).collect();
         format!("  {}\n", cells.join("  ").trim_end())
     };
-    world.on_leader("printing", || print(format_args!("{title}\n{}", String::from_iter(table.iter().map(line)))))
+    world.on_rank_zero("printing", || print(format_args!("{title}\n{}", String::from_iter(table.iter().map(line)))))
 }
 
 fn cells<const N: usize>(words: [&str; N]) -> Vec<String> {
@@ -93,15 +93,15 @@ fn versions() -> Table {
     ]
 }
 
-fn ranks(world: &World, placement: &Placement) -> Table {
-    let gpu = Card::of(placement.device);
+fn ranks(world: &World, binding: &Binding) -> Table {
+    let gpu = GpuInfo::of(binding.device);
     let own = vec![
         world.rank.to_string(),
-        placement.host.clone(),
+        binding.host.clone(),
         tch::get_num_threads().to_string(),
-        device::name(placement.device),
-        format!("{:.1} GiB", memory::capacity_bytes(placement.device) as f64 / f64::from(1 << 30)),
-        placement.ranks_on_device.to_string(),
+        device::name(binding.device),
+        format!("{:.1} GiB", memory::capacity_bytes(binding.device) as f64 / f64::from(1 << 30)),
+        binding.ranks_on_device.to_string(),
         gpu.as_ref().map_or("-", |gpu| &gpu.uuid).into(),
         gpu.as_ref().map_or("-", |gpu| &gpu.bus_id).into(),
     ];
@@ -110,13 +110,13 @@ fn ranks(world: &World, placement: &Placement) -> Table {
 }
 
 /// Each network with the hosts that use it. Call it once NCCL has connected.
-fn networks(world: &World, placement: &Placement) -> Table {
+fn networks(world: &World, binding: &Binding) -> Table {
     let warnings = world.gather("collecting NCCL's warnings", network::warnings());
     for warning in BTreeSet::from_iter(warnings.into_iter().flatten()) {
         log::warn!("{warning}");
     }
     let mut hosts_by_network = BTreeMap::<_, BTreeSet<String>>::new();
-    for (network, host) in world.gather("listing the networks", (network::chosen(), placement.host.clone())) {
+    for (network, host) in world.gather("listing the networks", (network::chosen(), binding.host.clone())) {
         hosts_by_network.entry(network).or_default().insert(host);
     }
     if hosts_by_network.keys().flatten().any(network::Network::is_tcp) {
@@ -134,16 +134,16 @@ fn networks(world: &World, placement: &Placement) -> Table {
 }
 
 /// Returns the names of the checks that failed on any rank.
-fn check_collectives(world: &World, placement: &Placement) -> Result<Vec<String>> {
-    let title = format!("Collectives over {}", placement.backend_name);
+fn check_collectives(world: &World, binding: &Binding) -> Result<Vec<String>> {
+    let title = format!("Collectives over {}", binding.backend_name);
     if world.size == 1 {
         print_section(world, &title, vec![cells(["none with one rank; start several with mpirun or srun"])])?;
         return Ok(Vec::new());
     }
-    let (rank, size, device) = (world.rank, world.size, placement.device);
+    let (rank, size, device) = (world.rank, world.size, binding.device);
     let (members, exposed) = (Vec::from_iter(0..size), Rc::new(Stopwatch::new(device)));
     // As a pipeline, since messages are checked too.
-    let group = Group::new(&*placement.backend, PIPELINE_GROUP, &members, rank, exposed)?;
+    let group = Group::new(&*binding.backend, PIPELINE_GROUP, &members, rank, exposed)?;
     let part = if device.is_cuda() { GPU_ELEMENTS } else { CPU_ELEMENTS } / size;
     let (whole, own) = (0..part * size, part * rank..part * (rank + 1));
 
@@ -171,9 +171,9 @@ fn check_collectives(world: &World, placement: &Placement) -> Result<Vec<String>
         let buffer = of_rank(rank);
         start(&buffer).wait();
         let right = buffer.rows(defined.clone()).equal(&expected.rows(defined));
-        let right = !world.share("comparing values", right).contains(&false);
+        let right = !world.all_gather("comparing values", right).contains(&false);
         let own_seconds = seconds_per_call(device, || start(&buffer).wait());
-        let seconds = world.share("comparing times", own_seconds).into_iter().fold(0.0, f64::max);
+        let seconds = world.all_gather("comparing times", own_seconds).into_iter().fold(0.0, f64::max);
         table.push(cells([
             name,
             if right { "ok" } else { "WRONG" },
@@ -195,12 +195,12 @@ fn seconds_per_call(device: Device, call: impl Fn()) -> f64 {
 }
 
 /// Returns the names of the checks that failed on any rank.
-fn check_kernels(world: &World, placement: &Placement) -> Result<Vec<String>> {
-    let device = placement.device;
+fn check_kernels(world: &World, binding: &Binding) -> Result<Vec<String>> {
+    let device = binding.device;
     let kernels = world.together("building the kernels", || Kernels::new(KernelChoice::Fused, device))?;
     let (mut table, mut failures) = (vec![cells(["precision", "result", "cases", "largest error"])], Vec::new());
     for (precision, kind) in [("fp32", Kind::Float), ("bf16", Kind::BFloat16), ("fp16", Kind::Half)] {
-        if kind == Kind::BFloat16 && device.is_cuda() && !placement.has_bf16 {
+        if kind == Kind::BFloat16 && device.is_cuda() && !binding.has_bf16 {
             table.push(cells([precision, "not on this GPU"]));
             continue;
         }
@@ -208,7 +208,8 @@ fn check_kernels(world: &World, placement: &Placement) -> Result<Vec<String>> {
             world.together("checking the kernels", || Ok(cases::check(&kernels, Inputs { kind, device })))?;
         let failed = outcomes.iter().filter(|outcome| !outcome.passed);
         let own: Vec<_> = failed.map(|outcome| format!("{} (off by {:.1e})", outcome.name, outcome.error)).collect();
-        let failed = world.share("comparing the kernels", own).into_iter().enumerate().find(|(_, own)| !own.is_empty());
+        let failed =
+            world.all_gather("comparing the kernels", own).into_iter().enumerate().find(|(_, own)| !own.is_empty());
         let worst = outcomes.iter().max_by(|a, b| a.error.total_cmp(&b.error)).expect("there are cases");
         table.push(cells([
             precision,

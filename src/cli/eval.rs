@@ -5,19 +5,19 @@ use crate::comm::{self, World};
 use crate::config::Config;
 use crate::data::Split;
 use crate::error::{Error, Result};
-use crate::train::plan::RowLengths;
+use crate::plan::RowLengths;
 use crate::train::{Job, Workload, validate};
 
 pub fn run(world: &World, config: &Config) -> Result<()> {
-    let placement = comm::bind(world, config.train.device, config.parallel.backend)?;
+    let binding = comm::bind(world, config.train.device, config.parallel.backend)?;
     with_inputs(world, config, |inputs| {
-        let mut job = Job::new(world, placement, config, &inputs.model)?;
+        let mut job = Job::new(world, binding, config, &inputs.model)?;
         let data = inputs.prepare(Split::Validation)?;
         let source = inputs.source(true)?;
         job.choose(Workload::evaluation(RowLengths::of(&data)));
         let validation =
             validate(&job, &mut job.trainer(&source, None)?, &data, || Ok(true))?.expect("nothing stops it");
-        world.on_leader("printing the result", || match validation.val_loss.is_finite() {
+        world.on_rank_zero("printing the result", || match validation.val_loss.is_finite() {
             true => print(serde_json::json!(validation)),
             false => {
                 Err(Error::Failed(format!("the loss is {} in {}", validation.val_loss, job.config.train.precision)))

@@ -38,9 +38,9 @@ impl ConfigArgs {
     pub fn load(&self, world: &World) -> Result<Config> {
         let config = world.together("reading the config", || self.read())?;
         watchdog::start(config.parallel.timeout);
-        let leaders: String = world.on_leader("comparing the configs", || Ok(config.to_table().to_string()))?;
+        let leaders: String = world.on_rank_zero("comparing the configs", || Ok(config.to_table().to_string()))?;
         world.together("comparing the configs", || {
-            let leaders = Config::from_table(leaders.parse().expect("the leader wrote TOML"), &[])?;
+            let leaders = Config::from_table(leaders.parse().expect("rank 0 wrote TOML"), &[])?;
             match leaders.differences(&config).first() {
                 Some((key, change)) => {
                     Err(Error::config(key, format!("the ranks disagree (on rank 0 it {change} here)")))
@@ -57,7 +57,7 @@ pub fn with_inputs<T>(world: &World, config: &Config, command: impl FnOnce(Input
     // In the working directory, which the other ranks can see, and only created by a fetch.
     let fetched = PathBuf::from(format!(".meshtune-fetched-{}", std::process::id()));
     let result = Inputs::open(world, config, &fetched, Pinned::default()).and_then(command);
-    if world.is_leader() {
+    if world.is_rank_zero() {
         files::discard(&fetched);
     }
     result

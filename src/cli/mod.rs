@@ -85,9 +85,9 @@ pub fn run() -> ExitCode {
         // Under a launcher every rank has the same complaint, and one of them makes it.
         Err(usage) => under_launcher(|world| {
             if let Some(problem) = flags::explain_unknown(&usage, &Cli::command(), std::env::args_os()) {
-                return world.on_leader("reading the arguments", || Err(Error::Refused(problem)));
+                return world.on_rank_zero("reading the arguments", || Err(Error::Refused(problem)));
             }
-            drop(world.is_leader().then(|| print_usage(&usage)));
+            drop(world.is_rank_zero().then(|| print_usage(&usage)));
             Ok(usage.exit_code() as u8)
         }),
     };
@@ -124,7 +124,7 @@ fn dispatch(command: Command) -> Result<u8> {
 
 fn under_launcher<T>(command: impl FnOnce(&World) -> Result<T>) -> Result<T> {
     let world = World::start()?;
-    if !world.is_leader() {
+    if !world.is_rank_zero() {
         logging::keep_to_errors();
     }
     match command(&world) {
@@ -135,7 +135,7 @@ fn under_launcher<T>(command: impl FnOnce(&World) -> Result<T>) -> Result<T> {
 
 /// For a command that needs one process. Started on several, it is still done once.
 fn on_one_rank(command: impl FnOnce() -> Result<()>) -> Result<()> {
-    under_launcher(|world| world.on_leader("the command", command))
+    under_launcher(|world| world.on_rank_zero("the command", command))
 }
 
 /// A complaint quotes the user's arguments, so it goes without colours: their codes could not be told from any in those.

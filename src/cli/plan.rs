@@ -9,13 +9,13 @@ use super::{ConfigArgs, print, with_inputs};
 use crate::comm::World;
 use crate::config::DeviceChoice;
 use crate::data::{self, Order, Position, Split};
-use crate::device::{self, card, memory};
+use crate::device::{self, gpu, memory};
 use crate::error::Result;
 use crate::parallel::Topology;
-use crate::train::plan::{Estimate, Planner, RowLengths, checkpoint_bytes};
+use crate::plan::{Estimate, Planner, RowLengths, checkpoint_bytes};
 
-const ASSUMED_CARD: ByteSize = ByteSize::gib(80);
-const MOST_RANKS: i64 = 1 << 20;
+const ASSUMED_GPU: ByteSize = ByteSize::gib(80);
+const MAX_RANKS: i64 = 1 << 20;
 const LISTED_LAYOUTS: usize = 12;
 
 #[derive(clap::Args)]
@@ -23,7 +23,7 @@ pub struct Arguments {
     #[command(flatten)]
     config: ConfigArgs,
     /// The job's ranks, over all nodes
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MOST_RANKS))]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_RANKS))]
     ranks: u32,
     /// What each rank may use, such as 80GiB [default: this machine's; 80GiB for train.device=cuda with no GPU here]
     #[arg(long, value_name = "SIZE")]
@@ -35,7 +35,7 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<()> {
     let (mut config, ranks) = (arguments.config.read()?, arguments.ranks as usize);
-    let has_gpu = config.train.device != DeviceChoice::Cpu && card::visible().is_ok_and(|cards| !cards.is_empty());
+    let has_gpu = config.train.device != DeviceChoice::Cpu && gpu::visible().is_ok_and(|cards| !cards.is_empty());
     let on_gpu = has_gpu || config.train.device == DeviceChoice::Cuda;
     // A GPU that is not here is taken to be a recent one.
     let has_bf16 = if has_gpu { device::has_bf16(Device::Cuda(0)) } else { on_gpu };
@@ -43,7 +43,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let capacity = arguments.memory.map_or_else(
         || match (on_gpu, has_gpu) {
             (true, true) => memory::capacity_bytes(Device::Cuda(0)),
-            (true, false) => ASSUMED_CARD.0,
+            (true, false) => ASSUMED_GPU.0,
             (false, _) => {
                 memory::capacity_bytes(Device::Cpu)
                     / ranks.min(std::thread::available_parallelism().map_or(1, NonZero::get)) as u64

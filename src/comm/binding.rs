@@ -1,266 +1,97 @@
-//! Which device each rank gets, worked out from what all of them can see. No I/O.
+//! Putting each rank on its device, with its share of the CPUs and a back end for its tensors.
 
-use std::collections::HashMap;
+use std::env;
 
-use serde::{Deserialize, Serialize};
+use tch::Device;
 
-use super::peers;
+use super::assignment::{self, Assignment, Surroundings};
+use super::nccl::NcclBackend;
+use super::{Backend, MpiBackend, World};
 use crate::config::{BackendChoice, DeviceChoice};
-use crate::device::card::Card;
-use crate::error::{Error, Result};
+use crate::device::gpu::{self, AMPERE, GpuInfo};
+use crate::device::{cuda, driver, threads};
+use crate::error::Result;
 
-/// What one rank finds where it was started.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Surroundings {
+pub struct Binding {
+    pub device: Device,
     pub host: String,
-    pub cpus: Vec<usize>,
-    /// The cards by index, or why none can be used.
-    pub cards: Result<Vec<Card>, String>,
-    /// The variable by which Slurm says that it granted GPUs.
-    pub grant: Option<String>,
-    /// NCCL takes ranks with different values for ranks on different hosts, and then lets them share a card.
-    pub nccl_host_id: Option<String>,
-    /// Whether NCCL has been told not to reach into other GPUs' memory.
-    pub nccl_p2p_disabled: bool,
-    /// The value of `CUDA_VISIBLE_DEVICES`.
-    pub visible_devices: Option<String>,
+    pub backend: Box<dyn Backend>,
+    pub backend_name: &'static str,
+    /// The ranks that share this rank's memory, itself included: those on its card, or on CPUs those on its host.
+    pub ranks_on_device: usize,
+    /// Whether every rank's device has bf16, so that all choose the same precision.
+    pub has_bf16: bool,
 }
 
-/// The GPUs of a job that runs on them.
-#[derive(Debug)]
-pub struct Assignment {
-    /// Each rank's index among its own GPUs.
-    pub indices: Vec<usize>,
-    pub warnings: Vec<String>,
-}
-
-impl Surroundings {
-    pub fn cards(&self) -> &[Card] {
-        self.cards.as_deref().unwrap_or_default()
-    }
-}
-
-/// The first of Slurm's variables that shows a grant of GPUs, with its value.
-pub fn slurm_grant(variable: impl Fn(&str) -> Option<String>) -> Option<String> {
-    // The first two list indices, where 0 is a card. The others are counts, which may follow a type and a colon.
-    let lists = ["SLURM_STEP_GPUS", "SLURM_JOB_GPUS"];
-    let counts = ["SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_TASK", "SLURM_GPUS_PER_NODE", "SLURM_GPUS"];
-    lists.into_iter().chain(counts).find_map(|name| {
-        let value = variable(name).filter(|value| !value.is_empty())?;
-        (lists.contains(&name) || value.rsplit(':').next() != Some("0")).then(|| format!("{name}={value}"))
-    })
-}
-
-/// None if the job runs on CPUs.
-pub fn decide(ranks: &[Surroundings], device: DeviceChoice, backend: BackendChoice) -> Result<Option<Assignment>> {
-    if !uses_gpus(ranks, device)? {
-        if backend == BackendChoice::Nccl {
-            return Err(Error::config(
-                "parallel.backend",
-                "\"nccl\" needs GPUs, and this job runs on CPUs; use \"auto\"",
-            ));
+/// All ranks call this together, before any tensor is made on a GPU.
+pub fn bind(world: &World, choice: DeviceChoice, backend: BackendChoice) -> Result<Binding> {
+    // Starting the driver can take a minute on a node whose cards are asleep.
+    let own = world.together("looking for GPUs", || Ok(look_around(choice)))?;
+    let ranks = world.all_gather("comparing devices", own.clone());
+    let assignment = world.together("choosing devices", || {
+        let assignment = assignment::decide(&ranks, choice, backend)?;
+        if let Some(assignment) = &assignment {
+            cuda::select(assignment.indices[world.rank])?;
         }
-        return Ok(None);
-    }
-    let indices = assign(ranks);
-    for (rank, (own, &index)) in ranks.iter().zip(&indices).enumerate() {
-        let Card { name, capability: (major, minor), is_supported, .. } = &own.cards()[index];
-        if !is_supported {
-            return Err(Error::Refused(format!(
-                "rank {rank} on {} has a {name} (compute capability {major}.{minor}). PyTorch's builds for CUDA 12.8 \
-                 and 13 need 7.5 or later, and that for CUDA 12.6 takes 7.0 to 9.0. Choose another build or other \
-                 GPUs, or set train.device = \"cpu\".",
-                own.host
-            )));
+        Ok(assignment)
+    })?;
+
+    let neighbours: Vec<_> = ranks.iter().filter(|other| other.host == own.host).map(|other| &other.cpus[..]).collect();
+    threads::take_share(&own.cpus, &neighbours);
+    let mut binding = Binding {
+        device: Device::Cpu,
+        host: own.host.clone(),
+        backend: Box::new(MpiBackend),
+        backend_name: "mpi",
+        ranks_on_device: neighbours.len(),
+        has_bf16: false,
+    };
+    if let Some(Assignment { indices, warnings }) = assignment {
+        if world.is_rank_zero() {
+            warnings.iter().for_each(|warning| log::warn!("{warning}"));
         }
-    }
-    let mut warnings = Vec::new();
-    if backend != BackendChoice::Mpi && ranks.len() > 1 {
-        warnings.extend(peers::check(ranks, &indices)?);
-        if let Some(rank) = ranks.iter().position(|own| own.cpus.len() == 1) {
-            warnings.push(format!(
-                "rank {rank} may use only one CPU, and NCCL's network thread needs another. Give srun \
-                 --cpus-per-task=2 or more, or mpirun --bind-to none."
-            ));
+        let cards: Vec<&GpuInfo> = ranks.iter().zip(&indices).map(|(rank, &index)| &rank.cards()[index]).collect();
+        binding.device = Device::Cuda(indices[world.rank]);
+        binding.ranks_on_device = cards.iter().filter(|card| card.uuid == cards[world.rank].uuid).count();
+        binding.has_bf16 = cards.iter().all(|card| card.capability >= AMPERE);
+        if backend != BackendChoice::Mpi {
+            (binding.backend, binding.backend_name) = (Box::new(NcclBackend), "nccl");
         }
+    } else if let Err(cause) = &own.cards
+        && choice == DeviceChoice::Auto
+        && world.is_rank_zero()
+        && driver::is_present()
+    {
+        log::warn!("running on CPUs, as {cause}");
     }
-    Ok(Some(Assignment { indices, warnings }))
+    Ok(binding)
 }
 
-fn uses_gpus(ranks: &[Surroundings], device: DeviceChoice) -> Result<bool> {
-    if device == DeviceChoice::Cpu {
-        return Ok(false);
-    }
-    let Some(rank) = ranks.iter().position(|own| own.cards().is_empty()) else { return Ok(true) };
-    let cause = ranks[rank].cards.as_ref().err().map_or("CUDA lists none", String::as_str);
-    let lack = format!("rank {rank} on {} has no GPU: {cause}", ranks[rank].host);
-    if device == DeviceChoice::Cuda {
-        return Err(Error::config("train.device", format!("is \"cuda\", but {lack}")));
-    }
-    let granted = ranks.iter().find_map(|own| own.grant.as_ref()).map(|grant| format!("Slurm granted GPUs ({grant})"));
-    let holder = ranks.iter().position(|own| !own.cards().is_empty()).map(|other| format!("rank {other} has a GPU"));
-    match holder.or(granted) {
-        Some(reason) => Err(Error::Refused(format!("{reason}, but {lack}. Set train.device = \"cpu\" to use none."))),
-        None => Ok(false),
-    }
+pub fn host_name() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/hostname").expect("Linux names its host").trim().into()
 }
 
-/// Each rank takes the first of its GPUs that the fewest have taken, and ranks with less choice go first.
-///
-/// Ranks that see the same GPUs thus take them in order. As GPUs are told apart by bus id, the same rule serves ranks
-/// that each see a GPU of their own as number 0. MIG slices are taken from different GPUs where there is a choice.
-fn assign(ranks: &[Surroundings]) -> Vec<usize> {
-    let mut order: Vec<_> = (0..ranks.len()).collect();
-    order.sort_by_key(|&rank| ranks[rank].cards().len());
-    let mut takers_by_bus = HashMap::<(&String, &String), usize>::new();
-    let mut takers_by_uuid = HashMap::<&String, usize>::new();
-    let mut indices = vec![0; ranks.len()];
-    for rank in order {
-        let host = &ranks[rank].host;
-        let cards = ranks[rank].cards().iter().enumerate();
-        let (index, card) = cards
-            .min_by_key(|(_, card)| {
-                let on_bus = takers_by_bus.get(&(host, &card.bus_id)).copied();
-                (!card.is_supported, on_bus, takers_by_uuid.get(&card.uuid).copied())
-            })
-            .expect("every rank has a GPU");
-        *takers_by_bus.entry((host, &card.bus_id)).or_default() += 1;
-        *takers_by_uuid.entry(&card.uuid).or_default() += 1;
-        indices[rank] = index;
+fn look_around(choice: DeviceChoice) -> Surroundings {
+    Surroundings {
+        host: host_name(),
+        cpus: threads::allowed_cpus(),
+        cards: if choice == DeviceChoice::Cpu { Ok(Vec::new()) } else { gpu::visible() },
+        grant: assignment::slurm_grant(|name| env::var(name).ok()),
+        nccl_host_id: env::var("NCCL_HOSTID").ok(),
+        nccl_p2p_disabled: env::var("NCCL_P2P_DISABLE").is_ok_and(|value| value == "1")
+            || env::var("NCCL_P2P_LEVEL").is_ok_and(|level| level == "LOC" || level == "0"),
+        visible_devices: env::var("CUDA_VISIBLE_DEVICES").ok(),
     }
-    indices
 }
 
 #[cfg(test)]
 mod tests {
-    use BackendChoice::{Auto as Any, Mpi, Nccl};
-    use DeviceChoice::{Auto, Cpu, Cuda};
-
     use super::*;
 
-    /// A word for each rank, with a letter for each GPU that it sees, and a digit for its NCCL_HOSTID.
-    ///
-    /// `o` is an old GPU. `m` and `n` are MIG slices of one GPU, and `p` is a slice of another. `-` stands for no
-    /// driver, `!` for a grant from Slurm, `@` for a second host, `=` for a CUDA_VISIBLE_DEVICES that lists the GPUs,
-    /// `~` for NCCL_P2P_DISABLE and `.` for a single CPU.
-    fn ranks(words: &str) -> Vec<Surroundings> {
-        let card = |letter: char| Card {
-            uuid: letter.into(),
-            bus_id: match letter {
-                'n' => "m".into(),
-                // The second host's GPUs are in the same slots as the first's.
-                'X' => "A".into(),
-                'Y' => "B".into(),
-                other => other.into(),
-            },
-            name: if "mnp".contains(letter) { "card MIG 1g" } else { "card" }.into(),
-            capability: if letter == 'o' { (7, 0) } else { (9, 0) },
-            is_supported: letter != 'o',
-            memory_bytes: 1,
-        };
-        let rank = |word: &str| Surroundings {
-            host: if word.contains('@') { "other" } else { "node" }.into(),
-            cpus: if word.contains('.') { vec![0] } else { vec![0, 1] },
-            cards: match word.contains('-') {
-                true => Err("no driver".into()),
-                false => Ok(word.chars().filter(char::is_ascii_alphabetic).map(card).collect()),
-            },
-            grant: word.contains('!').then(|| "SLURM_GPUS=1".into()),
-            nccl_host_id: word.chars().find(char::is_ascii_digit).map(String::from),
-            nccl_p2p_disabled: word.contains('~'),
-            visible_devices: word.contains('=').then(|| word.into()),
-        };
-        words.split(' ').map(rank).collect()
-    }
-
     #[test]
-    fn ranks_get_the_cards_that_the_launch_meant() {
-        for (launch, words, device, backend, expected) in [
-            ("--gpus-per-node", "AB! AB! XY@! XY@!", Auto, Any, Some(vec![0, 1, 0, 1])),
-            ("ranks dealt round the nodes", "AB XY@ AB XY@", Cuda, Nccl, Some(vec![0, 0, 1, 1])),
-            ("--gpus-per-task with a rank on each node", "A! X@!", Auto, Any, Some(vec![0, 0])),
-            ("--gpus-per-task without peer access", "A~! B~!", Auto, Any, Some(vec![0, 0])),
-            ("--gpu-bind=closest over MPI", "AB AB CD CD", Auto, Mpi, Some(vec![0, 1, 0, 1])),
-            ("CUDA_VISIBLE_DEVICES rotated for each rank", "ABC= BCA= CAB=", Auto, Any, Some(vec![0, 0, 0])),
-            ("one rank with less choice", "AB A", Auto, Mpi, Some(vec![1, 0])),
-            ("cards to spare", "ABCD ABCD", Auto, Any, Some(vec![0, 1])),
-            ("an old card for the display", "oA", Auto, Any, Some(vec![1])),
-            ("sharing over MPI", "AB AB AB AB AB", Auto, Mpi, Some(vec![0, 1, 0, 1, 0])),
-            ("sharing as two hosts", "A1 A2", Cuda, Nccl, Some(vec![0, 0])),
-            ("slices of two GPUs", "m p", Auto, Any, Some(vec![0, 0])),
-            ("a choice of slices", "mnp mnp", Auto, Any, Some(vec![0, 2])),
-            ("slices of one GPU over MPI", "mn mn", Auto, Mpi, Some(vec![0, 1])),
-            ("one rank on one CPU", "A.", Auto, Any, Some(vec![0])),
-            ("no GPUs", "- -", Auto, Any, None),
-            ("CPUs by choice", "A! -!", Cpu, Mpi, None),
-        ] {
-            let assignment = decide(&ranks(words), device, backend).unwrap();
-            assert!(assignment.as_ref().is_none_or(|assignment| assignment.warnings.is_empty()), "{launch}");
-            assert_eq!(assignment.map(|assignment| assignment.indices), expected, "{launch}");
-        }
-    }
-
-    #[test]
-    fn launches_that_may_fail_or_crawl_get_one_warning() {
-        for (words, expected) in [
-            ("A= B= C=", "ranks 0 and 1 on node cannot see each other's GPUs"),
-            ("AB AB.", "rank 1 may use only one CPU"),
-        ] {
-            let warnings = decide(&ranks(words), Auto, Any).unwrap().unwrap().warnings;
-            assert!(warnings.len() == 1 && warnings[0].contains(expected), "{words}: {warnings:?}");
-        }
-    }
-
-    #[test]
-    fn launches_that_cannot_work_are_explained() {
-        for (words, device, backend, expected) in [
-            ("AB AB AB", Auto, Any, "ranks 0 and 2 on node would share one GPU (card, UUID A)"),
-            ("A1 A2 A1", Auto, Nccl, "ranks 0 and 2 on node would share"),
-            ("A! B!", Auto, Any, "ranks 0 and 1 on node cannot see each other's GPUs"),
-            ("AB AB CD CD", Auto, Nccl, "--gpu-bind=none"),
-            ("AB AB X@ Y@", Auto, Any, "ranks 2 and 3 on other cannot see"),
-            ("AB A", Auto, Any, "cannot see"),
-            ("m n", Auto, Any, "ranks 0 and 1 on node have MIG slices of one GPU (card MIG 1g, bus id m)"),
-            ("A -", Cuda, Any, "train.device: is \"cuda\", but rank 1 on node has no GPU: no driver"),
-            ("- A", Auto, Mpi, "rank 1 has a GPU, but rank 0 on node has no GPU"),
-            ("-! -!", Auto, Any, "Slurm granted GPUs (SLURM_GPUS=1), but rank 0"),
-            ("!", Auto, Any, "CUDA lists none"),
-            ("-", Auto, Nccl, "parallel.backend: \"nccl\" needs GPUs"),
-            ("A B", Cpu, Nccl, "parallel.backend: \"nccl\" needs GPUs"),
-            ("A o", Auto, Any, "rank 1 on node has a card (compute capability 7.0)"),
-        ] {
-            let error = decide(&ranks(words), device, backend).unwrap_err();
-            assert!(error.to_string().contains(expected) && error.exit_code() == 2, "{words}: {error}");
-        }
-    }
-
-    #[test]
-    fn ranks_that_see_the_same_cards_in_any_order_load_them_evenly() {
-        let mut random = fastrand::Rng::with_seed(3);
-        for _ in 0..200 {
-            let mut letters: Vec<_> = ('A'..).take(random.usize(1..9)).collect();
-            let words = (0..random.usize(1..20)).map(|_| {
-                random.shuffle(&mut letters);
-                String::from_iter(&letters)
-            });
-            let ranks = ranks(&words.collect::<Vec<_>>().join(" "));
-            let taken: Vec<_> = ranks.iter().zip(assign(&ranks)).map(|(own, index)| &own.cards()[index].uuid).collect();
-            let takers = |uuid| taken.iter().filter(|&other| other == uuid).count();
-            assert_eq!(taken.iter().map(takers).max(), Some(ranks.len().div_ceil(letters.len())));
-        }
-    }
-
-    #[test]
-    fn a_grant_is_any_index_or_a_count_above_zero() {
-        for (name, value, granted) in [
-            ("SLURM_JOB_GPUS", "0", true),
-            ("SLURM_GPUS_ON_NODE", "10", true),
-            ("SLURM_GPUS_PER_NODE", "h100:4", true),
-            ("SLURM_GPUS_ON_NODE", "0", false),
-            ("SLURM_GPUS", "a100:0", false),
-            ("SLURM_STEP_GPUS", "", false),
-        ] {
-            assert_eq!(slurm_grant(|asked| (asked == name).then(|| value.into())).is_some(), granted, "{name}={value}");
-        }
+    fn one_rank_on_a_cpu_starts_no_mpi() {
+        let binding = bind(&World::alone(), DeviceChoice::Cpu, BackendChoice::Auto).unwrap();
+        assert_eq!((binding.device, binding.backend_name, binding.ranks_on_device), (Device::Cpu, "mpi", 1));
+        assert!(!mpi::environment::is_initialized());
     }
 }

@@ -3,13 +3,13 @@
 //! [`World`] starts the job and carries small control messages over MPI. Tensors go through a [`Group`], which is
 //! the same code on every back end.
 
+mod assignment;
 mod binding;
 pub mod failure;
 mod mpi;
 pub mod nccl;
 pub mod network;
 mod peers;
-mod placement;
 #[cfg(test)]
 pub mod recording;
 pub mod watchdog;
@@ -22,7 +22,7 @@ use tch::Tensor;
 pub use self::mpi::MpiBackend;
 use crate::device::Stopwatch;
 use crate::error::Result;
-pub use placement::{Placement, bind, host_name};
+pub use binding::{Binding, bind, host_name};
 pub use world::World;
 
 /// The name of the group whose members exchange messages, each with the one before and the one after it, in a ring.

@@ -2,15 +2,15 @@
 
 use std::collections::HashMap;
 
-use super::binding::Surroundings;
-use crate::device::card::Card;
+use super::assignment::Surroundings;
+use crate::device::gpu::GpuInfo;
 use crate::error::{Error, Result};
 
 /// A rank with the GPU that it has taken.
 struct Peer<'a> {
     rank: usize,
     surroundings: &'a Surroundings,
-    gpu: &'a Card,
+    gpu: &'a GpuInfo,
 }
 
 /// Refuses a launch that NCCL would abort, and returns a warning about one that it might.
@@ -40,7 +40,7 @@ fn name_both(first: &Peer, second: &Peer) -> String {
 
 /// NCCL tells a node's GPUs apart by bus id, which the MIG slices of one GPU have in common.
 fn check_distinct(first: &Peer, second: &Peer) -> Result<()> {
-    let Card { name, uuid, bus_id, .. } = second.gpu;
+    let GpuInfo { name, uuid, bus_id, .. } = second.gpu;
     if first.gpu.bus_id != *bus_id {
         return Ok(());
     }

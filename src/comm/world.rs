@@ -72,16 +72,16 @@ impl World {
         Ok(Self { rank, size, universe: Some(universe) })
     }
 
-    pub fn is_leader(&self) -> bool {
+    pub fn is_rank_zero(&self) -> bool {
         self.rank == 0
     }
 
     /// Every rank's value, by rank. `operation` names the exchange if it times out.
-    pub fn share<T: Serialize + DeserializeOwned>(&self, operation: &'static str, value: T) -> Vec<T> {
+    pub fn all_gather<T: Serialize + DeserializeOwned>(&self, operation: &'static str, value: T) -> Vec<T> {
         self.collect(operation, value, true)
     }
 
-    /// Every rank's value on the leader, and nothing on the others.
+    /// Every rank's value on rank 0, and nothing on the others.
     pub fn gather<T: Serialize + DeserializeOwned>(&self, operation: &'static str, value: T) -> Vec<T> {
         self.collect(operation, value, false)
     }
@@ -95,7 +95,7 @@ impl World {
             serde_json::to_vec(&value).unwrap_or_else(|error| panic!("cannot send a message for {operation}: {error}"));
         let mut lengths = vec![0_i32; self.size];
         world.all_gather_into(&(own.len() as i32), &mut lengths[..]);
-        if !everywhere && !self.is_leader() {
+        if !everywhere && !self.is_rank_zero() {
             world.process_at_rank(0).gather_varcount_into(&own[..]);
             return Vec::new();
         }
@@ -129,7 +129,7 @@ impl World {
 
     /// The lowest rank's fault, on every rank, for a failure that the job can get past.
     pub fn first_fault(&self, operation: &'static str, own: Option<&Error>) -> Option<String> {
-        self.share(operation, own.map(Error::to_string)).into_iter().flatten().next()
+        self.all_gather(operation, own.map(Error::to_string)).into_iter().flatten().next()
     }
 
     /// For work that the other ranks will not wait to hear about: its failure ends the job on the spot.
@@ -144,13 +144,13 @@ impl World {
     pub fn together<T>(&self, operation: &'static str, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let result = self.patiently(operation, work);
         let own_failure = result.as_ref().err().map(|error| (error.exit_code(), error.message()));
-        let failures = self.share(operation, own_failure);
+        let failures = self.all_gather(operation, own_failure);
         let Some((rank, (code, cause))) =
             failures.into_iter().enumerate().find_map(|(rank, failure)| Some((rank, failure?)))
         else {
             return result;
         };
-        if let Some(cause) = cause.filter(|_| self.is_leader()) {
+        if let Some(cause) = cause.filter(|_| self.is_rank_zero()) {
             log::error!("{}{cause}", if rank == 0 { String::new() } else { format!("rank {rank}: ") });
         }
         Err(Error::Reported { code })
@@ -161,15 +161,15 @@ impl World {
         result.or_else(|error| self.together("reporting a failure", || Err(error)))
     }
 
-    /// As [`World::together`], but only the leader works, and every rank gets its result.
-    pub fn on_leader<T: Serialize + DeserializeOwned>(
+    /// As [`World::together`], but only rank 0 works, and every rank gets its result.
+    pub fn on_rank_zero<T: Serialize + DeserializeOwned>(
         &self,
         operation: &'static str,
         work: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let own = self.together(operation, || self.is_leader().then(work).transpose())?;
+        let own = self.together(operation, || self.is_rank_zero().then(work).transpose())?;
         // In a list, so that a result which JSON writes as null is still told from no result.
-        let mut results = self.share(operation, Vec::from_iter(own));
+        let mut results = self.all_gather(operation, Vec::from_iter(own));
         Ok(results.swap_remove(0).swap_remove(0))
     }
 }

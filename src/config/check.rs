@@ -4,7 +4,7 @@ use super::{Config, PipelineSchedule, Precision, RateSchedule};
 use crate::error::{Error, Result};
 
 /// Far above any use, and low enough that no size derived from them overflows.
-const MOST_ROWS: usize = 1 << 20;
+const MAX_ROWS: usize = 1 << 20;
 const HIGHEST_RANK: usize = 1 << 16;
 
 fn require(holds: bool, key: &str, problem: &str) -> Result<()> {
@@ -45,9 +45,9 @@ impl Config {
         ];
         zero.into_iter().try_for_each(|(key, is_zero)| require(!is_zero, key, "must be at least 1"))?;
         require(
-            train.global_batch_size <= MOST_ROWS,
+            train.global_batch_size <= MAX_ROWS,
             "train.global_batch_size",
-            &format!("must be at most {MOST_ROWS}"),
+            &format!("must be at most {MAX_ROWS}"),
         )?;
         let rank = self.lora.as_ref().and_then(|lora| lora.rank);
         require(rank <= Some(HIGHEST_RANK), "lora.rank", &format!("must be at most {HIGHEST_RANK}"))?;

@@ -1,9 +1,9 @@
 //! Users' files become rows of tokens and labels: read, render, tokenize, cut to length, store.
 
 mod cache;
-mod deal;
 mod describe;
 mod order;
+mod packing;
 mod prepare;
 mod read;
 mod render;
@@ -21,9 +21,9 @@ use crate::config;
 use crate::error::{Error, FileContext, Result};
 use crate::files::Staged;
 use crate::hub::ModelFolder;
-pub use deal::{Cost, Deal, Dealer, KEYS_PER_TOKEN, MicroBatch};
 pub use describe::describe;
 pub use order::{Order, Position};
+pub use packing::{Cost, KEYS_PER_TOKEN, MicroBatch, PackedStep, Packer};
 pub use prepare::prepare;
 pub use read::sources;
 pub use store::Dataset;

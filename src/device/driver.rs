@@ -5,7 +5,7 @@ use std::fmt;
 
 use cudarc::driver::sys::{self, CUresult};
 
-use super::card::Capability;
+use super::gpu::Capability;
 use super::libraries;
 
 /// A release of CUDA. A driver's is the newest that it knows.

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use tch::Device;
 
-use super::card::Card;
+use super::gpu::GpuInfo;
 use super::shim;
 
 /// The most that this rank has held: its tensors on a GPU, the resident set on a CPU.
@@ -22,7 +22,7 @@ pub fn peak_bytes(device: Device) -> u64 {
 
 /// All of a GPU's memory; on a CPU, the host's, or the job's limit if that is lower. Ranks may share either.
 pub fn capacity_bytes(device: Device) -> u64 {
-    Card::of(device).map_or_else(|| host_capacity(Path::new("/")), |card| card.memory_bytes)
+    GpuInfo::of(device).map_or_else(|| host_capacity(Path::new("/")), |card| card.memory_bytes)
 }
 
 fn host_capacity(root: &Path) -> u64 {

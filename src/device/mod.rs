@@ -1,10 +1,10 @@
 //! The device that a rank computes on, and what libtorch's bindings lack.
 
 pub mod attention;
-pub mod card;
 mod clock;
 pub mod cuda;
 pub mod driver;
+pub mod gpu;
 pub mod host;
 pub mod libraries;
 pub mod memory;
@@ -15,8 +15,8 @@ mod tensor;
 pub mod threads;
 mod transfer;
 
-pub use card::{has_bf16, name, peak_flops};
 pub use clock::{Stopwatch, idle_seconds};
 pub use cuda::set_deterministic;
+pub use gpu::{has_bf16, name, peak_flops};
 pub use tensor::{TensorExt, empty, zeros};
 pub use transfer::{staging, start_copy, synchronize, upload, upload_indices};

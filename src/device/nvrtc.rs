@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use cudarc::nvrtc::{result, sys};
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::card::Capability;
+use super::gpu::Capability;
 use super::{driver, libraries};
 use crate::files::{Staged, user_cache};
 

@@ -13,7 +13,7 @@ use super::shim;
 /// What libtorch promises its kernels.
 const ALIGNMENT: usize = 64;
 /// Smaller tensors are left to malloc.
-const LEAST_BYTES: usize = 32 << 10;
+const MIN_BYTES: usize = 32 << 10;
 const HUGE_PAGE: usize = 2 << 20;
 /// Far from other mappings, so that the heap can grow in one piece. If it cannot, it works in several.
 const FIRST_ADDRESS: usize = 0x2000_0000_0000;
@@ -96,7 +96,7 @@ fn map(wish: usize, length: usize) -> Option<usize> {
 extern "C" fn allocate(bytes: usize) -> *mut c_void {
     match bytes.checked_next_multiple_of(ALIGNMENT) {
         // SAFETY: the size is a multiple of the alignment.
-        Some(length) if length < LEAST_BYTES => unsafe { libc::aligned_alloc(ALIGNMENT, length) },
+        Some(length) if length < MIN_BYTES => unsafe { libc::aligned_alloc(ALIGNMENT, length) },
         length => length.and_then(|length| heap().take(length, map)).unwrap_or(0) as _,
     }
 }

@@ -8,7 +8,7 @@ use regex::{Captures, Regex};
 use crate::error::{Error, Result};
 use crate::files;
 
-const LEAST_READ_TIMEOUT: u64 = 30;
+const MIN_READ_TIMEOUT: u64 = 30;
 
 pub struct Settings {
     pub endpoint: String,
@@ -50,7 +50,7 @@ impl Settings {
             cache,
             token: token.or_else(|| clean(std::fs::read_to_string(token_file?).ok()?)),
             offline: is_on(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]),
-            read_timeout: Duration::from_secs(seconds.map_or(0, u64::from).max(LEAST_READ_TIMEOUT)),
+            read_timeout: Duration::from_secs(seconds.map_or(0, u64::from).max(MIN_READ_TIMEOUT)),
         })
     }
 }

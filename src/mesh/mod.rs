@@ -1,10 +1,10 @@
 //! Where a rank stands in the mesh, and which ranks it works with. No I/O.
 
-mod region;
+mod slice;
 
 use serde::{Deserialize, Serialize};
 
-pub use region::{Region, overlap, relative, runs, split};
+pub use slice::{Slice, overlap, relative, runs, split};
 
 /// A size or a position along each axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

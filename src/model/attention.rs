@@ -137,9 +137,9 @@ impl Branch for SelfAttention {
         x: impl FnOnce() -> Tensor,
         saved: Saved,
         grad: &Tensor,
-        passes_on: bool,
+        needs_input_grad: bool,
     ) -> Option<Tensor> {
-        let goes_below = passes_on || self.input.is_trained();
+        let goes_below = needs_input_grad || self.input.is_trained();
         let mut grad =
             self.output.backward(pass, || self.mixed(pass, &saved.attention), saved.output, grad, goes_below)?;
         if self.output_tokens == Tokens::Labelled {
@@ -157,6 +157,6 @@ impl Branch for SelfAttention {
         for ((norm, columns), saved) in self.head_norms.iter().zip(&saved.head_norms) {
             self.map_heads(&grad_fused, columns, |grad| norm.backward(pass, saved, grad, None));
         }
-        self.input.backward(pass, x, saved.input, &grad_fused, passes_on)
+        self.input.backward(pass, x, saved.input, &grad_fused, needs_input_grad)
     }
 }

@@ -17,7 +17,7 @@ use crate::error::{FileContext, Result};
 use crate::files::{Staged, user_cache};
 use crate::hub::weights::{BAND_ELEMENTS, Tensors};
 use crate::hub::{CONFIG, ModelFolder};
-use crate::mesh::Region;
+use crate::mesh::Slice;
 
 const OPERATION: &str = "hashing the model";
 /// A smaller base is hashed in a moment, and is not worth a file in the user's cache.
@@ -30,7 +30,7 @@ const MIN_RECORDED_AGE: Duration = Duration::from_secs(3);
 pub fn base_hash(world: &World, folder: &ModelFolder, source: &Source) -> Result<String> {
     let records = user_cache().map(|cache| cache.join("meshtune/bases"));
     let tensors_hash = recall_or_compute(world, source.base(), records.as_deref(), SystemTime::now())?;
-    world.on_leader(OPERATION, || {
+    world.on_rank_zero(OPERATION, || {
         let config = folder.dir.join(CONFIG);
         let config_hash = xxh3_64(&fs::read(&config).in_file(&config)?);
         Ok(format!("{:016x}", config_hash.wrapping_add(tensors_hash)))
@@ -42,11 +42,11 @@ fn recall_or_compute(world: &World, tensors: &Tensors, records: Option<&Path>, n
     // Each rank looks, since a node may have a copy of its own.
     let stamps = world.gather(OPERATION, world.together(OPERATION, || Stamp::of(tensors, now))?);
     let record = records.zip(record_name(&stamps)).map(|(folder, name)| folder.join(name));
-    if let Some(hash) = world.on_leader(OPERATION, || Ok(record.as_deref().and_then(read_record)))? {
+    if let Some(hash) = world.on_rank_zero(OPERATION, || Ok(record.as_deref().and_then(read_record)))? {
         return Ok(hash);
     }
     let own_part = world.together(OPERATION, || hash_part(tensors, world.rank, world.size))?;
-    let hash = world.share(OPERATION, own_part).into_iter().fold(0, u64::wrapping_add);
+    let hash = world.all_gather(OPERATION, own_part).into_iter().fold(0, u64::wrapping_add);
     // If a file changed meanwhile, its old stamp never comes back, and so this record is never read.
     world.together(OPERATION, || {
         if let Some(record) = &record
@@ -63,7 +63,7 @@ fn hash_part(tensors: &Tensors, part: usize, parts: usize) -> Result<u64> {
     tensors.iter().skip(part).step_by(parts).try_fold(0_u64, |sum, (name, stored)| {
         let mut hash = Xxh3::new();
         hash.update(name.as_bytes());
-        for band in Region::whole(&stored.shape).bands(BAND_ELEMENTS) {
+        for band in Slice::whole(&stored.shape).bands(BAND_ELEMENTS) {
             hash.update(host::bytes(&stored.read(&band)?));
         }
         Ok(sum.wrapping_add(hash.digest()))

@@ -79,7 +79,7 @@ impl Head {
             let scores = Scores::combine(&pass.seams.stack(logits.summarise(pass.kernels)), &targets);
             sums.accumulate(&scores.sums);
             if let Some(scale) = scale {
-                logits.into_gradient(pass.kernels, &scores.log_total, scale);
+                logits.into_gradient(pass.kernels, &scores.logsumexp, scale);
                 grads.push(pass.product(&values, table));
                 pass.contribute_product(self.table, &values, &input);
             }

@@ -18,14 +18,14 @@ pub trait Branch {
     /// Whether `backward` calls `x`.
     fn needs_input(&self) -> bool;
     fn forward(&self, pass: &Pass, x: &Tensor) -> (Tensor, Self::Saved);
-    /// Returns the gradient of `x` if `passes_on`.
+    /// Returns the gradient of `x` if `needs_input_grad`.
     fn backward(
         &self,
         pass: &Pass,
         x: impl FnOnce() -> Tensor,
         saved: Self::Saved,
         grad: &Tensor,
-        passes_on: bool,
+        needs_input_grad: bool,
     ) -> Option<Tensor>;
 }
 
@@ -37,7 +37,7 @@ struct Sublayer<B> {
     input_tokens: Tokens,
     output_tokens: Tokens,
     /// Whether anything below is trained.
-    passes_on: bool,
+    needs_input_grad: bool,
 }
 
 struct SublayerSaved<B: Branch> {
@@ -62,7 +62,7 @@ impl<B: Branch> Sublayer<B> {
             dropout: DropoutSite::new(model.dropout.unwrap_or(0.0), norm),
             input_tokens,
             output_tokens,
-            passes_on: builder.lowest_trained < depth,
+            needs_input_grad: builder.lowest_trained < depth,
         }
     }
 
@@ -114,7 +114,7 @@ impl<B: Branch> Sublayer<B> {
         let SublayerSaved { norm, branch_input, branch } = saved;
         let input = || branch_input.unwrap_or_else(|| self.norm.forward(pass, &norm.input, None).0);
         let through_branch =
-            |grad: &Tensor| self.branch.backward(pass, input, branch, &self.dropped(pass, grad), self.passes_on);
+            |grad: &Tensor| self.branch.backward(pass, input, branch, &self.dropped(pass, grad), self.needs_input_grad);
         match self.place {
             NormPlace::Before => {
                 Some(self.norm.backward(pass, &norm, &through_branch(grad)?, Some(&self.selected_backward(pass, grad))))

@@ -8,15 +8,15 @@ use super::lora::Lora;
 use super::parameters::{Builder, Contribution, Fill, Piece, Sharing, SlotId};
 use super::pass::{DropoutSite, Pass, Tokens};
 use crate::device::TensorExt;
-use crate::mesh::Region;
+use crate::mesh::Slice;
 use crate::ops::matmul::{Addend, product};
 
 /// How the tensor ranks divide a matrix.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Split {
-    /// By output: its input enters a tensor-parallel region.
+    /// By output: its input enters a tensor-parallel slice.
     Outputs,
-    /// By input: its output leaves the region.
+    /// By input: its output leaves the slice.
     Inputs,
     None,
 }
@@ -25,7 +25,7 @@ pub enum Split {
 pub struct Module {
     pub name: String,
     pub shape: [usize; 2],
-    pub region: Region,
+    pub slice: Slice,
     pub sharing: Sharing,
 }
 
@@ -54,33 +54,33 @@ pub struct Saved(Vec<Tensor>);
 impl Module {
     /// This rank holds all of it.
     pub fn whole(name: String, shape: [usize; 2]) -> Self {
-        Self { name, shape, region: Region::whole(&shape), sharing: Sharing::Outside }
+        Self { name, shape, slice: Slice::whole(&shape), sharing: Sharing::Outside }
     }
 
     pub fn outputs(name: String, shape: [usize; 2], rows: Range<usize>, sharing: Sharing) -> Self {
-        Self { name, shape, region: Region { rows, columns: 0..shape[1] }, sharing }
+        Self { name, shape, slice: Slice { rows, columns: 0..shape[1] }, sharing }
     }
 
     pub fn inputs(name: String, shape: [usize; 2], columns: Range<usize>) -> Self {
-        Self { name, shape, region: Region { rows: 0..shape[0], columns }, sharing: Sharing::Nobody }
+        Self { name, shape, slice: Slice { rows: 0..shape[0], columns }, sharing: Sharing::Nobody }
     }
 
     pub fn weight(&self, fill: Fill) -> Piece {
         Piece {
             name: format!("{}.weight", self.name),
             shape: self.shape.to_vec(),
-            region: self.region.clone(),
+            slice: self.slice.clone(),
             sharing: self.sharing,
             fill,
         }
     }
 
     fn bias(&self, held: bool) -> Piece {
-        let region = Region { rows: 0..1, columns: if held { self.region.rows.clone() } else { 0..0 } };
+        let slice = Slice { rows: 0..1, columns: if held { self.slice.rows.clone() } else { 0..0 } };
         Piece {
             name: format!("{}.bias", self.name),
             shape: vec![self.shape[0]],
-            region,
+            slice,
             sharing: self.sharing,
             fill: Fill::Constant(0.0),
         }
@@ -90,21 +90,21 @@ impl Module {
     fn lora_factors(&self, lora: &Lora, split: Split) -> [Piece; 2] {
         let ([outputs, inputs], rank, [down, up]) = (self.shape, lora.rank, Lora::tensor_names(&self.name));
         let sharing = |unsplit_under: Split| if split == unsplit_under { Sharing::Inside } else { self.sharing };
-        let down_region = Region { rows: 0..rank, columns: self.region.columns.clone() };
-        let up_region = Region { rows: self.region.rows.clone(), columns: 0..rank };
+        let down_region = Slice { rows: 0..rank, columns: self.slice.columns.clone() };
+        let up_region = Slice { rows: self.slice.rows.clone(), columns: 0..rank };
         let bound = (inputs as f32).sqrt().recip();
         [
             Piece {
                 name: down,
                 shape: vec![rank, inputs],
-                region: down_region,
+                slice: down_region,
                 sharing: sharing(Split::Outputs),
                 fill: Fill::Uniform { bound },
             },
             Piece {
                 name: up,
                 shape: vec![outputs, rank],
-                region: up_region,
+                slice: up_region,
                 sharing: sharing(Split::Inputs),
                 fill: Fill::Constant(0.0),
             },
@@ -125,7 +125,7 @@ impl Linear {
             weight,
             bias: bias.filter(|_| holds_bias),
             adapters,
-            first_input: modules[0].region.columns.start,
+            first_input: modules[0].slice.columns.start,
         }
     }
 
@@ -159,20 +159,20 @@ impl Linear {
         (self.left_if(Split::Inputs, pass, output)(), saved)
     }
 
-    /// Returns the input's gradient if `passes_on`. `input` is called only if something here is trained.
+    /// Returns the input's gradient if `needs_input_grad`. `input` is called only if something here is trained.
     pub fn backward(
         &self,
         pass: &Pass,
         input: impl FnOnce() -> Tensor,
         saved: Saved,
         grad: &Tensor,
-        passes_on: bool,
+        needs_input_grad: bool,
     ) -> Option<Tensor> {
         let grad = self.entered_if(Split::Inputs, pass, grad);
         let input = self.is_trained().then(|| self.entered_if(Split::Outputs, pass, &input()));
         let grad_narrows: Vec<_> = self.adapters.iter().map(|adapters| adapters.grad_narrow(pass, &grad)).collect();
         let grad_input =
-            passes_on.then(|| self.left_if(Split::Outputs, pass, self.grad_input(pass, &grad, &grad_narrows)));
+            needs_input_grad.then(|| self.left_if(Split::Outputs, pass, self.grad_input(pass, &grad, &grad_narrows)));
 
         // The weights' gradients are computed while the ranks sum the input's.
         if let Some(input) = input {
@@ -210,8 +210,8 @@ impl Adapters {
     fn declare(builder: &mut Builder, lora: &Lora, modules: &[Module], split: Split) -> Vec<Self> {
         let mut end = 0;
         let placed = modules.iter().map(|module| {
-            end += module.region.rows.len();
-            (module, end - module.region.rows.len()..end)
+            end += module.slice.rows.len();
+            (module, end - module.slice.rows.len()..end)
         });
         let adapted: Vec<_> = placed.filter(|(module, _)| lora.modules.contains(&module.name)).collect();
         // Under dropout each adapter has a mask of its own, and so an input of its own.

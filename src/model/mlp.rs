@@ -64,11 +64,11 @@ impl Branch for Mlp {
         x: impl FnOnce() -> Tensor,
         saved: Saved,
         grad: &Tensor,
-        passes_on: bool,
+        needs_input_grad: bool,
     ) -> Option<Tensor> {
         let Saved { input, wide, activated, output } = saved;
         let activated = || activated.unwrap_or_else(|| self.activation.forward(pass.kernels, &wide));
-        let grad = self.output.backward(pass, activated, output, grad, passes_on || self.input.is_trained())?;
-        self.input.backward(pass, x, input, &self.activation.backward(pass.kernels, &wide, &grad), passes_on)
+        let grad = self.output.backward(pass, activated, output, grad, needs_input_grad || self.input.is_trained())?;
+        self.input.backward(pass, x, input, &self.activation.backward(pass.kernels, &wide, &grad), needs_input_grad)
     }
 }

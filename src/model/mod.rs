@@ -113,7 +113,7 @@ impl Model {
     }
 
     pub fn trained_elements(&self) -> usize {
-        self.trained_tensors().iter().map(|piece| piece.region.len()).sum()
+        self.trained_tensors().iter().map(|piece| piece.slice.len()).sum()
     }
 
     /// Every tensor of the Hugging Face model, whole.

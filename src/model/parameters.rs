@@ -11,7 +11,7 @@ use super::architecture::{Architecture, Depth};
 use super::lora::Lora;
 use super::share::Share;
 use crate::device::TensorExt;
-use crate::mesh::Region;
+use crate::mesh::Slice;
 use crate::ops::{Kernels, matmul};
 
 /// Slots that are needed at the same moment.
@@ -49,7 +49,7 @@ pub enum Fill {
 pub struct Piece {
     pub name: String,
     pub shape: Vec<usize>,
-    pub region: Region,
+    pub slice: Slice,
     pub sharing: Sharing,
     pub fill: Fill,
 }
@@ -73,7 +73,7 @@ pub type Weights = HashMap<SlotId, Tensor>;
 
 impl Piece {
     pub fn whole(name: String, shape: Vec<usize>, sharing: Sharing, fill: Fill) -> Self {
-        Self { name, region: Region::whole(&shape), shape, sharing, fill }
+        Self { name, slice: Slice::whole(&shape), shape, sharing, fill }
     }
 
     pub fn is_matrix(&self) -> bool {
@@ -83,12 +83,12 @@ impl Piece {
 
 impl Slot {
     pub fn len(&self) -> usize {
-        self.pieces.iter().map(|piece| piece.region.len()).sum()
+        self.pieces.iter().map(|piece| piece.slice.len()).sum()
     }
 
     pub fn shape(&self) -> Vec<i64> {
         let (first, length) = (&self.pieces[0], self.len() as i64);
-        let columns = first.region.columns.len() as i64;
+        let columns = first.slice.columns.len() as i64;
         if first.is_matrix() { vec![length / columns, columns] } else { vec![length] }
     }
 }

@@ -11,7 +11,7 @@ use super::parameters::{Fill, Piece};
 use crate::device::TensorExt;
 use crate::error::{Error, Result};
 use crate::hub::weights::{self, BAND_ELEMENTS, StoredTensor, Tensors};
-use crate::mesh::Region;
+use crate::mesh::Slice;
 use crate::random::Key;
 
 pub struct Source {
@@ -45,23 +45,22 @@ impl Source {
     }
 
     /// A box of a piece's global tensor, as `[rows, columns]` on the CPU.
-    pub fn read(&self, piece: &Piece, region: &Region) -> Result<Tensor> {
+    pub fn read(&self, piece: &Piece, slice: &Slice) -> Result<Tensor> {
         if let Some(stored) = self.stored(&piece.name) {
-            return stored.read(region);
+            return stored.read(slice);
         }
-        let (key, width) = (Key::new(self.seed, &piece.name), region.columns.len());
+        let (key, width) = (Key::new(self.seed, &piece.name), slice.columns.len());
         let draw = |index: usize| {
-            let key = key
-                .with((region.rows.start + index / width) as u64)
-                .with((region.columns.start + index % width) as u64);
+            let key =
+                key.with((slice.rows.start + index / width) as u64).with((slice.columns.start + index % width) as u64);
             match piece.fill {
                 Fill::Constant(value) => value,
                 Fill::Normal { std } => std * key.normal(),
                 Fill::Uniform { bound } => bound * (2.0 * key.uniform() - 1.0),
             }
         };
-        let values: Vec<_> = (0..region.len()).into_par_iter().map(draw).collect();
-        Ok(Tensor::from_slice(&values).view([region.rows.len() as i64, width as i64]))
+        let values: Vec<_> = (0..slice.len()).into_par_iter().map(draw).collect();
+        Ok(Tensor::from_slice(&values).view([slice.rows.len() as i64, width as i64]))
     }
 
     /// The type of the base's largest tensor, if it has files.
@@ -115,10 +114,10 @@ fn merge_tied(found: &mut Tensors, table: &str, folder: &Path) -> Result<()> {
 /// Every rank asks this, so it reads only samples. A head that was trained differs throughout, and one that was given
 /// new tokens in its last rows.
 fn agree_at_both_ends(table: &StoredTensor, head: &StoredTensor) -> Result<bool> {
-    let Region { rows, columns } = Region::whole(&head.shape);
+    let Slice { rows, columns } = Slice::whole(&head.shape);
     let count = (BAND_ELEMENTS / columns.len().max(1)).min(rows.end);
     for rows in [0..count, rows.end - count..rows.end] {
-        let sample = Region { rows, columns: columns.clone() };
+        let sample = Slice { rows, columns: columns.clone() };
         if !table.read(&sample)?.fp32().equal(&head.read(&sample)?.fp32()) {
             return Ok(false);
         }

@@ -106,7 +106,7 @@ fn a_split_loss_matches_autograd() {
     let slices = parts.each_ref().map(|(first_id, values)| Logits { values, targets: &targets, first_id: *first_id });
     let scores =
         Scores::combine(&Tensor::stack(&slices.each_ref().map(|slice| slice.summarise(&Reference)), 0), &targets);
-    slices.into_iter().for_each(|slice| slice.into_gradient(&Reference, &scores.log_total, 0.5));
+    slices.into_iter().for_each(|slice| slice.into_gradient(&Reference, &scores.logsumexp, 0.5));
     assert_close(&scores.sums.get(0), &want);
     assert_eq!(scores.sums.double_value(&[1]), 4.0);
     assert_close(&values, &logits.grad());

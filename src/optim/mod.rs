@@ -1,7 +1,7 @@
 //! From a step's gradients to its update: the norm, clipping, loss scaling, the rate and AdamW.
 
+mod learning_rate;
 mod loss_scale;
-mod rate;
 
 use tch::{Device, Kind, Tensor};
 
@@ -10,8 +10,8 @@ use crate::device::{TensorExt, start_copy, synchronize, zeros};
 use crate::ops::adamw::{AdamW, Buffers};
 use crate::ops::{Kernels, square_sum};
 use crate::parallel::zero::{Bucket, HostCopies, Store};
+pub use learning_rate::learning_rate;
 pub use loss_scale::LossScale;
-pub use rate::rate;
 
 pub struct Optimizer {
     pub settings: config::Optimizer,

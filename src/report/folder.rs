@@ -7,8 +7,9 @@ use std::{fs, io};
 use super::metrics::Metrics;
 use crate::checkpoint::{CONFIG_FILE, Checkpoints};
 use crate::error::{Error, FileContext, Result};
-use crate::train::status::{self, RunState, RunStatus};
-use crate::train::{FINAL, LOG_FILE, METRICS_FILE, is_held};
+use crate::run_dir::lock::is_held;
+use crate::run_dir::status::{self, RunState, RunStatus};
+use crate::run_dir::{FINAL, LOG_FILE, metrics::FILE as METRICS_FILE};
 
 const UNREADABLE: &str = "unreadable";
 

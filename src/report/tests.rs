@@ -6,7 +6,7 @@ use tempfile::TempDir;
 use super::axis::{Axis, LOG_SPAN};
 use super::curve::Curve;
 use super::*;
-use crate::train::status::{RunState, RunStatus};
+use crate::run_dir::status::{RunState, RunStatus};
 
 fn write(dir: &Path, name: &str, text: &str) {
     fs::create_dir_all(dir.join(name).parent().unwrap()).unwrap();

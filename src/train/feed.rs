@@ -4,24 +4,24 @@ use std::path::Path;
 use std::sync::mpsc::{self, Receiver};
 use std::thread::JoinHandle;
 
-use crate::data::{Dataset, Deal, Dealer, Order, Position};
+use crate::data::{Dataset, Order, PackedStep, Packer, Position};
 use crate::error::Result;
 
 pub struct Feed {
-    steps: Option<Receiver<Result<(Deal, Position)>>>,
+    steps: Option<Receiver<Result<(PackedStep, Position)>>>,
     reader: Option<JoinHandle<()>>,
 }
 
 impl Feed {
     /// Feeds the data-parallel rank `rank`, from `position` on.
-    pub fn start(file: &Path, mut order: Order, mut position: Position, dealer: Dealer, rank: usize) -> Result<Self> {
+    pub fn start(file: &Path, mut order: Order, mut position: Position, packer: Packer, rank: usize) -> Result<Self> {
         let (dataset, (sender, steps)) = (Dataset::open(file)?, mpsc::sync_channel(0));
         let reader = std::thread::spawn(move || {
             let mut next = || {
                 let (indices, after) = order.take(position);
                 position = after;
                 let rows = indices.into_iter().map(|index| dataset.row(index)).collect::<Result<Vec<_>>>()?;
-                Ok((dealer.deal(&rows, rank), after))
+                Ok((packer.pack(&rows, rank), after))
             };
             while sender.send(next()).is_ok() {}
         });
@@ -29,7 +29,7 @@ impl Feed {
     }
 
     /// A step's rows, and the position after them.
-    pub fn next(&self) -> Result<(Deal, Position)> {
+    pub fn next(&self) -> Result<(PackedStep, Position)> {
         self.steps.iter().flatten().next().expect("the reader runs until the feed is dropped")
     }
 }

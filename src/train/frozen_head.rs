@@ -11,7 +11,7 @@ use crate::device::TensorExt;
 use crate::error::Result;
 use crate::hub::weights::{BAND_ELEMENTS, StoredTensor};
 use crate::hub::{Tokenizer, TrainedTemplate};
-use crate::mesh::Region;
+use crate::mesh::Slice;
 use crate::model::Source;
 
 const SAMPLED_ROWS: usize = 1000;
@@ -77,9 +77,9 @@ struct RowSurvey {
 /// A row that was never a target has either stayed at zero, or been pushed the same way as the unused rows beside it.
 fn survey_rows(head: &StoredTensor) -> Result<RowSurvey> {
     let (mut norms, mut like_next) = (Vec::new(), Vec::new());
-    for band in Region::whole(&head.shape).bands(BAND_ELEMENTS) {
+    for band in Slice::whole(&head.shape).bands(BAND_ELEMENTS) {
         let rows =
-            head.read(&Region { rows: band.rows.start..head.shape[0].min(band.rows.end + 1), ..band.clone() })?.fp32();
+            head.read(&Slice { rows: band.rows.start..head.shape[0].min(band.rows.end + 1), ..band.clone() })?.fp32();
         let pairs = rows.row_count() - 1;
         norms.push(rows.rows(0..band.rows.len()).norm_scalaropt_dim(2, 1, false));
         like_next.push(Tensor::cosine_similarity(&rows.rows(0..pairs), &rows.rows(1..pairs + 1), 1, 1e-12).gt(0.995));
@@ -92,8 +92,8 @@ fn survey_rows(head: &StoredTensor) -> Result<RowSurvey> {
 }
 
 fn rows_near(head: &StoredTensor, row: usize, distance: f64) -> Result<Vec<u32>> {
-    let whole = Region::whole(&head.shape);
-    let center = head.read(&Region { rows: row..row + 1, ..whole.clone() })?.fp32();
+    let whole = Slice::whole(&head.shape);
+    let center = head.read(&Slice { rows: row..row + 1, ..whole.clone() })?.fp32();
     let mut near = Vec::new();
     for band in whole.bands(BAND_ELEMENTS) {
         let is_near = (head.read(&band)?.fp32() - &center).norm_scalaropt_dim(2, 1, false).lt(distance);

@@ -1,4 +1,4 @@
-//! Finding the model and the data. The leader fetches and tokenizes, and the other ranks open what it found.
+//! Finding the model and the data. Rank 0 fetches and tokenizes, and the other ranks open what it found.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -52,14 +52,14 @@ fn local_path(config: &Config, path: &str, fetched: &Path) -> Result<String> {
     })
 }
 
-/// Only the leader reads the data, so data that was copied to its node alone is fine. Other data there is not.
+/// Only rank 0 reads the data, so data that was copied to its node alone is fine. Other data there is not.
 fn require_same_data(world: &World, same_files: &SameFiles, settings: &config::Data) -> Result<()> {
     for (key, patterns) in [("data.train", &settings.train), ("data.validation", &settings.validation)] {
         for pattern in patterns.iter().flat_map(OneOrMany::as_slice).filter(|pattern| !remote::is_remote(pattern)) {
             let alone = config::Data { train: Some(OneOrMany::Many(vec![pattern.clone()])), ..settings.clone() };
             same_files.require(key, pattern, || match data::sources(&alone, Split::Train) {
                 Ok(sources) => Some(sources.into_iter().map(|source| source.path).collect()),
-                Err(_) => (Path::new(pattern).is_relative() && !world.is_leader()).then(Vec::new),
+                Err(_) => (Path::new(pattern).is_relative() && !world.is_rank_zero()).then(Vec::new),
             })?;
         }
     }
@@ -78,7 +78,7 @@ impl<'a> Inputs<'a> {
         let same_files = SameFiles::new(world);
         require_same_data(world, &same_files, &config.data)?;
         let revision = pinned.revision.or(config.model.revision.clone());
-        let (folder, today) = world.on_leader("fetching the model's config", || {
+        let (folder, today) = world.on_rank_zero("fetching the model's config", || {
             let folder = ModelFolder::fetch(
                 &local_path(config, &config.model.path, fetched)?,
                 revision.as_deref(),
@@ -109,7 +109,7 @@ impl<'a> Inputs<'a> {
 
     /// `on_failure` sees the data's error before it is printed. It may reword it, or excuse it, which gives `None`.
     pub fn prepare_or(&self, split: Split, on_failure: impl FnOnce(Error) -> Result<()>) -> Result<Option<Prepared>> {
-        let prepared = self.world.on_leader("preparing the data", || {
+        let prepared = self.world.on_rank_zero("preparing the data", || {
             self.download(Need::Tokenizer)?;
             let mut settings: config::Data = self.config.data.clone();
             // Whether a setting has any effect is judged from both splits, when the training data is prepared.
@@ -147,7 +147,7 @@ impl<'a> Inputs<'a> {
         let base = (self.config.model.init == Init::Pretrained).then_some(self.folder.dir.as_path());
         let adapter = self.config.lora.as_ref().and_then(|lora| lora.init_from.as_deref()).filter(|_| with_adapter);
         self.world
-            .on_leader("fetching the model's weights", || base.map_or(Ok(()), |_| self.download(Need::Weights)))?;
+            .on_rank_zero("fetching the model's weights", || base.map_or(Ok(()), |_| self.download(Need::Weights)))?;
         let source = self.world.together("opening the model's weights", || {
             Source::open(&self.model, base, adapter, self.config.train.seed)
         })?;

@@ -3,12 +3,11 @@
 use bytesize::ByteSize;
 use tch::Device;
 
-use super::plan::{self, RowLengths};
 use super::trainer::Trainer;
 use crate::checkpoint::Checkpoint;
-use crate::comm::{Placement, World, failure};
+use crate::comm::{Binding, World, failure};
 use crate::config::{Config, Switch};
-use crate::data::Dealer;
+use crate::data::Packer;
 use crate::device::{self, memory};
 use crate::error::{Error, Result};
 use crate::model::{Model, Source};
@@ -16,10 +15,11 @@ use crate::ops::Kernels;
 use crate::ops::cases::{self, Inputs};
 use crate::parallel::Topology;
 use crate::parallel::zero::State;
+use crate::plan::{self, RowLengths};
 
 pub struct Job<'a> {
     pub world: &'a World,
-    pub placement: Placement,
+    pub binding: Binding,
     /// With the automatic choices made, after [`Job::choose`].
     pub config: Config,
     pub model: Model,
@@ -50,7 +50,7 @@ impl Workload {
 
 impl<'a> Job<'a> {
     /// Refuses a mesh that suits neither the ranks nor the model.
-    pub fn new(world: &'a World, placement: Placement, config: &Config, model: &Model) -> Result<Self> {
+    pub fn new(world: &'a World, binding: Binding, config: &Config, model: &Model) -> Result<Self> {
         let topology = world.together("checking the mesh", || {
             if config.train.share_prefix == Switch::Set(true) && model.has_dropout() {
                 return Err(Error::config(
@@ -60,15 +60,15 @@ impl<'a> Job<'a> {
             }
             Topology::new(&config.parallel, &model.architecture, world.size, world.rank)
         })?;
-        Ok(Self { world, placement, config: config.clone(), model: model.clone(), topology, trains: true })
+        Ok(Self { world, binding, config: config.clone(), model: model.clone(), topology, trains: true })
     }
 
     /// Makes the automatic choices that are still open, the same on every rank, and warns if the job cannot fit.
     pub fn choose(&mut self, Workload { rows, trains, validation, earlier_micro_batch_tokens }: Workload) {
-        let device = self.placement.device;
-        self.config.train.precision = self.config.train.precision.chosen(self.placement.has_bf16);
-        let own = (self.placement.host.clone(), memory::capacity_bytes(device) / self.placement.ranks_on_device as u64);
-        let ranks = self.world.share("comparing devices", own);
+        let device = self.binding.device;
+        self.config.train.precision = self.config.train.precision.chosen(self.binding.has_bf16);
+        let own = (self.binding.host.clone(), memory::capacity_bytes(device) / self.binding.ranks_on_device as u64);
+        let ranks = self.world.all_gather("comparing devices", own);
         let capacity = ranks.iter().map(|(_, capacity)| *capacity).min().unwrap_or(0);
         let planner = plan::Planner {
             config: &self.config,
@@ -86,7 +86,7 @@ impl<'a> Job<'a> {
             None => planner.estimate(self.topology).micro_batch_tokens,
         };
         // Unlike nodes predict unlike memory, and ranks that packed a step differently would not match their calls.
-        let choices = self.world.share("agreeing on the micro-batch size", own_choice);
+        let choices = self.world.all_gather("agreeing on the micro-batch size", own_choice);
         let tokens = choices.into_iter().min().expect("this rank chose");
         if let Some(earlier) = earlier.filter(|&earlier| tokens < earlier) {
             log::info!("the earlier job's micro-batches of {earlier} tokens may not fit here, so they get {tokens}");
@@ -97,27 +97,27 @@ impl<'a> Job<'a> {
             log::warn!("this job is likely to run out of memory. {advice}");
         }
         failure::set_memory_advice(advice);
-        let neighbours = ranks.iter().filter(|(host, _)| *host == self.placement.host).count() as u64;
+        let neighbours = ranks.iter().filter(|(host, _)| *host == self.binding.host).count() as u64;
         let (needed, host_has) =
             (ByteSize(neighbours * layout.footprint.host), ByteSize(memory::capacity_bytes(Device::Cpu)));
         if needed > host_has {
             log::warn!(
                 "the optimizer's state needs {needed} of host memory on {}, to offload or to save it, \
                  and the job has {host_has} there",
-                self.placement.host
+                self.binding.host
             );
         }
         (self.config.train.micro_batch_tokens, self.trains) = (Some(layout.micro_batch_tokens), trains);
     }
 
-    pub fn dealer(&self) -> Dealer {
+    pub fn packer(&self) -> Packer {
         let budget = self.config.train.micro_batch_tokens.expect("a micro-batch size was chosen");
-        plan::dealer(&self.config, &self.model, self.topology, budget)
+        plan::packer(&self.config, &self.model, self.topology, budget)
     }
 
     /// A trainer with its weights loaded: the trained ones from `resumed` if there is one, and the rest from `source`.
     pub fn trainer(&self, source: &Source, resumed: Option<&Checkpoint>) -> Result<Trainer> {
-        let (config, device) = (&self.config, self.placement.device);
+        let (config, device) = (&self.config, self.binding.device);
         self.describe();
         let kernels = self.world.together("building the kernels", || {
             let kind = config.train.precision.dtype().expect("a precision was chosen").kind();
@@ -133,7 +133,7 @@ impl<'a> Job<'a> {
             config,
             &self.model,
             self.topology,
-            &*self.placement.backend,
+            &*self.binding.backend,
             kernels,
             device,
             self.trains,
@@ -163,13 +163,13 @@ impl<'a> Job<'a> {
              micro-batches of up to {} tokens",
             train.precision,
             self.world.size,
-            device::name(self.placement.device),
+            device::name(self.binding.device),
             size.data,
             self.topology.zero,
             size.pipeline,
             size.tensor,
             tch::get_num_threads(),
-            self.dealer().token_budget
+            self.packer().token_budget
         );
         if size.pipeline > 1 && self.topology.shards_gradients() {
             log::warn!(

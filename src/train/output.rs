@@ -6,24 +6,23 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::lock::{Claim, DELETION_GRACE};
-use super::metrics::{self, Metrics};
 use super::resume::{changed_keys, list_changes};
-use super::status::{self, RunState, RunStatus};
-use super::tensorboard;
 use crate::checkpoint::{self, CONFIG_FILE, Checkpoint, Checkpoints, Hooks, MODEL_FOLDER};
 use crate::config::Config;
 use crate::error::{Error, FileContext, Result};
 use crate::files::{self, Staged};
 use crate::logging;
 use crate::remote::Uploader;
+use crate::run_dir::lock::{Claim, DELETION_GRACE};
+use crate::run_dir::metrics::{self, Metrics};
+use crate::run_dir::status::{self, RunState, RunStatus};
+use crate::run_dir::tensorboard;
+use crate::run_dir::{FINAL, LOG_FILE};
 
-pub const FINAL: &str = "final";
-pub const LOG_FILE: &str = "train.log";
 /// Names the `remote.dir` that the final model has reached.
 const UPLOAD_RECEIPT: &str = ".final-uploaded";
 
-/// Only the leader's has an uploader, and only the leader calls its methods.
+/// Only rank 0's has an uploader, and only rank 0 calls its methods.
 pub struct Output {
     pub run: PathBuf,
     pub config: Config,

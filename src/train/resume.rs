@@ -82,7 +82,7 @@ pub struct Search<'a> {
 
 impl<'a> Search<'a> {
     pub fn start(world: &'a World, run: &'a Path) -> Result<Self> {
-        let steps = world.on_leader("listing the checkpoints", || Checkpoints::of_run(run).steps())?;
+        let steps = world.on_rank_zero("listing the checkpoints", || Checkpoints::of_run(run).steps())?;
         Ok(Self { world, run, steps, faults: Vec::new() })
     }
 
@@ -97,7 +97,7 @@ impl<'a> Search<'a> {
                 if to_load { checkpoint.verify_files(world.rank, world.size) } else { Ok(()) }.map(|()| checkpoint)
             });
             if let Some(fault) = agree_on_damage(world, &folder, opened.as_ref().err())? {
-                world.on_leader("reading a checkpoint's version", || Checkpoint::refuse_if_newer(&folder))?;
+                world.on_rank_zero("reading a checkpoint's version", || Checkpoint::refuse_if_newer(&folder))?;
                 self.pass_over(fault);
                 continue;
             }

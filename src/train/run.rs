@@ -7,9 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::feed::Feed;
 use super::job::Job;
-use super::metrics::{Metrics, StepRecord};
 use super::output::Output;
-use super::status::RunState;
 use super::stop::{Cause, StopConditions};
 use super::trainer::Trainer;
 use super::validate::validate;
@@ -19,7 +17,9 @@ use crate::comm::World;
 use crate::data::Prepared;
 use crate::device::{Stopwatch, memory};
 use crate::error::{Error, Result};
-use crate::optim::rate;
+use crate::optim::learning_rate;
+use crate::run_dir::metrics::{Metrics, StepRecord};
+use crate::run_dir::status::RunState;
 
 /// Enough for a save that fails and a checkpoint that is deleted. More would only spend the allocation.
 const MAX_LOOKS_FOR_LAST_CHECKPOINT: usize = 6;
@@ -37,7 +37,7 @@ pub struct Run<'a> {
     pub feed: Feed,
     pub validation: Option<Prepared>,
     pub saver: Saver<'a>,
-    /// On the leader.
+    /// On rank 0.
     pub metrics: Option<Metrics>,
     pub output: Arc<Output>,
     pub conditions: StopConditions,
@@ -75,7 +75,7 @@ impl Vote {
             peak_memory_bytes: a.peak_memory_bytes.max(b.peak_memory_bytes),
             computed_tokens: a.computed_tokens + b.computed_tokens,
         };
-        world.share("agreeing on the next step", self).into_iter().reduce(combine).expect("this rank voted")
+        world.all_gather("agreeing on the next step", self).into_iter().reduce(combine).expect("this rank voted")
     }
 }
 
@@ -97,8 +97,8 @@ impl Run<'_> {
         };
         let result = saved
             .and(outcome)
-            .and_then(|outcome| world.on_leader("concluding the run", || conclude(outcome)).map(|()| outcome));
-        if result.is_err() && world.is_leader() {
+            .and_then(|outcome| world.on_rank_zero("concluding the run", || conclude(outcome)).map(|()| outcome));
+        if result.is_err() && world.is_rank_zero() {
             // The failure itself has been printed, and may well be what keeps this from being written.
             drop(output.set_state(RunState::Failed));
         }
@@ -107,7 +107,7 @@ impl Run<'_> {
 
     fn train(&mut self) -> Result<Outcome> {
         let (world, settings, total) = (self.job.world, &self.job.config.checkpoint, self.output.total_steps);
-        let mut starts_validated = world.on_leader("reading the metrics", || {
+        let mut starts_validated = world.on_rank_zero("reading the metrics", || {
             Ok(self.metrics.as_ref().is_some_and(|metrics| metrics.starts_validated))
         })?;
         let (mut last_save, saving, mut stop) = (Instant::now(), Stopwatch::new(tch::Device::Cpu), None);
@@ -158,7 +158,7 @@ impl Run<'_> {
             if !self.saver.has_checkpoint(step)? {
                 self.save()?;
             } else if outcome != Outcome::Finished
-                || world.on_leader("exporting the model", || self.output.export_final(step))?
+                || world.on_rank_zero("exporting the model", || self.output.export_final(step))?
             {
                 return self.restore_files();
             }
@@ -199,21 +199,21 @@ impl Run<'_> {
     fn step(&mut self, saving: &Stopwatch, save_overdue: bool) -> Result<Vote> {
         let Job { world, config, topology, model, .. } = self.job;
         let (step, started, saved_before) = (self.progress.step + 1, Instant::now(), saving.take());
-        let (deal, position) = world.or_abort(self.feed.next())?;
+        let (packed, position) = world.or_abort(self.feed.next())?;
         let (data_seconds, lr) =
-            (started.elapsed().as_secs_f64(), rate(&config.optimizer, step, self.output.total_steps));
-        let result = self.trainer.step(step, lr, &deal, || saving.time(|| self.saver.wait_for_buffers()));
+            (started.elapsed().as_secs_f64(), learning_rate(&config.optimizer, step, self.output.total_steps));
+        let result = self.trainer.step(step, lr, &packed, || saving.time(|| self.saver.wait_for_buffers()));
         let result = world.report_once(result)?;
         let (took, saved_during) = (started.elapsed(), saving.take());
         (self.progress.step, self.progress.position) = (step, position);
 
-        if world.is_leader() {
+        if world.is_rank_zero() {
             // A job that was frozen for a minute may have been replaced, and must then write nothing more.
             world.or_abort(self.output.claim.check_leniently())?;
         }
         let feeds_first_layer = topology.mesh.at.tensor == 0 && topology.mesh.at.pipeline == 0;
         let computed_tokens =
-            deal.micro_batches.iter().filter(|_| feeds_first_layer).map(|batch| batch.tokens.len()).sum();
+            packed.micro_batches.iter().filter(|_| feeds_first_layer).map(|batch| batch.tokens.len()).sum();
         let peak_memory_bytes = memory::peak_bytes(self.trainer.device);
         let vote =
             Vote { save_overdue, peak_memory_bytes, computed_tokens, ..Vote::new(&self.conditions, &self.saver, took) }
@@ -227,8 +227,8 @@ impl Run<'_> {
                 grad_norm: result.grad_norm,
                 lr,
                 accuracy: result.accuracy,
-                tokens: deal.tokens,
-                label_tokens: deal.label_tokens,
+                tokens: packed.tokens,
+                label_tokens: packed.label_tokens,
                 computed_tokens: vote.computed_tokens,
                 seconds: took.as_secs_f64(),
                 compute_seconds: (took.as_secs_f64() - not_compute).max(0.0),

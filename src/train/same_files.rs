@@ -19,7 +19,7 @@ const SAMPLES: u64 = 1024;
 
 pub struct SameFiles<'a> {
     world: &'a World,
-    /// Whether any rank stands elsewhere than the leader.
+    /// Whether any rank stands elsewhere than rank 0.
     is_needed: bool,
     /// Whether this is the first rank of its host and working directory.
     looks: bool,
@@ -28,11 +28,11 @@ pub struct SameFiles<'a> {
 impl<'a> SameFiles<'a> {
     pub fn new(world: &'a World) -> Self {
         let own = format!("{} {:?}", host_name(), std::env::current_dir().ok());
-        let places = world.share(OPERATION, own.clone());
+        let places = world.all_gather(OPERATION, own.clone());
         Self { world, is_needed: places.iter().any(|place| *place != own), looks: !places[..world.rank].contains(&own) }
     }
 
-    /// Refuses `key`'s `path` if `list` gives a rank other files than the leader. `None` is no opinion: from the
+    /// Refuses `key`'s `path` if `list` gives a rank other files than rank 0. `None` is no opinion: from the
     /// leader, it leaves the complaint to whoever reads the files.
     pub fn require(&self, key: &str, path: &str, list: impl Fn() -> Option<Vec<PathBuf>>) -> Result<()> {
         if !self.is_needed {
@@ -40,7 +40,7 @@ impl<'a> SameFiles<'a> {
         }
         let look = || list().map(|files| digest(&files));
         let own = self.world.patiently(OPERATION, || self.looks.then(look).flatten());
-        let leaders = self.world.on_leader(OPERATION, || Ok(own))?;
+        let leaders = self.world.on_rank_zero(OPERATION, || Ok(own))?;
         self.world.together(OPERATION, || match own.zip(leaders) {
             Some((own, leaders)) if own != leaders => Err(Error::config(
                 key,

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant, SystemTime};
 use crate::comm::World;
 use crate::error::Result;
 
-/// `None` unless this is a Slurm job with a limit. All ranks call it together, and only the leader asks Slurm.
+/// `None` unless this is a Slurm job with a limit. All ranks call it together, and only rank 0 asks Slurm.
 pub fn deadline(world: &World) -> Result<Option<Instant>> {
-    let left = world.on_leader("asking Slurm for the time limit", || Ok(time_left()))?;
+    let left = world.on_rank_zero("asking Slurm for the time limit", || Ok(time_left()))?;
     Ok(left.and_then(|left| Instant::now().checked_add(left)))
 }
 

@@ -9,24 +9,25 @@ use tch::Kind;
 use super::feed::Feed;
 use super::inputs::{self, Inputs};
 use super::job::{Job, Workload};
-use super::lock::RunLock;
-use super::metrics::Metrics;
 use super::output::{self, Output, Past};
-use super::plan::{self, RowLengths};
 use super::resume::{Resumed, Search, Terms, changed_keys};
 use super::run::{Outcome, Run};
 use super::stop::{SaveSize, StopConditions};
 use super::trainer::Trainer;
 use super::{frozen_head, slurm};
 use crate::checkpoint::{Base, Checkpoints, Progress, Provenance, Saver};
-use crate::comm::{self, Placement, World};
+use crate::comm::{self, Binding, World};
 use crate::config::{Config, Dtype};
 use crate::data::{Order, Position, Prepared, RULES_VERSION, Split};
 use crate::error::{Error, Result};
 use crate::hub::{SideFiles, side_files};
 use crate::logging;
 use crate::model::{Source, base_hash};
+use crate::plan::{self, RowLengths};
 use crate::remote::{Patience, Uploader};
+use crate::run_dir::LOG_FILE;
+use crate::run_dir::lock::RunLock;
+use crate::run_dir::metrics::Metrics;
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Options {
@@ -51,21 +52,21 @@ struct Survey<'a> {
 struct Loaded {
     trainer: Trainer,
     feed: Feed,
-    /// Empty on all ranks but the leader.
+    /// Empty on all ranks but rank 0.
     base_files: SideFiles,
 }
 
 pub fn train(world: &World, config: &Config, options: &Options, mut conditions: StopConditions) -> Result<Outcome> {
-    let flags = world.share("comparing the flags", *options);
+    let flags = world.all_gather("comparing the flags", *options);
     let run = world.together("checking the config", || {
         if flags[0] != *options {
             return Err(Error::Refused("the ranks disagree on --stop-after or --accept-changes".into()));
         }
         config.output.dir.as_deref().ok_or_else(|| Error::config("output.dir", "is required"))
     })?;
-    let mut placement = comm::bind(world, config.train.device, config.parallel.backend)?;
+    let mut binding = comm::bind(world, config.train.device, config.parallel.backend)?;
     let lock = RunLock::acquire(world, run)?;
-    let past = world.on_leader("reading the run's state", || {
+    let past = world.on_rank_zero("reading the run's state", || {
         let past = output::look_back(run, config);
         match &lock {
             // First of all, since they may be what has filled the disk.
@@ -77,7 +78,7 @@ pub fn train(world: &World, config: &Config, options: &Options, mut conditions: 
     conditions.limit_allocation(slurm::deadline(world)?);
     let patience = Patience { timeout: config.parallel.timeout.0, deadline: conditions.upload_deadline() };
     let uploader = world.together("checking the upload command", || {
-        if world.is_leader() { Uploader::start(&config.remote, run, patience) } else { Ok(None) }
+        if world.is_rank_zero() { Uploader::start(&config.remote, run, patience) } else { Ok(None) }
     })?;
     if past != Past::Archived {
         // A finished run is surveyed too, so that edited data is refused rather than passed over.
@@ -91,7 +92,7 @@ pub fn train(world: &World, config: &Config, options: &Options, mut conditions: 
         loop {
             let resumed = search.candidate(may_train)?;
             let survey =
-                Survey::take(world, placement, config, run, resumed, terms).inspect_err(|_| search.name_faults())?;
+                Survey::take(world, binding, config, run, resumed, terms).inspect_err(|_| search.name_faults())?;
             let has_work =
                 |survey: &Survey| !terms.finished || (may_train && survey.progress.step < survey.total_steps);
             let Some(survey) = survey.filter(has_work) else { break };
@@ -109,7 +110,7 @@ pub fn train(world: &World, config: &Config, options: &Options, mut conditions: 
             };
             // An earlier checkpoint may have other settings, so it gets a survey of its own.
             search.pass_over(fault);
-            placement = survey.job.placement;
+            binding = survey.job.binding;
         }
         search.settle();
     }
@@ -122,7 +123,7 @@ impl<'a> Survey<'a> {
     /// `None` for a finished run whose inputs could not be prepared, and need not be.
     fn take(
         world: &'a World,
-        placement: Placement,
+        binding: Binding,
         config: &'a Config,
         run: &Path,
         resumed: Option<Resumed>,
@@ -135,7 +136,7 @@ impl<'a> Survey<'a> {
         }
         let pinned = resumed.as_ref().map(|resumed| resumed.pinned(config)).unwrap_or_default();
         let inputs = Inputs::open(world, config, &run.join("fetched"), pinned)?;
-        let mut job = Job::new(world, placement, config, &inputs.model)?;
+        let mut job = Job::new(world, binding, config, &inputs.model)?;
         let excuse = |error: Error| match &resumed {
             Some(resumed) => resumed.excuse_data(error, config, terms),
             None => Err(error),
@@ -164,7 +165,7 @@ impl<'a> Survey<'a> {
         job.choose(workload);
         let mut progress = Progress { step: 0, position: Position::default(), loss_scale: None, setting };
         if let Some(resumed) = &resumed {
-            world.on_leader("comparing the settings", || {
+            world.on_rank_zero("comparing the settings", || {
                 resumed.check_settings(&job.config, &progress.setting, terms)?;
                 resumed.checkpoint.check_fits(&job.model)
             })?;
@@ -179,14 +180,14 @@ impl<'a> Survey<'a> {
         let world = job.world;
         log::info!("rows: {}, steps: {}", data.rows, self.total_steps);
         let base_files = world.together("reading the model's other files", || {
-            if !world.is_leader() {
+            if !world.is_rank_zero() {
                 return Ok(SideFiles::new());
             }
             let template = frozen_head::check(inputs, source, data)?;
             side_files(&inputs.folder, template.as_ref())
         })?;
         let feed = world.together("opening the data", || {
-            Feed::start(&data.path, self.order.clone(), self.progress.position, job.dealer(), job.topology.mesh.at.data)
+            Feed::start(&data.path, self.order.clone(), self.progress.position, job.packer(), job.topology.mesh.at.data)
         })?;
         let trainer = job.trainer(source, self.resumed.as_ref().map(|resumed| &resumed.checkpoint))?;
         Ok(Loaded { trainer, feed, base_files })
@@ -212,8 +213,8 @@ impl<'a> Survey<'a> {
                 output.begin(saved_step, damaged)?;
                 Metrics::open(&output.run, saved_step, total_steps)
             };
-            let metrics = world.is_leader().then(begin).transpose()?;
-            logging::append_to(&output.run.join(output::LOG_FILE)).map(|()| metrics)
+            let metrics = world.is_rank_zero().then(begin).transpose()?;
+            logging::append_to(&output.run.join(LOG_FILE)).map(|()| metrics)
         })?;
         conditions.limit_time(job.config.train.time_limit, save_size(&job, &progress.setting));
         let saver = Saver::new(world, Checkpoints::of_run(&output.run), job.config.clone(), base_files, output.clone());
@@ -245,7 +246,7 @@ fn setting(job: &Job, inputs: &Inputs, source: &Source, data: &Prepared) -> Resu
     };
     Ok(Provenance {
         mesh: job.topology.mesh.size,
-        on_gpu: job.placement.device.is_cuda(),
+        on_gpu: job.binding.device.is_cuda(),
         today: inputs.today.clone(),
         data_fingerprint: data.summary.fingerprint.clone(),
         data_rules: RULES_VERSION,

@@ -5,7 +5,7 @@ use tch::Device;
 use super::trainer::Trainer;
 use crate::comm::recording::{self, Log, Recorder};
 use crate::config::Config;
-use crate::data::{Dealer, Row};
+use crate::data::{Packer, Row};
 use crate::model::{Lora, Model, toy};
 use crate::ops::Kernels;
 use crate::parallel::Topology;
@@ -16,18 +16,18 @@ fn record(config: &Config, model: &Model, ranks: usize, rank: usize, rows: &[Row
         (Topology::new(&config.parallel, &model.architecture, ranks, rank).unwrap(), Recorder::default());
     let mut trainer = Trainer::new(config, model, topology, &recorder, Kernels::Cpu, Device::Cpu, true).unwrap();
     let size = topology.mesh.size;
-    let dealer = Dealer {
+    let packer = Packer {
         ranks: size.data,
         token_budget: 12,
-        least_micro_batches: size.pipeline,
+        min_micro_batches: size.pipeline,
         share_prefixes: !model.has_dropout(),
         cost: model.architecture.cost(),
     };
     trainer.store.publish();
     for (step, rows) in [(1, rows), (2, &rows[..1])] {
-        trainer.attempt(step, 0.1, &dealer.deal(rows, topology.mesh.at.data), &mut || ());
+        trainer.attempt(step, 0.1, &packer.pack(rows, topology.mesh.at.data), &mut || ());
     }
-    trainer.evaluate(&dealer.deal(rows, topology.mesh.at.data));
+    trainer.evaluate(&packer.pack(rows, topology.mesh.at.data));
     drop(trainer);
     assert_eq!(*recorder.in_flight.borrow(), 0, "a call was never waited for");
     recorder.log.take()
@@ -98,14 +98,14 @@ fn each_zero_stage_frees_what_it_shards() {
         let topology = Topology::new(&config.parallel, &model.architecture, 4, 1).unwrap();
         let mut trainer =
             Trainer::new(&config, &model, topology, &Recorder::default(), Kernels::Cpu, Device::Cpu, true).unwrap();
-        let dealer = Dealer {
+        let packer = Packer {
             ranks: 1,
             token_budget: 9,
-            least_micro_batches: 1,
+            min_micro_batches: 1,
             share_prefixes: false,
             cost: model.architecture.cost(),
         };
-        trainer.attempt(1, 0.1, &dealer.deal(&[Row { tokens: vec![1, 2, 3], mask: vec![0, 1, 1] }], 0), &mut || ());
+        trainer.attempt(1, 0.1, &packer.pack(&[Row { tokens: vec![1, 2, 3], mask: vec![0, 1, 1] }], 0), &mut || ());
         let buckets = &trainer.store.buckets;
         buckets.iter().map(|bucket| bucket.elements_held()).sum::<usize>() as f64
             / buckets.iter().map(|bucket| bucket.layout.len).sum::<usize>() as f64

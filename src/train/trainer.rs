@@ -6,7 +6,7 @@ use tch::{Device, Kind, Tensor};
 
 use crate::comm::Backend;
 use crate::config::{Config, Precision};
-use crate::data::Deal;
+use crate::data::PackedStep;
 use crate::device::{Stopwatch, TensorExt, zeros};
 use crate::error::{Error, Result};
 use crate::model::Model;
@@ -74,10 +74,16 @@ impl Trainer {
     /// Trains on a step's rows. `before_update` is called before the weights or moments change.
     ///
     /// It fails on all ranks or on none, and then has changed no weight.
-    pub fn step(&mut self, step: u64, lr: f64, deal: &Deal, mut before_update: impl FnMut()) -> Result<StepResult> {
+    pub fn step(
+        &mut self,
+        step: u64,
+        lr: f64,
+        packed: &PackedStep,
+        mut before_update: impl FnMut(),
+    ) -> Result<StepResult> {
         loop {
-            let [loss_sum, right, grad_norm] = self.attempt(step, lr, deal, &mut before_update);
-            let (loss, accuracy) = (loss_sum / deal.label_tokens as f64, right / deal.label_tokens as f64);
+            let [loss_sum, right, grad_norm] = self.attempt(step, lr, packed, &mut before_update);
+            let (loss, accuracy) = (loss_sum / packed.label_tokens as f64, right / packed.label_tokens as f64);
             if loss.is_finite() && grad_norm.is_finite() {
                 self.loss_scale = self.loss_scale.map(LossScale::after_good_step);
                 let (communication_seconds, optimizer_seconds) =
@@ -101,13 +107,19 @@ impl Trainer {
     }
 
     /// Returns the summed loss, the right predictions and the gradient's norm. Updates only if those are finite.
-    pub(super) fn attempt(&mut self, step: u64, lr: f64, deal: &Deal, before_update: &mut dyn FnMut()) -> [f64; 3] {
+    pub(super) fn attempt(
+        &mut self,
+        step: u64,
+        lr: f64,
+        packed: &PackedStep,
+        before_update: &mut dyn FnMut(),
+    ) -> [f64; 3] {
         let loss_scale = self.loss_scale.map_or(1.0, |scale| scale.value);
         let goal = Goal::Train {
-            scale: loss_scale / deal.label_tokens as f64,
+            scale: loss_scale / packed.label_tokens as f64,
             dropout: self.dropout.map(|key| key.with(step)),
         };
-        let sums = self.pipeline.run(&mut self.store, &deal.micro_batches, goal);
+        let sums = self.pipeline.run(&mut self.store, &packed.micro_batches, goal);
         self.store.finish_gradients();
         let totals =
             Tensor::cat(&[self.counted_once(sums), self.updating.time(|| self.optimizer.square_sum(&self.store))], 0);
@@ -122,8 +134,8 @@ impl Trainer {
     }
 
     /// The summed loss and the right predictions over all ranks.
-    pub fn evaluate(&mut self, deal: &Deal) -> [f64; 2] {
-        let sums = self.pipeline.run(&mut self.store, &deal.micro_batches, Goal::Evaluate);
+    pub fn evaluate(&mut self, packed: &PackedStep) -> [f64; 2] {
+        let sums = self.pipeline.run(&mut self.store, &packed.micro_batches, Goal::Evaluate);
         let totals = self.counted_once(sums);
         self.pipeline.groups.world.all_reduce(&totals).wait();
         let totals = read(&totals);

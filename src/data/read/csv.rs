@@ -6,7 +6,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use csv::{ByteRecord, ReaderBuilder};
 use serde_json::Value;
 
-use super::{Content, MOST_ROW_BYTES, NOT_UTF8, Place, Record, Sink, Source, too_many_bytes};
+use super::{Content, MAX_ROW_BYTES, NOT_UTF8, Place, Record, Sink, Source, too_many_bytes};
 use crate::error::{Error, Result};
 use crate::files;
 
@@ -128,7 +128,7 @@ struct Limited<'a, R> {
 
 impl<R: Read> Read for Limited<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.row_bytes.get() > MOST_ROW_BYTES {
+        if self.row_bytes.get() > MAX_ROW_BYTES {
             return Err(io::Error::other(format!("{}, or it has a quote that is never closed", too_many_bytes())));
         }
         let count = self.text.read(buffer)?;

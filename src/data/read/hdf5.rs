@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use indicatif::ProgressBar;
 
-use super::{MOST_ROW_TOKENS, Place, Record, Sink, Source, token_id, too_many_tokens};
+use super::{MAX_ROW_TOKENS, Place, Record, Sink, Source, token_id, too_many_tokens};
 use crate::data::Row;
 use crate::data::store::{self, BLOCK, MASK, OFFSETS, TOKENS};
 use crate::error::{Error, Result};
@@ -67,7 +67,7 @@ impl Arrays {
             return Err(format!("/{OFFSETS} must rise to {}, but goes from {start} to {end}", self.tokens.length));
         }
         let span = start as usize..end as usize;
-        if span.len() > MOST_ROW_TOKENS {
+        if span.len() > MAX_ROW_TOKENS {
             return Err(too_many_tokens());
         }
         let label = |&value: &i64| match value {

@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read};
 
-use super::{Content, Fields, MOST_ROW_BYTES, NOT_UTF8, Place, Record, Sink, Source, too_many_bytes};
+use super::{Content, Fields, MAX_ROW_BYTES, NOT_UTF8, Place, Record, Sink, Source, too_many_bytes};
 use crate::error::Result;
 use crate::files;
 
@@ -83,7 +83,7 @@ impl Splitter {
         if self.depth == 0 {
             return self.between_rows(byte).map(|()| false);
         }
-        if self.row.len() >= MOST_ROW_BYTES {
+        if self.row.len() >= MAX_ROW_BYTES {
             return Err(format!("{}, or it lacks a closing bracket", too_many_bytes()));
         }
         self.row.push(byte);

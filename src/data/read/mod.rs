@@ -21,8 +21,8 @@ use super::{Row, Split};
 use crate::error::{Error, FileContext, Result};
 use crate::{config, files};
 
-const MOST_ROW_BYTES: usize = 16 << 20;
-const MOST_ROW_TOKENS: usize = MOST_ROW_BYTES / 4;
+const MAX_ROW_BYTES: usize = 16 << 20;
+const MAX_ROW_TOKENS: usize = MAX_ROW_BYTES / 4;
 
 pub type Fields = Map<String, Value>;
 /// Takes each record in turn, and says whether it wants another.
@@ -187,11 +187,11 @@ fn open(path: &Path, bar: &ProgressBar) -> Result<impl Read + use<>> {
 }
 
 fn too_many_bytes() -> String {
-    format!("the row is larger than the limit of {} MiB", MOST_ROW_BYTES >> 20)
+    format!("the row is larger than the limit of {} MiB", MAX_ROW_BYTES >> 20)
 }
 
 fn too_many_tokens() -> String {
-    format!("the row is longer than the limit of {MOST_ROW_TOKENS} tokens")
+    format!("the row is longer than the limit of {MAX_ROW_TOKENS} tokens")
 }
 
 const NOT_UTF8: &str = "is not valid UTF-8; save the file with that encoding";

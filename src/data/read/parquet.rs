@@ -12,7 +12,7 @@ use parquet::record::{Field, Row};
 use parquet::schema::types::Type;
 use serde_json::Value;
 
-use super::{Content, Fields, MOST_ROW_BYTES, Place, Record, Sink, Source, too_many_bytes};
+use super::{Content, Fields, MAX_ROW_BYTES, Place, Record, Sink, Source, too_many_bytes};
 use crate::error::{Error, FileContext, Result};
 
 /// How many values of each column are decoded ahead.
@@ -40,7 +40,7 @@ pub fn read(source: &Source, bar: &ProgressBar, sink: Sink) -> Result<()> {
             warn_once(source, name, place);
         }
         let mut fields = fields(&row, &mut bytes);
-        if bytes > MOST_ROW_BYTES {
+        if bytes > MAX_ROW_BYTES {
             return Err(source.error(place, too_many_bytes()));
         }
         for (name, values) in &json_columns {

@@ -9,7 +9,7 @@ use std::ops::ControlFlow;
 
 use indicatif::ProgressBar;
 
-use super::{MOST_ROW_TOKENS, Place, Record, Sink, Source, open, token_id, too_many_tokens};
+use super::{MAX_ROW_TOKENS, Place, Record, Sink, Source, open, token_id, too_many_tokens};
 use crate::data::Row;
 use crate::error::Result;
 use crate::pickle::{Items, Op, next_op};
@@ -78,7 +78,7 @@ impl Machine<'_> {
     fn apply(&mut self, op: Op) -> Result<ControlFlow<()>, String> {
         match op {
             Op::Nothing => {}
-            Op::Int(_) if self.stack.len() > 2 * MOST_ROW_TOKENS => return Err(too_many_tokens()),
+            Op::Int(_) if self.stack.len() > 2 * MAX_ROW_TOKENS => return Err(too_many_tokens()),
             Op::Int(id) => self.stack.push(Item::Id(token_id(id)?)),
             Op::Mark => self.stack.push(Item::Mark),
             Op::Collect(items) => {
@@ -134,7 +134,7 @@ impl Machine<'_> {
                         return Ok(ControlFlow::Break(()));
                     }
                 }
-                ([_, .., Item::List(ids, _)], Item::Id(_)) if ids.len() == MOST_ROW_TOKENS => {
+                ([_, .., Item::List(ids, _)], Item::Id(_)) if ids.len() == MAX_ROW_TOKENS => {
                     return Err(too_many_tokens());
                 }
                 ([_, .., Item::List(ids, _)], Item::Id(id)) => ids.push(id),

@@ -19,7 +19,7 @@ pub const ONE_DIGIT: &str = r"\p{N}";
 /// How GPT-2's and the recent patterns end: a run of white space leaves its last character to the word that follows.
 const SPACE_RULE: &str = r"|\s+(?!\S)|\s+";
 /// Bounds on what each thread remembers.
-const MOST_WORDS: usize = 1 << 15;
+const MAX_WORDS: usize = 1 << 15;
 const LONGEST_WORD: usize = 32;
 
 /// Qwen's pattern, whose numbers are one digit, or Llama 3's, whose are up to three.
@@ -111,7 +111,7 @@ impl Memory {
             }
             let pieces = merge(core, word)?;
             emit(&pieces);
-            if self.words.len() == MOST_WORDS {
+            if self.words.len() == MAX_WORDS {
                 self.words.clear();
             }
             if word.len() <= LONGEST_WORD {

@@ -17,7 +17,7 @@ use tch::{Device, Kind, Tensor};
 use super::files::{ADAPTER_ENTRIES, WEIGHT_ENTRIES, refuse_lfs_pointer, weight_files};
 use crate::device::{TensorExt, empty, host};
 use crate::error::{Error, FileContext, Result};
-use crate::mesh::{Region, relative};
+use crate::mesh::{Slice, relative};
 
 /// How many elements to read at a time, where a whole tensor would be too much.
 pub const BAND_ELEMENTS: usize = 1 << 21;
@@ -29,7 +29,7 @@ const MAX_RUN_BYTES: usize = 8 << 20;
 pub struct Part {
     pub file: PathBuf,
     pub offset: u64,
-    pub region: Region,
+    pub slice: Slice,
 }
 
 #[derive(Clone)]
@@ -44,26 +44,26 @@ pub type Tensors = BTreeMap<String, StoredTensor>;
 
 impl StoredTensor {
     fn in_one_piece(file: &Path, offset: u64, kind: Kind, shape: Vec<usize>) -> Self {
-        Self { kind, parts: vec![Part { file: file.into(), offset, region: Region::whole(&shape) }], shape }
+        Self { kind, parts: vec![Part { file: file.into(), offset, slice: Slice::whole(&shape) }], shape }
     }
 
     /// `[rows, columns]` on the CPU, in the stored type.
-    pub fn read(&self, region: &Region) -> Result<Tensor> {
-        let result = empty([region.rows.len(), region.columns.len()], (self.kind, Device::Cpu));
+    pub fn read(&self, slice: &Slice) -> Result<Tensor> {
+        let result = empty([slice.rows.len(), slice.columns.len()], (self.kind, Device::Cpu));
         for part in &self.parts {
-            let wanted = part.region.overlap(region);
+            let wanted = part.slice.overlap(slice);
             if !wanted.is_empty() {
-                let place = result.rows(relative(&wanted.rows, region.rows.start));
-                place.columns(relative(&wanted.columns, region.columns.start)).assign(&self.read_part(part, &wanted)?);
+                let place = result.rows(relative(&wanted.rows, slice.rows.start));
+                place.columns(relative(&wanted.columns, slice.columns.start)).assign(&self.read_part(part, &wanted)?);
             }
         }
         Ok(result)
     }
 
-    fn read_part(&self, part: &Part, wanted: &Region) -> Result<Tensor> {
+    fn read_part(&self, part: &Part, wanted: &Slice) -> Result<Tensor> {
         let file = File::open(&part.file).in_file(&part.file)?;
         let mut values = empty([wanted.rows.len(), wanted.columns.len()], (self.kind, Device::Cpu));
-        let (stored, size) = (&part.region, self.kind.elt_size_in_bytes());
+        let (stored, size) = (&part.slice, self.kind.elt_size_in_bytes());
         let first = (wanted.rows.start - stored.rows.start) * stored.columns.len()
             + (wanted.columns.start - stored.columns.start);
         let rows = StridedRows {

@@ -5,18 +5,18 @@ use tch::{Kind, Tensor};
 use super::{Attention, Heads, Saved, reference};
 use crate::device::TensorExt;
 use crate::device::attention::{Call, Kernel};
-use crate::device::card::AMPERE;
+use crate::device::gpu::AMPERE;
 use crate::ops::cuda::Gpu;
 
 /// Both kernels take heads whose size is a multiple of this. Zeros added to a head change no score.
 const HEAD_MULTIPLE: i64 = 8;
 /// The kernels have a layer of blocks for each row, and CUDA allows this many.
-const MOST_ROWS: usize = 65_535;
+const MAX_ROWS: usize = 65_535;
 
 /// None where only the reference gives the right result, or there is nothing to compute.
 fn choose(gpu: &dyn Gpu, attention: &Attention, query: &Tensor) -> Option<Kernel> {
     let (rows, dropout) = (&attention.rows.boundaries, attention.dropout.as_ref());
-    if query.numel() == 0 || rows.queries.numel() - 1 > MOST_ROWS {
+    if query.numel() == 0 || rows.queries.numel() - 1 > MAX_ROWS {
         return None;
     }
     let window = attention.window.filter(|&window| window < rows.most_keys);

@@ -51,7 +51,7 @@ pub fn forward(attention: &Attention, groups: Vec<HeadGroup>, heads: &Heads) -> 
     let tasks = groups.into_iter().map(|group| (group.of(heads), group.of_output(&output), group.tile));
     let log_totals = map(tasks.collect(), |(Heads { query, key, value }, output, tile)| {
         let mask = mask(&tile, window);
-        let (part, log_total) = Tensor::internal_scaled_dot_product_flash_attention_for_cpu(
+        let (part, logsumexp) = Tensor::internal_scaled_dot_product_flash_attention_for_cpu(
             &batched(&query),
             &batched(&key),
             &batched(&value),
@@ -61,7 +61,7 @@ pub fn forward(attention: &Attention, groups: Vec<HeadGroup>, heads: &Heads) -> 
             None,
         );
         output.assign(&part.get(0));
-        log_total
+        logsumexp
     });
     Saved { extras: log_totals.collect(), output }
 }
@@ -76,15 +76,15 @@ pub fn backward(
 ) {
     let window = attention.window;
     let places: Vec<_> = groups.iter().map(|group| group.of(grads)).collect();
-    let tasks = groups.into_iter().zip(&saved.extras).map(|(group, log_total)| {
+    let tasks = groups.into_iter().zip(&saved.extras).map(|(group, logsumexp)| {
         (
             group.of(heads),
             [grad, &saved.output].map(|tokens| group.of_output(tokens)),
-            log_total.shallow_clone(),
+            logsumexp.shallow_clone(),
             group.tile,
         )
     });
-    let parts = map(tasks.collect(), |(Heads { query, key, value }, [grad, output], log_total, tile)| {
+    let parts = map(tasks.collect(), |(Heads { query, key, value }, [grad, output], logsumexp, tile)| {
         let mask = mask(&tile, window);
         let (query, key, value) = Tensor::internal_scaled_dot_product_flash_attention_for_cpu_backward(
             &batched(&grad),
@@ -92,7 +92,7 @@ pub fn backward(
             &batched(&key),
             &batched(&value),
             &batched(&output),
-            &log_total,
+            &logsumexp,
             0.0,
             mask.is_none(),
             mask.as_ref(),

@@ -93,7 +93,7 @@ fn loss(kernels: &Kernels, inputs: Inputs, tokens: i64, width: i64) -> Vec<Tenso
     let targets = inputs.indices(tokens, 3 * width as usize);
     let logits = Logits { values: &values, targets: &targets, first_id: width as usize };
     let summaries = logits.summarise(kernels);
-    logits.into_gradient(kernels, &Scores::combine(&summaries.unsqueeze(0), &targets).log_total, 0.25);
+    logits.into_gradient(kernels, &Scores::combine(&summaries.unsqueeze(0), &targets).logsumexp, 0.25);
     summaries.unbind(1).into_iter().chain([values]).collect()
 }
 

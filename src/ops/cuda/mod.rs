@@ -17,7 +17,7 @@ use cudarc::nvrtc::Ptx;
 use tch::{Device, Tensor};
 
 use crate::device::attention::Call;
-use crate::device::card::{Capability, Card};
+use crate::device::gpu::{Capability, GpuInfo};
 use crate::device::{cuda, nvrtc};
 use crate::error::{Error, Result};
 pub use launch::{Address, Grid, Launch, body_and_tail};
@@ -56,7 +56,7 @@ pub struct Driver {
 
 impl Driver {
     pub fn new(device: Device) -> Result<Self> {
-        let Card { name, capability, .. } = Card::of(device).expect("CUDA kernels are for a GPU");
+        let GpuInfo { name, capability, .. } = GpuInfo::of(device).expect("CUDA kernels are for a GPU");
         let failed = |cause: String| {
             Error::Failed(format!(
                 "cannot build the fused kernels for the {name}: {cause}. Set train.kernels = \"reference\" to train \

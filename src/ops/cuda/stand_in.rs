@@ -13,7 +13,7 @@ use tch::{Device, Kind, Tensor};
 use super::{Gpu, Grid, SOURCE};
 use crate::device::TensorExt;
 use crate::device::attention::{Call, Kernel};
-use crate::device::card::{AMPERE, Capability};
+use crate::device::gpu::{AMPERE, Capability};
 use crate::ops::cases::Inputs;
 
 struct Library {

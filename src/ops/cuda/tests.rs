@@ -5,7 +5,7 @@ use tch::{Device, Kind, Tensor};
 
 use super::stand_in::{StandIn, kernel_names};
 use super::{Grid, SOURCE};
-use crate::device::card::Capability;
+use crate::device::gpu::Capability;
 use crate::device::nvrtc::Compiler;
 use crate::device::{TensorExt, upload_indices, zeros};
 use crate::ops::activation::Activation;

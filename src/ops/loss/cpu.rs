@@ -35,18 +35,18 @@ fn scan_row(row: &[f32]) -> (f32, usize, f32) {
     (largest, column, total as f32)
 }
 
-pub fn into_gradient(logits: &Logits, log_total: &Tensor, scale: f32) {
+pub fn into_gradient(logits: &Logits, logsumexp: &Tensor, scale: f32) {
     let width = logits.values.column_count();
     in_fp32(logits.values, |values| {
-        let rows = slice_mut(values).chunks_mut(width).zip(target_columns(logits)).zip(slice(log_total));
-        threads::for_each(rows, |((row, target), &log_total)| gradient_row(row, target, log_total, scale));
+        let rows = slice_mut(values).chunks_mut(width).zip(target_columns(logits)).zip(slice(logsumexp));
+        threads::for_each(rows, |((row, target), &logsumexp)| gradient_row(row, target, logsumexp, scale));
     });
 }
 
 #[multiversion(targets = "simd")]
-fn gradient_row(row: &mut [f32], target: usize, log_total: f32, scale: f32) {
+fn gradient_row(row: &mut [f32], target: usize, logsumexp: f32, scale: f32) {
     for logit in row.iter_mut() {
-        *logit = exp(*logit - log_total) * scale;
+        *logit = exp(*logit - logsumexp) * scale;
     }
     if let Some(gradient) = row.get_mut(target) {
         *gradient -= scale;

@@ -34,8 +34,8 @@ pub fn summarise(gpu: &dyn Gpu, logits: &Logits) -> Tensor {
     summaries
 }
 
-pub fn into_gradient(gpu: &dyn Gpu, logits: &Logits, log_total: &Tensor, scale: f32) {
-    let (launch, arguments) = prepare(gpu, logits, log_total, 1, scale);
+pub fn into_gradient(gpu: &dyn Gpu, logits: &Logits, logsumexp: &Tensor, scale: f32) {
+    let (launch, arguments) = prepare(gpu, logits, logsumexp, 1, scale);
     // SAFETY: as in `summarise`.
     unsafe { launch.run("loss_gradient", Grid::items(arguments.rows * launch.packs()), &arguments) };
 }

@@ -45,9 +45,9 @@ INLINE void loss_gradient(const Loss& a) {
     const auto [row, column] = own_item<N>(a.width);
     if (row >= a.rows) return;
     const Index target_lane = a.targets[row] - a.first_id - column;
-    const float log_total = a.per_row[row];
+    const float logsumexp = a.per_row[row];
     auto logits = load<T, N>(a.logits, row * a.stride + column);
-    EACH_LANE(i) logits[i] = (fast_exp(logits[i] - log_total) - (i == target_lane ? 1 : 0)) * a.scale;
+    EACH_LANE(i) logits[i] = (fast_exp(logits[i] - logsumexp) - (i == target_lane ? 1 : 0)) * a.scale;
     store<T, N>(a.logits, row * a.stride + column, logits);
 }
 KERNEL(loss_gradient, Loss)

@@ -25,7 +25,7 @@ const SUMMARY_WIDTH: usize = 4;
 /// What the slices' summaries add up to.
 pub struct Scores {
     /// `[tokens]` in fp32: the logarithm of softmax's denominator.
-    pub log_total: Tensor,
+    pub logsumexp: Tensor,
     /// `[2]` in fp64: the summed loss, and how many tokens were predicted right.
     pub sums: Tensor,
 }
@@ -47,12 +47,12 @@ impl Logits<'_> {
     }
 
     /// Replaces the logits with `scale` times the summed loss's gradient.
-    pub fn into_gradient(self, kernels: &Kernels, log_total: &Tensor, scale: f64) {
+    pub fn into_gradient(self, kernels: &Kernels, logsumexp: &Tensor, scale: f64) {
         match kernels {
-            Kernels::Cpu => cpu::into_gradient(&self, log_total, scale as f32),
-            Kernels::Cuda(gpu) => cuda::into_gradient(&**gpu, &self, log_total, scale as f32),
+            Kernels::Cpu => cpu::into_gradient(&self, logsumexp, scale as f32),
+            Kernels::Cuda(gpu) => cuda::into_gradient(&**gpu, &self, logsumexp, scale as f32),
             Kernels::Reference => {
-                let probabilities = (self.values.fp32() - log_total.unsqueeze(1)).exp();
+                let probabilities = (self.values.fp32() - logsumexp.unsqueeze(1)).exp();
                 self.values.assign(&((probabilities - self.is_target().fp32()) * scale));
             }
         }
@@ -69,10 +69,10 @@ impl Scores {
     pub fn combine(summaries: &Tensor, targets: &Tensor) -> Self {
         let [largest, total, target, id] = [0, 1, 2, 3].map(|value| summaries.select(2, value));
         let (overall, best_slice) = largest.max_dim(0, true);
-        let log_total =
+        let logsumexp =
             ((total * (largest - &overall).exp()).sum_dim_intlist(0, true, Kind::Float).log() + overall).squeeze_dim(0);
-        let losses = &log_total - target.sum_dim_intlist(0, false, Kind::Float);
+        let losses = &logsumexp - target.sum_dim_intlist(0, false, Kind::Float);
         let right = id.gather(0, &best_slice, false).eq_tensor(targets);
-        Self { log_total, sums: Tensor::stack(&[losses.sum(Kind::Double), right.sum(Kind::Double)], 0) }
+        Self { logsumexp, sums: Tensor::stack(&[losses.sum(Kind::Double), right.sum(Kind::Double)], 0) }
     }
 }

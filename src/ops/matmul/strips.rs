@@ -12,7 +12,7 @@ use crate::mesh::runs;
 /// The least and the most lines in a strip. Narrower ones repack the other operand too often.
 const STRIP: [usize; 2] = [96, 768];
 /// Multiply-adds below which a product is not worth cutting up.
-const LEAST_WORK: usize = 1 << 20;
+const MIN_WORK: usize = 1 << 20;
 
 /// Sets `total` to `a b` plus the `addends`, or `adds` that to it.
 pub fn multiply(total: &Tensor, a: &Tensor, b: &Tensor, addends: &[Addend], adds: bool) {
@@ -25,7 +25,7 @@ pub fn multiply(total: &Tensor, a: &Tensor, b: &Tensor, addends: &[Addend], adds
 fn multiply_one(total: &Tensor, a: &Tensor, b: &Tensor, adds: bool) {
     let (rows, columns, threads) = (a.row_count(), b.column_count(), threads::count());
     let (side, [least, most]) = (rows.max(columns), STRIP);
-    if rows * columns * a.column_count() < LEAST_WORK || side < 2 * threads * least {
+    if rows * columns * a.column_count() < MIN_WORK || side < 2 * threads * least {
         return whole(total, a, b, adds);
     }
     let width = if threads == 1 { most } else { (side / (3 * threads)).next_multiple_of(least / 2).clamp(least, most) };

@@ -20,7 +20,7 @@ use crate::parallel::zero::Store;
 use crate::parallel::{Groups, Topology};
 use crate::random::Key;
 
-const MOST_EXCHANGES: usize = 4;
+const MAX_EXCHANGES: usize = 4;
 
 /// This rank's stages, and how to run them.
 pub struct Pipeline {
@@ -140,7 +140,7 @@ impl<'a> Execution<'a> {
             .into_iter()
             .for_each(|messages| messages.retain(|(_, tensor)| tensor.numel() > 0));
         // A rank that only sends would otherwise keep all that it sent.
-        let finished = self.exchanges.len().saturating_sub(MOST_EXCHANGES);
+        let finished = self.exchanges.len().saturating_sub(MAX_EXCHANGES);
         self.exchanges.drain(..finished).for_each(|(pending, _)| pending.wait());
         if !outgoing.is_empty() || !incoming.is_empty() {
             let pending = self.pipeline.groups.pipeline.exchange(&outgoing, &incoming);

@@ -65,7 +65,7 @@ impl Schedule {
     }
 
     /// The most forward passes of one stage each that a rank holds activations for, waiting for their backward.
-    pub fn most_in_flight(&self, rank: usize) -> usize {
+    pub fn max_in_flight(&self, rank: usize) -> usize {
         let later_ranks = self.ranks - 1 - rank;
         if self.chunks == 1 { later_ranks + 1 } else { 2 * later_ranks + (self.chunks - 1) * self.ranks + 1 }
     }
@@ -140,9 +140,9 @@ impl Schedule {
         ready: &HashSet<Task>,
     ) -> Option<Task> {
         let next = |queue: &[Task], done: usize| queue.get(done).copied().filter(|task| ready.contains(task));
-        let has_room = backward.is_empty() || done.forward - done.backward < self.most_in_flight(rank);
+        let has_room = backward.is_empty() || done.forward - done.backward < self.max_in_flight(rank);
         // Putting weight gradients off may cost a rank as much memory as the first rank needs anyway.
-        let may_put_off = weights.is_empty() || done.forward - done.weights < self.most_in_flight(0);
+        let may_put_off = weights.is_empty() || done.forward - done.weights < self.max_in_flight(0);
         let (task, count) = match (next(forward, done.forward), next(backward, done.backward)) {
             (Some(task), _) if has_room && may_put_off => (task, &mut done.forward),
             (_, Some(task)) => (task, &mut done.backward),
@@ -231,7 +231,7 @@ mod tests {
             for task in ran.iter().filter(|task| backward && task.phase != Phase::Weights) {
                 let rank = task.stage % schedule.ranks;
                 held[rank] = if task.phase == Phase::Forward { held[rank] + 1 } else { held[rank] - 1 };
-                assert!(held[rank] <= schedule.most_in_flight(rank));
+                assert!(held[rank] <= schedule.max_in_flight(rank));
             }
         }
     }

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::mesh::{Region, overlap, relative};
+use crate::mesh::{Slice, overlap, relative};
 use crate::model::{Block, Model, Piece, Section, Share, Slot};
 use crate::parallel::Topology;
 
@@ -56,10 +56,10 @@ impl Layout {
         let placed = self.slots.iter().flat_map(|(slot, offset)| {
             slot.pieces
                 .iter()
-                .scan(*offset, |start, piece| Some((piece, std::mem::replace(start, *start + piece.region.len()))))
+                .scan(*offset, |start, piece| Some((piece, std::mem::replace(start, *start + piece.slice.len()))))
         });
         placed.filter_map(move |(piece, start)| {
-            let place = overlap(&(start..start + piece.region.len()), &range);
+            let place = overlap(&(start..start + piece.slice.len()), &range);
             (!place.is_empty()).then(|| Span { piece, elements: relative(&place, start), place })
         })
     }
@@ -67,12 +67,12 @@ impl Layout {
 
 impl Span<'_> {
     /// Up to three boxes of the global tensor, each with its place in the bucket.
-    pub fn boxes(&self) -> impl Iterator<Item = (Region, Range<usize>)> {
+    pub fn boxes(&self) -> impl Iterator<Item = (Slice, Range<usize>)> {
         let start = self.place.start;
         self.piece
-            .region
+            .slice
             .cover(self.elements.clone())
             .into_iter()
-            .map(move |(region, run)| (region, start + run.start..start + run.end))
+            .map(move |(slice, run)| (slice, start + run.start..start + run.end))
     }
 }

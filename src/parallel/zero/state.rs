@@ -6,7 +6,7 @@ use super::{Bucket, Store};
 use crate::device::TensorExt;
 use crate::error::Result;
 use crate::hub::weights::BAND_ELEMENTS;
-use crate::mesh::Region;
+use crate::mesh::Slice;
 use crate::model::Piece;
 
 /// What a checkpoint keeps of each trained element.
@@ -22,7 +22,7 @@ impl State {
 }
 
 /// Gives a box of a piece's global tensor.
-type Read<'a> = &'a dyn Fn(&Piece, &Region) -> Result<Tensor>;
+type Read<'a> = &'a dyn Fn(&Piece, &Slice) -> Result<Tensor>;
 
 /// Each rank loads its own shards and does not communicate, so call [`Store::publish`] afterwards.
 impl Store {
@@ -56,9 +56,9 @@ impl Bucket {
 
     fn fill(&self, shard: &Tensor, read: Read) -> Result<()> {
         for span in self.layout.spans(self.shard.clone()) {
-            for (region, place) in span.boxes() {
-                for band in region.bands(BAND_ELEMENTS) {
-                    let start = place.start + (band.rows.start - region.rows.start) * band.columns.len();
+            for (slice, place) in span.boxes() {
+                for band in slice.bands(BAND_ELEMENTS) {
+                    let start = place.start + (band.rows.start - slice.rows.start) * band.columns.len();
                     self.at(shard, &(start..start + band.len())).assign(&read(span.piece, &band)?.view([-1]));
                 }
             }

@@ -10,7 +10,7 @@ use bytesize::ByteSize;
 use serde::Serialize;
 
 use crate::config::{self, Config, Recompute};
-use crate::data::Dealer;
+use crate::data::Packer;
 use crate::model::Model;
 use crate::parallel::Topology;
 use crate::parallel::zero::State;
@@ -71,11 +71,11 @@ pub fn checkpoint_bytes(model: &Model) -> u64 {
 }
 
 /// Packs a step's rows for `topology`, in micro-batches of up to `budget` tokens.
-pub fn dealer(config: &Config, model: &Model, topology: Topology, budget: usize) -> Dealer {
-    Dealer {
+pub fn packer(config: &Config, model: &Model, topology: Topology, budget: usize) -> Packer {
+    Packer {
         ranks: topology.mesh.size.data,
         token_budget: budget,
-        least_micro_batches: topology.mesh.size.pipeline,
+        min_micro_batches: topology.mesh.size.pipeline,
         share_prefixes: model.shares_prefixes(config.train.share_prefix),
         cost: model.architecture.cost(),
     }
@@ -109,7 +109,7 @@ impl Planner<'_> {
         let rows = batch.div_ceil(size.data);
         let step_tokens = rows.saturating_mul(self.rows.mean);
         let with_budget = |budget: usize| {
-            let dealer = dealer(self.config, self.model, topology, budget);
+            let packer = packer(self.config, self.model, topology, budget);
             let case = Case {
                 planner: self,
                 step_tokens,
@@ -117,12 +117,12 @@ impl Planner<'_> {
                 recompute,
                 sizes,
                 micro_batches: step_tokens.div_ceil(budget).max(size.pipeline).min(rows),
-                peak: self.rows.peak_load(batch, &dealer),
+                peak: self.rows.peak_load(batch, &packer),
                 has_backward: self.trains,
             };
             let mut footprint = case.footprint();
             if let Some(validation) = self.validation {
-                let peak = validation.peak_load(batch, &dealer);
+                let peak = validation.peak_load(batch, &packer);
                 let validating = Case { peak, has_backward: false, ..case }.footprint();
                 footprint = std::cmp::max_by_key(footprint, validating, Footprint::total);
             }

@@ -38,7 +38,7 @@ const PEAKS: [(&str, f64, f64); 17] = [
 pub type Capability = (i32, i32);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Card {
+pub struct GpuInfo {
     /// The same in every process, whatever index each sees the card under. A MIG slice has its own.
     pub uuid: String,
     /// Tells the GPUs of one host apart. The MIG slices of a GPU all have its bus id.
@@ -50,7 +50,7 @@ pub struct Card {
     pub memory_bytes: u64,
 }
 
-impl Card {
+impl GpuInfo {
     /// None for a CPU.
     pub fn of(device: Device) -> Option<Self> {
         let Device::Cuda(index) = device else { return None };
@@ -97,11 +97,11 @@ impl Card {
 }
 
 /// The cards by index, or why none can be used.
-pub fn visible() -> Result<Vec<Card>, String> {
+pub fn visible() -> Result<Vec<GpuInfo>, String> {
     let driver = driver::version()?;
     libraries::open_cuda_half().map_err(|cause| format!("PyTorch's CUDA libraries cannot be loaded: {cause}"))?;
     driver::check_fit(driver, driver::torch_cuda_version().ok_or("this PyTorch is a build without CUDA")?)?;
-    let listed = result::init().and_then(|()| (0..result::device::get_count()?).map(Card::at).collect());
+    let listed = result::init().and_then(|()| (0..result::device::get_count()?).map(GpuInfo::at).collect());
     let cards: Vec<_> = listed.map_err(|error| match std::env::var("CUDA_VISIBLE_DEVICES") {
         Ok(list) => format!("CUDA_VISIBLE_DEVICES is {list:?}, and CUDA reports {error}"),
         Err(_) => format!("CUDA reports {error}"),
@@ -113,17 +113,17 @@ pub fn visible() -> Result<Vec<Card>, String> {
 }
 
 pub fn has_bf16(device: Device) -> bool {
-    Card::of(device).is_some_and(|card| card.capability >= AMPERE)
+    GpuInfo::of(device).is_some_and(|card| card.capability >= AMPERE)
 }
 
 /// The card's name, or "CPU".
 pub fn name(device: Device) -> String {
-    Card::of(device).map_or_else(|| "CPU".into(), |card| card.name)
+    GpuInfo::of(device).map_or_else(|| "CPU".into(), |card| card.name)
 }
 
 /// The most FLOP/s that matrix products of this type can reach. None for CPUs and unknown cards.
 pub fn peak_flops(device: Device, kind: Kind) -> Option<f64> {
-    peak_of(&Card::of(device)?.name, kind)
+    peak_of(&GpuInfo::of(device)?.name, kind)
 }
 
 fn peak_of(name: &str, kind: Kind) -> Option<f64> {

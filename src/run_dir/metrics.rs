@@ -1,4 +1,4 @@
-//! What the leader records of a run: `metrics.jsonl`, TensorBoard's events, and the lines or bar that people read.
+//! What rank 0 records of a run: `metrics.jsonl`, TensorBoard's events, and the lines or bar that people read.
 
 use std::io::{BufRead, BufReader};
 use std::path::Path;
@@ -10,7 +10,6 @@ use serde_json::Value;
 
 use super::journal::Journal;
 use super::tensorboard::{self, EventFile};
-use super::validate::Validation;
 use crate::error::{FileContext, Result};
 use crate::logging;
 
@@ -36,6 +35,12 @@ pub struct StepRecord {
     pub peak_memory_bytes: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub loss_scale: Option<f64>,
+}
+
+#[derive(Serialize)]
+pub struct Validation {
+    pub val_loss: f64,
+    pub val_accuracy: f64,
 }
 
 pub struct Metrics {

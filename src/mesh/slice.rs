@@ -28,12 +28,12 @@ pub fn runs(total: usize, size: usize) -> impl Iterator<Item = Range<usize>> {
 
 /// A box of a global tensor. Every parameter is a matrix or a vector, and a vector counts as one row.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Region {
+pub struct Slice {
     pub rows: Range<usize>,
     pub columns: Range<usize>,
 }
 
-impl Region {
+impl Slice {
     pub fn whole(shape: &[usize]) -> Self {
         let (columns, leading) = shape.split_last().unwrap_or((&1, &[]));
         Self { rows: 0..leading.iter().product(), columns: 0..*columns }
@@ -51,9 +51,9 @@ impl Region {
         Self { rows: overlap(&self.rows, &other.rows), columns: overlap(&self.columns, &other.columns) }
     }
 
-    /// The boxes that a run of this region's elements covers, in order: the rest of a row, whole rows, and the
+    /// The boxes that a run of this slice's elements covers, in order: the rest of a row, whole rows, and the
     /// start of a row. Each comes with its place in the run.
-    pub fn cover(&self, elements: Range<usize>) -> Vec<(Region, Range<usize>)> {
+    pub fn cover(&self, elements: Range<usize>) -> Vec<(Slice, Range<usize>)> {
         let width = self.columns.len();
         let mut boxes = Vec::new();
         let mut at = elements.start;
@@ -62,18 +62,18 @@ impl Region {
             let (height, length) =
                 if column == 0 && left >= width { (left / width, width) } else { (1, left.min(width - column)) };
             let first_column = self.columns.start + column;
-            let region = Region { rows: row..row + height, columns: first_column..first_column + length };
-            boxes.push((region, relative(&(at..at + height * length), elements.start)));
+            let slice = Slice { rows: row..row + height, columns: first_column..first_column + length };
+            boxes.push((slice, relative(&(at..at + height * length), elements.start)));
             at += height * length;
         }
         boxes
     }
 
-    /// This region in bands of whole rows, each of about `elements` or one row.
-    pub fn bands(&self, elements: usize) -> impl Iterator<Item = Region> {
+    /// This slice in bands of whole rows, each of about `elements` or one row.
+    pub fn bands(&self, elements: usize) -> impl Iterator<Item = Slice> {
         let (first, height) = (self.rows.start, (elements / self.columns.len().max(1)).max(1));
         runs(self.rows.len(), height)
-            .map(move |band| Region { rows: first + band.start..first + band.end, columns: self.columns.clone() })
+            .map(move |band| Slice { rows: first + band.start..first + band.end, columns: self.columns.clone() })
     }
 }
 
@@ -81,8 +81,8 @@ impl Region {
 mod tests {
     use super::*;
 
-    fn cells(region: &Region) -> Vec<(usize, usize)> {
-        region.rows.clone().flat_map(|row| region.columns.clone().map(move |column| (row, column))).collect()
+    fn cells(slice: &Slice) -> Vec<(usize, usize)> {
+        slice.rows.clone().flat_map(|row| slice.columns.clone().map(move |column| (row, column))).collect()
     }
 
     #[test]
@@ -98,15 +98,15 @@ mod tests {
     fn at_most_three_boxes_cover_any_run_in_order() {
         let mut random = fastrand::Rng::with_seed(2);
         for _ in 0..2000 {
-            let region = Region { rows: 3..random.usize(4..10), columns: 5..random.usize(6..12) };
-            let start = random.usize(..=region.len());
-            let run = start..random.usize(start..=region.len());
-            let boxes = region.cover(run.clone());
-            assert!(boxes.len() <= 3 && boxes.iter().all(|(region, place)| region.len() == place.len()));
+            let slice = Slice { rows: 3..random.usize(4..10), columns: 5..random.usize(6..12) };
+            let start = random.usize(..=slice.len());
+            let run = start..random.usize(start..=slice.len());
+            let boxes = slice.cover(run.clone());
+            assert!(boxes.len() <= 3 && boxes.iter().all(|(slice, place)| slice.len() == place.len()));
             assert!(boxes.iter().flat_map(|(_, place)| place.clone()).eq(0..run.len()));
-            assert_eq!(boxes.iter().flat_map(|(region, _)| cells(region)).collect::<Vec<_>>(), cells(&region)[run]);
-            let bands = region.bands(random.usize(1..30));
-            assert_eq!(bands.flat_map(|band| cells(&band)).collect::<Vec<_>>(), cells(&region));
+            assert_eq!(boxes.iter().flat_map(|(slice, _)| cells(slice)).collect::<Vec<_>>(), cells(&slice)[run]);
+            let bands = slice.bands(random.usize(1..30));
+            assert_eq!(bands.flat_map(|band| cells(&band)).collect::<Vec<_>>(), cells(&slice));
         }
     }
 }

@@ -2,12 +2,12 @@
 // host's side of a GPU run is the real one: meshtune's, libtorch's checks and its allocators'.
 //
 // Its memory cannot be touched, so a read from the host is a crash, and copies from it give zeros. It refuses what
-// CUDA's limits do. Each piece of work, and each wait, is a line in $DRY_TRACE.<rank>: a verb, a stream, the details.
-// $DRY_CAPABILITY is the card's, as in 90, and $DRY_MEMORY_MIB the size that it claims.
-// $DRY_EVENT_STATUS and $DRY_STREAM_STATUS are what queries answer.
-// $DRY_DRIVER and $DRY_RUNTIME are CUDA versions, as in 12020. The driver has no function newer than CUDA 12.0.
-// With $DRY_SLICES set the GPUs are MIG slices of one, and with $DRY_ISOLATED each rank sees other GPUs than the rest.
-// $DRY_NETWORK is the network that NCCL says it uses, after a warning, and $DRY_CONNECT_STATUS how connecting ends.
+// CUDA's limits do. Each piece of work, and each wait, is a line in $MOCK_TRACE.<rank>: a verb, a stream, the details.
+// $MOCK_CAPABILITY is the card's, as in 90, and $MOCK_MEMORY_MIB the size that it claims.
+// $MOCK_EVENT_STATUS and $MOCK_STREAM_STATUS are what queries answer.
+// $MOCK_DRIVER and $MOCK_RUNTIME are CUDA versions, as in 12020. The driver has no function newer than CUDA 12.0.
+// With $MOCK_SLICES set the GPUs are MIG slices of one, and with $MOCK_ISOLATED each rank sees other GPUs than the rest.
+// $MOCK_NETWORK is the network that NCCL says it uses, after a warning, and $MOCK_CONNECT_STATUS how connecting ends.
 
 // The wheel lacks crt/host_defines.h, which would define these. An empty file stands in for it.
 #define __host__
@@ -44,8 +44,8 @@ int setting(const char* name, int otherwise) { return getenv(name) ? atoi(getenv
 int rank() { return setting("OMPI_COMM_WORLD_RANK", 0); }
 // Every rank sees a card for each, and may use only its own.
 int cards() { return setting("OMPI_COMM_WORLD_SIZE", 1); }
-int identity(int card) { return card + (getenv("DRY_ISOLATED") ? rank() * cards() : 0); }
-int capability() { return setting("DRY_CAPABILITY", 90); }
+int identity(int card) { return card + (getenv("MOCK_ISOLATED") ? rank() * cards() : 0); }
+int capability() { return setting("MOCK_CAPABILITY", 90); }
 
 // Never destroyed: libraries call in before and after this one's own constructors and destructors.
 template <typename Value, int Which = 0>
@@ -55,7 +55,7 @@ auto& table() {
 }
 
 int note(const char* verb, long stream, const char* format = "", ...) {
-    static FILE* trace = fopen((getenv("DRY_TRACE") + ("." + std::to_string(rank()))).c_str(), "w");
+    static FILE* trace = fopen((getenv("MOCK_TRACE") + ("." + std::to_string(rank()))).c_str(), "w");
     va_list details;
     va_start(details, format);
     fprintf(trace, "%s %ld ", verb, stream);
@@ -118,9 +118,9 @@ DOES_NOTHING(cuMemMap)
 DOES_NOTHING(cuMemUnmap)
 DOES_NOTHING(cuMemSetAccess)
 DOES_NOTHING(cuMemAddressFree)
-GIVES(cuDriverGetVersion, int, setting("DRY_DRIVER", 13'000))
+GIVES(cuDriverGetVersion, int, setting("MOCK_DRIVER", 13'000))
 GIVES(cuDeviceGetCount, int, cards())
-GIVES(cuDeviceTotalMem_v2, size_t, size_t(setting("DRY_MEMORY_MIB", MEMORY >> 20)) << 20)
+GIVES(cuDeviceTotalMem_v2, size_t, size_t(setting("MOCK_MEMORY_MIB", MEMORY >> 20)) << 20)
 GIVES(cuDevicePrimaryCtxRetain, long, 1)
 GIVES(cuCtxGetCurrent, long, 1)
 GIVES(cuModuleLoadData, long, 1)
@@ -134,7 +134,7 @@ API(cuDeviceGetName, char* name) { return strcpy(name, "dry card"), 0; }
 API(cuDeviceGet, int* card, int index) { return *card = index, 0; }
 API(cuDeviceGetUuid_v2, char* uuid, int card) { return memset(uuid, identity(card), 16), 0; }
 API(cuDeviceGetPCIBusId, char* text, int size, int card) {
-    return snprintf(text, size, "0000:%02x:00.0", getenv("DRY_SLICES") ? 0 : identity(card)), 0;
+    return snprintf(text, size, "0000:%02x:00.0", getenv("MOCK_SLICES") ? 0 : identity(card)), 0;
 }
 API(cuDeviceGetAttribute, int* value, int attribute) {
     switch (attribute) {
@@ -152,8 +152,8 @@ API(cuLaunchKernel, const char* name, unsigned gx, unsigned gy, unsigned gz, uns
     unsigned, long stream) {
     return launch(name, {gx, gy, gz}, {bx, by, bz}, stream);
 }
-API(cuEventQuery) { return setting("DRY_EVENT_STATUS", CUDA_SUCCESS); }
-API(cuStreamQuery) { return setting("DRY_STREAM_STATUS", CUDA_SUCCESS); }
+API(cuEventQuery) { return setting("MOCK_EVENT_STATUS", CUDA_SUCCESS); }
+API(cuStreamQuery) { return setting("MOCK_STREAM_STATUS", CUDA_SUCCESS); }
 API(cuGetErrorName, int, const char** text) { return *text = "CUDA_ERROR", 0; }
 API(cuGetErrorString, int, const char** text) { return *text = "the dry card's error", 0; }
 API(cuMemGetAllocationGranularity, size_t* bytes) { return *bytes = 2 << 20, 0; }
@@ -187,8 +187,8 @@ DOES_NOTHING(cudaEventRecordWithFlags)
 DOES_NOTHING(cudaThreadExchangeStreamCaptureMode)
 GIVES(cudaGetDevice, int, current_card)
 GIVES(cudaGetDeviceCount, int, cards())
-GIVES(cudaDriverGetVersion, int, setting("DRY_DRIVER", 13'000))
-GIVES(cudaRuntimeGetVersion, int, setting("DRY_RUNTIME", 13'000))
+GIVES(cudaDriverGetVersion, int, setting("MOCK_DRIVER", 13'000))
+GIVES(cudaRuntimeGetVersion, int, setting("MOCK_RUNTIME", 13'000))
 GIVES(cudaEventCreateWithFlags, long, ++handles)
 GIVES(cudaStreamCreateWithPriority, long, ++handles)
 GIVES(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, int, 2)
@@ -280,14 +280,14 @@ DOES_NOTHING(ncclGetUniqueId)
 DOES_NOTHING(ncclGroupStart)
 DOES_NOTHING(ncclGroupEnd)
 API(ncclCommInitRank, long* communicator) {
-    const char *level = getenv("NCCL_DEBUG"), *file = getenv("NCCL_DEBUG_FILE"), *network = getenv("DRY_NETWORK");
+    const char *level = getenv("NCCL_DEBUG"), *file = getenv("NCCL_DEBUG_FILE"), *network = getenv("MOCK_NETWORK");
     if (network && level && !strcmp(level, "INFO")) {
         FILE* log = file ? fopen(file, "w") : stdout;
         fprintf(log, "\nhost:1:1 [0] net.cc:1 NCCL WARN no adapter\n");
         fprintf(log, "host:1:1 [0] NCCL INFO Using network %s\n", network);
         fflush(log);
     }
-    return *communicator = ++handles, setting("DRY_CONNECT_STATUS", 0);
+    return *communicator = ++handles, setting("MOCK_CONNECT_STATUS", 0);
 }
 API(ncclCommGetAsyncError, long, int* state) { return *state = 0, 0; }
 API(ncclAllReduce, void*, void*, size_t count, int, int, long, long stream) {

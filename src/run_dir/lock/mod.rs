@@ -25,7 +25,7 @@ const STALE_AFTER: Duration = Duration::from_secs(60);
 const VISIBLE_WITHIN: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(200);
 
-/// Held by every rank. The leader's keeps the heartbeat, and releases the lock when it is dropped.
+/// Held by every rank. Rank 0's keeps the heartbeat, and releases the lock when it is dropped.
 pub struct RunLock {
     pub claim: Claim,
     run: PathBuf,
@@ -54,15 +54,15 @@ impl RunLock {
     /// Creates the run's folder if need be, locks it, and checks that every rank sees it.
     pub fn acquire(world: &World, run: &Path) -> Result<Result<Self, Unwritable>> {
         const OPERATION: &str = "locking output.dir";
-        let (owner, created_run) = world.on_leader(OPERATION, || Ok((Owner::this_process(), !run.exists())))?;
+        let (owner, created_run) = world.on_rank_zero(OPERATION, || Ok((Owner::this_process(), !run.exists())))?;
         let claim = Claim::new(run, owner);
-        let unwritable = world.on_leader(OPERATION, || {
+        let unwritable = world.on_rank_zero(OPERATION, || {
             Ok(claim.take()?.err().map(|error| Unwritable(format!("cannot write in {}: {error}", run.display()))))
         })?;
         if let Some(unwritable) = unwritable {
             return Ok(Err(unwritable));
         }
-        let heartbeat = world.is_leader().then(|| claim.clone().start_heartbeat());
+        let heartbeat = world.is_rank_zero().then(|| claim.clone().start_heartbeat());
         let lock = Self { claim, run: run.into(), heartbeat, created_run };
         world.together("looking for output.dir", || lock.wait_until_visible())?;
         failure::set_marker(lock.claim.lock().join("failed"));

@@ -1,6 +1,6 @@
 //! The most that any step can put on one rank, whichever rows the shuffle brings together.
 
-use crate::data::{Dealer, KEYS_PER_TOKEN, Prepared};
+use crate::data::{KEYS_PER_TOKEN, Packer, Prepared};
 
 /// What the planner knows of a data set's rows.
 #[derive(Clone, Copy, Debug)]
@@ -51,7 +51,7 @@ impl RowLengths {
     }
 
     /// For steps of up to `batch` rows. An epoch's last step has fewer, which may fill a micro-batch better.
-    pub fn peak_load(&self, batch: usize, dealer: &Dealer) -> PeakLoad {
+    pub fn peak_load(&self, batch: usize, packer: &Packer) -> PeakLoad {
         let batch = batch.min(self.rows);
         // A row's last token predicts nothing, and is not computed.
         let (min_computed, max_computed) = (self.shortest - 1, self.longest - 1);
@@ -60,30 +60,30 @@ impl RowLengths {
 
         // Ranks get about equal costs, so one whose tokens are cheap gets more of them than its share.
         let max_cost =
-            batch.div_ceil(dealer.ranks) as u128 * u128::from(dealer.cost.of_row(max_computed, max_computed));
+            batch.div_ceil(packer.ranks) as u128 * u128::from(packer.cost.of_row(max_computed, max_computed));
         let min_token_cost = match all_trained {
-            true => dealer.cost.of_row(min_computed, min_computed) as f64 / min_computed as f64,
-            false => dealer.cost.per_token as f64,
+            true => packer.cost.of_row(min_computed, min_computed) as f64 / min_computed as f64,
+            false => packer.cost.per_token as f64,
         };
         let by_cost = (max_cost as f64 / min_token_cost).round() as usize;
         // Every other rank gets a row first, but rows that share a prefix may stay together.
-        let may_share = dealer.share_prefixes && !all_trained && batch > 1;
-        let max_rows = if may_share { batch } else { batch.saturating_sub(dealer.ranks) + 1 };
+        let may_share = packer.share_prefixes && !all_trained && batch > 1;
+        let max_rows = if may_share { batch } else { batch.saturating_sub(packer.ranks) + 1 };
         let by_rows = self.tokens_in(max_rows) - max_rows;
         let packed_together = by_cost.min(by_rows);
         // A prefix costs a rank once, and is then computed in each micro-batch that needs it.
         let rank_tokens = if may_share { by_rows } else { packed_together };
 
         // Micro-batches are filled evenly, to within one row.
-        let even = (rank_tokens - max_computed) / dealer.least_micro_batches + max_computed;
-        let mut tokens = even.min(packed_together).min(dealer.token_budget);
+        let even = (rank_tokens - max_computed) / packer.min_micro_batches + max_computed;
+        let mut tokens = even.min(packed_together).min(packer.token_budget);
         if all_trained {
             tokens = tokens.min(tokens / min_computed * max_computed);
         }
         // A row that is longer than the budget goes alone.
         let tokens = tokens.max(max_computed);
         let unlabelled = self.tokens - self.labels - self.rows;
-        let max_keys = dealer.token_budget.saturating_mul(KEYS_PER_TOKEN);
+        let max_keys = packer.token_budget.saturating_mul(KEYS_PER_TOKEN);
         PeakLoad {
             tokens,
             labels: tokens.min(self.labels),
@@ -125,17 +125,17 @@ mod tests {
                 let mask = (0..length).map(|at| u8::from(at >= prompt)).collect();
                 Row { tokens: vec![random.u32(..2); length], mask }
             }));
-            let dealer = Dealer {
+            let packer = Packer {
                 ranks: random.usize(1..5),
                 token_budget: random.usize(1..400),
-                least_micro_batches: [1, 1, 2, 4][random.usize(..4)],
+                min_micro_batches: [1, 1, 2, 4][random.usize(..4)],
                 share_prefixes: random.bool(),
                 cost: Cost { per_token: 100, per_token_pair: random.u64(..3), per_label: random.u64(..200) },
             };
             let batch = random.usize(1..20);
-            let peak = lengths_of(&rows).peak_load(batch, &dealer);
-            for (step, rank) in rows.chunks(batch).flat_map(|step| (0..dealer.ranks).map(move |rank| (step, rank))) {
-                let batches = dealer.deal(step, rank).micro_batches;
+            let peak = lengths_of(&rows).peak_load(batch, &packer);
+            for (step, rank) in rows.chunks(batch).flat_map(|step| (0..packer.ranks).map(move |rank| (step, rank))) {
+                let batches = packer.pack(step, rank).micro_batches;
                 let tokens = Vec::from_iter(batches.iter().map(|batch| batch.tokens.len()));
                 assert!(tokens.iter().all(|&tokens| tokens <= peak.tokens), "{tokens:?} against {peak:?}");
                 assert!(
@@ -155,8 +155,8 @@ mod tests {
     fn rows_of_one_length_are_counted_whole() {
         let peak = |batch, ranks, stages, token_budget| {
             let cost = Cost { per_token: 7, per_token_pair: 3, per_label: 5 };
-            let dealer = Dealer { ranks, token_budget, least_micro_batches: stages, share_prefixes: true, cost };
-            let peak = RowLengths::full(101).peak_load(batch, &dealer);
+            let packer = Packer { ranks, token_budget, min_micro_batches: stages, share_prefixes: true, cost };
+            let peak = RowLengths::full(101).peak_load(batch, &packer);
             (peak.tokens, peak.micro_batches)
         };
         assert_eq!(peak(5, 1, 1, 450), (400, 2));

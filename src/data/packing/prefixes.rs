@@ -5,9 +5,9 @@ use super::computed_length;
 use crate::data::Row;
 
 /// A family's prefix is at least this share of its rows. Below it, copying keys costs more than sharing saves.
-const LEAST_SHARE: usize = 32;
+const MIN_SHARE: usize = 32;
 /// Bounds the search, which is otherwise quadratic. A larger family becomes several.
-const MOST_ROWS: usize = 512;
+const MAX_ROWS: usize = 512;
 
 /// Each row's family, and its tokens inside and after that family's prefix, by row.
 pub fn items(rows: &[Row], share: bool) -> Vec<Item> {
@@ -33,10 +33,10 @@ pub fn items(rows: &[Row], share: bool) -> Vec<Item> {
     for end in 1..=rows.len() {
         best[end] = (best[end - 1].0, end - 1, 0);
         let (mut prefix, mut tokens) = (usize::MAX, items[sorted[end - 1].1].own as usize);
-        for start in (end.saturating_sub(MOST_ROWS)..end - 1).rev() {
+        for start in (end.saturating_sub(MAX_ROWS)..end - 1).rev() {
             (prefix, tokens) = (prefix.min(common[start]), tokens + items[sorted[start].1].own as usize);
             let saved = best[start].0 + prefix * (end - start - 1);
-            if saved > best[end].0 && prefix * (end - start) * LEAST_SHARE >= tokens {
+            if saved > best[end].0 && prefix * (end - start) * MIN_SHARE >= tokens {
                 best[end] = (saved, start, prefix);
             }
         }

@@ -119,7 +119,7 @@ impl Case<'_> {
             };
         }
 
-        let in_flight = |rank| schedule.most_in_flight(rank).min(self.peak.micro_batches * schedule.chunks);
+        let in_flight = |rank| schedule.max_in_flight(rank).min(self.peak.micro_batches * schedule.chunks);
         let layers_of = |passes: usize| (passes * layers.len()).div_ceil(schedule.chunks);
         let taped = if self.recompute == Recompute::Full { self.stream_bytes() } else { self.saved_bytes() };
         let put_off = if schedule.splits_backward { self.put_off_bytes() } else { 0 };

@@ -14,8 +14,8 @@ use crate::checkpoint::CONFIG_FILE;
 use crate::comm::failure;
 use crate::error::{Error, FileContext, Result};
 use crate::files::{discard, retrying};
-use crate::train::metrics;
-use crate::train::status::{self, RunStatus};
+use crate::run_dir::metrics;
+use crate::run_dir::status::{self, RunStatus};
 
 const HEARTBEAT: Duration = Duration::from_secs(3);
 /// A file that goes missing may be the first that `rm -r` reached, which would fail if we put it back at once.

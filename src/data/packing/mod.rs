@@ -37,18 +37,18 @@ pub struct Cost {
 }
 
 #[derive(Clone)]
-pub struct Dealer {
+pub struct Packer {
     pub ranks: usize,
     /// The most tokens in a micro-batch of more than one row.
     pub token_budget: usize,
     /// A pipeline wants one for each stage, where the rows allow.
-    pub least_micro_batches: usize,
+    pub min_micro_batches: usize,
     pub share_prefixes: bool,
     pub cost: Cost,
 }
 
 /// One rank's part of a step, and the step's totals over all ranks.
-pub struct Deal {
+pub struct PackedStep {
     pub micro_batches: Vec<MicroBatch>,
     pub tokens: usize,
     pub label_tokens: usize,
@@ -70,8 +70,8 @@ fn computed_length(row: &Row) -> usize {
     row.mask.iter().rposition(|&label| label != 0).expect("every row has a label")
 }
 
-impl Dealer {
-    pub fn deal(&self, rows: &[Row], rank: usize) -> Deal {
+impl Packer {
+    pub fn pack(&self, rows: &[Row], rank: usize) -> PackedStep {
         let by_tokens = prefixes::items(rows, self.share_prefixes);
         let by_cost = by_tokens.iter().map(|item| {
             let (row, shared) = (&rows[item.row], self.cost.of_row(item.shared as usize, 0));
@@ -83,12 +83,12 @@ impl Dealer {
 
         let count = hands
             .iter()
-            .map(|hand| self.fewest_bins(hand).len().max(self.least_micro_batches.min(hand.len())))
+            .map(|hand| self.fewest_bins(hand).len().max(self.min_micro_batches.min(hand.len())))
             .max()
             .unwrap_or(0);
         let mut bins = self.bins(&hands[rank], count).unwrap_or_else(|| self.fewest_bins(&hands[rank]));
         bins.resize(count, Vec::new());
-        Deal {
+        PackedStep {
             micro_batches: bins.into_iter().map(|bin| lay_out(bin, rows)).collect(),
             tokens: rows.iter().map(|row| row.tokens.len()).sum(),
             label_tokens: rows.iter().map(label_count).sum(),

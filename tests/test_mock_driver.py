@@ -1,4 +1,4 @@
-"""The host's side of GPU runs, on a card that computes nothing (dry_card.cpp): what is queued, and who waits."""
+"""The host's side of GPU runs, on a card that computes nothing (mock_driver.cpp): what is queued, and who waits."""
 
 import json
 import random
@@ -49,8 +49,8 @@ def card(tmp_path_factory):
         "-I",
         TOOLKIT / "include",
     ]
-    subprocess.run(["c++", *flags, Path(__file__).with_name("dry_card.cpp"), "-o", folder / "libcuda.so.1"], check=True)
-    return {"LD_PRELOAD": folder / "libcuda.so.1", "XDG_CACHE_HOME": folder, "DRY_TRACE": "trace"}
+    subprocess.run(["c++", *flags, Path(__file__).with_name("mock_driver.cpp"), "-o", folder / "libcuda.so.1"], check=True)
+    return {"LD_PRELOAD": folder / "libcuda.so.1", "XDG_CACHE_HOME": folder, "MOCK_TRACE": "trace"}
 
 
 @pytest.fixture
@@ -105,7 +105,7 @@ def collectives(step):
     ],
 )
 def test_the_host_waits_only_for_a_steps_result(run, tmp_path, family, settings, ranks, capability):
-    run("train", "train.micro_batch_tokens=500", *settings, family=family, ranks=ranks, DRY_CAPABILITY=capability)
+    run("train", "train.micro_batch_tokens=500", *settings, family=family, ranks=ranks, MOCK_CAPABILITY=capability)
     step = last_step(tmp_path)
     work = step[step.index(STEP_END) :]
     work = work[next(index for index, line in enumerate(work) if line[0] in LAUNCHES) :]
@@ -154,7 +154,7 @@ def test_products_that_cannot_affect_the_result_are_skipped(run, tmp_path):
 def test_a_job_that_cannot_fit_is_warned_of(run):
     warning = "likely to run out of memory"
     assert warning not in run("bench").stderr
-    assert warning in run("bench", DRY_MEMORY_MIB=100).stderr
+    assert warning in run("bench", MOCK_MEMORY_MIB=100).stderr
 
 
 def micro_batch_tokens(log):
@@ -177,7 +177,7 @@ def test_the_plan_holds_for_the_fullest_step(run, tmp_path, split):
 
 def test_a_resume_keeps_its_micro_batches_unless_they_no_longer_fit(run):
     def resumed(step, mebibytes):
-        sizes = {"model": {"intermediate_size": 4096}, "rows": 48, "DRY_MEMORY_MIB": mebibytes}
+        sizes = {"model": {"intermediate_size": 4096}, "rows": 48, "MOCK_MEMORY_MIB": mebibytes}
         log = run("train", "train.epochs=9", "--stop-after", step, code=75, **sizes).stderr
         assert "likely to run out of memory" not in log
         return micro_batch_tokens(log)
@@ -221,7 +221,7 @@ def test_uneven_rows_do_not_fragment_the_card(run, tmp_path):
 
 def test_bench_shows_a_gpu_that_waits_for_the_host(run):
     def idle_share(status):
-        return json.loads(run("bench", "train.micro_batch_tokens=512", DRY_STREAM_STATUS=status).stdout)[
+        return json.loads(run("bench", "train.micro_batch_tokens=512", MOCK_STREAM_STATUS=status).stdout)[
             "gpu_idle_share"
         ]
 
@@ -229,7 +229,7 @@ def test_bench_shows_a_gpu_that_waits_for_the_host(run):
 
 
 def test_a_failed_gpu_ends_the_job(run):
-    log = run("bench", ranks=2, code=1, DRY_EVENT_STATUS=ILLEGAL_ADDRESS).stderr
+    log = run("bench", ranks=2, code=1, MOCK_EVENT_STATUS=ILLEGAL_ADDRESS).stderr
     assert "work on the GPU has failed" in only_error(log)
 
 
@@ -246,7 +246,7 @@ def test_an_adapter_is_gathered_before_its_frozen_weights(run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("launch", "words"), [("DRY_ISOLATED", "--gpu-bind=none"), ("DRY_SLICES", "MIG slices of one GPU")]
+    ("launch", "words"), [("MOCK_ISOLATED", "--gpu-bind=none"), ("MOCK_SLICES", "MIG slices of one GPU")]
 )
 def test_gpus_that_nccl_cannot_join_are_refused_before_the_run_starts(run, tmp_path, launch, words):
     assert words in only_error(run("train", ranks=2, code=2, **{launch: 1}).stderr)
@@ -254,7 +254,7 @@ def test_gpus_that_nccl_cannot_join_are_refused_before_the_run_starts(run, tmp_p
 
 
 def test_pytorch_for_cuda_12_trains_on_driver_535(run, card, tmp_path):
-    assert "build for CUDA 12" in only_error(run("train", code=2, DRY_DRIVER=12020).stderr)
+    assert "build for CUDA 12" in only_error(run("train", code=2, MOCK_DRIVER=12020).stderr)
 
     # CUDA 12's wheels, with CUDA 13's NVRTC under the other's name.
     runtime, nvrtc = tmp_path / "nvidia/cuda_runtime/lib", tmp_path / "nvidia/cuda_nvrtc/lib"
@@ -264,7 +264,7 @@ def test_pytorch_for_cuda_12_trains_on_driver_535(run, card, tmp_path):
     for library in TOOLKIT.glob("lib/libnvrtc-builtins.so*"):
         (nvrtc / library.name).symlink_to(library)
     preload = shutil.copy(card["LD_PRELOAD"], runtime)
-    run("train", "train.max_steps=2", DRY_DRIVER=12020, DRY_RUNTIME=12080, LD_PRELOAD=preload)
+    run("train", "train.max_steps=2", MOCK_DRIVER=12020, MOCK_RUNTIME=12080, LD_PRELOAD=preload)
     assert any(line[0] == "gemm" for line in last_step(tmp_path))
 
 
@@ -290,12 +290,12 @@ def test_a_toolkit_on_the_library_path_is_not_taken_for_pytorchs_libraries(run, 
 @pytest.mark.parametrize("network", ["Socket", "AWS Libfabric"])
 def test_doctor_names_nccls_network(run, network):
     # It fails, as this GPU computes nothing.
-    done = run("doctor", ranks=2, code=1, DRY_NETWORK=network, NCCL_DEBUG="VERSION")
+    done = run("doctor", ranks=2, code=1, MOCK_NETWORK=network, NCCL_DEBUG="VERSION")
     assert re.search(rf"NCCL's network between nodes\n  {network}  on \S+\n\n", done.stdout), done.stdout
     assert ("plain TCP" in done.stderr) == (network == "Socket")
     assert done.stderr.count("NCCL says: no adapter") == 1
 
 
 def test_doctor_keeps_nccls_warnings_when_connecting_fails(run):
-    done = run("doctor", ranks=2, code=1, DRY_NETWORK="Socket", DRY_CONNECT_STATUS=2, NCCL_DEBUG="WARN")
+    done = run("doctor", ranks=2, code=1, MOCK_NETWORK="Socket", MOCK_CONNECT_STATUS=2, NCCL_DEBUG="WARN")
     assert "connecting in the" in done.stderr and "NCCL says: no adapter" in done.stderr

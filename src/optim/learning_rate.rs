@@ -3,7 +3,7 @@
 use crate::config::{Optimizer, RateSchedule};
 
 /// `step` counts from 1, and `total` is the run's length.
-pub fn rate(settings: &Optimizer, step: u64, total: u64) -> f64 {
+pub fn learning_rate(settings: &Optimizer, step: u64, total: u64) -> f64 {
     // The nudge keeps 0.29 of 100 steps from rounding down to 28.
     let by_ratio = settings.warmup_ratio.map(|ratio| (ratio * total as f64 + 1e-9) as u64);
     let (warmup, done) = (settings.warmup_steps.or(by_ratio).unwrap_or(0), step - 1);
@@ -33,11 +33,11 @@ mod tests {
         ] {
             let settings = Optimizer { lr: 4.0, min_lr, schedule, warmup_ratio: Some(0.45), ..Optimizer::default() };
             assert!(
-                (1..=6).zip(want).all(|(step, want)| (rate(&settings, step, 6) - want).abs() < 1e-12),
+                (1..=6).zip(want).all(|(step, want)| (learning_rate(&settings, step, 6) - want).abs() < 1e-12),
                 "{schedule}"
             );
         }
         let settings = Optimizer { lr: 29.0, warmup_ratio: Some(0.29), ..Optimizer::default() };
-        assert_eq!(rate(&settings, 29, 100), 28.0);
+        assert_eq!(learning_rate(&settings, 29, 100), 28.0);
     }
 }

@@ -1,0 +1,11 @@
+//! The files in a run's folder that `train` writes and `report` reads: the lock, the status and the metrics.
+
+mod journal;
+pub mod lock;
+pub mod metrics;
+pub mod status;
+pub mod tensorboard;
+
+/// The folder of the finished run's export.
+pub const FINAL: &str = "final";
+pub const LOG_FILE: &str = "train.log";
