@@ -45,7 +45,7 @@ impl Head {
         }
     }
 
-    /// Returns [`Scores::sums`] and, given a `scale`, that multiple of the summed loss's gradient.
+    /// Returns the summed loss and the correct predictions and, given a `scale`, that multiple of the summed loss's gradient.
     pub fn run(&self, pass: &Pass, stream: Stream, scale: Option<f64>) -> (Tensor, Option<Tensor>) {
         let (normed, norm_saved) = match &self.norm {
             Some(norm) => {
@@ -77,9 +77,12 @@ impl Head {
             let values = pass.product(&input, &table.tr());
             let logits = Logits { values: &values, targets: &targets, first_id: self.first_id };
             let scores = Scores::combine(&pass.seams.stack(logits.summarise(pass.kernels)), &targets);
-            sums.accumulate(&scores.sums);
+            sums.accumulate(&Tensor::stack(
+                &[-scores.log_probs.sum(Kind::Double), scores.is_correct.sum(Kind::Double)],
+                0,
+            ));
             if let Some(scale) = scale {
-                logits.into_gradient(pass.kernels, &scores.logsumexp, scale);
+                logits.into_gradient(pass.kernels, &scores.logsumexp, &scores.logsumexp.full_like(scale));
                 grads.push(pass.product(&values, table));
                 pass.contribute_product(self.table, &values, &input);
             }

@@ -99,16 +99,17 @@ fn dropout_keeps_the_mean_and_ignores_the_column_split() {
 fn a_split_loss_matches_autograd() {
     let logits = leaf("logits", &[9, 23]);
     let targets = Tensor::cat(&[logits.argmax(1, false).rows(0..4), logits.argmin(1, false).rows(4..9)], 0);
-    let want = logits.cross_entropy_loss::<Tensor>(&targets, None, Reduction::Sum, -100, 0.0);
-    (&want * 0.5).backward();
+    let want = logits.cross_entropy_loss::<Tensor>(&targets, None, Reduction::None, -100, 0.0);
+    let weights = leaf("weights", &[9]).detach();
+    want.dot(&weights).backward();
     let values = logits.detach().copy();
     let parts = [0..10, 10..11, 11..23].map(|ids| (ids.start, values.columns(ids)));
     let slices = parts.each_ref().map(|(first_id, values)| Logits { values, targets: &targets, first_id: *first_id });
     let scores =
         Scores::combine(&Tensor::stack(&slices.each_ref().map(|slice| slice.summarise(&Reference)), 0), &targets);
-    slices.into_iter().for_each(|slice| slice.into_gradient(&Reference, &scores.logsumexp, 0.5));
-    assert_close(&scores.sums.get(0), &want);
-    assert_eq!(scores.sums.double_value(&[1]), 4.0);
+    slices.into_iter().for_each(|slice| slice.into_gradient(&Reference, &scores.logsumexp, &weights));
+    assert_close(&-scores.log_probs, &want);
+    assert_eq!(Vec::<bool>::try_from(scores.is_correct).unwrap(), Vec::from_iter((0..9).map(|token| token < 4)));
     assert_close(&values, &logits.grad());
 }
 

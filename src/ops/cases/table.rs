@@ -93,7 +93,8 @@ fn loss(kernels: &Kernels, inputs: Inputs, tokens: i64, width: i64) -> Vec<Tenso
     let targets = inputs.indices(tokens, 3 * width as usize);
     let logits = Logits { values: &values, targets: &targets, first_id: width as usize };
     let summaries = logits.summarise(kernels);
-    logits.into_gradient(kernels, &Scores::combine(&summaries.unsqueeze(0), &targets).logsumexp, 0.25);
+    let weights = inputs.fp32("weights", &[tokens]);
+    logits.into_gradient(kernels, &Scores::combine(&summaries.unsqueeze(0), &targets).logsumexp, &weights);
     summaries.unbind(1).into_iter().chain([values]).collect()
 }
 

@@ -16,6 +16,10 @@ const VECTOR_BYTES: usize = 16;
 #[repr(transparent)]
 pub struct Address(usize);
 
+impl Address {
+    pub const NULL: Self = Self(0);
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Grid {
     pub blocks: u32,
@@ -70,7 +74,7 @@ impl<'a> Launch<'a> {
 
     /// A tensor that is only read, and so may have any layout and any floating-point type.
     pub fn input<'t>(&mut self, tensor: impl Into<Option<&'t Tensor>>, length: usize) -> Address {
-        let Some(tensor) = tensor.into() else { return Address(0) };
+        let Some(tensor) = tensor.into() else { return Address::NULL };
         if tensor.kind() == self.kind && tensor.is_contiguous() {
             return self.packed(tensor, self.kind, length);
         }
@@ -81,7 +85,7 @@ impl<'a> Launch<'a> {
     }
 
     pub fn output<'t>(&mut self, tensor: impl Into<Option<&'t Tensor>>, length: usize) -> Address {
-        tensor.into().map_or(Address(0), |tensor| self.packed(tensor, self.kind, length))
+        tensor.into().map_or(Address::NULL, |tensor| self.packed(tensor, self.kind, length))
     }
 
     /// A buffer that is fp32 in every variant.

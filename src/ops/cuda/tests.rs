@@ -90,7 +90,7 @@ fn empty_inputs_launch_nothing() {
         Angles::new(&none, &HALF.fp32("frequencies", &[4]), 1.0).rotate(kernels, &x, Direction::Forward);
         let logits = Logits { values: &x, targets: &none, first_id: 0 };
         assert_eq!(logits.summarise(kernels).size(), [0, 4]);
-        logits.into_gradient(kernels, &none.fp32(), 1.0);
+        logits.into_gradient(kernels, &none.fp32(), &none.fp32());
         square_sum::add_squares(kernels, &Tensor::from(0.0), &none.fp32());
         let attention = Attention { rows: &Rows::new(&[], Device::Cpu), window: None, dropout: None };
         let heads = heads_of(&HALF.normal("fused", &[0, 10, 8]));
@@ -108,7 +108,7 @@ fn overflows_are_not_hidden() {
             let (x, targets) = (HALF.normal("x", &[1, 16]), upload_indices([0], Device::Cpu));
             drop(x.columns(3..4).fill_(bad));
             let summaries = Logits { values: &x, targets: &targets, first_id: 0 }.summarise(kernels);
-            let (loss, squares) = (Scores::combine(&summaries.unsqueeze(0), &targets).sums, Tensor::from(0.0));
+            let (loss, squares) = (Scores::combine(&summaries.unsqueeze(0), &targets).log_probs, Tensor::from(0.0));
             square_sum::add_squares(kernels, &squares, &x.get(0).fp32());
             let activations = [Activation::SwiGlu, Activation::Relu, Activation::Gelu];
             for result in activations.map(|kind| kind.forward(kernels, &x)).into_iter().chain([loss, squares]) {

@@ -35,20 +35,22 @@ fn scan_row(row: &[f32]) -> (f32, usize, f32) {
     (largest, column, total as f32)
 }
 
-pub fn into_gradient(logits: &Logits, logsumexp: &Tensor, scale: f32) {
+pub fn into_gradient(logits: &Logits, logsumexp: &Tensor, weights: &Tensor) {
     let width = logits.values.column_count();
     in_fp32(logits.values, |values| {
         let rows = slice_mut(values).chunks_mut(width).zip(target_columns(logits)).zip(slice(logsumexp));
-        threads::for_each(rows, |((row, target), &logsumexp)| gradient_row(row, target, logsumexp, scale));
+        threads::for_each(rows.zip(slice(weights)), |(((row, target), &logsumexp), &weight)| {
+            gradient_row(row, target, logsumexp, weight)
+        });
     });
 }
 
 #[multiversion(targets = "simd")]
-fn gradient_row(row: &mut [f32], target: usize, logsumexp: f32, scale: f32) {
+fn gradient_row(row: &mut [f32], target: usize, logsumexp: f32, weight: f32) {
     for logit in row.iter_mut() {
-        *logit = exp(*logit - logsumexp) * scale;
+        *logit = exp(*logit - logsumexp) * weight;
     }
     if let Some(gradient) = row.get_mut(target) {
-        *gradient -= scale;
+        *gradient -= weight;
     }
 }

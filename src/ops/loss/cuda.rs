@@ -9,33 +9,40 @@ struct Loss {
     logits: Address,
     targets: Address,
     per_row: Address,
+    weights: Address,
     rows: usize,
     width: usize,
     stride: usize,
     first_id: usize,
-    scale: f32,
 }
 
 /// `per_row` has `count` values for each row.
-fn prepare<'a>(gpu: &'a dyn Gpu, logits: &Logits, per_row: &Tensor, count: usize, scale: f32) -> (Launch<'a>, Loss) {
+fn prepare<'a>(
+    gpu: &'a dyn Gpu,
+    logits: &Logits,
+    per_row: &Tensor,
+    count: usize,
+    weights: Option<&Tensor>,
+) -> (Launch<'a>, Loss) {
     let (rows, width) = (logits.values.row_count(), logits.values.column_count());
     let mut launch = Launch::new(gpu, logits.values.kind(), width);
     let (values, stride) = launch.strided(logits.values);
     let targets = launch.scalars(logits.targets, Kind::Int64, rows);
     let per_row = launch.scalars(per_row, Kind::Float, rows * count);
-    (launch, Loss { logits: values, targets, per_row, rows, width, stride, first_id: logits.first_id, scale })
+    let weights = weights.map_or(Address::NULL, |weights| launch.scalars(weights, Kind::Float, rows));
+    (launch, Loss { logits: values, targets, per_row, weights, rows, width, stride, first_id: logits.first_id })
 }
 
 pub fn summarise(gpu: &dyn Gpu, logits: &Logits) -> Tensor {
     let summaries = empty([logits.values.row_count(), SUMMARY_WIDTH], (Kind::Float, logits.values.device()));
-    let (launch, arguments) = prepare(gpu, logits, &summaries, SUMMARY_WIDTH, 1.0);
+    let (launch, arguments) = prepare(gpu, logits, &summaries, SUMMARY_WIDTH, None);
     // SAFETY: `Loss` mirrors the kernel's struct, and the buffers have the sizes that it states.
     unsafe { launch.run("loss_summary", Grid::rows(arguments.rows, launch.packs()), &arguments) };
     summaries
 }
 
-pub fn into_gradient(gpu: &dyn Gpu, logits: &Logits, logsumexp: &Tensor, scale: f32) {
-    let (launch, arguments) = prepare(gpu, logits, logsumexp, 1, scale);
+pub fn into_gradient(gpu: &dyn Gpu, logits: &Logits, logsumexp: &Tensor, weights: &Tensor) {
+    let (launch, arguments) = prepare(gpu, logits, logsumexp, 1, Some(weights));
     // SAFETY: as in `summarise`.
     unsafe { launch.run("loss_gradient", Grid::items(arguments.rows * launch.packs()), &arguments) };
 }

@@ -2,8 +2,8 @@ struct Loss {
     void* logits;
     const Index* targets;
     float* per_row;  // The summaries to write, or the logarithms of softmax's denominators to read.
+    const float* weights;  // Only the gradient reads these.
     Index rows, width, stride, first_id;
-    float scale;
 };
 
 // One pass: each thread sums relative to the largest logit that it has seen so far.
@@ -45,9 +45,9 @@ INLINE void loss_gradient(const Loss& a) {
     const auto [row, column] = own_item<N>(a.width);
     if (row >= a.rows) return;
     const Index target_lane = a.targets[row] - a.first_id - column;
-    const float logsumexp = a.per_row[row];
+    const float logsumexp = a.per_row[row], weight = a.weights[row];
     auto logits = load<T, N>(a.logits, row * a.stride + column);
-    EACH_LANE(i) logits[i] = (fast_exp(logits[i] - logsumexp) - (i == target_lane ? 1 : 0)) * a.scale;
+    EACH_LANE(i) logits[i] = (fast_exp(logits[i] - logsumexp) - (i == target_lane ? 1 : 0)) * weight;
     store<T, N>(a.logits, row * a.stride + column, logits);
 }
 KERNEL(loss_gradient, Loss)

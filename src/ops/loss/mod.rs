@@ -26,8 +26,10 @@ const SUMMARY_WIDTH: usize = 4;
 pub struct Scores {
     /// `[tokens]` in fp32: the logarithm of softmax's denominator.
     pub logsumexp: Tensor,
-    /// `[2]` in fp64: the summed loss, and how many tokens were predicted right.
-    pub sums: Tensor,
+    /// `[tokens]` in fp32: the log-probability of each target.
+    pub log_probs: Tensor,
+    /// `[tokens]` of booleans: whether the target is the likeliest token.
+    pub is_correct: Tensor,
 }
 
 impl Logits<'_> {
@@ -46,14 +48,14 @@ impl Logits<'_> {
         }
     }
 
-    /// Replaces the logits with `scale` times the summed loss's gradient.
-    pub fn into_gradient(self, kernels: &Kernels, logsumexp: &Tensor, scale: f64) {
+    /// Replaces the logits with the gradient of `-sum(weights * log_probs)`. `weights` is `[tokens]` in fp32.
+    pub fn into_gradient(self, kernels: &Kernels, logsumexp: &Tensor, weights: &Tensor) {
         match kernels {
-            Kernels::Cpu => cpu::into_gradient(&self, logsumexp, scale as f32),
-            Kernels::Cuda(gpu) => cuda::into_gradient(&**gpu, &self, logsumexp, scale as f32),
+            Kernels::Cpu => cpu::into_gradient(&self, logsumexp, weights),
+            Kernels::Cuda(gpu) => cuda::into_gradient(&**gpu, &self, logsumexp, weights),
             Kernels::Reference => {
                 let probabilities = (self.values.fp32() - logsumexp.unsqueeze(1)).exp();
-                self.values.assign(&((probabilities - self.is_target().fp32()) * scale));
+                self.values.assign(&((probabilities - self.is_target().fp32()) * weights.unsqueeze(1)));
             }
         }
     }
@@ -71,8 +73,8 @@ impl Scores {
         let (overall, best_slice) = largest.max_dim(0, true);
         let logsumexp =
             ((total * (largest - &overall).exp()).sum_dim_intlist(0, true, Kind::Float).log() + overall).squeeze_dim(0);
-        let losses = &logsumexp - target.sum_dim_intlist(0, false, Kind::Float);
-        let right = id.gather(0, &best_slice, false).eq_tensor(targets);
-        Self { logsumexp, sums: Tensor::stack(&[losses.sum(Kind::Double), right.sum(Kind::Double)], 0) }
+        let log_probs = target.sum_dim_intlist(0, false, Kind::Float) - &logsumexp;
+        let is_correct = id.gather(0, &best_slice, false).squeeze_dim(0).eq_tensor(targets);
+        Self { logsumexp, log_probs, is_correct }
     }
 }
