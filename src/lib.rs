@@ -14,6 +14,7 @@ mod hub;
 mod logging;
 mod mesh;
 mod model;
+mod objective;
 mod ops;
 mod optim;
 mod parallel;

@@ -6,8 +6,8 @@ from pathlib import Path
 SOURCE = Path(__file__).resolve().parent.parent / "src"
 ORDER = [
     *("error", "logging", "random", "files", "pickle"),
-    *("config", "device", "mesh", "comm", "ops", "hub", "remote", "data", "model", "parallel", "optim"),
-    *("checkpoint", "plan", "run_dir", "train", "report", "cli"),
+    *("config", "device", "mesh", "comm", "ops", "hub", "remote", "data", "model", "objective"),
+    *("parallel", "optim", "checkpoint", "plan", "run_dir", "train", "report", "cli"),
 ]
 
 

@@ -17,7 +17,8 @@ use crate::files::{Staged, discard};
 use crate::hub::weights::{BAND_ELEMENTS, safetensors};
 use crate::hub::{ADAPTER_CONFIG, CONFIG, ModelFolder, Need};
 use crate::mesh::Slice;
-use crate::model::{Architecture, Lora, Model, Piece, Source, base_hash};
+use crate::model::params::{FileTensor, Parameter, ParameterTable};
+use crate::model::{Model, Source, base_hash, read_spec};
 use crate::parallel::zero::State;
 use crate::remote;
 
@@ -26,12 +27,14 @@ const MAX_FILE_BYTES: usize = 5_000_000_000;
 const PARTIAL: &str = "partial";
 const REPLACED: &str = "replaced";
 
-type Read<'a> = &'a dyn Fn(&Piece, &Slice) -> Result<Tensor>;
+/// Reads a slice of a parameter.
+type Read<'a> = &'a dyn Fn(&Parameter, &Slice) -> Result<Tensor>;
 
 /// The folder `to` appears whole or not at all, and replaces any that is there. `dtype` defaults to the base's.
 pub fn export(checkpoint: &Checkpoint, to: &Path, merge: bool, dtype: Option<Dtype>) -> Result<()> {
     let to = std::path::absolute(to).in_file(to)?;
-    let (partial, replaced) = (hidden_sibling(&to, PARTIAL), hidden_sibling(&to, REPLACED));
+    let partial = hidden_sibling(&to, PARTIAL);
+    let replaced = hidden_sibling(&to, REPLACED);
     remove_unfinished_export(&to);
     let publish = || {
         fs::create_dir_all(&partial).while_trying("create", &partial)?;
@@ -59,32 +62,31 @@ pub fn remove_unfinished_export(to: &Path) {
 }
 
 fn write_folder(checkpoint: &Checkpoint, to: &Path, merge: bool, dtype: Dtype) -> Result<()> {
-    let (config, side_files) = (checkpoint.config()?, checkpoint.side_files());
-    let model = Model {
-        architecture: Architecture::read(&side_files, None)?,
-        lora: checkpoint.progress().setting.lora.clone(),
-    };
+    let config = checkpoint.config()?;
+    let side_files = checkpoint.side_files();
+    let model = Model::new(read_spec(&side_files)?, checkpoint.progress().setting.lora.clone());
     checkpoint.check_fits(&model)?;
     for name in file_names(&side_files.dir)?.into_iter().filter(|name| name != CONFIG) {
         let from = side_files.dir.join(&name);
         Staged::write(&to.join(name), &fs::read(&from).in_file(&from)?)?;
     }
-    let trained = |piece: &Piece, slice: &Slice| checkpoint.read_unchecked(&piece.name, State::Weight, slice);
+    let table = &model.parameters;
+    let trained = |parameter: &Parameter, slice: &Slice| read_trained(checkpoint, parameter, slice);
     match &model.lora {
         None if merge => return Err(Error::config("--merge", "this checkpoint has no LoRA adapter to merge")),
-        None => write_model(to, &model.base_tensors(), dtype, &trained)?,
-        Some(lora) if merge => {
+        None => write_model(to, table, dtype, MAX_FILE_BYTES, &trained)?,
+        Some(_) if merge => {
             let base = open_base(checkpoint, &config, &model)?;
-            write_model(to, &model.base_tensors(), dtype, &|piece, slice| {
-                merged(checkpoint, &base, lora, piece, slice)
-            })?;
+            let merged = |parameter: &Parameter, slice: &Slice| read_merged(checkpoint, &base, table, parameter, slice);
+            write_model(to, table, dtype, MAX_FILE_BYTES, &merged)?;
         }
         Some(lora) => {
-            // With a config.json beside it, transformers would look for a whole model here.
             let base = loadable_base(checkpoint, &config);
-            let peft = lora.peft_config(&model.architecture, &base, config.model.revision.as_deref());
+            let peft = lora.peft_config(&model.spec, &base, config.model.revision.as_deref());
             write_json(&to.join(ADAPTER_CONFIG), &peft)?;
-            return write_file(&to.join("adapter_model.safetensors"), &model.trained_tensors(), dtype, &trained);
+            // An adapter gets no config.json, since transformers would then look for a whole model here.
+            let tensors = FileTensor::holding(table.adapter());
+            return write_file(&to.join("adapter_model.safetensors"), &tensors, dtype, &trained);
         }
     }
     write_json(&to.join(CONFIG), &with_dtype(side_files.config()?, dtype))
@@ -106,29 +108,35 @@ fn open_base(checkpoint: &Checkpoint, config: &Config, model: &Model) -> Result<
         Init::Pretrained if recorded.folder.is_dir() => ModelFolder { dir: recorded.folder.clone(), revision: None },
         Init::Pretrained => ModelFolder::fetch(&config.model.path, config.model.revision.as_deref(), Need::Weights)?,
     };
-    let source =
-        Source::open(model, (config.model.init == Init::Pretrained).then_some(&folder.dir), None, config.train.seed)?;
+    let source = Source::open(
+        &model.parameters,
+        (config.model.init == Init::Pretrained).then_some(&folder.dir),
+        None,
+        config.train.seed,
+    )?;
     if base_hash(&World::alone(), &folder, &source)? != recorded.hash {
         return Err(Error::input(&config.model.path, "is no longer the model that this adapter was trained on"));
     }
     Ok(source)
 }
 
-/// Whole rows of a base tensor, plus its adapter's `scale B A`.
-fn merged(checkpoint: &Checkpoint, base: &Source, lora: &Lora, piece: &Piece, band: &Slice) -> Result<Tensor> {
-    let weight = base.read(piece, band)?;
-    let Some(module) = piece.name.strip_suffix(".weight").filter(|module| lora.modules.contains(*module)) else {
-        return Ok(weight);
-    };
-    let [down, up] = Lora::tensor_names(module);
-    let down = checkpoint.read_unchecked(
-        &down,
-        State::Weight,
-        &Slice { rows: 0..lora.rank, columns: band.columns.clone() },
-    )?;
-    let up =
-        checkpoint.read_unchecked(&up, State::Weight, &Slice { rows: band.rows.clone(), columns: 0..lora.rank })?;
-    Ok(weight.fp32() + up.mm(&down) * lora.scale())
+fn read_trained(checkpoint: &Checkpoint, parameter: &Parameter, slice: &Slice) -> Result<Tensor> {
+    checkpoint.read_unchecked(&parameter.name, State::Weight, slice)
+}
+
+/// A slice of a base parameter, plus `scale B A` if it has an adapter.
+fn read_merged(
+    checkpoint: &Checkpoint,
+    base: &Source,
+    table: &ParameterTable,
+    parameter: &Parameter,
+    slice: &Slice,
+) -> Result<Tensor> {
+    let weight = base.read(parameter, slice)?;
+    let Some(adapter) = table.adapter_of(&parameter.name) else { return Ok(weight) };
+    let a = read_trained(checkpoint, &adapter.a, &Slice { rows: 0..adapter.rank(), columns: slice.columns.clone() })?;
+    let b = read_trained(checkpoint, &adapter.b, &Slice { rows: slice.rows.clone(), columns: 0..adapter.rank() })?;
+    Ok(weight.fp32() + b.mm(&a) * adapter.scale)
 }
 
 /// Sets the key in transformers 5's spelling, and in version 4's where the base has that.
@@ -139,7 +147,9 @@ fn with_dtype(mut config: Value, dtype: Dtype) -> Value {
         Dtype::Fp16 => "float16",
     };
     config["dtype"] = json!(name);
-    config.get_mut("torch_dtype").into_iter().for_each(|old| *old = json!(name));
+    if let Some(old_spelling) = config.get_mut("torch_dtype") {
+        *old_spelling = json!(name);
+    }
     config
 }
 
@@ -147,45 +157,45 @@ fn write_json(path: &Path, value: &Value) -> Result<()> {
     Staged::write(path, format!("{value:#}\n").as_bytes())
 }
 
-fn write_model(folder: &Path, tensors: &[Piece], dtype: Dtype, read: Read) -> Result<()> {
-    write_shards(folder, tensors, dtype, MAX_FILE_BYTES, read)
-}
-
-fn write_shards(folder: &Path, tensors: &[Piece], dtype: Dtype, max_bytes: usize, read: Read) -> Result<()> {
-    let bytes = |piece: &Piece| piece.slice.len() * dtype.kind().elt_size_in_bytes();
-    let mut files = vec![Vec::new()];
-    for piece in tensors {
-        let filled: usize = files[files.len() - 1].iter().map(bytes).sum();
-        if filled > 0 && filled + bytes(piece) > max_bytes {
+/// Writes the base model's tensors, in as many files as it takes to keep each within `max_file_bytes`.
+fn write_model(folder: &Path, table: &ParameterTable, dtype: Dtype, max_file_bytes: usize, read: Read) -> Result<()> {
+    let mut files: Vec<Vec<FileTensor>> = Vec::new();
+    let mut last_file_bytes = 0;
+    let mut total_bytes = 0;
+    for tensor in FileTensor::holding(table.base()) {
+        let bytes = tensor.elements() * dtype.kind().elt_size_in_bytes();
+        if files.is_empty() || last_file_bytes + bytes > max_file_bytes {
             files.push(Vec::new());
+            last_file_bytes = 0;
         }
-        files.last_mut().expect("there is a file").push(piece.clone());
+        files.last_mut().expect("there is a file").push(tensor);
+        last_file_bytes += bytes;
+        total_bytes += bytes;
     }
-    if files.len() == 1 {
-        return write_file(&folder.join("model.safetensors"), tensors, dtype, read);
+    if let [only] = &files[..] {
+        return write_file(&folder.join("model.safetensors"), only, dtype, read);
     }
     let mut weight_map = Map::new();
     for (index, tensors) in files.iter().enumerate() {
         let name = format!("model-{:05}-of-{:05}.safetensors", index + 1, files.len());
         write_file(&folder.join(&name), tensors, dtype, read)?;
-        weight_map.extend(tensors.iter().map(|piece| (piece.name.clone(), json!(name))));
+        weight_map.extend(tensors.iter().map(|tensor| (tensor.name.to_owned(), json!(name))));
     }
-    let index = json!({"metadata": {"total_size": tensors.iter().map(bytes).sum::<usize>()}, "weight_map": weight_map});
+    let index = json!({"metadata": {"total_size": total_bytes}, "weight_map": weight_map});
     write_json(&folder.join("model.safetensors.index.json"), &index)
 }
 
-fn write_file(path: &Path, tensors: &[Piece], dtype: Dtype, read: Read) -> Result<()> {
+fn write_file(path: &Path, tensors: &[FileTensor], dtype: Dtype, read: Read) -> Result<()> {
     let mut file = File::create(path).while_trying("write", path)?;
-    let header =
-        safetensors::header(tensors.iter().map(|piece| (piece.name.clone(), piece.shape.clone())), dtype.kind());
-    file.write_all(&header).while_trying("write", path)?;
-    for piece in tensors {
-        for band in piece.slice.bands(BAND_ELEMENTS) {
-            let values = read(piece, &band)?.to_kind(dtype.kind());
+    let shapes = tensors.iter().map(|tensor| (tensor.name.to_owned(), tensor.shape.clone()));
+    file.write_all(&safetensors::header(shapes, dtype.kind())).while_trying("write", path)?;
+    for tensor in tensors {
+        for band in Slice::whole(&tensor.shape).bands(BAND_ELEMENTS) {
+            let values = tensor.read(&band, read)?.to_kind(dtype.kind());
             if values.isfinite().all().to_kind(Kind::Int64).int64_value(&[]) == 0 {
                 return Err(Error::Failed(format!(
                     "tensor {} is not finite in {dtype}; a wider output.dtype may hold it",
-                    piece.name
+                    tensor.name
                 )));
             }
             file.write_all(host::bytes(&values)).while_trying("write", path)?;
@@ -197,27 +207,32 @@ fn write_file(path: &Path, tensors: &[Piece], dtype: Dtype, read: Read) -> Resul
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::toy;
+    use crate::hub::weights::open_model;
+    use crate::model::params::FileView;
+    use crate::model::testing::toy;
 
     #[test]
-    fn a_model_too_large_for_one_file_reads_back_from_its_shards() {
-        let (model, folder) = (Model { architecture: toy("qwen2"), lora: None }, tempfile::tempdir().unwrap());
-        let random = Source::open(&model, None, None, 1).unwrap();
-        write_shards(folder.path(), &model.base_tensors(), Dtype::Bf16, 8000, &|piece, slice| {
-            random.read(piece, slice)
-        })
-        .unwrap();
+    fn a_model_reads_back_from_several_files_in_its_own_layout() {
+        // The first MLP's two inputs are stored as one transposed tensor.
+        let mut spec = toy("qwen2");
+        for (name, outputs) in [("gate_proj", 0..20), ("up_proj", 20..40)] {
+            let view = FileView { tensor: "gate_up".into(), alias: None, is_transposed: true, period: 40, outputs };
+            spec.file_views.insert(format!("model.layers.0.mlp.{name}.weight"), view);
+        }
+        let table = Model::new(spec, None).parameters;
+        let folder = tempfile::tempdir().unwrap();
+        let random = Source::open(&table, None, None, 1).unwrap();
+        write_model(folder.path(), &table, Dtype::Bf16, 8000, &|parameter, slice| random.read(parameter, slice))
+            .unwrap();
         assert!(file_names(folder.path()).unwrap().len() > 3);
-        let stored = Source::open(&model, Some(folder.path()), None, 2).unwrap();
-        for piece in model.base_tensors() {
-            let corner =
-                Slice { rows: piece.slice.rows.end / 2..piece.slice.rows.end, columns: 1..piece.slice.columns.end - 1 };
-            assert!(
-                stored
-                    .read(&piece, &corner)
-                    .unwrap()
-                    .equal(&random.read(&piece, &corner).unwrap().to_kind(Kind::BFloat16))
-            );
+        assert_eq!(open_model(folder.path()).unwrap()["gate_up"].shape, [12, 40]);
+
+        let stored = Source::open(&table, Some(folder.path()), None, 2).unwrap();
+        for parameter in table.base() {
+            let Slice { rows, columns } = Slice::whole(&parameter.shape);
+            let corner = Slice { rows: rows.end / 2..rows.end, columns: 1..columns.end - 1 };
+            let written = random.read(parameter, &corner).unwrap().to_kind(Kind::BFloat16);
+            assert!(stored.read(parameter, &corner).unwrap().fp32().equal(&written.fp32()));
         }
     }
 }

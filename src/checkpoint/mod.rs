@@ -81,7 +81,7 @@ impl Checkpoint {
 
     /// Checks that it holds exactly what `model` trains.
     pub fn check_fits(&self, model: &Model) -> Result<()> {
-        let (wanted, tensors) = (model.trained_tensors(), &self.manifest.tensors);
+        let (wanted, tensors) = (Vec::from_iter(model.parameters.trained()), &self.manifest.tensors);
         let misfit =
             wanted.iter().find(|piece| tensors.get(&piece.name).is_none_or(|tensor| tensor.shape != piece.shape));
         let extra = || tensors.keys().find(|name| wanted.iter().all(|piece| piece.name != **name));

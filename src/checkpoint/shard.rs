@@ -49,16 +49,16 @@ impl Snapshot {
     /// Copies nothing that is in host memory already.
     pub fn of(store: &Store) -> Self {
         let boxes = store.owned().flat_map(|(bucket, span)| {
-            Vec::from_iter(span.boxes().map(|(slice, place)| HostBox {
-                name: span.piece.name.clone(),
-                shape: span.piece.shape.clone(),
+            Vec::from_iter(span.slices().map(|(slice, place)| HostBox {
+                name: span.parameter.name.clone(),
+                shape: span.parameter.shape.clone(),
                 slice,
                 states: State::ALL.map(|state| bucket.at(&bucket.state(state), &place).to_device(Device::Cpu)),
             }))
         });
         Self {
             boxes: boxes.collect(),
-            is_live: store.trained_buckets().any(|bucket| bucket.trained().master.device() == Device::Cpu),
+            is_live: store.trained_buckets().any(|bucket| bucket.training().master.device() == Device::Cpu),
         }
     }
 

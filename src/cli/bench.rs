@@ -18,30 +18,37 @@ const DEFAULT_STEPS: u64 = 4;
 pub fn run(world: &World, config: &Config) -> Result<()> {
     let binding = comm::bind(world, config.train.device, config.parallel.backend)?;
     with_inputs(world, config, |inputs| {
-        let (mut job, architecture) = (Job::new(world, binding, config, &inputs.model)?, &inputs.model.architecture);
-        let length =
-            world.together("checking the row length", || data::max_length(&config.data, architecture.limits()))?;
+        let mut job = Job::new(world, binding, config, &inputs.model)?;
+        let limits = inputs.model.spec.limits();
+        let length = world.together("checking the row length", || data::max_length(&config.data, limits))?;
         job.choose(Workload::training(RowLengths::full(length)));
-        let (mut trainer, packer) = (job.trainer(&inputs.source(true)?, None)?, job.packer());
+        let mut trainer = job.trainer(&inputs.source(true)?, None)?;
+        let packer = job.packer();
 
-        let (steps, rows) = (config.train.max_steps.unwrap_or(DEFAULT_STEPS), config.train.global_batch_size);
-        let (device, precision) = (job.binding.device, job.config.train.precision);
-        let (mut seconds, mut idle_seconds) = (Vec::new(), Vec::new());
+        let steps = config.train.max_steps.unwrap_or(DEFAULT_STEPS);
+        let rows = config.train.global_batch_size;
+        let device = job.binding.device;
+        let precision = job.config.train.precision;
+        let mut seconds = Vec::new();
+        let mut idle_seconds = Vec::new();
         for step in 1..=steps {
             let key = Key::new(config.train.seed, "bench").with(step);
             let batch: Vec<_> =
-                (0..rows).map(|row| random_row(key.with(row as u64), length, architecture.vocab_size)).collect();
-            let (packed, started) = (packer.pack(&batch, job.topology.mesh.at.data), Instant::now());
+                (0..rows).map(|row| random_row(key.with(row as u64), length, limits.vocab_size)).collect();
+            let packed = packer.pack(&batch, job.topology.mesh.at.data);
+            let started = Instant::now();
             let lr = learning_rate(&config.optimizer, step, steps);
             let (result, idle) = device::idle_seconds(device, || trainer.step(step, lr, &packed, || ()));
-            let loss = world.report_once(result)?.loss;
+            let loss = world.report_once(result)?.metrics.loss;
             seconds.push(started.elapsed().as_secs_f64());
-            idle_seconds.extend(idle);
+            if let Some(idle) = idle {
+                idle_seconds.push(idle);
+            }
             log::info!("step {step}/{steps}  loss {loss:.4}  {:.3} s", seconds[seconds.len() - 1]);
         }
 
-        let step_seconds = settled_mean(&seconds);
-        let idle_share = device.is_cuda().then(|| settled_mean(&idle_seconds) / step_seconds);
+        let step_seconds = mean_after_warmup(&seconds);
+        let idle_share = device.is_cuda().then(|| mean_after_warmup(&idle_seconds) / step_seconds);
         let flops_per_s = inputs.model.training_flops(length - 1) * rows as f64 / step_seconds;
         let peak = precision.dtype().and_then(|dtype| device::peak_flops(device, dtype.kind()));
         let result = serde_json::json!({
@@ -61,9 +68,9 @@ pub fn run(world: &World, config: &Config) -> Result<()> {
 }
 
 /// The first step warms the allocator and the libraries up, and counts only if it is the only one.
-fn settled_mean(per_step: &[f64]) -> f64 {
-    let settled = &per_step[usize::from(per_step.len() > 1)..];
-    settled.iter().sum::<f64>() / settled.len() as f64
+fn mean_after_warmup(per_step: &[f64]) -> f64 {
+    let counted = &per_step[usize::from(per_step.len() > 1)..];
+    counted.iter().sum::<f64>() / counted.len() as f64
 }
 
 fn random_row(key: Key, length: usize, vocab_size: usize) -> Row {

@@ -17,11 +17,12 @@ pub fn run(world: &World, config: &Config) -> Result<()> {
         job.choose(Workload::evaluation(RowLengths::of(&data)));
         let validation =
             validate(&job, &mut job.trainer(&source, None)?, &data, || Ok(true))?.expect("nothing stops it");
-        world.on_rank_zero("printing the result", || match validation.val_loss.is_finite() {
-            true => print(serde_json::json!(validation)),
-            false => {
-                Err(Error::Failed(format!("the loss is {} in {}", validation.val_loss, job.config.train.precision)))
+        world.on_rank_zero("printing the result", || {
+            let loss = validation.val_loss;
+            if !loss.is_finite() {
+                return Err(Error::Failed(format!("the loss is {loss} in {}", job.config.train.precision)));
             }
+            print(serde_json::json!(validation))
         })
     })
 }

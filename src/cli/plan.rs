@@ -34,40 +34,44 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let (mut config, ranks) = (arguments.config.read()?, arguments.ranks as usize);
-    let has_gpu = config.train.device != DeviceChoice::Cpu && gpu::visible().is_ok_and(|cards| !cards.is_empty());
+    let mut config = arguments.config.read()?;
+    let ranks = arguments.ranks as usize;
+    let has_gpu = config.train.device != DeviceChoice::Cpu && gpu::visible().is_ok_and(|gpus| !gpus.is_empty());
     let on_gpu = has_gpu || config.train.device == DeviceChoice::Cuda;
     // A GPU that is not here is taken to be a recent one.
     let has_bf16 = if has_gpu { device::has_bf16(Device::Cuda(0)) } else { on_gpu };
     config.train.precision = config.train.precision.chosen(has_bf16);
-    let capacity = arguments.memory.map_or_else(
-        || match (on_gpu, has_gpu) {
-            (true, true) => memory::capacity_bytes(Device::Cuda(0)),
-            (true, false) => ASSUMED_GPU.0,
-            (false, _) => {
-                memory::capacity_bytes(Device::Cpu)
-                    / ranks.min(std::thread::available_parallelism().map_or(1, NonZero::get)) as u64
-            }
-        },
-        |size| size.0,
-    );
+    let capacity = if let Some(size) = arguments.memory {
+        size.as_u64()
+    } else if has_gpu {
+        memory::capacity_bytes(Device::Cuda(0))
+    } else if on_gpu {
+        ASSUMED_GPU.as_u64()
+    } else {
+        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
+        memory::capacity_bytes(Device::Cpu) / ranks.min(cores) as u64
+    };
     with_inputs(&World::alone(), &config, |inputs| {
-        let (model, architecture) = (&inputs.model, &inputs.model.architecture);
-        let topology = Topology::new(&config.parallel, architecture, ranks, 0)?;
-        let (rows, steps) = match config.data.train.is_some().then(|| inputs.prepare(Split::Train)).transpose()? {
-            Some(data) => (
-                RowLengths::of(&data),
-                Some(Order::new(&config, data.rows)?.total_steps(&config.train, 0, Position::default())),
-            ),
-            None => (RowLengths::full(data::max_length(&config.data, architecture.limits())?), config.train.max_steps),
-        };
+        let model = &inputs.model;
+        let topology = Topology::new(&config.parallel, model, ranks, 0)?;
+        let rows;
+        let steps;
+        if config.data.train.is_some() {
+            let data = inputs.prepare(Split::Train)?;
+            rows = RowLengths::of(&data);
+            steps = Some(Order::new(&config, data.rows)?.total_steps(&config.train, 0, Position::default()));
+        } else {
+            rows = RowLengths::full(data::max_length(&config.data, model.spec.limits())?);
+            steps = config.train.max_steps;
+        }
         let validation = inputs.prepare_validation().unwrap_or_else(|_already_printed| {
             log::warn!("train would refuse data.validation, and this plan leaves its rows out");
             None
         });
         let validation = validation.as_ref().map(RowLengths::of);
         let planner = Planner { config: &config, model, rows, validation, on_gpu, trains: true, capacity };
-        let (own, layouts) = (planner.estimate(topology), planner.alternatives(ranks));
+        let own = planner.estimate(topology);
+        let layouts = planner.alternatives(ranks);
         if !arguments.json {
             return print(describe(&planner, steps, &own, &layouts));
         }
@@ -114,8 +118,8 @@ fn describe(planner: &Planner, steps: Option<u64>, own: &Estimate, layouts: &[Es
     };
     text += "Layouts that fit. Their time is a rough estimate, relative to the first:\n     memory   time  overrides";
     for layout in layouts.iter().take(LISTED_LAYOUTS) {
-        let (Estimate { tensor, pipeline, zero, recompute, micro_batch_tokens, .. }, memory) =
-            (layout, ByteSize(layout.peak_memory_bytes).to_string());
+        let Estimate { tensor, pipeline, zero, recompute, micro_batch_tokens, .. } = layout;
+        let memory = ByteSize(layout.peak_memory_bytes).to_string();
         let time = layout.estimated_step_seconds / fastest.estimated_step_seconds;
         text += &format!(
             "\n{memory:>11}  {time:5.2}  parallel.tensor={tensor} parallel.pipeline={pipeline} parallel.zero={zero} \

@@ -2,6 +2,8 @@
 
 pub mod attention;
 mod clock;
+#[cfg(test)]
+pub mod counting;
 pub mod cuda;
 pub mod driver;
 pub mod gpu;

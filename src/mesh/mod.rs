@@ -4,7 +4,7 @@ mod slice;
 
 use serde::{Deserialize, Serialize};
 
-pub use slice::{Slice, overlap, relative, runs, split};
+pub use slice::{Slice, offset, overlap, relative, runs, split};
 
 /// A size or a position along each axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -16,17 +16,21 @@ pub struct Axes {
 
 /// The mesh as one rank sees it.
 ///
-/// Tensor ranks talk most, so they are neighbours and share a node. Pipeline ranks talk least and lie furthest apart.
+/// Tensor-parallel ranks communicate most, so they are neighbours and share a node. Pipeline ranks communicate least,
+/// and lie furthest apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mesh {
     pub size: Axes,
+    /// This rank's coordinates.
     pub at: Axes,
 }
 
 impl Mesh {
     pub fn new(size: Axes, rank: usize) -> Self {
-        let (tensor, rest) = (rank % size.tensor, rank / size.tensor);
-        Self { size, at: Axes { pipeline: rest / size.data, data: rest % size.data, tensor } }
+        let tensor = rank % size.tensor;
+        let data = rank / size.tensor % size.data;
+        let pipeline = rank / size.tensor / size.data;
+        Self { size, at: Axes { pipeline, data, tensor } }
     }
 
     pub fn rank(&self) -> usize {

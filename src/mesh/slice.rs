@@ -1,4 +1,4 @@
-//! Boxes of global tensors, and even splits.
+//! Slices of global tensors, and even splits.
 
 use std::ops::Range;
 
@@ -21,12 +21,17 @@ pub fn relative(range: &Range<usize>, origin: usize) -> Range<usize> {
     range.start - origin..range.end - origin
 }
 
+/// `range`, moved up by `distance`.
+pub fn offset(range: &Range<usize>, distance: usize) -> Range<usize> {
+    range.start + distance..range.end + distance
+}
+
 /// `0..total` in runs of at most `size`.
 pub fn runs(total: usize, size: usize) -> impl Iterator<Item = Range<usize>> {
     (0..total).step_by(size).map(move |start| start..total.min(start + size))
 }
 
-/// A box of a global tensor. Every parameter is a matrix or a vector, and a vector counts as one row.
+/// A range of rows and a range of columns of a global tensor. Every parameter is a matrix or a vector, and a vector counts as one row.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Slice {
     pub rows: Range<usize>,
@@ -51,29 +56,42 @@ impl Slice {
         Self { rows: overlap(&self.rows, &other.rows), columns: overlap(&self.columns, &other.columns) }
     }
 
-    /// The boxes that a run of this slice's elements covers, in order: the rest of a row, whole rows, and the
-    /// start of a row. Each comes with its place in the run.
+    /// This slice, counted from the first row and column of `origin`.
+    pub fn relative_to(&self, origin: &Self) -> Self {
+        Self { rows: relative(&self.rows, origin.rows.start), columns: relative(&self.columns, origin.columns.start) }
+    }
+
+    /// The inverse of [`Self::relative_to`].
+    pub fn offset_by(&self, origin: &Self) -> Self {
+        Self { rows: offset(&self.rows, origin.rows.start), columns: offset(&self.columns, origin.columns.start) }
+    }
+
+    /// Cuts a range of this slice's elements, counted row by row, into at most three slices: the rest of a row, whole
+    /// rows, and the start of a row. Each comes with its elements, counted from the start of that range.
     pub fn cover(&self, elements: Range<usize>) -> Vec<(Slice, Range<usize>)> {
         let width = self.columns.len();
-        let mut boxes = Vec::new();
-        let mut at = elements.start;
-        while at < elements.end {
-            let (row, column, left) = (self.rows.start + at / width, at % width, elements.end - at);
-            let (height, length) =
-                if column == 0 && left >= width { (left / width, width) } else { (1, left.min(width - column)) };
-            let first_column = self.columns.start + column;
-            let slice = Slice { rows: row..row + height, columns: first_column..first_column + length };
-            boxes.push((slice, relative(&(at..at + height * length), elements.start)));
-            at += height * length;
+        let mut parts = Vec::new();
+        let mut next = elements.start;
+        while next < elements.end {
+            let row = next / width;
+            let column = next % width;
+            let remaining = elements.end - next;
+            let part = if column == 0 && remaining >= width {
+                Slice { rows: row..row + remaining / width, columns: 0..width }
+            } else {
+                Slice { rows: row..row + 1, columns: column..width.min(column + remaining) }
+            };
+            parts.push((part.offset_by(self), relative(&(next..next + part.len()), elements.start)));
+            next += part.len();
         }
-        boxes
+        parts
     }
 
     /// This slice in bands of whole rows, each of about `elements` or one row.
     pub fn bands(&self, elements: usize) -> impl Iterator<Item = Slice> {
-        let (first, height) = (self.rows.start, (elements / self.columns.len().max(1)).max(1));
+        let height = (elements / self.columns.len().max(1)).max(1);
         runs(self.rows.len(), height)
-            .map(move |band| Slice { rows: first + band.start..first + band.end, columns: self.columns.clone() })
+            .map(move |band| Slice { rows: offset(&band, self.rows.start), columns: self.columns.clone() })
     }
 }
 
@@ -95,16 +113,16 @@ mod tests {
     }
 
     #[test]
-    fn at_most_three_boxes_cover_any_run_in_order() {
+    fn at_most_three_slices_cover_any_run_in_order() {
         let mut random = fastrand::Rng::with_seed(2);
         for _ in 0..2000 {
             let slice = Slice { rows: 3..random.usize(4..10), columns: 5..random.usize(6..12) };
             let start = random.usize(..=slice.len());
             let run = start..random.usize(start..=slice.len());
-            let boxes = slice.cover(run.clone());
-            assert!(boxes.len() <= 3 && boxes.iter().all(|(slice, place)| slice.len() == place.len()));
-            assert!(boxes.iter().flat_map(|(_, place)| place.clone()).eq(0..run.len()));
-            assert_eq!(boxes.iter().flat_map(|(slice, _)| cells(slice)).collect::<Vec<_>>(), cells(&slice)[run]);
+            let parts = slice.cover(run.clone());
+            assert!(parts.len() <= 3 && parts.iter().all(|(slice, place)| slice.len() == place.len()));
+            assert!(parts.iter().flat_map(|(_, place)| place.clone()).eq(0..run.len()));
+            assert_eq!(parts.iter().flat_map(|(slice, _)| cells(slice)).collect::<Vec<_>>(), cells(&slice)[run]);
             let bands = slice.bands(random.usize(1..30));
             assert_eq!(bands.flat_map(|band| cells(&band)).collect::<Vec<_>>(), cells(&slice));
         }

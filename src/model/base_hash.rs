@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
-use super::Source;
+use super::source::Source;
 use crate::comm::World;
 use crate::device::host;
 use crate::error::{FileContext, Result};
@@ -39,7 +39,7 @@ pub fn base_hash(world: &World, folder: &ModelFolder, source: &Source) -> Result
 
 /// Reads the tensors only if the folder `records` has no hash for their files as they are `now`.
 fn recall_or_compute(world: &World, tensors: &Tensors, records: Option<&Path>, now: SystemTime) -> Result<u64> {
-    // Each rank looks, since a node may have a copy of its own.
+    // Every rank examines the files, since a node may have a copy of its own.
     let stamps = world.gather(OPERATION, world.together(OPERATION, || Stamp::of(tensors, now))?);
     let record = records.zip(record_name(&stamps)).map(|(folder, name)| folder.join(name));
     if let Some(hash) = world.on_rank_zero(OPERATION, || Ok(record.as_deref().and_then(read_record)))? {
@@ -132,13 +132,14 @@ mod tests {
     #[test]
     fn a_base_is_read_once_until_it_is_edited() {
         let folder = tempfile::tempdir().unwrap();
-        let (weights, records) = (folder.path().join("model.safetensors"), folder.path().join("records"));
+        let weights = folder.path().join("model.safetensors");
+        let records = folder.path().join("records");
         let header = safetensors::header([("weight".into(), vec![4096, 1024])].into_iter(), Kind::Float);
         fs::write(&weights, &header).unwrap();
         let file = File::options().write(true).open(&weights).unwrap();
         file.set_len(header.len() as u64 + MIN_RECORDED_BYTES).unwrap();
-        let (start, written) = (SystemTime::now(), file.metadata().unwrap());
-        let later = start + Duration::from_secs(3600);
+        let written = file.metadata().unwrap();
+        let later = SystemTime::now() + Duration::from_secs(3600);
         let tensors = open_model(folder.path()).unwrap();
         let hash_at = |now| recall_or_compute(&World::alone(), &tensors, Some(&records), now).unwrap();
 

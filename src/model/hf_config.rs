@@ -39,7 +39,7 @@ impl<'a> HfConfig<'a> {
         Ok(self.optional(key)?.unwrap_or(default))
     }
 
-    /// For a key whose null is not its default.
+    /// Reads a key for which null means `None`, and only absence means `default`.
     pub fn nullable<T: DeserializeOwned>(&self, key: &str, default: T) -> Result<Option<T>> {
         if self.json.get(key).is_none() { Ok(Some(default)) } else { self.optional(key) }
     }
@@ -50,10 +50,15 @@ impl<'a> HfConfig<'a> {
 
     /// A count from 1 to `max`.
     pub fn size(&self, key: &str, default: usize, max: usize) -> Result<usize> {
-        match self.or(key, default)? {
-            0 => Err(self.refuse(key, "must be at least 1")),
-            size => self.at_most(key, size, max),
+        self.in_bounds(key, self.or(key, default)?, max)
+    }
+
+    /// Refuses a `size` that is not from 1 to `max`.
+    pub fn in_bounds(&self, key: &str, size: usize, max: usize) -> Result<usize> {
+        if size == 0 {
+            return Err(self.refuse(key, "must be at least 1"));
         }
+        self.at_most(key, size, max)
     }
 
     pub fn at_most(&self, key: &str, size: usize, max: usize) -> Result<usize> {
@@ -64,20 +69,27 @@ impl<'a> HfConfig<'a> {
     }
 
     pub fn positive(&self, key: &str, default: f64) -> Result<f64> {
-        Some(self.or(key, default)?).filter(|&value| value > 0.0).ok_or_else(|| self.refuse(key, "must be above 0"))
+        let value = self.or(key, default)?;
+        if value > 0.0 { Ok(value) } else { Err(self.refuse(key, "must be above 0")) }
     }
 
     pub fn rate(&self, key: &str, default: f64) -> Result<f64> {
-        Some(self.or(key, default)?)
-            .filter(|rate| (0.0..1.0).contains(rate))
-            .ok_or_else(|| self.refuse(key, "must be at least 0 and below 1"))
+        let rate = self.or(key, default)?;
+        if (0.0..1.0).contains(&rate) { Ok(rate) } else { Err(self.refuse(key, "must be at least 0 and below 1")) }
     }
 
-    /// Refuses a value, other than those given, of a key that would change the arithmetic.
+    /// Reads `pad_token_id`. A negative id counts from the end, as it does for `torch.nn.Embedding`.
+    pub fn padding_token(&self, default: Option<i64>, vocab_size: usize) -> Result<Option<usize>> {
+        let id = self.nullable("pad_token_id", default)?.flatten();
+        Ok(id.and_then(|id| usize::try_from(if id < 0 { id + vocab_size as i64 } else { id }).ok()))
+    }
+
+    /// Refuses any value but null and the `supported` ones, for a key that affects results.
     pub fn only(&self, key: &str, supported: &[Value]) -> Result<()> {
         let value = &self.json[key];
-        let is = |other: &Value| other == value || other.as_f64().is_some_and(|number| value.as_f64() == Some(number));
-        if value.is_null() || supported.iter().any(is) {
+        let matches =
+            |other: &Value| other == value || other.as_f64().is_some_and(|number| value.as_f64() == Some(number));
+        if value.is_null() || supported.iter().any(matches) {
             Ok(())
         } else {
             Err(self.refuse(key, format!("{value} is not supported")))

@@ -2,21 +2,24 @@
 
 use std::collections::BTreeSet;
 use std::path::Path;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::architecture::Architecture;
 use super::hf_config::{HfConfig, MAX_LORA_RANK};
+use super::params::{Adapter, Init, Parameter, ParameterTable, Role};
+use super::spec::ModelSpec;
 use crate::config;
 use crate::error::{Error, Result};
 use crate::hub::{ADAPTER_CONFIG, read_object, weights};
 
+/// Checkpoints store this, so its fields keep their names.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Lora {
     pub rank: usize,
     pub alpha: f64,
-    /// PEFT's `use_rslora`: the scale is over the rank's root.
+    /// PEFT's `use_rslora`: the scale divides by the rank's square root, and not by the rank.
     pub rank_stabilised: bool,
     pub dropout: f64,
     /// Full module names.
@@ -24,20 +27,22 @@ pub struct Lora {
 }
 
 impl Lora {
-    pub fn resolve(settings: &config::Lora, architecture: &Architecture) -> Result<Self> {
-        let all = || architecture.linear_modules().into_iter().map(|(name, _)| name).collect::<BTreeSet<_>>();
-        let targets = settings.targets.as_ref().map(|targets| targeted(targets.as_slice(), all())).transpose()?;
+    pub fn resolve(settings: &config::Lora, spec: &ModelSpec) -> Result<Self> {
+        let adaptable = adaptable_modules(spec);
+        let targets = match &settings.targets {
+            Some(targets) => Some(targeted(targets.as_slice(), adaptable.clone())?),
+            None => None,
+        };
         let Some(folder) = &settings.init_from else {
-            let (rank, alpha) = (settings.rank.unwrap_or(16), settings.alpha.unwrap_or(32.0));
             return Ok(Self {
-                rank,
-                alpha,
+                rank: settings.rank.unwrap_or(16),
+                alpha: settings.alpha.unwrap_or(32.0),
                 rank_stabilised: false,
                 dropout: settings.dropout,
-                modules: targets.unwrap_or_else(all),
+                modules: targets.unwrap_or(adaptable),
             });
         };
-        let lora = Self::of_adapter(folder, all(), settings.dropout)?;
+        let lora = Self::of_adapter(folder, adaptable, settings.dropout)?;
         let conflicts = [
             ("lora.rank", settings.rank.is_some_and(|rank| rank != lora.rank)),
             ("lora.alpha", settings.alpha.is_some_and(|alpha| alpha != lora.alpha)),
@@ -68,19 +73,22 @@ impl Lora {
         ] {
             config.only(variant, &[json!({}), json!([]), json!(false), json!("none")])?;
         }
-        // Other starts, such as PiSSA's, also change the base's weights, which the adapter's files do not record.
+        // Other initialisations, such as PiSSA's, also change the base's weights, which the adapter's files do not record.
         const KEEP_THE_BASE: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
         if config.json["init_lora_weights"]
             .as_str()
-            .is_some_and(|start| !KEEP_THE_BASE.contains(&&*start.to_lowercase()))
+            .is_some_and(|method| !KEEP_THE_BASE.contains(&&*method.to_lowercase()))
         {
             return Err(config
                 .refuse("init_lora_weights", "this adapter needs a changed base; convert it to plain LoRA with PEFT"));
         }
         // The tensors say what was targeted, however the config spells it.
         let mut tensors = weights::open_adapter(folder)?;
-        modules
-            .retain(|module| Self::tensor_names(module).map(|name| tensors.remove(&name)).iter().any(Option::is_some));
+        modules.retain(|module| {
+            let has_a = tensors.remove(&factor_name(module, "A")).is_some();
+            let has_b = tensors.remove(&factor_name(module, "B")).is_some();
+            has_a || has_b
+        });
         if let Some(name) = tensors.keys().next() {
             return Err(Error::input(
                 folder.display(),
@@ -95,22 +103,43 @@ impl Lora {
         Ok(Self { rank, alpha, rank_stabilised: config.or("use_rslora", false)?, dropout, modules })
     }
 
-    pub fn scale(&self) -> f64 {
-        self.alpha / if self.rank_stabilised { (self.rank as f64).sqrt() } else { self.rank as f64 }
+    /// The table of a model whose `base` is frozen, and whose chosen projections have adapters.
+    pub fn adapt(&self, mut base: Vec<Parameter>) -> ParameterTable {
+        for parameter in &mut base {
+            parameter.is_trained = false;
+        }
+        let mut table = ParameterTable::new(base.clone());
+        for weight in &base {
+            if weight.role.is_lora_target() && self.modules.contains(weight.module()) {
+                table.add_adapter(&weight.name, self.adapter_of(weight));
+            }
+        }
+        table
     }
 
-    /// PEFT's names for a module's A and B factors.
-    pub fn tensor_names(module: &str) -> [String; 2] {
-        ["A", "B"].map(|factor| format!("base_model.model.{module}.lora_{factor}.weight"))
+    /// As in PEFT, A starts uniformly random and B at zero. Each is split as the weight is on the side that it shares.
+    fn adapter_of(&self, weight: &Parameter) -> Adapter {
+        let outputs = weight.shape[0];
+        let inputs = weight.shape[1];
+        let factor = |letter, shape, placement, init| {
+            let name = factor_name(weight.module(), letter);
+            Arc::new(Parameter::new(name, shape, Role::LoraFactor, weight.unit, placement, init))
+        };
+        let uniform = Init::Uniform { bound: (inputs as f32).sqrt().recip() };
+        let divisor = if self.rank_stabilised { (self.rank as f64).sqrt() } else { self.rank as f64 };
+        Adapter {
+            a: factor("A", vec![self.rank, inputs], weight.placement.along_inputs(), uniform),
+            b: factor("B", vec![outputs, self.rank], weight.placement.along_outputs(), Init::Constant(0.0)),
+            scale: self.alpha / divisor,
+            dropout: self.dropout,
+        }
     }
 
     /// The contents of [`ADAPTER_CONFIG`].
-    pub fn peft_config(&self, architecture: &Architecture, base: &str, revision: Option<&str>) -> Value {
+    pub fn peft_config(&self, spec: &ModelSpec, base: &str, revision: Option<&str>) -> Value {
         let short: BTreeSet<_> = self.modules.iter().map(|module| short_name(module)).collect();
-        let in_every_layer = architecture
-            .linear_modules()
-            .iter()
-            .all(|(name, _)| self.modules.contains(name) == short.contains(short_name(name)));
+        let in_every_layer =
+            adaptable_modules(spec).iter().all(|name| self.modules.contains(name) == short.contains(short_name(name)));
         json!({
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
@@ -128,16 +157,26 @@ impl Lora {
     }
 }
 
+/// PEFT's name for a module's factor "A" or "B".
+fn factor_name(module: &str, letter: &str) -> String {
+    format!("base_model.model.{module}.lora_{letter}.weight")
+}
+
+fn adaptable_modules(spec: &ModelSpec) -> BTreeSet<String> {
+    let weights = spec.parameters().into_iter().filter(|parameter| parameter.role.is_lora_target());
+    weights.map(|weight| weight.module().to_owned()).collect()
+}
+
 fn short_name(module: &str) -> &str {
     module.rsplit('.').next().unwrap_or(module)
 }
 
 /// As in PEFT, a target is a module's name or the end of it.
 fn targeted(targets: &[String], mut modules: BTreeSet<String>) -> Result<BTreeSet<String>> {
-    let names = |target: &String, module: &String| {
+    let matches = |target: &String, module: &String| {
         target == "all-linear" || module == target || module.ends_with(&format!(".{target}"))
     };
-    let unknown = targets.iter().find(|target| !modules.iter().any(|module| names(target, module)));
+    let unknown = targets.iter().find(|target| !modules.iter().any(|module| matches(target, module)));
     if unknown.is_some() || targets.is_empty() {
         let known = Vec::from_iter(modules.iter().map(|module| short_name(module)).collect::<BTreeSet<_>>()).join(", ");
         let given = unknown.map_or("an empty list", String::as_str);
@@ -146,6 +185,6 @@ fn targeted(targets: &[String], mut modules: BTreeSet<String>) -> Result<BTreeSe
             format!("{given} names nothing that can be adapted; this model has {known}"),
         ));
     }
-    modules.retain(|module| targets.iter().any(|target| names(target, module)));
+    modules.retain(|module| targets.iter().any(|target| matches(target, module)));
     Ok(modules)
 }

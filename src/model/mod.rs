@@ -1,133 +1,93 @@
-//! The decoder. It sees local shapes and the two tensor-parallel [`Seams`], and knows nothing of ZeRO or pipelines.
+//! The decoder. It sees local shapes and the [`TensorParallel`] collectives, and knows nothing of ZeRO or pipelines.
+//!
+//! A family reads `config.json` into a spec, and the spec declares the parameter table. Each rank then builds its
+//! stages from the two.
 
-mod architecture;
-mod attention;
 mod base_hash;
-pub mod embedding;
+mod batch;
+mod cost;
 mod families;
-pub mod head;
 mod hf_config;
-pub mod layer;
-mod linear;
+mod hidden;
+mod layers;
 mod lora;
-mod mlp;
-mod norm;
-mod parameters;
+pub mod params;
 mod pass;
-mod rotary;
-mod share;
 mod source;
+mod spec;
+mod stage;
+mod tensor_parallel;
+#[cfg(test)]
+pub mod testing;
+#[cfg(test)]
+mod tests;
 
 use std::ops::Range;
 
-pub use architecture::Architecture;
 pub use base_hash::base_hash;
-use embedding::Embedding;
-use head::Head;
-use layer::Layer;
+pub use batch::Batch;
+pub use cost::{Load, Memory, Work};
+pub use families::read_spec;
+pub use layers::{DecoderLayer, Embedding, LabelScorer, LabelScores};
 pub use lora::Lora;
-use parameters::Builder;
-pub use parameters::{Block, Contribution, Piece, Sharing, Slot, SlotId, Weights};
-pub use pass::{Batch, Pass, Seams, Stream};
-pub use share::Share;
+use params::{Builder, LocalParameter, ParameterTable, TensorRank};
 pub use source::Source;
+pub use spec::ModelSpec;
+pub use stage::{ParameterStore, Stage, StageContext, Tape};
+pub use tensor_parallel::{PendingSum, TensorParallel};
 
 use crate::config::Switch;
 
-/// The whole model that a run trains.
+/// The whole model that a run trains. It holds no weights.
 #[derive(Clone)]
 pub struct Model {
-    pub architecture: Architecture,
+    pub spec: ModelSpec,
+    pub parameters: ParameterTable,
+    pub work: ModelWork,
+    /// Only checkpoints and exported adapters record this. All else reads its effect from `parameters`.
     pub lora: Option<Lora>,
 }
 
-/// A module that runs as one, with the blocks of weights that it uses.
-pub struct Unit<T> {
-    pub module: T,
-    pub blocks: Vec<Block>,
-    /// False where neither it nor anything below it is trained.
-    pub has_backward: bool,
+/// The work that each of a model's modules states.
+#[derive(Clone)]
+pub struct ModelWork {
+    pub embedding: Work,
+    pub layers: Vec<Work>,
+    pub head: Work,
 }
 
-/// Consecutive layers, with the embedding or the head if they reach that end.
-pub struct Section {
-    pub embedding: Option<Unit<Embedding>>,
-    pub layers: Vec<Unit<Layer>>,
-    pub head: Option<Unit<Head>>,
-}
-
-impl Section {
-    /// Each block, once for each unit that uses it.
-    pub fn blocks(&self) -> impl Iterator<Item = Block> {
-        let layers = self.layers.iter().map(|unit| &unit.blocks);
-        let ends = self.embedding.iter().map(|unit| &unit.blocks).chain(self.head.iter().map(|unit| &unit.blocks));
-        layers.chain(ends).flatten().copied()
-    }
+/// One tensor rank's modules for some ranges of layers.
+pub struct LocalModel {
+    /// One for each range.
+    pub stages: Vec<Stage>,
+    pub parameters: Vec<LocalParameter>,
 }
 
 impl Model {
-    /// One tensor rank's share of some runs of layers, and the slots that they need.
-    pub fn build(&self, share: Share, runs: &[Range<usize>]) -> (Vec<Section>, Vec<Slot>) {
-        let (architecture, lora) = (&self.architecture, self.lora.as_ref());
-        let lowest_adapted =
-            |lora: &Lora| architecture.linear_modules().into_iter().find(|(name, _)| lora.modules.contains(name));
-        let lowest_trained = lora.and_then(lowest_adapted).map_or(0, |(_, depth)| depth);
-        let mut builder = Builder { architecture, lora, share, block: Block::Input, slots: Vec::new(), lowest_trained };
-        let section = |layers: &Range<usize>| Section {
-            embedding: (layers.start == 0).then(|| Unit {
-                module: Embedding::new(&mut builder),
-                blocks: self.embedding_blocks(),
-                has_backward: lowest_trained == 0,
-            }),
-            layers: Vec::from_iter(layers.clone().map(|layer| Unit {
-                module: Layer::new(&mut builder, layer),
-                blocks: vec![Block::Layer(layer)],
-                has_backward: lowest_trained <= Architecture::depths(layer)[1],
-            })),
-            head: (layers.end == architecture.layers).then(|| Unit {
-                module: Head::new(&mut builder),
-                blocks: self.head_blocks(),
-                has_backward: true,
-            }),
+    pub fn new(spec: ModelSpec, lora: Option<Lora>) -> Self {
+        let parameters = match &lora {
+            Some(lora) => lora.adapt(spec.parameters()),
+            None => ParameterTable::new(spec.parameters()),
         };
-        (runs.iter().map(section).collect(), builder.slots)
+        Self { work: ModelWork::new(&spec, &parameters), spec, parameters, lora }
     }
 
-    pub fn embedding_blocks(&self) -> Vec<Block> {
-        vec![Block::TokenTable, Block::Input]
+    /// Builds a stage for each range of layers.
+    pub fn build(&self, rank: TensorRank, stage_layers: &[Range<usize>]) -> LocalModel {
+        let mut builder = Builder::new(&self.parameters, rank);
+        let stages = stage_layers.iter().map(|layers| Stage::new(&mut builder, &self.spec, layers.clone())).collect();
+        LocalModel { stages, parameters: builder.finish() }
     }
 
-    pub fn head_blocks(&self) -> Vec<Block> {
-        [Block::Output].into_iter().chain(self.architecture.tied.then_some(Block::TokenTable)).collect()
+    /// Builds all the layers as one stage.
+    pub fn build_whole(&self, rank: TensorRank) -> LocalModel {
+        self.build(rank, std::slice::from_ref(&(0..self.spec.layers.len())))
     }
 
-    /// One tensor rank's share of the whole model.
-    pub fn slots(&self, share: Share) -> Vec<Slot> {
-        self.build(share, std::slice::from_ref(&(0..self.architecture.layers))).1
-    }
-
-    /// Every tensor that training changes, whole.
-    pub fn trained_tensors(&self) -> Vec<Piece> {
-        let slots = self.slots(Share::new(&self.architecture, 1, 0));
-        slots.into_iter().filter(|slot| slot.id.trained).flat_map(|slot| slot.pieces).collect()
-    }
-
-    pub fn trained_elements(&self) -> usize {
-        self.trained_tensors().iter().map(|piece| piece.slice.len()).sum()
-    }
-
-    /// Every tensor of the Hugging Face model, whole.
-    pub fn base_tensors(&self) -> Vec<Piece> {
-        Self { architecture: self.architecture.clone(), lora: None }.trained_tensors()
-    }
-
-    /// The arithmetic of training on one row that is all labels, without any recomputation.
+    /// The FLOPs of training on one row in which every token has a label, without any recomputation.
     pub fn training_flops(&self, tokens: usize) -> f64 {
-        let cost = self.architecture.cost();
-        // Each matrix has a forward product, one for its input's gradient and, if it is trained, one for its own.
-        let base = (cost.per_token + cost.per_label) as usize;
-        let per_token = if self.lora.is_some() { 2 * base + 3 * self.trained_elements() } else { 3 * base };
-        2.0 * tokens as f64 * (per_token as f64 + 3.0 * cost.per_token_pair as f64 * (tokens + 1) as f64 / 2.0)
+        let work = self.work.total();
+        2.0 * (work.forward + work.backward).estimate(tokens as f64, tokens as f64)
     }
 
     /// Dropout gives each row's prefix its own mask, so then there is nothing to share.
@@ -136,22 +96,28 @@ impl Model {
     }
 
     pub fn has_dropout(&self) -> bool {
-        let rates = [
-            self.architecture.dropout,
-            Some(self.architecture.attention_dropout),
-            self.lora.as_ref().map(|lora| lora.dropout),
-        ];
-        rates.into_iter().flatten().any(|rate| rate > 0.0)
+        self.spec.has_dropout() || self.parameters.has_adapter_dropout()
     }
 }
 
-/// A tiny model of a family, with sizes that divide badly.
-#[cfg(test)]
-pub fn toy(model_type: &str) -> Architecture {
-    let json = serde_json::json!({
-        "model_type": model_type, "vocab_size": 37, "hidden_size": 12, "word_embed_proj_dim": 8,
-        "intermediate_size": 20, "ffn_dim": 20, "num_hidden_layers": 8,
-        "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 4, "tie_word_embeddings": true,
-    });
-    Architecture::from_config(hf_config::HfConfig { file: "config.json".as_ref(), json: &json }).unwrap()
+impl ModelWork {
+    fn new(spec: &ModelSpec, parameters: &ParameterTable) -> Self {
+        let whole = Stage::new(&mut Builder::new(parameters, TensorRank::ONLY), spec, 0..spec.layers.len());
+        Self {
+            embedding: whole.embedding.expect("a whole model has an embedding").work(),
+            layers: whole.layers.iter().map(DecoderLayer::work).collect(),
+            head: whole.head.expect("a whole model has a head").work(),
+        }
+    }
+
+    /// The work of the stage that has these `layers`.
+    pub fn of_stage(&self, layers: Range<usize>) -> Work {
+        let embedding = if layers.start == 0 { self.embedding } else { Work::default() };
+        let head = if layers.end == self.layers.len() { self.head } else { Work::default() };
+        embedding + self.layers[layers].iter().copied().sum() + head
+    }
+
+    pub fn total(&self) -> Work {
+        self.of_stage(0..self.layers.len())
+    }
 }

@@ -6,17 +6,18 @@ use crate::config::{Optimizer, RateSchedule};
 pub fn learning_rate(settings: &Optimizer, step: u64, total: u64) -> f64 {
     // The nudge keeps 0.29 of 100 steps from rounding down to 28.
     let by_ratio = settings.warmup_ratio.map(|ratio| (ratio * total as f64 + 1e-9) as u64);
-    let (warmup, done) = (settings.warmup_steps.or(by_ratio).unwrap_or(0), step - 1);
+    let warmup = settings.warmup_steps.or(by_ratio).unwrap_or(0);
+    let done = step - 1;
     if done < warmup {
         return settings.lr * done as f64 / warmup as f64;
     }
     let progress = (done - warmup) as f64 / total.saturating_sub(warmup).max(1) as f64;
-    let left = match settings.schedule {
+    let decay = match settings.schedule {
         RateSchedule::Constant => return settings.lr,
         RateSchedule::Linear => 1.0 - progress,
         RateSchedule::Cosine => 0.5 * (1.0 + (std::f64::consts::PI * progress).cos()),
     };
-    settings.min_lr + (settings.lr - settings.min_lr) * left
+    settings.min_lr + (settings.lr - settings.min_lr) * decay
 }
 
 #[cfg(test)]
@@ -24,7 +25,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn rates_warm_up_from_zero_and_decay_to_the_floor() {
+    fn the_learning_rate_warms_up_from_zero_and_decays_to_the_floor() {
         let root_half = 0.5_f64.sqrt();
         for (schedule, min_lr, want) in [
             (RateSchedule::Constant, 0.0, [0.0, 2.0, 4.0, 4.0, 4.0, 4.0]),

@@ -2,10 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-const FIRST: f64 = 65_536.0;
+const INITIAL_SCALE: f64 = 65_536.0;
 const STEPS_BEFORE_GROWTH: u64 = 2000;
 /// A gradient that overflows even here is not finite at any scale.
-const LOWEST: f64 = 1.0 / 1024.0;
+const MIN_SCALE: f64 = 1.0 / 1024.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LossScale {
@@ -15,13 +15,13 @@ pub struct LossScale {
 }
 
 impl LossScale {
-    pub fn new(first: Option<f64>) -> Self {
-        Self { value: first.unwrap_or(FIRST), good_steps: 0 }
+    pub fn new(initial: Option<f64>) -> Self {
+        Self { value: initial.unwrap_or(INITIAL_SCALE), good_steps: 0 }
     }
 
     /// The scale to do an overflowed step again with, if a lower one could help.
     pub fn after_overflow(self) -> Option<Self> {
-        (self.value > LOWEST).then(|| Self::new(Some(self.value / 2.0)))
+        (self.value > MIN_SCALE).then(|| Self::new(Some(self.value / 2.0)))
     }
 
     pub fn after_good_step(self) -> Self {
@@ -42,6 +42,9 @@ mod tests {
         let lowered = LossScale::new(None).after_good_step().after_overflow().unwrap();
         let after = |steps| (0..steps).fold(lowered, |scale, _| scale.after_good_step()).value;
         assert_eq!([after(0), after(1999), after(2000)], [32_768.0, 32_768.0, 65_536.0]);
-        assert_eq!(std::iter::successors(Some(lowered), |scale| scale.after_overflow()).last().unwrap().value, LOWEST);
+        assert_eq!(
+            std::iter::successors(Some(lowered), |scale| scale.after_overflow()).last().unwrap().value,
+            MIN_SCALE
+        );
     }
 }

@@ -1,4 +1,4 @@
-//! From a step's gradients to its update: the norm, clipping, loss scaling, the rate and AdamW.
+//! From a step's gradients to its update: the norm, clipping, loss scaling, the learning rate and AdamW.
 
 mod learning_rate;
 mod loss_scale;
@@ -24,13 +24,13 @@ impl Optimizer {
     pub fn square_sum(&self, store: &Store) -> Tensor {
         let total = zeros([1], (Kind::Double, self.device));
         for (bucket, span) in store.owned() {
-            square_sum::add_squares(&self.kernels, &total, &bucket.at(&bucket.trained().grad, &span.place));
+            square_sum::add_squares(&self.kernels, &total, &bucket.at(&bucket.training().grad, &span.place));
         }
         total
     }
 
-    /// What gradients are multiplied by, to undo the loss scale and to clip as PyTorch does. NaN, which stops the
-    /// update, unless `finite`. All on the device, so that the host need not wait.
+    /// The factor that undoes the loss scale and clips the gradients as PyTorch does. Unless `finite` it is NaN, which
+    /// makes AdamW skip the update. It stays on the device, so that the host need not wait.
     pub fn grad_scale(&self, norm: &Tensor, finite: &Tensor, loss_scale: f64) -> Tensor {
         let clip = self.settings.clip_norm;
         let clipped = if clip > 0.0 { ((norm + 1e-6).reciprocal() * clip).clamp_max(1.0) } else { norm.ones_like() };
@@ -45,16 +45,20 @@ impl Optimizer {
             self.update_on_host(store, adamw, grad_scale);
         } else {
             for bucket in store.trained_buckets() {
-                let weights = Some(bucket.weights_shard()).filter(|weights| weights.kind() != Kind::Float);
-                update_shard(&self.kernels, adamw, bucket, &bucket.trained().grad, weights.as_ref(), grad_scale);
+                // Weights in fp32 are the master weights themselves, and need no copy.
+                let shard = bucket.weights_shard();
+                let weights = (shard.kind() != Kind::Float).then_some(shard);
+                update_shard(&self.kernels, adamw, bucket, &bucket.training().grad, weights.as_ref(), grad_scale);
             }
         }
     }
 
     fn update_on_host(&self, store: &Store, adamw: AdamW, grad_scale: &Tensor) {
         let offloaded =
-            || store.trained_buckets().filter_map(|bucket| Some((bucket, bucket.trained().offloaded.as_ref()?)));
-        offloaded().for_each(|(bucket, HostCopies { grad, .. })| start_copy(grad, &bucket.trained().grad));
+            || store.trained_buckets().filter_map(|bucket| Some((bucket, bucket.training().offloaded.as_ref()?)));
+        for (bucket, HostCopies { grad, .. }) in offloaded() {
+            start_copy(grad, &bucket.training().grad);
+        }
         synchronize(self.device);
         let grad_scale = grad_scale.to_device(Device::Cpu);
         // A skipped update fills no host copy of the weights, so there is nothing to send back.
@@ -75,14 +79,17 @@ fn update_shard(
     weights: Option<&Tensor>,
     grad_scale: &Tensor,
 ) {
-    let training = bucket.trained();
+    let training = bucket.training();
     for span in bucket.layout.spans(bucket.shard.clone()) {
-        let [master, grad, mean, variance] =
-            [&training.master, grad, &training.mean, &training.variance].map(|shard| bucket.at(shard, &span.place));
-        let state =
-            Buffers { master, grad, mean, variance, copy: weights.map(|weights| bucket.at(weights, &span.place)) };
-        // Biases and norm weights do not decay.
-        let weight_decay = if span.piece.is_matrix() { adamw.weight_decay } else { 0.0 };
+        let part_of = |shard: &Tensor| bucket.at(shard, &span.place);
+        let state = Buffers {
+            master: part_of(&training.master),
+            grad: part_of(grad),
+            mean: part_of(&training.mean),
+            variance: part_of(&training.variance),
+            copy: weights.map(part_of),
+        };
+        let weight_decay = if span.parameter.role.has_weight_decay() { adamw.weight_decay } else { 0.0 };
         AdamW { weight_decay, ..adamw }.update(kernels, state, grad_scale);
     }
 }

@@ -1,50 +1,71 @@
-//! The groups of ranks that this one exchanges tensors with.
+//! The process groups that this rank belongs to.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use tch::Device;
 
-use super::Topology;
+use super::topology::Topology;
 use crate::comm::{Backend, Group, PIPELINE_GROUP};
 use crate::device::Stopwatch;
 use crate::error::Result;
 use crate::mesh::Axes;
-use crate::model::{Model, Share};
+use crate::model::Model;
 
 pub struct Groups {
-    pub tensor: Group,
-    /// The tensor ranks that hold this rank's KV head.
-    pub kv_replicas: Group,
-    pub pipeline: Group,
-    /// The first and the last stage, where both train the token table.
-    pub tied: Group,
-    /// The data-parallel ranks that hold the other shards.
-    pub shards: Group,
-    /// The data-parallel ranks that hold the same shard.
-    pub replicas: Group,
-    pub world: Group,
-    /// The time spent on any of them that no computation hid.
-    pub exposed: Rc<Stopwatch>,
+    pub tensor: Rc<Group>,
+    /// The tensor ranks that hold the same shard of a parameter as this one, keyed by how many they are. It has the
+    /// whole tensor group, for replicated parameters, and a smaller group for each way of replicating KV heads.
+    pub tensor_replicas: BTreeMap<usize, Rc<Group>>,
+    pub pipeline: Rc<Group>,
+    /// The first and the last pipeline rank, where both train a tied embedding. Otherwise only this rank.
+    pub tied: Rc<Group>,
+    /// The data-parallel ranks that hold the other ZeRO shards.
+    pub shards: Rc<Group>,
+    /// The data-parallel ranks that hold the same ZeRO shard.
+    pub replicas: Rc<Group>,
+    pub world: Rc<Group>,
+    /// Only this rank, so that its collectives do nothing.
+    pub alone: Rc<Group>,
+    /// The time spent on communication that no computation overlapped.
+    pub exposed_time: Rc<Stopwatch>,
 }
 
 impl Groups {
+    /// All ranks connect their groups in the same order, since connecting is a collective.
     pub fn connect(backend: &dyn Backend, topology: &Topology, model: &Model, device: Device) -> Result<Self> {
-        let (mesh, exposed) = (topology.mesh, Rc::new(Stopwatch::new(device)));
+        let mesh = topology.mesh;
+        let exposed_time = Rc::new(Stopwatch::new(device));
+        // A group is the ranks whose coordinates give the same key as this rank's.
         let group = |name, key: &dyn Fn(Axes) -> Axes| {
-            Group::new(backend, name, &mesh.ranks_with_same(key), mesh.rank(), exposed.clone())
+            Group::new(backend, name, &mesh.ranks_with_same(key), mesh.rank(), exposed_time.clone()).map(Rc::new)
         };
-        let (kv_replicas, shards) = (Share::kv_replicas(&model.architecture, mesh.size.tensor), topology.shards);
-        let trains_tied_table = model.architecture.tied && model.lora.is_none();
-        let joins_first_stage = |at: Axes| trains_tied_table && at.pipeline + 1 == mesh.size.pipeline;
+
+        let tensor = group("tensor", &|at| Axes { tensor: 0, ..at })?;
+        let replica_counts: BTreeSet<_> =
+            model.parameters.trained().map(|parameter| parameter.placement.replicas(tensor.size)).collect();
+        let mut tensor_replicas = BTreeMap::new();
+        for count in replica_counts.into_iter().filter(|&count| count > 1) {
+            let replicas = if count == tensor.size {
+                tensor.clone()
+            } else {
+                group("KV head", &|at| Axes { tensor: at.tensor / count, ..at })?
+            };
+            tensor_replicas.insert(count, replicas);
+        }
+
+        let trains_tied = model.spec.head.is_tied && model.parameters.get(&model.spec.head_weight()).is_trained;
+        let joins_first_stage = |at: Axes| trains_tied && at.pipeline + 1 == mesh.size.pipeline;
         Ok(Self {
-            tensor: group("tensor", &|at| Axes { tensor: 0, ..at })?,
-            kv_replicas: group("KV head", &|at| Axes { tensor: at.tensor / kv_replicas, ..at })?,
+            tensor,
+            tensor_replicas,
             pipeline: group(PIPELINE_GROUP, &|at| Axes { pipeline: 0, ..at })?,
             tied: group("tied embedding", &|at| if joins_first_stage(at) { Axes { pipeline: 0, ..at } } else { at })?,
-            shards: group("ZeRO shard", &|at| Axes { data: at.data / shards, ..at })?,
-            replicas: group("data replica", &|at| Axes { data: at.data % shards, ..at })?,
+            shards: group("ZeRO shard", &|at| Axes { data: at.data / topology.shards, ..at })?,
+            replicas: group("data replica", &|at| Axes { data: at.data % topology.shards, ..at })?,
             world: group("world", &|_| mesh.at)?,
-            exposed,
+            alone: group("single rank", &|at| at)?,
+            exposed_time,
         })
     }
 }

@@ -1,8 +1,8 @@
-//! How a model is spread over the mesh: tensor seams, pipeline stages and ZeRO buckets.
+//! How a model is spread over the mesh: tensor parallelism, pipeline stages and ZeRO's buckets.
 
 mod groups;
 pub mod pipeline;
-mod seams;
+mod tensor;
 mod topology;
 pub mod zero;
 

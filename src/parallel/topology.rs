@@ -6,26 +6,27 @@ use super::pipeline::{Schedule, stage_layers};
 use crate::config::{self, PipelineSchedule};
 use crate::error::{Error, Result};
 use crate::mesh::{Axes, Mesh};
-use crate::model::{Architecture, Share};
+use crate::model::Model;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Topology {
     pub mesh: Mesh,
-    /// The ZeRO stage in effect: 0 where there is nobody to shard with.
+    /// The ZeRO stage in effect: 0 where there are no other ranks to shard over.
     pub zero: u8,
     /// Data-parallel ranks that share one copy of the sharded state.
     pub shards: usize,
     pub schedule: Schedule,
-    pub sequence: bool,
+    pub is_sequence_parallel: bool,
 }
 
 impl Topology {
-    pub fn new(settings: &config::Parallel, architecture: &Architecture, ranks: usize, rank: usize) -> Result<Self> {
-        let (tensor, pipeline) = (settings.tensor, settings.pipeline);
+    pub fn new(settings: &config::Parallel, model: &Model, ranks: usize, rank: usize) -> Result<Self> {
+        let &config::Parallel { tensor, pipeline, .. } = settings;
         let chunks = settings.chunks_per_rank();
         let refuse = |key: &str, problem: String| {
-            let possible: Vec<_> = Self::possible_sizes(architecture, ranks, chunks)
-                .map(|(tensor, pipeline)| format!("{tensor}x{pipeline}"))
+            let possible: Vec<_> = Self::possible_sizes(model, ranks, chunks)
+                .iter()
+                .map(|size| format!("{}x{}", size.tensor, size.pipeline))
                 .collect();
             let possible =
                 if possible.is_empty() { "none with these parallel.chunks".into() } else { possible.join(", ") };
@@ -40,18 +41,15 @@ impl Topology {
                 format!("{tensor} x {pipeline} does not divide the job's {ranks} ranks"),
             );
         }
-        if !Share::is_possible(architecture, tensor) {
-            let Architecture { heads, kv_heads, .. } = architecture;
-            return refuse(
-                "parallel.tensor",
-                format!("{tensor} ranks cannot share {heads} heads with {kv_heads} KV heads"),
-            );
+        if let Some(dimension) = model.parameters.unsplittable(tensor) {
+            return refuse("parallel.tensor", format!("{tensor} ranks cannot share {dimension}"));
         }
-        if pipeline.saturating_mul(chunks) > architecture.layers {
-            let stages = pipeline.saturating_mul(chunks);
+        let stages = pipeline.saturating_mul(chunks);
+        let layers = model.spec.layers.len();
+        if stages > layers {
             return refuse(
                 "parallel.pipeline",
-                format!("{stages} stages need a layer each, and the model has {}", architecture.layers),
+                format!("{stages} stages need a layer each, and the model has {layers}"),
             );
         }
         let data = ranks / (tensor * pipeline);
@@ -70,27 +68,29 @@ impl Topology {
             schedule: Schedule {
                 ranks: pipeline,
                 chunks,
-                // One stage has no bubble to fill, and putting work off would only cost memory.
+                // One stage has no bubble to fill, and deferring gradients would only cost memory.
                 splits_backward: settings.schedule == PipelineSchedule::ZeroBubble && pipeline > 1,
             },
-            sequence: settings.sequence,
+            is_sequence_parallel: settings.sequence,
         })
     }
 
-    /// Every tensor and pipeline size that suits a model and a rank count.
-    pub fn possible_sizes(
-        architecture: &Architecture,
-        ranks: usize,
-        chunks: usize,
-    ) -> impl Iterator<Item = (usize, usize)> {
-        let tensors = divisors(ranks).filter(|&tensor| Share::is_possible(architecture, tensor));
-        let sizes = tensors.flat_map(move |tensor| divisors(ranks / tensor).map(move |pipeline| (tensor, pipeline)));
-        sizes.filter(move |(_, pipeline)| pipeline.saturating_mul(chunks) <= architecture.layers)
+    /// Every size of mesh that suits a model and a rank count.
+    pub fn possible_sizes(model: &Model, ranks: usize, chunks: usize) -> Vec<Axes> {
+        let mut sizes = Vec::new();
+        for tensor in divisors(ranks).filter(|&tensor| model.parameters.unsplittable(tensor).is_none()) {
+            for pipeline in divisors(ranks / tensor) {
+                if pipeline.saturating_mul(chunks) <= model.spec.layers.len() {
+                    sizes.push(Axes { pipeline, data: ranks / tensor / pipeline, tensor });
+                }
+            }
+        }
+        sizes
     }
 
-    /// A pipeline rank's runs of layers, one for each chunk.
-    pub fn layers_of(&self, pipeline_rank: usize, architecture: &Architecture) -> Vec<Range<usize>> {
-        let stages = stage_layers(architecture, self.schedule.stages());
+    /// A pipeline rank's ranges of layers, one for each chunk.
+    pub fn layers_of(&self, pipeline_rank: usize, model: &Model) -> Vec<Range<usize>> {
+        let stages = stage_layers(&model.work, self.schedule.stages());
         stages.into_iter().skip(pipeline_rank).step_by(self.schedule.ranks).collect()
     }
 
@@ -110,7 +110,7 @@ fn divisors(number: usize) -> impl Iterator<Item = usize> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::toy;
+    use crate::model::testing::toy;
 
     #[test]
     fn an_impossible_mesh_is_refused_with_those_that_work() {
@@ -130,7 +130,7 @@ mod tests {
             (1, 9, 9, "the model has 8. Sizes of tensor x pipeline that suit this model on 9 ranks: 1x1, 1x3"),
         ] {
             let settings = config::Parallel { tensor, pipeline, ..Default::default() };
-            let message = Topology::new(&settings, &toy("llama"), ranks, 0).unwrap_err().to_string();
+            let message = Topology::new(&settings, &Model::new(toy("llama"), None), ranks, 0).unwrap_err().to_string();
             assert!(message.ends_with(words), "{message}");
         }
     }

@@ -1,50 +1,66 @@
-//! A rank's peak memory. Each term mirrors an allocation in `parallel::zero` or a tensor that `model` saves.
+//! A rank's peak memory: ZeRO's buckets, plus what the modules state, for as many micro-batches as are in flight.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use bytesize::ByteSize;
-use tch::Device;
+use tch::Kind;
 
-use super::Case;
-use crate::config::{KernelChoice, Precision, Recompute};
 use crate::device::driver;
-use crate::model::{Block, Model, Share, head};
+use crate::model::params::{TensorRank, Unit};
+use crate::model::{Embedding, Load, Memory, Model, Stage};
+use crate::parallel::Topology;
+use crate::parallel::zero::{BucketKey, State, lay_out};
 
-const FP32: usize = size_of::<f32>();
-/// Measured: the resident part of libtorch's libraries, MPI and the matmul's buffers.
+const FP32_BYTES: usize = size_of::<f32>();
+/// The resident part of libtorch's libraries, MPI and the matmul's buffers, as measured.
 const CPU_PROCESS_BYTES: usize = 140 << 20;
-/// What libtorch's CUDA half adds to that, on a machine with an NVIDIA driver.
-const CUDA_HALF_BYTES: usize = 290 << 20;
+/// What libtorch's CUDA libraries add to that, on a machine with an NVIDIA driver.
+const CUDA_LIBRARY_BYTES: usize = 290 << 20;
 /// cuBLAS's workspaces, which come from the same allocator as the tensors.
 const GPU_WORKSPACE_BYTES: usize = 96 << 20;
 
+/// A rank's peak memory, in bytes.
 #[derive(Clone, Copy, Default)]
 pub struct Footprint {
     /// Weights, gradients and the optimizer's state.
     state: usize,
-    /// What backward passes are waiting to use.
+    /// What backward passes and deferred weight gradients are waiting to use.
     activations: usize,
-    /// Gathered buckets, logits, one layer's gradients, and the libraries.
+    /// Gathered buckets, one module's transients, and the libraries.
     working: usize,
-    /// Beside a GPU: the offloaded optimizer, or else the copy that a save makes.
+    /// Host memory beside a GPU: the offloaded optimizer, or else the copy that a save makes.
     pub host: u64,
 }
 
-/// The first tensor rank's share, which is the largest.
-pub struct Sizes {
-    share: Share,
-    blocks: BTreeMap<Block, Elements>,
+/// The whole model as the first tensor rank, which has the largest shards, would build it.
+pub struct LargestRank {
+    modules: Stage,
+    buckets: BTreeMap<Unit, Vec<BucketSize>>,
 }
 
-#[derive(Clone, Copy, Default)]
-pub struct Elements {
-    pub frozen: usize,
-    pub trained: usize,
+#[derive(Clone, Copy)]
+pub struct BucketSize {
+    pub key: BucketKey,
+    pub elements: usize,
 }
 
-fn cpu_process_bytes() -> usize {
-    CPU_PROCESS_BYTES + driver::version().map_or(0, |_| CUDA_HALF_BYTES)
+/// All that a layout's memory depends on.
+pub struct MemoryModel<'a> {
+    pub model: &'a Model,
+    pub largest: &'a LargestRank,
+    pub topology: Topology,
+    /// The largest micro-batch.
+    pub load: Load,
+    /// How many such micro-batches a step can have.
+    pub micro_batches: usize,
+    pub offload: bool,
+}
+
+/// A module on some pipeline rank.
+struct Module<'a> {
+    units: &'a [Unit],
+    memory: Memory,
 }
 
 impl Footprint {
@@ -55,211 +71,196 @@ impl Footprint {
 
 impl fmt::Display for Footprint {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [state, activations, working] =
-            [self.state, self.activations, self.working].map(|bytes| ByteSize(bytes as u64));
         write!(
             formatter,
-            "{} ({state} of weights and optimizer state, {activations} of activations, {working} of working space)",
-            ByteSize(self.total())
+            "{} ({} of weights and optimizer state, {} of activations, {} of working space)",
+            ByteSize(self.total()),
+            ByteSize(self.state as u64),
+            ByteSize(self.activations as u64),
+            ByteSize(self.working as u64)
         )
     }
 }
 
-impl Sizes {
-    pub fn new(model: &Model, tensor_ranks: usize) -> Self {
-        let (share, mut blocks) = (Share::new(&model.architecture, tensor_ranks, 0), BTreeMap::<_, Elements>::new());
-        for slot in model.slots(share.clone()) {
-            let Elements { frozen, trained } = blocks.entry(slot.block).or_default();
-            *if slot.id.trained { trained } else { frozen } += slot.len();
+impl LargestRank {
+    pub fn new(model: &Model, tensor_ranks: usize, is_training: bool) -> Self {
+        let mut local = model.build_whole(TensorRank::first_of(tensor_ranks));
+        let mut buckets = BTreeMap::<_, Vec<_>>::new();
+        for layout in lay_out(local.parameters.clone(), &local.parameters, is_training) {
+            buckets.entry(layout.key.unit).or_default().push(BucketSize { key: layout.key, elements: layout.len });
         }
-        Self { share, blocks }
+        Self { modules: local.stages.remove(0), buckets }
     }
 
-    pub fn of(&self, blocks: impl IntoIterator<Item = Block>) -> Elements {
-        blocks.into_iter().filter_map(|block| self.blocks.get(&block)).fold(Elements::default(), |sum, one| Elements {
-            frozen: sum.frozen + one.frozen,
-            trained: sum.trained + one.trained,
-        })
+    pub fn all_buckets(&self) -> impl Iterator<Item = &BucketSize> {
+        self.buckets.values().flatten()
+    }
+
+    fn buckets_of(&self, units: &[Unit]) -> impl Iterator<Item = &BucketSize> {
+        units.iter().filter_map(|unit| self.buckets.get(unit)).flatten()
     }
 }
 
-impl Case<'_> {
-    pub fn element_bytes(&self) -> usize {
-        if self.planner.config.train.precision == Precision::Fp32 { FP32 } else { FP32 / 2 }
+impl BucketSize {
+    pub fn weight_bytes(&self, compute: Kind) -> usize {
+        self.key.format.bytes(self.elements, compute)
     }
 
-    /// Of the pipeline rank that needs most. Another may be the one that needs most of its host.
+    /// The size of the gradient, and also that of the master weights and of each moment.
+    pub fn gradient_bytes(&self) -> usize {
+        if self.key.is_trained { self.elements * FP32_BYTES } else { 0 }
+    }
+}
+
+impl MemoryModel<'_> {
+    /// The footprint of the pipeline rank that needs most, with the most host memory that any rank needs.
     pub fn footprint(&self) -> Footprint {
-        let (ranks, model) = (self.topology.schedule.ranks, self.planner.model);
-        let footprints = Vec::from_iter((0..ranks).map(|rank| {
-            let layers = self.topology.layers_of(rank, &model.architecture).into_iter().flatten().map(Block::Layer);
-            let embedding = if rank == 0 { model.embedding_blocks() } else { Vec::new() };
-            let head = if rank + 1 == ranks { model.head_blocks() } else { Vec::new() };
-            self.rank_footprint(rank, &Vec::from_iter(layers), &embedding, &head)
-        }));
+        let footprints: Vec<_> = (0..self.topology.schedule.ranks).map(|rank| self.rank_footprint(rank)).collect();
         let host = footprints.iter().map(|footprint| footprint.host).max().unwrap_or(0);
         Footprint { host, ..footprints.into_iter().max_by_key(Footprint::total).unwrap_or_default() }
     }
 
-    fn rank_footprint(&self, rank: usize, layers: &[Block], embedding: &[Block], head: &[Block]) -> Footprint {
-        let schedule = self.topology.schedule;
-        let blocks = layers.iter().chain(embedding).chain(head.iter().filter(|block| !embedding.contains(block)));
-        let state = blocks.clone().map(|&block| self.state_bytes(block)).sum();
-        let trained = self.sizes.of(blocks.copied()).trained;
-        let libraries = if self.planner.on_gpu { GPU_WORKSPACE_BYTES } else { cpu_process_bytes() };
-        let host = if self.planner.trains { self.host_bytes(trained) as u64 } else { 0 };
-        if !self.has_backward {
-            let gathered =
-                self.gathered_bytes(head).max(self.gathered_bytes(embedding)) + 2 * self.gathered_bytes(&layers[..1]);
-            return Footprint {
-                state,
-                activations: self.saved_bytes(),
-                working: libraries + gathered + self.logits_bytes(),
-                host,
-            };
+    /// A pipeline rank's modules, from the bottom up.
+    fn modules_of(&self, rank: usize) -> Vec<Module<'_>> {
+        let whole = &self.largest.modules;
+        let mut modules = Vec::new();
+        if rank == 0
+            && let Some(embedding) = &whole.embedding
+        {
+            modules.push(Module { units: Embedding::UNITS, memory: embedding.memory(&self.load) });
         }
+        for index in self.topology.layers_of(rank, self.model).into_iter().flatten() {
+            let layer = &whole.layers[index];
+            modules.push(Module { units: &layer.units, memory: layer.memory(&self.load) });
+        }
+        if rank + 1 == self.topology.schedule.ranks
+            && let Some(head) = &whole.head
+        {
+            modules.push(Module { units: &head.units, memory: head.memory(&self.load) });
+        }
+        modules
+    }
 
-        let in_flight = |rank| schedule.max_in_flight(rank).min(self.peak.micro_batches * schedule.chunks);
-        let layers_of = |passes: usize| (passes * layers.len()).div_ceil(schedule.chunks);
-        let taped = if self.recompute == Recompute::Full { self.stream_bytes() } else { self.saved_bytes() };
-        let put_off = if schedule.splits_backward { self.put_off_bytes() } else { 0 };
-        // A rank that puts weight gradients off holds, for each micro-batch, either what it saved or what it put off.
-        let activations = layers_of(in_flight(rank) - 1) * taped
-            + layers_of(1) * taped.max(put_off)
-            + layers_of(in_flight(0) - in_flight(rank)) * put_off;
+    fn rank_footprint(&self, rank: usize) -> Footprint {
+        let modules = self.modules_of(rank);
+        let units: BTreeSet<_> = modules.iter().flat_map(|module| module.units).copied().collect();
+        let units = Vec::from_iter(units);
+        let buckets = || self.largest.buckets_of(&units);
+        let (activations, peak) = if self.load.has_backward {
+            (self.activation_bytes(rank, &modules), self.training_peak(&modules))
+        } else {
+            (0, self.evaluation_peak(&modules))
+        };
+        Footprint {
+            state: buckets().map(|bucket| self.state_bytes(bucket)).sum(),
+            activations,
+            working: self.library_bytes() + peak,
+            host: buckets().map(|bucket| self.host_bytes(bucket) as u64).sum(),
+        }
+    }
 
-        // The peak comes in the head, in the top layer's backward pass, or in the embedding's.
-        let layer = &layers[..1];
-        let redone = if self.recompute == Recompute::Full { self.saved_bytes() } else { 0 };
-        let in_head = if head.is_empty() {
+    /// What a rank holds for all the micro-batches that it has in flight.
+    fn activation_bytes(&self, rank: usize, modules: &[Module]) -> usize {
+        let schedule = self.topology.schedule;
+        let per_stage = |bytes: fn(&Memory) -> usize| {
+            modules.iter().map(|module| bytes(&module.memory)).sum::<usize>().div_ceil(schedule.chunks)
+        };
+        let saved = per_stage(|memory| memory.saved);
+        let deferred = if schedule.splits_backward { per_stage(|memory| memory.deferred) } else { 0 };
+        let in_flight = |rank| schedule.max_in_flight(rank).min(self.micro_batches * schedule.chunks);
+        // One micro-batch is in its backward pass, which swaps saved tensors for deferred gradients. A rank may defer
+        // until it has as many micro-batches unfinished as the first rank.
+        (in_flight(rank) - 1) * saved + saved.max(deferred) + (in_flight(0) - in_flight(rank)) * deferred
+    }
+
+    /// The most that any module's backward pass needs on top of the activations.
+    fn training_peak(&self, modules: &[Module]) -> usize {
+        // A deferred gradient replaces what was saved, and another chunk's activations stay while this one runs.
+        let frees_as_it_goes = !self.topology.schedule.splits_backward && self.topology.schedule.chunks == 1;
+        let mut peak = 0;
+        let mut freed = 0;
+        for (index, module) in modules.iter().enumerate().rev() {
+            // The weights of the module below are being prefetched, and the gradient of the one above is being reduced.
+            let prefetched = modules[..index].last().map_or(0, |below| self.gathered_bytes(below.units));
+            let reducing = modules.get(index + 1).map_or(0, |above| self.whole_gradient_bytes(above.units));
+            let gathered = self.gathered_bytes(module.units);
+            let gradient = self.whole_gradient_bytes(module.units);
+            let own = if module.units == Embedding::UNITS {
+                // Its forward pass needs only the weights, and its backward pass only the gradient.
+                let next = modules.get(index + 1).map_or(0, |above| self.gathered_bytes(above.units));
+                (gathered + next).max(gradient + reducing)
+            } else {
+                gathered + gradient + prefetched + reducing
+            };
+            peak = peak.max((own + module.memory.transient).saturating_sub(freed));
+            if frees_as_it_goes {
+                freed += module.memory.saved;
+            }
+        }
+        peak
+    }
+
+    /// The most that any module's forward pass needs.
+    fn evaluation_peak(&self, modules: &[Module]) -> usize {
+        let peak_in = |(index, module): (usize, &Module)| {
+            let prefetched = modules.get(index + 1).map_or(0, |above| self.gathered_bytes(above.units));
+            self.gathered_bytes(module.units) + prefetched + module.memory.transient
+        };
+        modules.iter().enumerate().map(peak_in).max().unwrap_or(0)
+    }
+
+    fn library_bytes(&self) -> usize {
+        if self.load.on_gpu {
+            return GPU_WORKSPACE_BYTES;
+        }
+        CPU_PROCESS_BYTES + driver::version().map_or(0, |_| CUDA_LIBRARY_BYTES)
+    }
+
+    /// What a bucket keeps on the device at all times.
+    fn state_bytes(&self, bucket: &BucketSize) -> usize {
+        let topology = self.topology;
+        let sharded_if = |is_sharded: bool, bytes: usize| if is_sharded { bytes / topology.shards } else { bytes };
+        let optimizer = if !self.offload {
+            let has_master_copy = bucket.key.format.kind(self.load.kind) != Kind::Float;
+            (2 + usize::from(has_master_copy)) * bucket.gradient_bytes()
+        } else if self.load.on_gpu {
             0
         } else {
-            self.gathered_bytes(head) + self.gathered_bytes(layer) + self.whole_grad_bytes(head) + self.logits_bytes()
+            self.offloaded_bytes(bucket)
         };
-        let reducing = self
-            .whole_grad_bytes(layer)
-            .max(head.iter().map(|&block| self.whole_grad_bytes(&[block])).max().unwrap_or(0));
-        let in_layer =
-            2 * self.gathered_bytes(layer) + self.whole_grad_bytes(layer) + reducing + redone + self.layer_grad_bytes();
-        let in_embedding = self.gathered_bytes(embedding).max(self.whole_grad_bytes(embedding))
-            + self.gathered_bytes(layer).max(self.whole_grad_bytes(layer));
-        Footprint {
-            state,
-            host,
-            activations,
-            working: libraries + in_head.max(in_layer).max(in_embedding.saturating_sub(layers_of(1) * taped)),
+        sharded_if(topology.shards_weights(), bucket.weight_bytes(self.load.kind))
+            + sharded_if(topology.shards_gradients(), bucket.gradient_bytes())
+            + optimizer / topology.shards
+    }
+
+    /// The master weights, the two moments, and host copies of the gradient and the weights.
+    fn offloaded_bytes(&self, bucket: &BucketSize) -> usize {
+        if bucket.key.is_trained { 4 * bucket.gradient_bytes() + bucket.weight_bytes(self.load.kind) } else { 0 }
+    }
+
+    fn host_bytes(&self, bucket: &BucketSize) -> usize {
+        if !self.load.on_gpu {
+            0
+        } else if self.offload {
+            self.offloaded_bytes(bucket) / self.topology.shards
+        } else {
+            State::ALL.len() * bucket.gradient_bytes() / self.topology.mesh.size.data
         }
     }
 
-    fn state_bytes(&self, block: Block) -> usize {
-        let (Elements { frozen, trained }, element, topology) =
-            (self.sizes.of([block]), self.element_bytes(), self.topology);
-        let sharded_if = |sharded: bool, bytes: usize| if sharded { bytes / topology.shards } else { bytes };
-        if !self.planner.trains {
-            return sharded_if(topology.shards_weights(), (frozen + trained) * element);
+    /// The whole weights that ZeRO 3 gathers for a pass.
+    fn gathered_bytes(&self, units: &[Unit]) -> usize {
+        if !self.topology.shards_weights() {
+            return 0;
         }
-        let optimizer = match (self.planner.config.optimizer.offload, self.planner.on_gpu) {
-            (true, true) => 0,
-            (true, false) => self.offloaded_bytes(),
-            (false, _) => 2 * FP32 + if element == FP32 { 0 } else { FP32 },
-        };
-        sharded_if(topology.shards_weights(), (frozen + trained) * element)
-            + sharded_if(topology.shards_gradients(), trained * FP32)
-            + sharded_if(true, trained * optimizer)
+        self.largest.buckets_of(units).map(|bucket| bucket.weight_bytes(self.load.kind)).sum()
     }
 
-    /// For each parameter: the master weight, the moments, and copies of the gradient and the weight.
-    fn offloaded_bytes(&self) -> usize {
-        4 * FP32 + self.element_bytes()
-    }
-
-    fn host_bytes(&self, trained: usize) -> usize {
-        match (self.planner.on_gpu, self.planner.config.optimizer.offload) {
-            (false, _) => 0,
-            (true, true) => trained * self.offloaded_bytes() / self.topology.shards,
-            (true, false) => trained * 3 * FP32 / self.topology.mesh.size.data,
+    /// The whole gradient that ZeRO 2 and 3 allocate for a backward pass.
+    fn whole_gradient_bytes(&self, units: &[Unit]) -> usize {
+        if !self.topology.shards_gradients() {
+            return 0;
         }
-    }
-
-    fn gathered_bytes(&self, blocks: &[Block]) -> usize {
-        let Elements { frozen, trained } = self.sizes.of(blocks.iter().copied());
-        if self.topology.shards_weights() { (frozen + trained) * self.element_bytes() } else { 0 }
-    }
-
-    fn whole_grad_bytes(&self, blocks: &[Block]) -> usize {
-        if self.topology.shards_gradients() { self.sizes.of(blocks.iter().copied()).trained * FP32 } else { 0 }
-    }
-
-    fn columns_bytes(&self, columns: usize) -> usize {
-        self.peak.tokens * columns * self.element_bytes()
-    }
-
-    /// One copy of the residual stream.
-    fn stream_bytes(&self) -> usize {
-        self.columns_bytes(self.planner.model.architecture.hidden)
-            / if self.topology.sequence { self.topology.mesh.size.tensor } else { 1 }
-    }
-
-    /// The widths of the queries, the keys, the activation's input and its output.
-    fn widths(&self) -> [usize; 4] {
-        let (share, model) = (&self.sizes.share, &self.planner.model.architecture);
-        [
-            share.heads.len() * model.head_dim,
-            share.kv_heads.len() * model.head_dim,
-            share.mlp.len() * model.activation.inputs(),
-            share.mlp.len(),
-        ]
-    }
-
-    /// What a layer's forward pass saves.
-    fn saved_bytes(&self) -> usize {
-        let ([queries, keys, wide, activated], Model { architecture, lora }) = (self.widths(), self.planner.model);
-        let trains = |names: &[&str]| {
-            lora.as_ref().is_none_or(|lora| {
-                names
-                    .iter()
-                    .any(|name| lora.modules.contains(&architecture.layer_module(architecture.layers - 1, name)))
-            })
-        };
-        let cheap_if =
-            |trained: bool, bytes: usize| if trained && self.recompute != Recompute::Selective { bytes } else { 0 };
-        let cheap = cheap_if(true, self.stream_bytes())
-            + cheap_if(trains(architecture.names.mlp_inputs), self.stream_bytes())
-            + cheap_if(trains(&[architecture.names.mlp_output]), self.columns_bytes(activated));
-        let head_norms = if architecture.head_norms { queries + keys } else { 0 };
-        let adapters = lora.as_ref().map_or(0, |lora| lora.rank * lora.modules.len() / architecture.layers);
-        2 * self.stream_bytes() + self.columns_bytes(2 * (queries + keys) + wide + head_norms + adapters) + cheap
-    }
-
-    /// The inputs and output gradients of a layer's four matrices.
-    fn put_off_bytes(&self) -> usize {
-        let [queries, keys, wide, activated] = self.widths();
-        self.columns_bytes(4 * self.planner.model.architecture.hidden + 2 * (queries + keys) + wide + activated)
-    }
-
-    /// The gradients that are alive at once in a layer's backward pass.
-    fn layer_grad_bytes(&self) -> usize {
-        let [queries, keys, wide, activated] = self.widths();
-        // A shared prefix's keys and values are copied for each row, with their gradients, which flash attention first
-        // computes for each query head.
-        let copies = self.peak.prefix_tokens * (4 * keys + 2 * queries) * self.element_bytes();
-        (self.columns_bytes(3 * self.planner.model.architecture.hidden + wide + activated) + copies) * self.copies()
-    }
-
-    fn logits_bytes(&self) -> usize {
-        let labels = self.peak.labels;
-        let chunk = labels.min(head::chunk_tokens(if self.planner.on_gpu { Device::Cuda(0) } else { Device::Cpu }));
-        let logits = chunk * self.sizes.share.vocabulary.len() * self.copies();
-        (logits + 4 * labels * self.planner.model.architecture.hidden) * self.element_bytes()
-    }
-
-    /// How many times a tensor's size an op needs. References, and half precision on a CPU, make fp32 copies.
-    fn copies(&self) -> usize {
-        let widening = FP32 / self.element_bytes();
-        match (self.planner.config.train.kernels, self.planner.on_gpu) {
-            (KernelChoice::Reference, _) => 1 + 3 * widening,
-            (KernelChoice::Fused, false) if widening > 1 => 1 + widening,
-            (KernelChoice::Fused, _) => 1,
-        }
+        self.largest.buckets_of(units).map(BucketSize::gradient_bytes).sum()
     }
 }

@@ -1,4 +1,4 @@
-//! Reads and deals the next step's rows while the current step runs.
+//! Reads and packs the next step's rows while the current step runs.
 
 use std::path::Path;
 use std::sync::mpsc::{self, Receiver};
@@ -15,7 +15,8 @@ pub struct Feed {
 impl Feed {
     /// Feeds the data-parallel rank `rank`, from `position` on.
     pub fn start(file: &Path, mut order: Order, mut position: Position, packer: Packer, rank: usize) -> Result<Self> {
-        let (dataset, (sender, steps)) = (Dataset::open(file)?, mpsc::sync_channel(0));
+        let dataset = Dataset::open(file)?;
+        let (sender, steps) = mpsc::sync_channel(0);
         let reader = std::thread::spawn(move || {
             let mut next = || {
                 let (indices, after) = order.take(position);
@@ -30,14 +31,18 @@ impl Feed {
 
     /// A step's rows, and the position after them.
     pub fn next(&self) -> Result<(PackedStep, Position)> {
-        self.steps.iter().flatten().next().expect("the reader runs until the feed is dropped")
+        let steps = self.steps.as_ref().expect("only dropping the feed takes this");
+        steps.recv().expect("the reader runs until the feed is dropped")
     }
 }
 
 impl Drop for Feed {
     /// HDF5 must not be in use on another thread when the process exits.
     fn drop(&mut self) {
+        // This makes the reader's next send fail, which ends its loop.
         self.steps = None;
-        drop(self.reader.take().map(JoinHandle::join));
+        if let Some(reader) = self.reader.take() {
+            drop(reader.join());
+        }
     }
 }

@@ -1,6 +1,5 @@
 //! Finding the model and the data. Rank 0 fetches and tokenizes, and the other ranks open what it found.
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -10,7 +9,7 @@ use crate::config::{self, Config, Init, OneOrMany};
 use crate::data::{self, Prepared, Split, Target};
 use crate::error::{Error, Result};
 use crate::hub::{CONFIG, ModelFolder, Need};
-use crate::model::{Architecture, Lora, Model, Piece, Source};
+use crate::model::{Lora, Model, Source, read_spec};
 use crate::remote;
 
 pub struct Inputs<'a> {
@@ -19,11 +18,11 @@ pub struct Inputs<'a> {
     same_files: SameFiles<'a>,
     /// Where `scheme://` paths are fetched to.
     fetched: PathBuf,
-    /// What the hub was asked for.
+    /// The revision that the hub was asked for.
     revision: Option<String>,
     pub folder: ModelFolder,
     pub model: Model,
-    /// Has the chat template of `lora.init_from`, if that has one.
+    /// A folder with the chat template of `lora.init_from`, if that has one.
     adapter: Option<ModelFolder>,
     /// The date that chat templates see.
     pub today: String,
@@ -52,7 +51,7 @@ fn local_path(config: &Config, path: &str, fetched: &Path) -> Result<String> {
     })
 }
 
-/// Only rank 0 reads the data, so data that was copied to its node alone is fine. Other data there is not.
+/// Only rank 0 reads the data, so other nodes may lack it. But where they have the path, it must hold the same files.
 fn require_same_data(world: &World, same_files: &SameFiles, settings: &config::Data) -> Result<()> {
     for (key, patterns) in [("data.train", &settings.train), ("data.validation", &settings.validation)] {
         for pattern in patterns.iter().flat_map(OneOrMany::as_slice).filter(|pattern| !remote::is_remote(pattern)) {
@@ -64,12 +63,6 @@ fn require_same_data(world: &World, same_files: &SameFiles, settings: &config::D
         }
     }
     Ok(())
-}
-
-/// The files that `source` reads `pieces` from.
-fn weight_files(source: &Source, pieces: &[Piece]) -> Vec<PathBuf> {
-    let parts = pieces.iter().filter_map(|piece| source.stored(&piece.name)).flat_map(|stored| &stored.parts);
-    BTreeSet::from_iter(parts.map(|part| part.file.clone())).into_iter().collect()
 }
 
 impl<'a> Inputs<'a> {
@@ -89,9 +82,16 @@ impl<'a> Inputs<'a> {
         })?;
         same_files.require("model.path", &config.model.path, || Some(vec![folder.dir.join(CONFIG)]))?;
         let model = world.together("reading the model's config", || {
-            let architecture = Architecture::read(&folder, config.model.dropout)?;
-            let resolve = |settings| pinned.lora.map_or_else(|| Lora::resolve(settings, &architecture), Ok);
-            Ok(Model { lora: config.lora.as_ref().map(resolve).transpose()?, architecture })
+            let mut spec = read_spec(&folder)?;
+            if let Some(rate) = config.model.dropout {
+                spec.set_dropout(rate);
+            }
+            let lora = match (&config.lora, pinned.lora) {
+                (None, _) => None,
+                (Some(_), Some(pinned)) => Some(pinned),
+                (Some(settings), None) => Some(Lora::resolve(settings, &spec)?),
+            };
+            Ok(Model::new(spec, lora))
         })?;
         let adapter = config.lora.as_ref().and_then(|lora| lora.init_from.clone());
         let adapter = adapter.map(|dir| pinned.template_folder.unwrap_or(ModelFolder { dir, revision: None }));
@@ -101,6 +101,13 @@ impl<'a> Inputs<'a> {
     /// A hub model comes a part at a time, so that bad data is refused before gigabytes are downloaded.
     fn download(&self, need: Need) -> Result<()> {
         self.folder.fetch_more(&self.config.model.path, self.revision.as_deref(), need)
+    }
+
+    /// Fetches any of the `paths` that are remote, and names their copies instead.
+    fn local_paths(&self, paths: Option<OneOrMany>) -> Result<Option<OneOrMany>> {
+        let Some(paths) = paths else { return Ok(None) };
+        let local = paths.as_slice().iter().map(|path| local_path(self.config, path, &self.fetched));
+        Ok(Some(OneOrMany::Many(local.collect::<Result<_>>()?)))
     }
 
     pub fn prepare(&self, split: Split) -> Result<Prepared> {
@@ -113,28 +120,27 @@ impl<'a> Inputs<'a> {
             self.download(Need::Tokenizer)?;
             let mut settings: config::Data = self.config.data.clone();
             // Whether a setting has any effect is judged from both splits, when the training data is prepared.
-            let train = settings.train.as_mut().filter(|_| split == Split::Train);
-            for paths in train.into_iter().chain(&mut settings.validation) {
-                let local = paths.as_slice().iter().map(|path| local_path(self.config, path, &self.fetched));
-                *paths = OneOrMany::Many(local.collect::<Result<_>>()?);
+            if split == Split::Train {
+                settings.train = self.local_paths(settings.train)?;
             }
-            // Nothing excuses a file that is missing.
+            settings.validation = self.local_paths(settings.validation)?;
+            // `on_failure` cannot excuse a file that is missing.
             data::sources(&settings, split)?;
-            let limits = self.model.architecture.limits();
+            let limits = self.model.spec.limits();
             let target = Target { model: &self.folder, adapter: self.adapter.as_ref(), limits, today: &self.today };
             data::prepare(&settings, split, &target).map(Some).or_else(|error| on_failure(error).map(|()| None))
         })?;
         let Some(prepared) = prepared else { return Ok(None) };
-        self.world.together("looking for the prepared data", || match prepared.path.exists() {
-            true => Ok(Some(prepared)),
-            false => Err(Error::config(
-                "data.cache_dir",
-                format!(
-                    "{} is missing on {}; it must be on a shared file system",
-                    prepared.path.display(),
-                    host_name()
-                ),
-            )),
+        self.world.together("looking for the prepared data", || {
+            if prepared.path.exists() {
+                return Ok(Some(prepared));
+            }
+            let problem = format!(
+                "{} is missing on {}; it must be on a shared file system",
+                prepared.path.display(),
+                host_name()
+            );
+            Err(Error::config("data.cache_dir", problem))
         })
     }
 
@@ -149,12 +155,12 @@ impl<'a> Inputs<'a> {
         self.world
             .on_rank_zero("fetching the model's weights", || base.map_or(Ok(()), |_| self.download(Need::Weights)))?;
         let source = self.world.together("opening the model's weights", || {
-            Source::open(&self.model, base, adapter, self.config.train.seed)
+            Source::open(&self.model.parameters, base, adapter, self.config.train.seed)
         })?;
-        let files = |pieces: Vec<Piece>| Some(weight_files(&source, &pieces));
-        self.same_files.require("model.path", &self.config.model.path, || files(self.model.base_tensors()))?;
+        let table = &self.model.parameters;
+        self.same_files.require("model.path", &self.config.model.path, || Some(source.files_of(table.base())))?;
         if let Some(adapter) = adapter.map(Path::to_string_lossy) {
-            self.same_files.require("lora.init_from", &adapter, || files(self.model.trained_tensors()))?;
+            self.same_files.require("lora.init_from", &adapter, || Some(source.files_of(table.adapter())))?;
         }
         if let Some(first) = source.unused.first() {
             log::warn!(

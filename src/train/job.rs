@@ -1,6 +1,7 @@
 //! What every command that runs the model does first: choose the automatic settings, and build this rank's part.
 
 use bytesize::ByteSize;
+use serde::{Deserialize, Serialize};
 use tch::Device;
 
 use super::trainer::Trainer;
@@ -20,7 +21,7 @@ use crate::plan::{self, RowLengths};
 pub struct Job<'a> {
     pub world: &'a World,
     pub binding: Binding,
-    /// With the automatic choices made, after [`Job::choose`].
+    /// [`Job::choose`] replaces its "auto" settings with its choices.
     pub config: Config,
     pub model: Model,
     pub topology: Topology,
@@ -30,12 +31,19 @@ pub struct Job<'a> {
 /// What a job is about to do, as far as its memory depends on it.
 pub struct Workload {
     pub rows: RowLengths,
-    /// Unless it trains, it can only evaluate, and holds nothing but weights.
+    /// A job that does not train can only evaluate, and holds nothing but weights.
     pub trains: bool,
     /// The rows that are evaluated between steps.
     pub validation: Option<RowLengths>,
     /// The size to keep if it still fits, so that a resume rounds as the job before it did.
     pub earlier_micro_batch_tokens: Option<usize>,
+}
+
+/// How much device memory one rank has, and on which host.
+#[derive(Serialize, Deserialize)]
+struct RankMemory {
+    host: String,
+    capacity: u64,
 }
 
 impl Workload {
@@ -58,7 +66,7 @@ impl<'a> Job<'a> {
                     "cannot be true with dropout, which gives each row's prefix its own mask",
                 ));
             }
-            Topology::new(&config.parallel, &model.architecture, world.size, world.rank)
+            Topology::new(&config.parallel, model, world.size, world.rank)
         })?;
         Ok(Self { world, binding, config: config.clone(), model: model.clone(), topology, trains: true })
     }
@@ -67,9 +75,12 @@ impl<'a> Job<'a> {
     pub fn choose(&mut self, Workload { rows, trains, validation, earlier_micro_batch_tokens }: Workload) {
         let device = self.binding.device;
         self.config.train.precision = self.config.train.precision.chosen(self.binding.has_bf16);
-        let own = (self.binding.host.clone(), memory::capacity_bytes(device) / self.binding.ranks_on_device as u64);
+        let own = RankMemory {
+            host: self.binding.host.clone(),
+            capacity: memory::capacity_bytes(device) / self.binding.ranks_on_device as u64,
+        };
         let ranks = self.world.all_gather("comparing devices", own);
-        let capacity = ranks.iter().map(|(_, capacity)| *capacity).min().unwrap_or(0);
+        let capacity = ranks.iter().map(|rank| rank.capacity).min().unwrap_or(0);
         let planner = plan::Planner {
             config: &self.config,
             model: &self.model,
@@ -85,7 +96,7 @@ impl<'a> Job<'a> {
             Some(tokens) => tokens.min(planner.estimate(self.topology).micro_batch_tokens),
             None => planner.estimate(self.topology).micro_batch_tokens,
         };
-        // Unlike nodes predict unlike memory, and ranks that packed a step differently would not match their calls.
+        // Different nodes may predict different memory, but all ranks must pack a step alike for their calls to match.
         let choices = self.world.all_gather("agreeing on the micro-batch size", own_choice);
         let tokens = choices.into_iter().min().expect("this rank chose");
         if let Some(earlier) = earlier.filter(|&earlier| tokens < earlier) {
@@ -97,9 +108,9 @@ impl<'a> Job<'a> {
             log::warn!("this job is likely to run out of memory. {advice}");
         }
         failure::set_memory_advice(advice);
-        let neighbours = ranks.iter().filter(|(host, _)| *host == self.binding.host).count() as u64;
-        let (needed, host_has) =
-            (ByteSize(neighbours * layout.footprint.host), ByteSize(memory::capacity_bytes(Device::Cpu)));
+        let neighbours = ranks.iter().filter(|rank| rank.host == self.binding.host).count() as u64;
+        let needed = ByteSize(neighbours * layout.footprint.host);
+        let host_has = ByteSize(memory::capacity_bytes(Device::Cpu));
         if needed > host_has {
             log::warn!(
                 "the optimizer's state needs {needed} of host memory on {}, to offload or to save it, \
@@ -107,7 +118,8 @@ impl<'a> Job<'a> {
                 self.binding.host
             );
         }
-        (self.config.train.micro_batch_tokens, self.trains) = (Some(layout.micro_batch_tokens), trains);
+        self.config.train.micro_batch_tokens = Some(layout.micro_batch_tokens);
+        self.trains = trains;
     }
 
     pub fn packer(&self) -> Packer {
@@ -117,13 +129,14 @@ impl<'a> Job<'a> {
 
     /// A trainer with its weights loaded: the trained ones from `resumed` if there is one, and the rest from `source`.
     pub fn trainer(&self, source: &Source, resumed: Option<&Checkpoint>) -> Result<Trainer> {
-        let (config, device) = (&self.config, self.binding.device);
+        let config = &self.config;
+        let device = self.binding.device;
         self.describe();
         let kernels = self.world.together("building the kernels", || {
             let kind = config.train.precision.dtype().expect("a precision was chosen").kind();
             device::set_deterministic(config.train.deterministic);
             let kernels = Kernels::new(config.train.kernels, device)?;
-            // The CPU kernels are tested with the binary. The CUDA ones meet their compiler and card only now.
+            // The CPU kernels are tested with the binary. The CUDA ones meet their compiler and GPU only now.
             if device.is_cuda() {
                 cases::require(&kernels, Inputs { kind, device })?;
             }
@@ -140,24 +153,27 @@ impl<'a> Job<'a> {
         ))?;
         self.world.together("loading the weights", || {
             let store = &trainer.store;
-            store.load_frozen(&|piece, region| source.read(piece, region))?;
+            store.load_frozen(&|parameter, region| source.read(parameter, region))?;
             match resumed {
-                None => store.load_trained(State::Weight, &|piece, region| source.read(piece, region)),
+                None => store.load_trained(State::Weight, &|parameter, region| source.read(parameter, region)),
                 Some(checkpoint) => State::ALL.into_iter().try_for_each(|state| {
-                    store.load_trained(state, &|piece, region| Ok(checkpoint.read(&piece.name, state, region)))
+                    store.load_trained(state, &|parameter, region| Ok(checkpoint.read(&parameter.name, state, region)))
                 }),
             }
         })?;
-        trainer.store.publish();
-        trainer.loss_scale = trainer
-            .loss_scale
-            .map(|first| resumed.and_then(|checkpoint| checkpoint.progress().loss_scale).unwrap_or(first));
+        trainer.store.gather_changed_weights();
+        if trainer.loss_scale.is_some()
+            && let Some(saved) = resumed.and_then(|checkpoint| checkpoint.progress().loss_scale)
+        {
+            trainer.loss_scale = Some(saved);
+        }
         memory::release_freed_memory();
         Ok(trainer)
     }
 
     fn describe(&self) {
-        let (size, train) = (self.topology.mesh.size, &self.config.train);
+        let size = self.topology.mesh.size;
+        let train = &self.config.train;
         log::info!(
             "{} on {} x {}: data {} (ZeRO {}), pipeline {}, tensor {}; threads a rank: {}; \
              micro-batches of up to {} tokens",

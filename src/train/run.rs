@@ -223,10 +223,10 @@ impl Run<'_> {
             world.or_abort(metrics.step(&StepRecord {
                 step,
                 epoch: position.epochs + u64::from(position.rows > 0),
-                loss: result.loss,
+                loss: result.metrics.loss,
                 grad_norm: result.grad_norm,
                 lr,
-                accuracy: result.accuracy,
+                accuracy: result.metrics.accuracy,
                 tokens: packed.tokens,
                 label_tokens: packed.label_tokens,
                 computed_tokens: vote.computed_tokens,
@@ -240,7 +240,7 @@ impl Run<'_> {
                 loss_scale: self.trainer.loss_scale.map(|scale| scale.value),
             }))?;
             if step == 1 {
-                warnings::loss_of_random_weights(config, &model.architecture, result.loss);
+                warnings::loss_of_random_weights(config, &model.spec, result.metrics.loss);
             }
         }
         Ok(vote)

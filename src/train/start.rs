@@ -225,7 +225,7 @@ impl<'a> Survey<'a> {
 fn save_size(job: &Job, setting: &Provenance) -> SaveSize {
     // An export reads each weight in fp32, and writes it in its own type.
     let exported = job.config.output.dtype.unwrap_or(setting.base.dtype).kind().elt_size_in_bytes();
-    let export = job.model.trained_elements() * (size_of::<f32>() + exported);
+    let export = job.model.parameters.trained_elements() * (size_of::<f32>() + exported);
     SaveSize {
         shards: plan::checkpoint_bytes(&job.model),
         export: if job.config.checkpoint.export { export as u64 } else { 0 },

@@ -5,107 +5,126 @@ use tch::Device;
 use super::trainer::Trainer;
 use crate::comm::recording::{self, Log, Recorder};
 use crate::config::Config;
-use crate::data::{Packer, Row};
-use crate::model::{Lora, Model, toy};
+use crate::data::Row;
+use crate::mesh::Axes;
+use crate::model::params::ParameterTable;
+use crate::model::testing::{lora_on, toy};
+use crate::model::{Model, ModelSpec};
 use crate::ops::Kernels;
 use crate::parallel::Topology;
+use crate::plan::packer;
 
-/// Two steps, the second of a single row, and an evaluation.
+const MESHES: [Axes; 11] = [
+    Axes { data: 2, tensor: 1, pipeline: 1 },
+    Axes { data: 3, tensor: 1, pipeline: 1 },
+    Axes { data: 1, tensor: 2, pipeline: 1 },
+    Axes { data: 1, tensor: 4, pipeline: 1 },
+    Axes { data: 1, tensor: 1, pipeline: 2 },
+    Axes { data: 1, tensor: 1, pipeline: 4 },
+    Axes { data: 2, tensor: 2, pipeline: 1 },
+    Axes { data: 2, tensor: 1, pipeline: 3 },
+    Axes { data: 1, tensor: 2, pipeline: 2 },
+    Axes { data: 2, tensor: 2, pipeline: 2 },
+    Axes { data: 4, tensor: 1, pipeline: 2 },
+];
+
+/// Records one rank's calls in two steps, the second of a single row, and in an evaluation.
 fn record(config: &Config, model: &Model, ranks: usize, rank: usize, rows: &[Row]) -> Log {
-    let (topology, recorder) =
-        (Topology::new(&config.parallel, &model.architecture, ranks, rank).unwrap(), Recorder::default());
+    let topology = Topology::new(&config.parallel, model, ranks, rank).unwrap();
+    let recorder = Recorder::default();
     let mut trainer = Trainer::new(config, model, topology, &recorder, Kernels::Cpu, Device::Cpu, true).unwrap();
-    let size = topology.mesh.size;
-    let packer = Packer {
-        ranks: size.data,
-        token_budget: 12,
-        min_micro_batches: size.pipeline,
-        share_prefixes: !model.has_dropout(),
-        cost: model.architecture.cost(),
-    };
-    trainer.store.publish();
-    for (step, rows) in [(1, rows), (2, &rows[..1])] {
-        trainer.attempt(step, 0.1, &packer.pack(rows, topology.mesh.at.data), &mut || ());
-    }
-    trainer.evaluate(&packer.pack(rows, topology.mesh.at.data));
+    let pack = |rows: &[Row]| packer(config, model, topology, 12).pack(rows, topology.mesh.at.data);
+    trainer.store.gather_changed_weights();
+    trainer.attempt(1, 0.1, &pack(rows), &mut || ());
+    trainer.attempt(2, 0.1, &pack(&rows[..1]), &mut || ());
+    trainer.evaluate(&pack(rows));
     drop(trainer);
     assert_eq!(*recorder.in_flight.borrow(), 0, "a call was never waited for");
     recorder.log.take()
 }
 
-#[test]
-fn the_ranks_calls_match_on_any_mesh() {
-    let mut random = fastrand::Rng::with_seed(9);
-    let mut meshes = Vec::new();
-    for (data, tensor, pipeline) in [
-        (2, 1, 1),
-        (3, 1, 1),
-        (1, 2, 1),
-        (1, 4, 1),
-        (1, 1, 2),
-        (1, 1, 4),
-        (2, 2, 1),
-        (2, 1, 3),
-        (1, 2, 2),
-        (2, 2, 2),
-        (4, 1, 2),
-    ] {
-        meshes.extend((0..4).map(|zero| (data, tensor, pipeline, zero)));
+fn random_overrides(random: &mut fastrand::Rng, size: Axes, zero: u8) -> Vec<String> {
+    let mut overrides = vec![
+        "model.path=toy".to_owned(),
+        format!("parallel.tensor={}", size.tensor),
+        format!("parallel.pipeline={}", size.pipeline),
+        format!("parallel.zero={zero}"),
+    ];
+    let mut pick =
+        |key: &str, values: &[&str]| overrides.push(format!("{key}={}", values[random.usize(..values.len())]));
+    pick("parallel.schedule", &["1f1b", "interleaved", "zero-bubble"]);
+    pick("parallel.sequence", &["true", "false"]);
+    pick("train.recompute", &["none", "selective", "full"]);
+    pick("train.precision", &["fp32", "bf16"]);
+    pick("optimizer.offload", &["true", "false"]);
+    if size.data == 4 && zero > 0 {
+        pick("parallel.zero_group", &["2"]);
     }
-    for (data, tensor, pipeline, zero) in meshes {
-        let mut overrides = vec![
-            "model.path=toy".to_owned(),
-            format!("parallel.tensor={tensor}"),
-            format!("parallel.pipeline={pipeline}"),
-            format!("parallel.zero={zero}"),
-        ];
-        let mut pick =
-            |key: &str, values: &[&str]| overrides.push(format!("{key}={}", values[random.usize(..values.len())]));
-        pick("parallel.schedule", &["1f1b", "interleaved", "zero-bubble"]);
-        pick("parallel.sequence", &["true", "false"]);
-        pick("train.recompute", &["none", "selective", "full"]);
-        pick("train.precision", &["fp32", "bf16"]);
-        pick("optimizer.offload", &["true", "false"]);
-        if data == 4 && zero > 0 {
-            pick("parallel.zero_group", &["2"]);
-        }
-        if zero % 2 == 1 {
-            pick("lora.targets", &["all-linear", "layers.5.self_attn.v_proj"]);
-        }
-        let config = Config::from_table(toml::Table::new(), &overrides).unwrap();
-        let architecture = toy(["llama", "qwen2", "qwen3", "opt"][random.usize(..4)]);
-        let model =
-            Model { lora: config.lora.as_ref().map(|lora| Lora::resolve(lora, &architecture).unwrap()), architecture };
-        let row = |length: usize| Row {
-            tokens: (0..length as u32).collect(),
-            mask: (0..length).map(|at| u8::from(2 * at >= length)).collect(),
-        };
-        let rows: Vec<_> = (0..random.usize(1..10)).map(|_| row(random.usize(2..12))).collect();
+    overrides
+}
 
-        let ranks = data * tensor * pipeline;
-        let logs: Vec<_> = (0..ranks).map(|rank| record(&config, &model, ranks, rank, &rows)).collect();
-        assert!(logs.iter().all(|log| log.len() > 3));
-        recording::play(logs).unwrap_or_else(|stuck| panic!("{overrides:?} on {ranks} ranks:\n{stuck}"));
+/// Replays every mesh under every ZeRO stage, with the other settings at random.
+fn assert_calls_match(seed: u64, make_model: impl Fn(&mut fastrand::Rng, ModelSpec) -> Model) {
+    let mut random = fastrand::Rng::with_seed(seed);
+    for size in MESHES {
+        for zero in 0..4 {
+            let overrides = random_overrides(&mut random, size, zero);
+            let config = Config::from_table(toml::Table::new(), &overrides).unwrap();
+            let spec = toy(["llama", "qwen2", "qwen3", "opt"][random.usize(..4)]);
+            let model = make_model(&mut random, spec);
+            let row = |length: usize| Row {
+                tokens: (0..length as u32).collect(),
+                mask: (0..length).map(|at| u8::from(2 * at >= length)).collect(),
+            };
+            let rows: Vec<_> = (0..random.usize(1..10)).map(|_| row(random.usize(2..12))).collect();
+
+            let ranks = size.data * size.tensor * size.pipeline;
+            let logs: Vec<_> = (0..ranks).map(|rank| record(&config, &model, ranks, rank, &rows)).collect();
+            assert!(logs.iter().all(|log| log.len() > 3));
+            recording::play(logs).unwrap_or_else(|stuck| panic!("{overrides:?} on {ranks} ranks:\n{stuck}"));
+        }
     }
 }
 
 #[test]
+fn the_ranks_calls_match_in_full_training() {
+    assert_calls_match(9, |_, spec| Model::new(spec, None));
+}
+
+#[test]
+fn the_ranks_calls_match_with_lora() {
+    assert_calls_match(10, |random, spec| {
+        let target = if random.bool() { "all-linear" } else { "layers.5.self_attn.v_proj" };
+        let lora = lora_on(&spec, target, 0.0);
+        Model::new(spec, Some(lora))
+    });
+}
+
+#[test]
+fn the_ranks_calls_match_whichever_parameters_are_frozen() {
+    assert_calls_match(11, |random, spec| {
+        let mut parameters = spec.parameters();
+        let trained_fraction = if random.bool() { 0.05 } else { 0.6 };
+        for parameter in &mut parameters {
+            parameter.is_trained = random.f64() < trained_fraction;
+        }
+        Model { parameters: ParameterTable::new(parameters), ..Model::new(spec, None) }
+    });
+}
+
+#[test]
 fn each_zero_stage_frees_what_it_shards() {
-    let model = Model { architecture: toy("llama"), lora: None };
+    let model = Model::new(toy("llama"), None);
     let held = |zero: u8| {
         let overrides = ["model.path=toy".into(), "train.precision=fp32".into(), format!("parallel.zero={zero}")];
         let config = Config::from_table(toml::Table::new(), &overrides).unwrap();
-        let topology = Topology::new(&config.parallel, &model.architecture, 4, 1).unwrap();
+        let topology = Topology::new(&config.parallel, &model, 4, 0).unwrap();
         let mut trainer =
             Trainer::new(&config, &model, topology, &Recorder::default(), Kernels::Cpu, Device::Cpu, true).unwrap();
-        let packer = Packer {
-            ranks: 1,
-            token_budget: 9,
-            min_micro_batches: 1,
-            share_prefixes: false,
-            cost: model.architecture.cost(),
-        };
-        trainer.attempt(1, 0.1, &packer.pack(&[Row { tokens: vec![1, 2, 3], mask: vec![0, 1, 1] }], 0), &mut || ());
+        let rows = vec![Row { tokens: vec![1, 2, 3], mask: vec![0, 1, 1] }; 4];
+        let packed = packer(&config, &model, topology, 9).pack(&rows, 0);
+        assert!(!packed.micro_batches[0].tokens.is_empty());
+        trainer.attempt(1, 0.1, &packed, &mut || ());
         let buckets = &trainer.store.buckets;
         buckets.iter().map(|bucket| bucket.elements_held()).sum::<usize>() as f64
             / buckets.iter().map(|bucket| bucket.layout.len).sum::<usize>() as f64

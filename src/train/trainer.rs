@@ -2,40 +2,48 @@
 
 use std::rc::Rc;
 
-use tch::{Device, Kind, Tensor};
+use tch::{Device, Tensor};
 
 use crate::comm::Backend;
 use crate::config::{Config, Precision};
 use crate::data::PackedStep;
-use crate::device::{Stopwatch, TensorExt, zeros};
+use crate::device::{Stopwatch, TensorExt};
 use crate::error::{Error, Result};
 use crate::model::Model;
+use crate::model::params::TensorRank;
+use crate::objective::{Metrics, NextToken, Objective, Totals};
 use crate::ops::Kernels;
 use crate::optim::{LossScale, Optimizer};
-use crate::parallel::pipeline::{Goal, Pipeline};
-use crate::parallel::zero::{Store, lay_out};
+use crate::parallel::pipeline::{Mode, Pipeline};
+use crate::parallel::zero::{Storage, Store, lay_out};
 use crate::parallel::{Groups, Topology};
 use crate::random::Key;
 
 pub struct Trainer {
     pub store: Store,
-    /// Under fp16.
+    /// Only fp16 has one.
     pub loss_scale: Option<LossScale>,
     pub device: Device,
+    pub objective: Box<dyn Objective>,
     pipeline: Pipeline,
     optimizer: Optimizer,
-    /// The root of all dropout masks, if the model has any.
+    /// The random key that all dropout masks derive from, if the model has any.
     dropout: Option<Key>,
-    updating: Stopwatch,
+    optimizer_time: Stopwatch,
 }
 
-/// The same on every rank, but for the times.
+/// All but the times are the same on every rank.
 pub struct StepResult {
-    pub loss: f64,
-    pub accuracy: f64,
+    pub metrics: Metrics,
     pub grad_norm: f64,
     pub communication_seconds: f64,
     pub optimizer_seconds: f64,
+}
+
+/// What one try at a step gave. The weights were updated only if the loss and the norm are finite.
+pub(super) struct Attempt {
+    metrics: Metrics,
+    grad_norm: f64,
 }
 
 impl Trainer {
@@ -49,25 +57,31 @@ impl Trainer {
         device: Device,
         trains: bool,
     ) -> Result<Self> {
-        let options = (config.train.precision.dtype().expect("a precision was chosen").kind(), device);
+        let kind = config.train.precision.dtype().expect("a precision was chosen").kind();
         let groups = Rc::new(Groups::connect(backend, &topology, model, device)?);
-        let (sections, layouts) = lay_out(model, &topology, trains);
+        let mesh = topology.mesh;
+        let stage_layers = topology.layers_of(mesh.at.pipeline, model);
+        let local = model.build(TensorRank { index: mesh.at.tensor, size: mesh.size.tensor }, &stage_layers);
+        let largest = model.build(TensorRank::first_of(mesh.size.tensor), &stage_layers);
+        let layouts = lay_out(local.parameters, &largest.parameters, trains);
         Ok(Self {
-            store: Store::new(layouts, topology, groups.clone(), options, config.optimizer.offload),
+            store: Store::new(layouts, topology, &groups, Storage { kind, device, offload: config.optimizer.offload }),
             loss_scale: (config.train.precision == Precision::Fp16).then(|| LossScale::new(config.train.loss_scale)),
             device,
+            objective: Box::new(NextToken),
             optimizer: Optimizer { settings: config.optimizer.clone(), kernels: kernels.clone(), device },
             pipeline: Pipeline {
-                architecture: model.architecture.clone(),
+                spec: model.spec.clone(),
                 topology,
                 groups,
-                sections,
+                stages: local.stages,
                 kernels,
-                options,
+                kind,
+                device,
                 recompute: config.train.recompute,
             },
             dropout: model.has_dropout().then(|| Key::new(config.train.seed, "dropout")),
-            updating: Stopwatch::new(device),
+            optimizer_time: Stopwatch::new(device),
         })
     }
 
@@ -82,15 +96,20 @@ impl Trainer {
         mut before_update: impl FnMut(),
     ) -> Result<StepResult> {
         loop {
-            let [loss_sum, right, grad_norm] = self.attempt(step, lr, packed, &mut before_update);
-            let (loss, accuracy) = (loss_sum / packed.label_tokens as f64, right / packed.label_tokens as f64);
+            let Attempt { metrics, grad_norm } = self.attempt(step, lr, packed, &mut before_update);
+            let loss = metrics.loss;
             if loss.is_finite() && grad_norm.is_finite() {
                 self.loss_scale = self.loss_scale.map(LossScale::after_good_step);
-                let (communication_seconds, optimizer_seconds) =
-                    (self.pipeline.groups.exposed.take(), self.updating.take());
-                return Ok(StepResult { loss, accuracy, grad_norm, communication_seconds, optimizer_seconds });
+                return Ok(StepResult {
+                    metrics,
+                    grad_norm,
+                    communication_seconds: self.pipeline.groups.exposed_time.take(),
+                    optimizer_seconds: self.optimizer_time.take(),
+                });
             }
-            let Some(lower) = self.loss_scale.filter(|_| loss.is_finite()).and_then(LossScale::after_overflow) else {
+            // A lower loss scale helps only where the backward pass overflowed, and the forward pass did not.
+            let lower = if loss.is_finite() { self.loss_scale.and_then(LossScale::after_overflow) } else { None };
+            let Some(lower) = lower else {
                 let remedy = if self.loss_scale.is_some() {
                     "fp16's range may be too small for this model: try bf16"
                 } else {
@@ -106,52 +125,54 @@ impl Trainer {
         }
     }
 
-    /// Returns the summed loss, the right predictions and the gradient's norm. Updates only if those are finite.
     pub(super) fn attempt(
         &mut self,
         step: u64,
         lr: f64,
         packed: &PackedStep,
         before_update: &mut dyn FnMut(),
-    ) -> [f64; 3] {
+    ) -> Attempt {
         let loss_scale = self.loss_scale.map_or(1.0, |scale| scale.value);
-        let goal = Goal::Train {
-            scale: loss_scale / packed.label_tokens as f64,
-            dropout: self.dropout.map(|key| key.with(step)),
-        };
-        let sums = self.pipeline.run(&mut self.store, &packed.micro_batches, goal);
+        let denominator = self.objective.denominator(packed);
+        let dropout = self.dropout.map(|key| key.with(step));
+        let sums = self.local_sums(packed, Mode::Train { scale: loss_scale / denominator as f64, dropout });
         self.store.finish_gradients();
-        let totals =
-            Tensor::cat(&[self.counted_once(sums), self.updating.time(|| self.optimizer.square_sum(&self.store))], 0);
+
+        // One all-reduce carries both the objective's sums and, after them, the gradient's squared norm.
+        let squared_norm = self.optimizer_time.time(|| self.optimizer.square_sum(&self.store));
+        let totals = Tensor::cat(&[sums, squared_norm], 0);
         self.pipeline.groups.world.all_reduce(&totals).wait();
-        let norm = totals.get(2).sqrt().g_div_scalar_(loss_scale);
+        let norm = totals.get(-1).sqrt().g_div_scalar_(loss_scale);
         let grad_scale = self.optimizer.grad_scale(&norm, &totals.isfinite().all(), loss_scale);
         before_update();
-        self.updating.time(|| self.optimizer.update(&self.store, step, lr, &grad_scale));
-        self.store.publish();
-        totals.get(2).assign(&norm);
-        read(&totals)
+        self.optimizer_time.time(|| self.optimizer.update(&self.store, step, lr, &grad_scale));
+        self.store.gather_changed_weights();
+
+        totals.get(-1).assign(&norm);
+        let mut sums = read_to_host(&totals);
+        let grad_norm = sums.pop().expect("the norm comes last");
+        Attempt { metrics: self.objective.metrics(&Totals { sums, denominator }), grad_norm }
     }
 
-    /// The summed loss and the right predictions over all ranks.
-    pub fn evaluate(&mut self, packed: &PackedStep) -> [f64; 2] {
-        let sums = self.pipeline.run(&mut self.store, &packed.micro_batches, Goal::Evaluate);
-        let totals = self.counted_once(sums);
-        self.pipeline.groups.world.all_reduce(&totals).wait();
-        let totals = read(&totals);
-        // This time is no step's.
-        self.pipeline.groups.exposed.take();
-        totals
+    /// Returns the objective's totals over all ranks.
+    pub fn evaluate(&mut self, packed: &PackedStep) -> Totals {
+        let sums = self.local_sums(packed, Mode::Evaluate);
+        self.pipeline.groups.world.all_reduce(&sums).wait();
+        let sums = read_to_host(&sums);
+        // This time is discarded, so that the next step does not report it.
+        self.pipeline.groups.exposed_time.take();
+        Totals { sums, denominator: self.objective.denominator(packed) }
     }
 
-    /// All the tensor ranks of the last stage have the same sums.
-    fn counted_once(&self, sums: Tensor) -> Tensor {
-        if self.pipeline.groups.tensor.index == 0 { sums } else { zeros([2], (Kind::Double, self.device)) }
+    /// Runs this rank's micro-batches, and returns its term of the objective's sums.
+    fn local_sums(&mut self, packed: &PackedStep, mode: Mode) -> Tensor {
+        let sums = self.pipeline.run(&mut self.store, &packed.micro_batches, &*self.objective, mode);
+        // All the tensor ranks of the last stage have the same sums, so only the first one's count.
+        if self.pipeline.groups.tensor.index == 0 { sums } else { sums.zeros_like() }
     }
 }
 
-/// The one place in a step where the host waits for the device, apart from an offloaded update.
-fn read<const N: usize>(totals: &Tensor) -> [f64; N] {
-    let values = Vec::<f64>::try_from(totals.to_device(Device::Cpu)).expect("the totals are a vector");
-    values.try_into().expect("the caller knows their count")
+/// This is the one place in a step where the host waits for the device, apart from an offloaded update.
+fn read_to_host(totals: &Tensor) -> Vec<f64> {
+    Vec::try_from(totals.to_device(Device::Cpu)).expect("the totals are a vector")
 }

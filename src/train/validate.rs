@@ -5,27 +5,28 @@ use super::job::Job;
 use super::trainer::Trainer;
 use crate::data::{Order, Position, Prepared};
 use crate::error::Result;
+use crate::objective::Totals;
 use crate::run_dir::metrics::Validation;
 
-/// `goes_on` is asked between batches, and gives the same answer on all ranks. `None` if it said no.
+/// `should_continue` is asked between batches, and must give the same answer on all ranks. Returns `None` if it said no.
 pub fn validate(
     job: &Job,
     trainer: &mut Trainer,
     data: &Prepared,
-    mut goes_on: impl FnMut() -> Result<bool>,
+    mut should_continue: impl FnMut() -> Result<bool>,
 ) -> Result<Option<Validation>> {
     let order = Order::as_in_file(data.rows, job.config.train.global_batch_size);
     let batches = order.steps_left(Position::default(), 1);
     let start = || Feed::start(&data.path, order, Position::default(), job.packer(), job.topology.mesh.at.data);
     let feed = job.world.together("opening the validation data", start)?;
-    let (mut loss, mut right, mut labels) = (0.0, 0.0, 0.0);
+    let mut totals = Totals::default();
     for batch in 0..batches {
-        if batch > 0 && !goes_on()? {
+        if batch > 0 && !should_continue()? {
             return Ok(None);
         }
         let (packed, _) = job.world.or_abort(feed.next())?;
-        let [loss_sum, right_sum] = trainer.evaluate(&packed);
-        (loss, right, labels) = (loss + loss_sum, right + right_sum, labels + packed.label_tokens as f64);
+        totals.add(&trainer.evaluate(&packed));
     }
-    Ok(Some(Validation { val_loss: loss / labels, val_accuracy: right / labels }))
+    let metrics = trainer.objective.metrics(&totals);
+    Ok(Some(Validation { val_loss: metrics.loss, val_accuracy: metrics.accuracy }))
 }

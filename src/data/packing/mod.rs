@@ -29,7 +29,7 @@ pub struct MicroBatch {
 }
 
 /// The multiply-adds of a forward pass, by what they grow with.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Cost {
     pub per_token: u64,
     pub per_token_pair: u64,

@@ -1,33 +1,30 @@
 //! Llama, and the families that differ from it in a few fields.
 
+use std::collections::HashMap;
+
 use serde_json::json;
 
+use super::rope::read_rope;
 use crate::error::Result;
-use crate::model::architecture::{Architecture, Biases, Names, NormPlace, Positions};
 use crate::model::hf_config::{
     HfConfig, MAX_HEAD_DIM, MAX_HEADS, MAX_HIDDEN, MAX_LAYERS, MAX_MLP_WIDTH, MAX_POSITIONS, MAX_VOCABULARY,
 };
-use crate::model::rotary::Rotary;
+use crate::model::params::{Heads, Partition};
+use crate::model::spec::{
+    AttentionSpec, BranchSpec, EmbeddingSpec, HeadSpec, LayerSpec, MlpSpec, ModelSpec, NormPlace, NormSpec,
+    ProjectionSpec, QkNorms, SublayerSpec,
+};
 use crate::ops::activation::Activation;
 use crate::ops::norm::NormKind;
 
-const NAMES: Names = Names {
-    decoder: "model",
-    final_norm: "norm",
-    attention_norm: "input_layernorm",
-    attention_output: "self_attn.o_proj",
-    mlp_norm: "post_attention_layernorm",
-    mlp_inputs: &["mlp.gate_proj", "mlp.up_proj"],
-    mlp_output: "mlp.down_proj",
-};
-
+/// transformers' defaults for the keys that a config leaves out.
 struct Defaults {
     vocab_size: usize,
     mlp_width: usize,
     max_positions: usize,
-    /// `None`: as many as query heads.
+    /// `None` means as many as there are query heads.
     kv_heads: Option<usize>,
-    /// `None`: the heads divide the hidden size.
+    /// `None` means the hidden size divided by the heads.
     head_dim: Option<usize>,
 }
 
@@ -38,77 +35,129 @@ const QWEN2: Defaults =
     Defaults { vocab_size: 151_936, mlp_width: 22_016, max_positions: 32_768, kv_heads: Some(32), ..LLAMA };
 const QWEN3: Defaults = Defaults { head_dim: Some(128), ..QWEN2 };
 
-pub fn llama(config: HfConfig) -> Result<Architecture> {
-    let biases = Biases { mlp: config.or("mlp_bias", false)?, ..attention_biases(config)? };
-    Ok(Architecture { biases, ..common(config, LLAMA)? })
+/// How a family's layers differ from the first Llama's.
+#[derive(Default)]
+struct Variant {
+    has_qkv_biases: bool,
+    has_output_bias: bool,
+    has_mlp_biases: bool,
+    has_qk_norms: bool,
+    /// Each layer's attention window. It is empty if no layer has one.
+    windows: Vec<Option<usize>>,
 }
 
-pub fn mistral(config: HfConfig) -> Result<Architecture> {
+pub fn llama(config: HfConfig) -> Result<ModelSpec> {
+    let variant = Variant { has_mlp_biases: config.or("mlp_bias", false)?, ..attention_biases(config)? };
+    decoder(config, LLAMA, variant)
+}
+
+pub fn mistral(config: HfConfig) -> Result<ModelSpec> {
     // With this key transformers would load the model as another type, Ministral.
     config.only("layer_types", &[])?;
-    let common = common(config, MISTRAL)?;
-    Ok(Architecture { windows: vec![config.nullable("sliding_window", 4096)?; common.layers], ..common })
+    let windows = vec![config.nullable("sliding_window", 4096)?; layer_count(config)?];
+    decoder(config, MISTRAL, Variant { windows, ..Variant::default() })
 }
 
-pub fn qwen2(config: HfConfig) -> Result<Architecture> {
-    let (common, biases) = (common(config, QWEN2)?, Biases { qkv: true, ..Biases::default() });
-    Ok(Architecture { windows: qwen_windows(config, common.layers)?, biases, ..common })
+pub fn qwen2(config: HfConfig) -> Result<ModelSpec> {
+    decoder(config, QWEN2, Variant { has_qkv_biases: true, windows: qwen_windows(config)?, ..Variant::default() })
 }
 
-pub fn qwen3(config: HfConfig) -> Result<Architecture> {
-    let (common, biases) = (common(config, QWEN3)?, attention_biases(config)?);
-    Ok(Architecture { windows: qwen_windows(config, common.layers)?, biases, head_norms: true, ..common })
+pub fn qwen3(config: HfConfig) -> Result<ModelSpec> {
+    decoder(config, QWEN3, Variant { has_qk_norms: true, windows: qwen_windows(config)?, ..attention_biases(config)? })
 }
 
-fn common(config: HfConfig, defaults: Defaults) -> Result<Architecture> {
+fn decoder(config: HfConfig, defaults: Defaults, variant: Variant) -> Result<ModelSpec> {
     config.only("hidden_act", &[json!("silu"), json!("swish")])?;
     let vocab_size = config.size("vocab_size", defaults.vocab_size, MAX_VOCABULARY)?;
     let hidden = config.size("hidden_size", 4096, MAX_HIDDEN)?;
-    let heads = config.size("num_attention_heads", 32, MAX_HEADS)?;
-    let head_dim = config.size("head_dim", defaults.head_dim.unwrap_or(hidden / heads), MAX_HEAD_DIM)?;
-    let layers = config.size("num_hidden_layers", 32, MAX_LAYERS)?;
+    let heads = read_heads(config, &defaults, hidden)?;
+    let mlp_width = Partition::Even(config.size("intermediate_size", defaults.mlp_width, MAX_MLP_WIDTH)?);
     let max_positions = config.size("max_position_embeddings", defaults.max_positions, MAX_POSITIONS)?;
-    // A null is as many as query heads in every family.
-    let absent_kv_heads = defaults.kv_heads.filter(|_| config.json.get("num_key_value_heads").is_none());
-    let rotary = Rotary::read(config, head_dim, max_positions)?;
-    Ok(Architecture {
-        vocab_size,
+    let scaled_rope = read_rope(config, heads.dim, max_positions)?;
+    let eps = config.rate("rms_norm_eps", 1e-6)?;
+    let attention_dropout = config.rate("attention_dropout", 0.0)?;
+
+    let norm = |module: String, width: usize| NormSpec { module, width, kind: NormKind::Rms, eps };
+    let layer = |index: usize| {
+        let name = |module: &str| format!("model.layers.{index}.{module}");
+        let mut attention = AttentionSpec::new(name("self_attn"), "o_proj", hidden, heads, variant.has_qkv_biases);
+        attention.output.has_bias = variant.has_output_bias;
+        attention.rope = Some(0);
+        attention.window = variant.windows.get(index).copied().flatten();
+        attention.dropout = attention_dropout;
+        attention.qk_norms = variant.has_qk_norms.then(|| QkNorms {
+            query: norm(name("self_attn.q_norm"), heads.dim),
+            key: norm(name("self_attn.k_norm"), heads.dim),
+        });
+        let mlp_input =
+            |module| ProjectionSpec::column_parallel(name(module), hidden, mlp_width, variant.has_mlp_biases);
+        let mlp = MlpSpec {
+            inputs: vec![mlp_input("mlp.gate_proj"), mlp_input("mlp.up_proj")],
+            activation: Activation::SwiGlu,
+            output: ProjectionSpec::row_parallel(name("mlp.down_proj"), mlp_width, hidden, variant.has_mlp_biases),
+        };
+        let sublayer = |norm_name: &str, branch: BranchSpec| SublayerSpec {
+            norm: norm(name(norm_name), hidden),
+            norm_place: NormPlace::Pre,
+            branch,
+            dropout: None,
+        };
+        LayerSpec {
+            mixer: sublayer("input_layernorm", BranchSpec::Attention(Box::new(attention))),
+            feed_forward: sublayer("post_attention_layernorm", BranchSpec::Mlp(mlp)),
+        }
+    };
+    Ok(ModelSpec {
         hidden,
-        embedding_width: hidden,
-        layers,
-        heads,
-        kv_heads: config.size("num_key_value_heads", absent_kv_heads.unwrap_or(heads), MAX_HEADS)?,
-        head_dim,
-        mlp_width: config.size("intermediate_size", defaults.mlp_width, MAX_MLP_WIDTH)?,
-        max_positions: max_positions.max(rotary.reach),
-        positions: Positions::Rotary(rotary),
-        windows: vec![None; layers],
-        norm: NormKind::Rms,
-        norm_eps: config.rate("rms_norm_eps", 1e-6)?,
-        norm_place: NormPlace::Before,
-        final_norm: true,
-        head_norms: false,
-        activation: Activation::SwiGlu,
-        biases: Biases::default(),
-        tied: config.or("tie_word_embeddings", false)?,
-        padding_token: super::padding_token(config.optional("pad_token_id")?, vocab_size),
-        dropout: None,
-        attention_dropout: config.rate("attention_dropout", 0.0)?,
+        max_positions: scaled_rope.max_positions,
+        embedding: EmbeddingSpec {
+            module: "model.embed_tokens".into(),
+            vocab_size,
+            width: hidden,
+            padding_token: config.padding_token(None, vocab_size)?,
+            projection: None,
+            positions: None,
+        },
+        layers: (0..layer_count(config)?).map(layer).collect(),
+        head: HeadSpec {
+            norm: Some(norm("model.norm".into(), hidden)),
+            projection: None,
+            module: "lm_head".into(),
+            is_tied: config.or("tie_word_embeddings", false)?,
+        },
+        ropes: vec![scaled_rope.rope],
         init_std: config.or("initializer_range", 0.02)?,
-        names: &NAMES,
+        file_views: HashMap::new(),
     })
 }
 
-fn attention_biases(config: HfConfig) -> Result<Biases> {
-    let biased = config.or("attention_bias", false)?;
-    Ok(Biases { qkv: biased, attention_output: biased, mlp: false })
+fn layer_count(config: HfConfig) -> Result<usize> {
+    config.size("num_hidden_layers", 32, MAX_LAYERS)
 }
 
-fn qwen_windows(config: HfConfig, layers: usize) -> Result<Vec<Option<usize>>> {
+fn read_heads(config: HfConfig, defaults: &Defaults, hidden: usize) -> Result<Heads> {
+    let query = config.size("num_attention_heads", 32, MAX_HEADS)?;
+    // A family's default applies only to an absent key. A null always means as many as there are query heads.
+    let is_absent = config.json.get("num_key_value_heads").is_none();
+    let default_kv = if is_absent { defaults.kv_heads.unwrap_or(query) } else { query };
+    Ok(Heads {
+        query,
+        dim: config.size("head_dim", defaults.head_dim.unwrap_or(hidden / query), MAX_HEAD_DIM)?,
+        kv: config.size("num_key_value_heads", default_kv, MAX_HEADS)?,
+    })
+}
+
+fn attention_biases(config: HfConfig) -> Result<Variant> {
+    let has_biases = config.or("attention_bias", false)?;
+    Ok(Variant { has_qkv_biases: has_biases, has_output_bias: has_biases, ..Variant::default() })
+}
+
+fn qwen_windows(config: HfConfig) -> Result<Vec<Option<usize>>> {
+    let layers = layer_count(config)?;
     let window = if config.or("use_sliding_window", false)? { config.nullable("sliding_window", 4096)? } else { None };
     let first_windowed = config.at_most("max_window_layers", config.or("max_window_layers", 28)?, MAX_LAYERS)?;
     let Some(types) = config.optional::<Vec<String>>("layer_types")? else {
-        return Ok((0..layers).map(|layer| window.filter(|_| layer >= first_windowed)).collect());
+        return Ok((0..layers).map(|layer| if layer >= first_windowed { window } else { None }).collect());
     };
     let window_of = |layer: usize| match types.get(layer).map(String::as_str) {
         Some("full_attention") => Ok(None),

@@ -2,9 +2,9 @@ use serde_json::{Value, json};
 
 use super::*;
 
-fn read(model_type: &str, mut json: Value) -> Result<Architecture, String> {
+fn read(model_type: &str, mut json: Value) -> Result<ModelSpec, String> {
     json["model_type"] = model_type.into();
-    Architecture::from_config(HfConfig { file: "config.json".as_ref(), json: &json }).map_err(|error| error.to_string())
+    spec_from_config(HfConfig { file: "config.json".as_ref(), json: &json }).map_err(|error| error.to_string())
 }
 
 #[test]
@@ -45,5 +45,5 @@ fn the_largest_real_sizes_are_taken() {
         "num_hidden_layers": 126, "hidden_size": 16_384, "intermediate_size": 53_248, "num_attention_heads": 128,
         "num_key_value_heads": 8, "vocab_size": 128_256, "max_position_embeddings": 10_485_760,
     });
-    assert_eq!(read("llama", llama_405b).unwrap().layers, 126);
+    assert_eq!(read("llama", llama_405b).unwrap().layers.len(), 126);
 }

@@ -6,37 +6,41 @@ use std::rc::Rc;
 
 use tch::{Device, Kind, Tensor};
 
-use super::schedule::{Action, Phase, Task};
-use crate::comm::Pending;
+use super::gradients::{DeferredGradients, DeferringStore, ImmediateStore};
+use super::schedule::{Action, Phase, Task, Transfer};
+use crate::comm::{Message, Pending};
 use crate::config::Recompute;
 use crate::data::MicroBatch;
 use crate::device::{TensorExt, empty, zeros};
-use crate::model::{
-    Architecture, Batch, Block, Contribution, Pass, Seams, Section, SlotId, Stream, Unit, embedding, layer,
-};
+use crate::model::{Batch, LabelScorer, ModelSpec, ParameterStore, Stage, StageContext, Tape, TensorParallel};
+use crate::objective::Objective;
 use crate::ops::Kernels;
-use crate::parallel::seams::TensorSeams;
+use crate::parallel::groups::Groups;
+use crate::parallel::tensor::TensorParallelGroup;
+use crate::parallel::topology::Topology;
 use crate::parallel::zero::Store;
-use crate::parallel::{Groups, Topology};
 use crate::random::Key;
 
-const MAX_EXCHANGES: usize = 4;
+/// Without a limit, a rank that only sends would keep every tensor that it sent until the step's end.
+const MAX_EXCHANGES_IN_FLIGHT: usize = 4;
 
 /// This rank's stages, and how to run them.
 pub struct Pipeline {
-    pub architecture: Architecture,
+    pub spec: ModelSpec,
     pub topology: Topology,
     pub groups: Rc<Groups>,
-    /// One for each chunk.
-    pub sections: Vec<Section>,
+    /// There is more than one only under the interleaved schedule.
+    pub stages: Vec<Stage>,
     pub kernels: Kernels,
-    pub options: (Kind, Device),
+    /// The type that the run computes in.
+    pub kind: Kind,
+    pub device: Device,
     pub recompute: Recompute,
 }
 
 #[derive(Clone, Copy)]
-pub enum Goal {
-    /// Also leaves in the store `scale` times the summed loss's gradient.
+pub enum Mode {
+    /// Leaves in the store the gradient of `scale` times the summed loss. `dropout` is the step's random key.
     Train {
         scale: f64,
         dropout: Option<Key>,
@@ -44,274 +48,189 @@ pub enum Goal {
     Evaluate,
 }
 
-/// What a forward task leaves for its backward task. An empty micro-batch leaves nothing.
-#[derive(Default)]
-struct Tape<'a> {
-    batch: Option<Batch<'a>>,
-    embedding: Option<embedding::Saved>,
-    layers: Vec<LayerTape>,
+/// Sends and receives that were started together.
+struct Exchange {
+    pending: Pending,
+    /// The tasks whose inputs it brings.
+    feeds: Vec<Task>,
 }
 
-enum LayerTape {
-    Saved(Box<layer::Saved>),
-    /// Under full recomputation.
-    Input(Tensor),
-}
-
-/// A unit's blocks, and the terms of their gradients.
-type PutOff<'a> = (&'a [Block], Vec<(SlotId, Contribution)>);
-
+/// The state of one call of [`Pipeline::run`].
 struct Execution<'a> {
     pipeline: &'a Pipeline,
-    store: RefCell<&'a mut Store>,
-    seams: TensorSeams<'a>,
+    objective: &'a dyn Objective,
+    mode: Mode,
     micro_batches: &'a [MicroBatch],
-    goal: Goal,
-    /// The inputs of tasks that have not run, here or on a peer.
-    inputs: HashMap<Task, Tensor>,
-    /// Exchanges in flight, oldest first, each with the tasks that it brings inputs for.
-    exchanges: VecDeque<(Pending, Vec<Task>)>,
-    /// By stage and micro-batch.
-    tapes: HashMap<(usize, usize), Tape<'a>>,
-    put_off: RefCell<HashMap<(usize, usize), Vec<PutOff<'a>>>>,
+    store: &'a dyn ParameterStore,
+    tensor_parallel: &'a dyn TensorParallel,
+    /// The inputs of tasks that have yet to run, here or on a peer.
+    inputs: HashMap<Task, Vec<Tensor>>,
+    /// The oldest comes first.
+    exchanges: VecDeque<Exchange>,
+    /// Keyed by the backward task that will use each.
+    tapes: HashMap<Task, Tape<'a>>,
+    /// Keyed by the task that will compute them.
+    deferred: HashMap<Task, DeferredGradients>,
     sums: Tensor,
 }
 
 impl Pipeline {
-    /// Returns the summed loss and the count of right predictions in fp64; zeros on a rank without the head.
-    pub fn run(&self, store: &mut Store, micro_batches: &[MicroBatch], goal: Goal) -> Tensor {
-        let trains = matches!(goal, Goal::Train { .. });
-        let actions =
-            self.topology.schedule.actions(micro_batches.len(), trains).swap_remove(self.topology.mesh.at.pipeline);
-        if trains {
-            store.expect_passes(
-                &self.sections.iter().flat_map(Section::blocks).collect::<Vec<_>>(),
-                micro_batches.len(),
-            );
+    /// Returns the objective's sums over this rank's micro-batches. They are zero on a rank without the head.
+    pub fn run(
+        &self,
+        store: &mut Store,
+        micro_batches: &[MicroBatch],
+        objective: &dyn Objective,
+        mode: Mode,
+    ) -> Tensor {
+        let is_training = matches!(mode, Mode::Train { .. });
+        let mut actions_by_rank = self.topology.schedule.actions(micro_batches.len(), is_training);
+        let actions = actions_by_rank.swap_remove(self.topology.mesh.at.pipeline);
+        if is_training {
+            let uses: Vec<_> = self.stages.iter().flat_map(Stage::units).collect();
+            store.begin_step(&uses, micro_batches.len());
         }
+        let store = ImmediateStore { store: RefCell::new(store) };
+        let tensor_parallel = TensorParallelGroup {
+            group: &self.groups.tensor,
+            is_sequence_parallel: self.topology.is_sequence_parallel,
+        };
         let mut execution = Execution {
             pipeline: self,
-            store: RefCell::new(store),
-            seams: TensorSeams { group: &self.groups.tensor, sequence: self.topology.sequence },
+            objective,
+            mode,
             micro_batches,
-            goal,
+            store: &store,
+            tensor_parallel: &tensor_parallel,
             inputs: HashMap::new(),
             exchanges: VecDeque::new(),
             tapes: HashMap::new(),
-            put_off: RefCell::default(),
-            sums: zeros([2], (Kind::Double, self.options.1)),
+            deferred: HashMap::new(),
+            sums: zeros([objective.sum_count()], (Kind::Double, self.device)),
         };
         for action in actions {
             match action {
-                Action::Run(task @ Task { phase: Phase::Forward, .. }) => execution.forward(task),
-                Action::Run(task @ Task { phase: Phase::Backward, .. }) => execution.backward(task),
-                Action::Run(task) => execution.weight_gradients(task),
+                Action::Run(task) => match task.phase {
+                    Phase::Forward => execution.forward(task),
+                    Phase::Backward => execution.backward(task),
+                    Phase::Weights => execution.weight_gradients(task),
+                },
                 Action::Exchange { sends, receives } => execution.exchange(&sends, &receives),
             }
         }
-        execution.exchanges.into_iter().for_each(|(pending, _)| pending.wait());
+        execution.wait_for_oldest(execution.exchanges.len());
         execution.sums
     }
 }
 
 impl<'a> Execution<'a> {
-    fn section(&self, task: Task) -> &'a Section {
-        &self.pipeline.sections[task.stage / self.pipeline.topology.schedule.ranks]
+    fn stage(&self, task: Task) -> &'a Stage {
+        &self.pipeline.stages[task.stage / self.pipeline.topology.schedule.ranks]
     }
 
-    /// The shape of what passes between stages.
-    fn boundary(&self, task: Task) -> [usize; 2] {
-        [
-            self.seams.own_tokens(self.micro_batches[task.micro_batch].tokens.len()).len(),
-            self.pipeline.architecture.hidden,
-        ]
-    }
-
-    fn exchange(&mut self, sends: &[(usize, Task)], receives: &[(usize, Task)]) {
-        let mut outgoing =
-            Vec::from_iter(sends.iter().filter_map(|(peer, task)| Some((*peer, self.inputs.remove(task)?))));
-        let mut incoming = Vec::from_iter(
-            receives.iter().map(|&(peer, task)| (peer, empty(self.boundary(task), self.pipeline.options))),
-        );
-        self.inputs
-            .extend(receives.iter().zip(&incoming).map(|((_, task), (_, tensor))| (*task, tensor.shallow_clone())));
-        // Both ends know when a rank has no tokens.
-        [&mut outgoing, &mut incoming]
-            .into_iter()
-            .for_each(|messages| messages.retain(|(_, tensor)| tensor.numel() > 0));
-        // A rank that only sends would otherwise keep all that it sent.
-        let finished = self.exchanges.len().saturating_sub(MAX_EXCHANGES);
-        self.exchanges.drain(..finished).for_each(|(pending, _)| pending.wait());
-        if !outgoing.is_empty() || !incoming.is_empty() {
-            let pending = self.pipeline.groups.pipeline.exchange(&outgoing, &incoming);
-            self.exchanges.push_back((pending, receives.iter().map(|(_, task)| *task).collect()));
+    fn context(&self) -> StageContext<'a> {
+        StageContext {
+            kernels: &self.pipeline.kernels,
+            tensor_parallel: self.tensor_parallel,
+            store: self.store,
+            recompute: self.pipeline.recompute,
+            is_training: matches!(self.mode, Mode::Train { .. }),
         }
-    }
-
-    fn take_input(&mut self, task: Task) -> Option<Tensor> {
-        if let Some(last) = self.exchanges.iter().position(|(_, tasks)| tasks.contains(&task)) {
-            self.exchanges.drain(..=last).for_each(|(pending, _)| pending.wait());
-        }
-        self.inputs.remove(&task)
-    }
-
-    /// Lends a unit its weights for `work`, while those of the `next` unit are on their way.
-    ///
-    /// An empty micro-batch has no `batch` and does no work, but takes its part in gathering the weights.
-    fn with_weights<T>(
-        &self,
-        blocks: &[Block],
-        next: &[Block],
-        batch: Option<&Batch>,
-        gradients: &dyn Fn(SlotId, Contribution),
-        work: impl FnOnce(&Pass) -> T,
-    ) -> Option<T> {
-        let weights = &self.store.borrow_mut().weights(blocks);
-        self.store.borrow_mut().prefetch(next);
-        let (kernels, saves_cheap_outputs) = (&self.pipeline.kernels, self.pipeline.recompute != Recompute::Selective);
-        batch.map(|batch| work(&Pass { kernels, seams: &self.seams, batch, weights, gradients, saves_cheap_outputs }))
-    }
-
-    fn add_gradient(&self, slot: SlotId, contribution: Contribution) {
-        self.store.borrow_mut().add_gradient(slot, contribution);
     }
 
     fn forward(&mut self, task: Task) {
-        let (section, host, pipeline) = (self.section(task), &self.micro_batches[task.micro_batch], self.pipeline);
-        let (scale, dropout) = match self.goal {
-            Goal::Train { scale, dropout } => (Some(scale), dropout),
-            Goal::Evaluate => (None, None),
+        let pipeline = self.pipeline;
+        let host = &self.micro_batches[task.micro_batch];
+        let dropout = match self.mode {
+            Mode::Train { dropout, .. } => dropout,
+            Mode::Evaluate => None,
         };
         let batch = (!host.tokens.is_empty())
-            .then(|| Batch::new(host, &pipeline.architecture, &self.seams, dropout, pipeline.options.1));
-        let (mut tape, mut stream) = (Tape::default(), self.take_input(task).map(Stream::new));
-        let gradients = &|slot, contribution| self.add_gradient(slot, contribution);
-        let after =
-            |layer: usize| section.layers.get(layer).map_or(blocks_of(section.head.as_ref()), |unit| &unit.blocks);
-
-        if let Some(unit) = &section.embedding {
-            let (x, saved) = self
-                .with_weights(&unit.blocks, after(0), batch.as_ref(), gradients, |pass| unit.module.forward(pass))
-                .unzip();
-            (stream, tape.embedding) = (x.map(Stream::new), saved);
-        }
-        for (index, unit) in section.layers.iter().enumerate() {
-            let taped = (scale.is_some() && unit.has_backward).then_some(&mut tape.layers);
-            stream = self.with_weights(&unit.blocks, after(index + 1), batch.as_ref(), gradients, |pass| {
-                forward_layer(unit, pass, stream.expect("a layer has an input"), taped, pipeline.recompute)
+            .then(|| Batch::new(host, &pipeline.spec, self.tensor_parallel, dropout, pipeline.device));
+        let input = self.take_input(task);
+        let mut apply_objective = |scorer: &mut LabelScorer| {
+            self.sums.accumulate(&match self.mode {
+                Mode::Train { scale, .. } => self.objective.train(scorer, scale),
+                Mode::Evaluate => self.objective.evaluate(scorer),
             });
-        }
-        let output = match &section.head {
-            None => stream.map(Stream::sum),
-            Some(unit) => {
-                let run = |pass: &Pass| unit.module.run(pass, stream.expect("the head has an input"), scale);
-                // The top layer's backward pass comes next.
-                let top = section.layers.last().filter(|top| scale.is_some() && top.has_backward);
-                let (sums, grad) =
-                    self.with_weights(&unit.blocks, blocks_of(top), batch.as_ref(), gradients, run).unzip();
-                sums.into_iter().for_each(|sums| self.sums.accumulate(&sums));
-                scale.into_iter().for_each(|_| self.store.borrow_mut().end_pass(&unit.blocks));
-                grad.flatten()
-            }
         };
-        let consumer = pipeline.topology.schedule.consumer(task).unwrap_or(Task { phase: Phase::Backward, ..task });
-        self.inputs.extend(output.map(|output| (consumer, output)));
-        if scale.is_some() {
-            self.tapes.insert((task.stage, task.micro_batch), Tape { batch, ..tape });
+        let (output, tape) = self.stage(task).forward(self.context(), batch, input, &mut apply_objective);
+        if let (Some(consumer), Some(output)) = (pipeline.topology.schedule.consumer(task), output) {
+            self.inputs.insert(consumer, output);
+        }
+        if self.context().is_training {
+            self.tapes.insert(Task { phase: Phase::Backward, ..task }, tape);
         }
     }
 
     fn backward(&mut self, task: Task) {
-        let (section, mut grad) = (self.section(task), self.take_input(task));
-        let Tape { batch, embedding, mut layers } =
-            self.tapes.remove(&(task.stage, task.micro_batch)).expect("forward came first");
-        let mut units = section.layers.iter().rev().filter(|unit| unit.has_backward).peekable();
-        while let Some(unit) = units.next() {
-            let next = blocks_of(units.peek().copied());
-            grad = self.unit_backward(task, unit, [&unit.blocks, next], batch.as_ref(), |pass| {
-                let saved = match layers.pop().expect("each layer with a backward pass was taped") {
-                    LayerTape::Saved(saved) => *saved,
-                    LayerTape::Input(input) => unit.module.forward(pass, Stream::new(input)).1,
-                };
-                unit.module.backward(pass, saved, &grad?)
-            });
-        }
-        if let Some(unit) = section.embedding.as_ref().filter(|unit| unit.has_backward) {
-            // Its backward pass does not read the token table.
-            self.unit_backward(task, unit, [&[Block::Input], &[]], batch.as_ref(), |pass| {
-                unit.module.backward(pass, embedding?, grad.as_ref()?);
-                None
-            });
-        }
-        if let Some(consumer) = self.pipeline.topology.schedule.consumer(task) {
+        let schedule = self.pipeline.topology.schedule;
+        let grad = self.take_input(task);
+        let tape = self.tapes.remove(&task).expect("the forward task came first");
+        let grad_input = if schedule.splits_backward {
+            let store = DeferringStore::new(self.store);
+            let grad_input = self.stage(task).backward(StageContext { store: &store, ..self.context() }, tape, grad);
+            self.deferred.insert(Task { phase: Phase::Weights, ..task }, store.finish());
+            grad_input
+        } else {
+            self.stage(task).backward(self.context(), tape, grad)
+        };
+        if let Some(consumer) = schedule.consumer(task) {
             // The stage before expects a gradient even if it has nothing to train.
-            let grad = grad.unwrap_or_else(|| zeros(self.boundary(task), self.pipeline.options));
-            self.inputs.insert(consumer, grad);
+            let grad_input = grad_input.unwrap_or_else(|| self.boundary_tensors(task, zeros));
+            self.inputs.insert(consumer, grad_input);
         }
-    }
-
-    /// One unit's backward pass, whose weight gradients are computed at once or put off as the schedule says.
-    fn unit_backward<T>(
-        &self,
-        task: Task,
-        unit: &'a Unit<T>,
-        [reads, next]: [&[Block]; 2],
-        batch: Option<&Batch>,
-        work: impl FnOnce(&Pass) -> Option<Tensor>,
-    ) -> Option<Tensor> {
-        if !self.pipeline.topology.schedule.splits_backward {
-            let grad = self.with_weights(
-                reads,
-                next,
-                batch,
-                &|slot, contribution| self.add_gradient(slot, contribution),
-                work,
-            );
-            self.store.borrow_mut().end_pass(&unit.blocks);
-            return grad.flatten();
-        }
-        let terms = RefCell::new(Vec::new());
-        let grad = self.with_weights(
-            reads,
-            next,
-            batch,
-            &|slot, contribution| terms.borrow_mut().push((slot, contribution)),
-            work,
-        );
-        self.put_off.borrow_mut().entry((task.stage, task.micro_batch)).or_default().push((&unit.blocks, terms.take()));
-        grad.flatten()
     }
 
     fn weight_gradients(&mut self, task: Task) {
-        for (blocks, terms) in self.put_off.get_mut().remove(&(task.stage, task.micro_batch)).unwrap_or_default() {
-            terms.into_iter().for_each(|(slot, contribution)| self.add_gradient(slot, contribution));
-            self.store.borrow_mut().end_pass(blocks);
+        self.deferred.remove(&task).expect("the backward task came first").compute_into(self.store);
+    }
+
+    /// Allocates tensors of the shapes that pass between the stage of `task` and its neighbours.
+    fn boundary_tensors(&self, task: Task, allocate: fn([usize; 2], (Kind, Device)) -> Tensor) -> Vec<Tensor> {
+        let tokens = self.tensor_parallel.local_tokens(self.micro_batches[task.micro_batch].tokens.len()).len();
+        let options = (self.pipeline.kind, self.pipeline.device);
+        self.stage(task).boundary_widths().into_iter().map(|width| allocate([tokens, width], options)).collect()
+    }
+
+    fn exchange(&mut self, sends: &[Transfer], receives: &[Transfer]) {
+        let mut outgoing = Vec::new();
+        for send in sends {
+            // An empty micro-batch's forward pass has no output.
+            if let Some(tensors) = self.inputs.remove(&send.task) {
+                outgoing.extend(messages(send.peer, &tensors));
+            }
         }
+        let mut incoming = Vec::new();
+        for receive in receives {
+            let tensors = self.boundary_tensors(receive.task, empty);
+            incoming.extend(messages(receive.peer, &tensors));
+            self.inputs.insert(receive.task, tensors);
+        }
+        self.wait_for_oldest(self.exchanges.len().saturating_sub(MAX_EXCHANGES_IN_FLIGHT));
+        if !outgoing.is_empty() || !incoming.is_empty() {
+            let pending = self.pipeline.groups.pipeline.exchange(&outgoing, &incoming);
+            self.exchanges
+                .push_back(Exchange { pending, feeds: receives.iter().map(|receive| receive.task).collect() });
+        }
+    }
+
+    fn wait_for_oldest(&mut self, count: usize) {
+        for exchange in self.exchanges.drain(..count) {
+            exchange.pending.wait();
+        }
+    }
+
+    /// Waits for a task's input if that is on its way. The first task in each direction has no input.
+    fn take_input(&mut self, task: Task) -> Option<Vec<Tensor>> {
+        if let Some(index) = self.exchanges.iter().position(|exchange| exchange.feeds.contains(&task)) {
+            self.wait_for_oldest(index + 1);
+        }
+        self.inputs.remove(&task)
     }
 }
 
-fn blocks_of<T>(unit: Option<&Unit<T>>) -> &[Block] {
-    unit.map_or(&[], |unit| &unit.blocks)
-}
-
-fn forward_layer(
-    unit: &Unit<layer::Layer>,
-    pass: &Pass,
-    stream: Stream,
-    tape: Option<&mut Vec<LayerTape>>,
-    recompute: Recompute,
-) -> Stream {
-    match tape {
-        None => unit.module.forward(pass, stream).0,
-        Some(tape) if recompute == Recompute::Full => {
-            let input = stream.sum();
-            tape.push(LayerTape::Input(input.shallow_clone()));
-            unit.module.forward(pass, Stream::new(input)).0
-        }
-        Some(tape) => {
-            let (stream, saved) = unit.module.forward(pass, stream);
-            tape.push(LayerTape::Saved(Box::new(saved)));
-            stream
-        }
-    }
+/// Leaves out tensors with no elements. Both ends know when a rank has no tokens, so neither waits for those.
+fn messages(peer: usize, tensors: &[Tensor]) -> impl Iterator<Item = Message> {
+    tensors.iter().filter(|tensor| tensor.numel() > 0).map(move |tensor| (peer, tensor.shallow_clone()))
 }

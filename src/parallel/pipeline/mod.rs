@@ -2,9 +2,10 @@
 //! gradient accumulation, so there is one training loop.
 
 mod executor;
+mod gradients;
 mod schedule;
 mod stages;
 
-pub use executor::{Goal, Pipeline};
+pub use executor::{Mode, Pipeline};
 pub use schedule::Schedule;
 pub use stages::stage_layers;

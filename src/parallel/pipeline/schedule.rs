@@ -1,6 +1,6 @@
 //! Pipeline schedules, as pure functions to each rank's list of actions.
 //!
-//! All ranks are played forward in ticks. In a tick a rank does the most urgent task whose input it has, and after
+//! The lists come from simulating all ranks in ticks. In a tick a rank does the most urgent task whose input it has, and after
 //! the tick the results move, each rank's sends and receives as one exchange. Both ends of a transfer list it after
 //! the same tick, so no list can deadlock, even where a send blocks.
 
@@ -13,14 +13,16 @@ pub struct Schedule {
     pub ranks: usize,
     /// Stages on each rank. More than one interleaves them.
     pub chunks: usize,
-    /// Weight gradients are a task of their own, which fills the time that a rank would wait.
+    /// Whether weight gradients are a task of their own, which fills the time that a rank would wait: zero-bubble.
     pub splits_backward: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Phase {
     Forward,
+    /// Computes the inputs' gradients and, unless the schedule splits it, the weights' too.
     Backward,
+    /// Computes the deferred weight gradients.
     Weights,
 }
 
@@ -34,19 +36,46 @@ pub struct Task {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
     Run(Task),
-    /// Each transfer is a peer, and the task whose input moves.
-    Exchange {
-        sends: Vec<(usize, Task)>,
-        receives: Vec<(usize, Task)>,
-    },
+    Exchange { sends: Vec<Transfer>, receives: Vec<Transfer> },
 }
 
-/// How far one rank has come through each phase's tasks.
-#[derive(Clone, Copy, Default)]
-struct Done {
-    forward: usize,
-    backward: usize,
-    weights: usize,
+/// One end of the move of a task's input between two ranks.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Transfer {
+    pub peer: usize,
+    pub task: Task,
+}
+
+/// One rank's tasks of one phase, in order.
+struct Queue {
+    tasks: Vec<Task>,
+    /// How many of them have run.
+    done: usize,
+}
+
+/// One rank in the simulation.
+struct Queues {
+    forward: Queue,
+    backward: Queue,
+    weights: Queue,
+}
+
+impl Queue {
+    fn is_next_ready(&self, ready: &HashSet<Task>) -> bool {
+        self.tasks.get(self.done).is_some_and(|task| ready.contains(task))
+    }
+
+    fn pop(&mut self) -> Option<Task> {
+        let task = *self.tasks.get(self.done)?;
+        self.done += 1;
+        Some(task)
+    }
+}
+
+impl Queues {
+    fn are_finished(&self) -> bool {
+        [&self.forward, &self.backward, &self.weights].iter().all(|queue| queue.done == queue.tasks.len())
+    }
 }
 
 impl Schedule {
@@ -64,93 +93,81 @@ impl Schedule {
         stage.map(|stage| Task { stage, ..task })
     }
 
-    /// The most forward passes of one stage each that a rank holds activations for, waiting for their backward.
+    /// The most forward tasks whose activations a rank holds while they wait for their backward tasks.
     pub fn max_in_flight(&self, rank: usize) -> usize {
         let later_ranks = self.ranks - 1 - rank;
         if self.chunks == 1 { later_ranks + 1 } else { 2 * later_ranks + (self.chunks - 1) * self.ranks + 1 }
     }
 
-    /// A rank's tasks of one phase, in order: as many micro-batches as there are ranks go through each chunk in turn.
-    fn tasks(&self, rank: usize, phase: Phase, micro_batches: usize) -> Vec<Task> {
-        let chunk = |turn: usize| if phase == Phase::Forward { turn } else { self.chunks - 1 - turn };
-        let rounds =
-            runs(micro_batches, self.ranks).flat_map(|round| (0..self.chunks).map(move |turn| (round.clone(), turn)));
-        rounds
-            .flat_map(|(round, turn)| {
-                round.map(move |micro_batch| Task { phase, stage: chunk(turn) * self.ranks + rank, micro_batch })
-            })
-            .collect()
+    /// Micro-batches go in rounds of as many as there are ranks, and each round goes through the rank's chunks in turn.
+    fn queue(&self, rank: usize, phase: Phase, micro_batches: usize) -> Queue {
+        let mut tasks = Vec::new();
+        for round in runs(micro_batches, self.ranks) {
+            for turn in 0..self.chunks {
+                let chunk = if phase == Phase::Forward { turn } else { self.chunks - 1 - turn };
+                let stage = chunk * self.ranks + rank;
+                tasks.extend(round.clone().map(|micro_batch| Task { phase, stage, micro_batch }));
+            }
+        }
+        Queue { tasks, done: 0 }
     }
 
-    /// Every rank's actions. Without `backward`, only forward passes.
-    pub fn actions(&self, micro_batches: usize, backward: bool) -> Vec<Vec<Action>> {
-        let queue = |rank, phase, wanted| self.tasks(rank, phase, if wanted { micro_batches } else { 0 });
-        let phases =
-            [(Phase::Forward, true), (Phase::Backward, backward), (Phase::Weights, backward && self.splits_backward)];
-        let queues: Vec<_> =
-            (0..self.ranks).map(|rank| phases.map(|(phase, wanted)| queue(rank, phase, wanted))).collect();
+    /// Every rank's actions. Unless `has_backward`, they have only forward passes.
+    pub fn actions(&self, micro_batches: usize, has_backward: bool) -> Vec<Vec<Action>> {
+        let backward_count = if has_backward { micro_batches } else { 0 };
+        let deferred_count = if self.splits_backward { backward_count } else { 0 };
+        let mut queues = Vec::from_iter((0..self.ranks).map(|rank| Queues {
+            forward: self.queue(rank, Phase::Forward, micro_batches),
+            backward: self.queue(rank, Phase::Backward, backward_count),
+            weights: self.queue(rank, Phase::Weights, deferred_count),
+        }));
         let first_tasks = (0..micro_batches).map(|micro_batch| Task { phase: Phase::Forward, stage: 0, micro_batch });
         let mut ready: HashSet<_> = first_tasks.collect();
-        let (mut done, mut actions) = (vec![Done::default(); self.ranks], vec![Vec::new(); self.ranks]);
-        loop {
-            let tick: Vec<_> = (0..self.ranks)
-                .filter_map(|rank| Some((rank, self.pick(rank, &queues[rank], &mut done[rank], &ready)?)))
-                .collect();
-            if tick.is_empty() {
-                let is_complete = |(done, queues): (&Done, &[Vec<Task>; 3])| {
-                    [done.forward, done.backward, done.weights] == queues.each_ref().map(Vec::len)
-                };
-                assert!(
-                    done.iter().zip(&queues).all(is_complete),
-                    "{self:?} is stuck with {micro_batches} micro-batches"
-                );
-                return actions;
-            }
-            let mut transfers = vec![(Vec::new(), Vec::new()); self.ranks];
-            for (rank, task) in tick {
+        let mut actions = vec![Vec::new(); self.ranks];
+        while !queues.iter().all(Queues::are_finished) {
+            let tick: Vec<_> = (0..self.ranks).filter_map(|rank| self.pick(rank, &mut queues[rank], &ready)).collect();
+            assert!(!tick.is_empty(), "{self:?} is stuck with {micro_batches} micro-batches");
+            let mut sends = vec![Vec::new(); self.ranks];
+            let mut receives = vec![Vec::new(); self.ranks];
+            for task in tick {
+                let rank = task.stage % self.ranks;
                 actions[rank].push(Action::Run(task));
-                match self.consumer(task) {
-                    Some(consumer) => {
-                        ready.insert(consumer);
-                        let peer = consumer.stage % self.ranks;
-                        if peer != rank {
-                            transfers[rank].0.push((peer, consumer));
-                            transfers[peer].1.push((rank, consumer));
-                        }
+                if let Some(consumer) = self.consumer(task) {
+                    ready.insert(consumer);
+                    let peer = consumer.stage % self.ranks;
+                    if peer != rank {
+                        sends[rank].push(Transfer { peer, task: consumer });
+                        receives[peer].push(Transfer { peer: rank, task: consumer });
                     }
-                    None if task.phase == Phase::Forward => drop(ready.insert(Task { phase: Phase::Backward, ..task })),
-                    None => {}
+                } else if task.phase == Phase::Forward {
+                    ready.insert(Task { phase: Phase::Backward, ..task });
                 }
             }
-            for (list, (sends, receives)) in actions.iter_mut().zip(transfers) {
+            for ((list, sends), receives) in actions.iter_mut().zip(sends).zip(receives) {
                 if !sends.is_empty() || !receives.is_empty() {
                     list.push(Action::Exchange { sends, receives });
                 }
             }
         }
+        actions
     }
 
     /// A rank runs as far ahead as its memory allows, to keep the later stages fed. Then backward passes make room,
     /// and weight gradients take what time is left.
-    fn pick(
-        &self,
-        rank: usize,
-        [forward, backward, weights]: &[Vec<Task>; 3],
-        done: &mut Done,
-        ready: &HashSet<Task>,
-    ) -> Option<Task> {
-        let next = |queue: &[Task], done: usize| queue.get(done).copied().filter(|task| ready.contains(task));
-        let has_room = backward.is_empty() || done.forward - done.backward < self.max_in_flight(rank);
-        // Putting weight gradients off may cost a rank as much memory as the first rank needs anyway.
-        let may_put_off = weights.is_empty() || done.forward - done.weights < self.max_in_flight(0);
-        let (task, count) = match (next(forward, done.forward), next(backward, done.backward)) {
-            (Some(task), _) if has_room && may_put_off => (task, &mut done.forward),
-            (_, Some(task)) => (task, &mut done.backward),
-            _ if done.weights < done.backward => (*weights.get(done.weights)?, &mut done.weights),
-            _ => return None,
-        };
-        *count += 1;
-        Some(task)
+    fn pick(&self, rank: usize, queues: &mut Queues, ready: &HashSet<Task>) -> Option<Task> {
+        let Queues { forward, backward, weights } = queues;
+        let has_room = backward.tasks.is_empty() || forward.done - backward.done < self.max_in_flight(rank);
+        // Deferring weight gradients may cost a rank as much memory as the first rank needs anyway.
+        let may_defer = weights.tasks.is_empty() || forward.done - weights.done < self.max_in_flight(0);
+        if forward.is_next_ready(ready) && has_room && may_defer {
+            forward.pop()
+        } else if backward.is_next_ready(ready) {
+            backward.pop()
+        } else if weights.done < backward.done {
+            weights.pop()
+        } else {
+            None
+        }
     }
 }
 
@@ -161,13 +178,17 @@ mod tests {
     use super::*;
 
     /// Plays the lists with blocking sends, a unit of time for each task and none for a transfer. Checks that each
-    /// task has its input, and returns the tasks that ran and the share of the time that the ranks were idle.
+    /// task has its input, and returns the tasks that ran and the fraction of the time that the ranks were idle.
     fn play(schedule: Schedule, mut lists: Vec<Vec<Action>>) -> (Vec<Task>, f64) {
-        lists.iter_mut().for_each(|list| list.reverse());
-        let (mut clocks, mut ran) = (vec![0; schedule.ranks], Vec::new());
+        for list in &mut lists {
+            list.reverse();
+        }
+        let mut clocks = vec![0; schedule.ranks];
+        let mut ran = Vec::new();
         let mut holder = HashMap::new();
         let mut progressed = true;
-        while std::mem::take(&mut progressed) {
+        while progressed {
+            progressed = false;
             for rank in 0..schedule.ranks {
                 match lists[rank].last().cloned() {
                     Some(Action::Run(task)) => {
@@ -182,24 +203,30 @@ mod tests {
                             earlier && task.stage % schedule.ranks == rank && (!has_producer || holder[&task] == rank),
                             "{task:?}"
                         );
-                        holder.extend(schedule.consumer(task).map(|consumer| (consumer, rank)));
+                        if let Some(consumer) = schedule.consumer(task) {
+                            holder.insert(consumer, rank);
+                        }
                         ran.push(task);
                         clocks[rank] += 1;
                     }
                     Some(Action::Exchange { sends, receives }) if sends.is_empty() && receives.is_empty() => {}
                     Some(Action::Exchange { sends, .. }) => {
-                        for (peer, task) in sends {
+                        for Transfer { peer, task } in sends {
                             let Some(Action::Exchange { receives, .. }) = lists[peer].last_mut() else { continue };
-                            let Some(place) = receives.iter().position(|receive| *receive == (rank, task)) else {
+                            let Some(place) =
+                                receives.iter().position(|receive| *receive == Transfer { peer: rank, task })
+                            else {
                                 continue;
                             };
                             receives.remove(place);
                             if let Some(Action::Exchange { sends, .. }) = lists[rank].last_mut() {
-                                sends.retain(|send| *send != (peer, task));
+                                sends.retain(|send| *send != Transfer { peer, task });
                             }
                             assert_eq!(holder.insert(task, peer), Some(rank));
                             let met = std::cmp::max(clocks[rank], clocks[peer]);
-                            (clocks[rank], clocks[peer], progressed) = (met, met, true);
+                            clocks[rank] = met;
+                            clocks[peer] = met;
+                            progressed = true;
                         }
                         continue;
                     }
@@ -221,7 +248,8 @@ mod tests {
             let (chunks, splits_backward) =
                 [(1, false), (1, true), (2, false), (3, false), (4, false)][random.usize(..5)];
             let schedule = Schedule { ranks: random.usize(1..9), chunks, splits_backward };
-            let (micro_batches, backward) = (random.usize(1..20), random.u8(..4) > 0);
+            let micro_batches = random.usize(1..20);
+            let backward = random.u8(..4) > 0;
             let (ran, _) = play(schedule, schedule.actions(micro_batches, backward));
             let phases = if backward { 2 + usize::from(splits_backward) } else { 1 };
             assert_eq!(ran.len(), phases * micro_batches * schedule.stages(), "{schedule:?} with {micro_batches}");

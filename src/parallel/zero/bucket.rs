@@ -1,75 +1,103 @@
 //! One flat bucket's weights, gradients and optimizer state.
 //!
-//! | Stage | Weights | Gradients | Master weights and moments |
+//! | ZeRO stage | Weights | Gradients | Master weights and moments |
 //! |---|---|---|---|
 //! | 0 | whole | whole | whole |
 //! | 1 | whole | whole | shard |
 //! | 2 | whole | shard; whole during a unit's backward pass | shard |
-//! | 3 | shard; whole during a unit's pass | as 2 | shard |
+//! | 3 | shard; whole during a unit's pass | as in stage 2 | shard |
 
 use std::ops::Range;
 
 use tch::{Device, Kind, Tensor};
 
-use super::layout::Layout;
-use crate::comm::{Group, Pending};
+use super::bucket_groups::BucketGroups;
+use super::layout::{Entry, Layout};
+use crate::comm::Pending;
 use crate::device::{TensorExt, empty, staging, zeros};
 use crate::mesh::{relative, split};
-use crate::model::Contribution;
-use crate::parallel::Topology;
+use crate::model::params::WeightGradient;
+use crate::parallel::topology::Topology;
+
+/// Where a rank keeps its buckets.
+#[derive(Clone, Copy)]
+pub struct Storage {
+    /// The type that the run computes in.
+    pub kind: Kind,
+    pub device: Device,
+    /// Whether the optimizer's state lies in host memory.
+    pub offload: bool,
+}
 
 pub struct Bucket {
     pub layout: Layout,
+    pub(super) groups: BucketGroups,
     /// This rank's range of the bucket.
     pub shard: Range<usize>,
-    /// In the run's precision.
+    /// The weights that passes compute with: the shard under ZeRO 3, and otherwise all of them.
     weights: Tensor,
-    /// The whole weights, while an all-gather fills them.
-    arriving: Option<(Tensor, Pending)>,
-    /// Under stages 1 and 2: the other ranks' shards of `weights` are older than their last update.
-    stale: bool,
+    /// An all-gather of the whole weights.
+    gathering: Option<InFlight>,
+    /// Under ZeRO 1 and 2, whether other ranks have updated their shards since `weights` was gathered.
+    is_stale: bool,
+    /// `None` in a frozen bucket.
     training: Option<Training>,
 }
 
-/// All fp32, and of the shard unless said otherwise.
+/// A collective that has been started, with the whole-bucket buffer that it works on.
+pub(super) struct InFlight {
+    whole: Tensor,
+    pending: Pending,
+}
+
+/// What a trained bucket has beside its weights. The tensors are fp32, and the size of the shard unless they say not.
 pub struct Training {
-    /// The weights themselves, where those are fp32 and in the same memory.
+    /// A view of the weights themselves, where those are fp32 and on the same device.
     pub master: Tensor,
     pub mean: Tensor,
     pub variance: Tensor,
     pub grad: Tensor,
     pub offloaded: Option<HostCopies>,
-    /// The whole gradient, of which `grad` is a view, if it is kept between passes.
-    kept: Option<Tensor>,
-    collecting: Option<Collecting>,
-    /// Backward passes still to come in this step.
-    pub(super) passes_left: usize,
-    /// Whether `grad` holds any of this step's passes yet.
-    grad_started: bool,
+    /// Below ZeRO 2, the whole gradient, which is kept between backward passes. `grad` is then a view of it.
+    whole_grad: Option<Tensor>,
+    accumulator: Option<Accumulator>,
+    /// How many backward passes are still to come in this step.
+    passes_left: usize,
+    /// Whether `grad` holds any of this step's backward passes yet.
+    has_grad: bool,
 }
 
 /// What an offloaded update reads and writes on the host.
 pub struct HostCopies {
     pub grad: Tensor,
-    /// The weights' shard, in the run's precision.
+    /// The shard of the weights, in their own type.
     pub weights: Tensor,
 }
 
-/// The whole gradient that contributions go to now.
-struct Collecting {
+/// The whole gradient that backward passes add to until it is reduced. It starts uninitialised, to save zeroing it.
+struct Accumulator {
     whole: Tensor,
-    /// Whether each slot has had one.
-    written: Vec<bool>,
+    /// Whether each of the layout's entries has had a gradient yet.
+    is_written: Vec<bool>,
+}
+
+impl InFlight {
+    fn wait(self) -> Tensor {
+        self.pending.wait();
+        self.whole
+    }
 }
 
 impl Bucket {
-    pub fn new(layout: Layout, topology: &Topology, options: (Kind, Device), offload: bool) -> Self {
-        let shard = split(layout.len, topology.shards, topology.mesh.at.data % topology.shards);
-        // Frozen weights are never updated, so nothing would be gained by sharding them below stage 3.
-        let shard = if layout.trained || topology.shards_weights() { shard } else { 0..layout.len };
-        let weights = zeros([if topology.shards_weights() { shard.len() } else { layout.len }], options);
-        let mut bucket = Self { layout, shard, weights, arriving: None, stale: false, training: None };
-        bucket.training = bucket.layout.trained.then(|| Training::new(&bucket, topology, offload));
+    pub(super) fn new(mut layout: Layout, groups: BucketGroups, topology: &Topology, storage: Storage) -> Self {
+        layout.pad_for(groups.shards.size);
+        let shard = split(layout.len, groups.shards.size, groups.shards.index);
+        let held = if topology.shards_weights() { shard.len() } else { layout.len };
+        let weights = zeros([held], (layout.key.format.kind(storage.kind), storage.device));
+        let mut bucket = Self { layout, groups, shard, weights, gathering: None, is_stale: false, training: None };
+        if bucket.layout.key.is_trained {
+            bucket.training = Some(Training::new(&bucket, topology, storage.offload));
+        }
         bucket
     }
 
@@ -81,115 +109,141 @@ impl Bucket {
         self.weights.rows(if self.holds_whole_weights() { self.shard.clone() } else { 0..self.shard.len() })
     }
 
-    /// The view of a shard-sized tensor at a `place` in the bucket.
+    /// Views the part of a shard-sized tensor that lies at `place` in the bucket.
     pub fn at(&self, shard: &Tensor, place: &Range<usize>) -> Tensor {
         shard.rows(relative(place, self.shard.start))
     }
 
-    /// Starts gathering the weights for a pass, unless this rank has them all.
-    pub fn prefetch(&mut self, shards: &Group) {
-        if std::mem::take(&mut self.stale) {
-            self.arriving = Some((self.weights.shallow_clone(), shards.all_gather(&self.weights)));
-        } else if !self.holds_whole_weights() && self.arriving.is_none() {
+    /// Starts gathering the weights for a pass, unless this rank has them all or is gathering them already.
+    pub(super) fn prefetch(&mut self) {
+        let whole = if self.is_stale {
+            self.is_stale = false;
+            self.weights.shallow_clone()
+        } else if !self.holds_whole_weights() && self.gathering.is_none() {
             let whole = empty([self.layout.len], self.weights.options());
             whole.rows(self.shard.clone()).assign(&self.weights);
-            self.arriving = Some((whole.shallow_clone(), shards.all_gather(&whole)));
-        }
-    }
-
-    /// Notes that every rank has changed its shard. Returns whether this one keeps a copy of the others'.
-    pub fn mark_changed(&mut self) -> bool {
-        self.stale = self.holds_whole_weights() && self.shard.len() < self.layout.len;
-        self.stale
-    }
-
-    /// Waits for a gather in flight, and returns what it filled.
-    pub fn settle(&mut self) -> Option<Tensor> {
-        self.arriving.take().map(|(whole, pending)| {
-            pending.wait();
             whole
-        })
-    }
-
-    /// Under stage 3, the memory is freed when the last view of the result is dropped.
-    pub fn whole_weights(&mut self, shards: &Group) -> Tensor {
-        self.prefetch(shards);
-        self.settle().unwrap_or_else(|| self.weights.shallow_clone())
-    }
-
-    /// The view of a whole-bucket tensor that is one of the layout's slots.
-    pub fn slot(&self, whole: &Tensor, index: usize) -> Tensor {
-        let (slot, offset) = &self.layout.slots[index];
-        whole.rows(*offset..offset + slot.len()).view(&slot.shape()[..])
-    }
-
-    pub fn trained(&self) -> &Training {
-        self.training.as_ref().expect("only trained slots have gradients")
-    }
-
-    pub(super) fn trained_mut(&mut self) -> &mut Training {
-        self.training.as_mut().expect("only trained slots have gradients")
-    }
-
-    fn take_collecting(&mut self) -> Collecting {
-        let (length, slots, training) = (self.layout.len, self.layout.slots.len(), self.trained_mut());
-        let whole = |training: &Training| {
-            training.kept.as_ref().map_or_else(|| empty([length], training.grad.options()), Tensor::shallow_clone)
+        } else {
+            return;
         };
-        training.collecting.take().unwrap_or_else(|| Collecting { whole: whole(training), written: vec![false; slots] })
+        self.gathering = Some(InFlight { pending: self.groups.shards.all_gather(&whole), whole });
     }
 
-    pub fn add_gradient(&mut self, slot: usize, contribution: Contribution) {
-        let Collecting { whole, mut written } = self.take_collecting();
-        contribution.add_to(self.slot(&whole, slot), !std::mem::replace(&mut written[slot], true));
-        self.trained_mut().collecting = Some(Collecting { whole, written });
+    /// Notes that every rank has changed its shard. Returns whether this rank has a copy of the others' to refresh.
+    pub(super) fn mark_changed(&mut self) -> bool {
+        self.is_stale = self.holds_whole_weights() && self.groups.shards.size > 1;
+        self.is_stale
     }
 
-    /// Counts one backward pass, and returns the whole gradient if it is now to be reduced.
-    pub fn end_pass(&mut self) -> Option<Tensor> {
+    /// Waits for any gather in flight, and returns the whole weights that it filled.
+    pub(super) fn finish_gather(&mut self) -> Option<Tensor> {
+        self.gathering.take().map(InFlight::wait)
+    }
+
+    /// Under ZeRO 3, the memory is freed when the last view of the result is dropped.
+    pub(super) fn whole_weights(&mut self) -> Tensor {
+        self.prefetch();
+        self.finish_gather().unwrap_or_else(|| self.weights.shallow_clone())
+    }
+
+    /// Views the part of a whole-bucket tensor that belongs to one of the layout's entries, in that entry's shape.
+    pub(super) fn entry_view(&self, whole: &Tensor, index: usize) -> Tensor {
+        let Entry { local, offset } = &self.layout.entries[index];
+        whole.rows(*offset..offset + local.elements()).view(&local.shape()[..])
+    }
+
+    pub fn training(&self) -> &Training {
+        self.training.as_ref().expect("only trained buckets have gradients")
+    }
+
+    fn training_mut(&mut self) -> &mut Training {
+        self.training.as_mut().expect("only trained buckets have gradients")
+    }
+
+    /// Begins a step, in which this many backward passes will add to the gradient.
+    pub(super) fn begin_step(&mut self, passes: usize) {
+        let training = self.training_mut();
+        training.passes_left = passes;
+        training.has_grad = false;
+    }
+
+    fn take_accumulator(&mut self) -> Accumulator {
+        if let Some(accumulator) = self.training_mut().accumulator.take() {
+            return accumulator;
+        }
+        let whole = match &self.training().whole_grad {
+            Some(whole_grad) => whole_grad.shallow_clone(),
+            None => empty([self.layout.len], self.training().grad.options()),
+        };
+        Accumulator { whole, is_written: vec![false; self.layout.entries.len()] }
+    }
+
+    pub(super) fn add_gradient(&mut self, index: usize, gradient: WeightGradient) {
+        let mut accumulator = self.take_accumulator();
+        let target = self.entry_view(&accumulator.whole, index);
+        if accumulator.is_written[index] {
+            gradient.add_to(target)
+        } else {
+            gradient.write_to(target)
+        }
+        accumulator.is_written[index] = true;
+        self.training_mut().accumulator = Some(accumulator);
+    }
+
+    /// Counts one backward pass. Starts a reduce-scatter of the gradient after the step's last, or from ZeRO 2 on after
+    /// each.
+    pub(super) fn end_backward(&mut self) -> Option<InFlight> {
         let training = self.training.as_mut()?;
         training.passes_left -= 1;
-        if training.kept.is_some() && training.passes_left > 0 {
+        if training.whole_grad.is_some() && training.passes_left > 0 {
             return None;
         }
-        let Collecting { whole, written } = self.take_collecting();
-        (0..written.len()).filter(|&slot| !written[slot]).for_each(|slot| drop(self.slot(&whole, slot).zero_()));
-        Some(whole)
+        let Accumulator { whole, is_written } = self.take_accumulator();
+        for index in (0..is_written.len()).filter(|&index| !is_written[index]) {
+            drop(self.entry_view(&whole, index).zero_());
+        }
+        Some(InFlight { pending: self.groups.shards.reduce_scatter(&whole), whole })
     }
 
-    /// Takes this rank's shard from a whole gradient that has been reduced.
-    pub fn keep_reduced(&mut self, whole: &Tensor) {
-        let (reduced, training) = (whole.rows(self.shard.clone()), self.trained_mut());
-        if training.kept.is_none() {
-            let started = std::mem::replace(&mut training.grad_started, true);
-            if started { training.grad.accumulate(&reduced) } else { training.grad.assign(&reduced) }
+    /// Waits for a reduce-scatter and keeps this rank's shard. After the step's last, starts summing that over the
+    /// data-parallel replicas.
+    pub(super) fn finish_reduce(&mut self, reduce: InFlight) -> Option<Pending> {
+        let reduced = reduce.wait().rows(self.shard.clone());
+        let training = self.training_mut();
+        if training.whole_grad.is_none() {
+            if training.has_grad {
+                training.grad.accumulate(&reduced)
+            } else {
+                training.grad.assign(&reduced)
+            }
+            training.has_grad = true;
         }
+        let is_complete = training.passes_left == 0;
+        is_complete.then(|| self.groups.replicas.all_reduce(&self.training().grad))
     }
 }
 
 impl Training {
     fn new(bucket: &Bucket, topology: &Topology, offload: bool) -> Self {
-        let ((kind, device), length) = (bucket.weights.options(), bucket.shard.len());
-        let state = || zeros([length], (Kind::Float, if offload { Device::Cpu } else { device }));
-        let on_host = |kind| staging(length, kind, device).zero_();
-        let kept = (!topology.shards_gradients()).then(|| zeros([bucket.layout.len], (Kind::Float, device)));
+        let (kind, device) = bucket.weights.options();
+        let length = bucket.shard.len();
+        let optimizer_state = || zeros([length], (Kind::Float, if offload { Device::Cpu } else { device }));
+        let host_copy = |kind| staging(length, kind, device).zero_();
+        let whole_grad = (!topology.shards_gradients()).then(|| zeros([bucket.layout.len], (Kind::Float, device)));
         Self {
-            master: if kind == Kind::Float && !offload { bucket.weights_shard() } else { state() },
-            mean: state(),
-            variance: state(),
-            grad: kept
-                .as_ref()
-                .map_or_else(|| zeros([length], (Kind::Float, device)), |whole| whole.rows(bucket.shard.clone())),
-            offloaded: offload.then(|| HostCopies { grad: on_host(Kind::Float), weights: on_host(kind) }),
-            kept,
-            collecting: None,
+            master: if kind == Kind::Float && !offload { bucket.weights_shard() } else { optimizer_state() },
+            mean: optimizer_state(),
+            variance: optimizer_state(),
+            grad: match &whole_grad {
+                Some(whole_grad) => whole_grad.rows(bucket.shard.clone()),
+                None => zeros([length], (Kind::Float, device)),
+            },
+            offloaded: offload.then(|| HostCopies { grad: host_copy(Kind::Float), weights: host_copy(kind) }),
+            whole_grad,
+            accumulator: None,
             passes_left: 0,
-            grad_started: false,
+            has_grad: false,
         }
-    }
-
-    pub(super) fn expect_passes(&mut self, passes: usize) {
-        (self.passes_left, self.grad_started) = (passes, false);
     }
 }
 
@@ -197,15 +251,14 @@ impl Training {
 impl Bucket {
     /// The elements of all the buffers that it keeps alive, with each view counted as the buffer behind it.
     pub fn elements_held(&self) -> usize {
-        let training = self.trained();
+        let training = self.training();
         let mut buffers = vec![&self.weights, &training.master, &training.mean, &training.variance, &training.grad];
-        buffers.extend(
-            training
-                .kept
-                .iter()
-                .chain(training.collecting.iter().map(|collecting| &collecting.whole))
-                .chain(self.arriving.iter().map(|(whole, _)| whole)),
-        );
+        let optional = [
+            training.whole_grad.as_ref(),
+            training.accumulator.as_ref().map(|accumulator| &accumulator.whole),
+            self.gathering.as_ref().map(|gather| &gather.whole),
+        ];
+        buffers.extend(optional.into_iter().flatten());
         let extent = |buffer: &Tensor| {
             buffer.data_ptr() as usize..buffer.data_ptr() as usize + buffer.numel() * size_of::<f32>()
         };

@@ -1,78 +1,93 @@
-//! Where each slot lies in its flat bucket.
+//! Where each local parameter lies in its flat bucket.
 //!
-//! All tensor ranks use the same offsets, with room for the largest rank's slot. So a piece that several of them
-//! hold lies in the same shard on each, and its gradient can be summed once a step, after ZeRO's reduction.
+//! All tensor ranks use the same offsets, with room for the largest rank's shard. So an element that several of them
+//! hold lies in the same ZeRO shard on each, and its gradient can be summed once a step, after ZeRO's reduction.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::mesh::{Slice, overlap, relative};
-use crate::model::{Block, Model, Piece, Section, Share, Slot};
-use crate::parallel::Topology;
+use crate::mesh::{Slice, offset, overlap, relative};
+use crate::model::params::{Format, LocalParameter, Parameter, Unit};
 
-/// Slots and shards start at multiples of this many elements, which suits wide loads and tensor cores.
+/// Local parameters and ZeRO shards start at multiples of this many elements, which suits wide loads and tensor cores.
 const ALIGNMENT: usize = 64;
 
-/// A block's trained slots, or its frozen ones.
+/// What the parameters of one bucket have in common.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct BucketKey {
+    pub unit: Unit,
+    pub is_trained: bool,
+    pub format: Format,
+}
+
 pub struct Layout {
-    pub block: Block,
-    pub trained: bool,
-    /// Each with its offset.
-    pub slots: Vec<(Slot, usize)>,
-    /// A multiple of the shard count.
+    pub key: BucketKey,
+    pub entries: Vec<Entry>,
+    /// The bucket's elements, including its padding.
     pub len: usize,
 }
 
-/// The elements of one piece that lie in some range of a bucket.
-pub struct Span<'a> {
-    pub piece: &'a Piece,
-    /// Counted within the piece's box.
-    pub elements: Range<usize>,
-    /// Counted within the bucket.
-    pub place: Range<usize>,
+pub struct Entry {
+    pub local: LocalParameter,
+    pub offset: usize,
 }
 
-/// This rank's part of the model, and its buckets. Unless it `trains`, all are frozen and need no optimizer state.
-pub fn lay_out(model: &Model, topology: &Topology, trains: bool) -> (Vec<Section>, Vec<Layout>) {
-    let (mesh, layers) = (topology.mesh, topology.layers_of(topology.mesh.at.pipeline, &model.architecture));
-    let build = |rank| model.build(Share::new(&model.architecture, mesh.size.tensor, rank), &layers);
-    // A split gives the first rank the longest run of each kind, and it alone holds the biases that are added once.
-    let ((sections, slots), (_, largest)) = (build(mesh.at.tensor), build(0));
+/// The elements of one parameter that lie in some range of a bucket.
+pub struct Span<'a> {
+    pub parameter: &'a Parameter,
+    /// Their range in the bucket.
+    pub place: Range<usize>,
+    /// This tensor rank's slice of the parameter.
+    slice: &'a Slice,
+    /// Their range in that slice, counted row by row.
+    elements: Range<usize>,
+}
+
+/// Sorts a rank's local parameters into buckets. `largest` has the same ones as the first tensor rank holds them.
+///
+/// Unless `is_training`, every bucket is frozen, and so needs no gradient or optimizer state.
+pub fn lay_out(locals: Vec<LocalParameter>, largest: &[LocalParameter], is_training: bool) -> Vec<Layout> {
     let mut layouts = BTreeMap::new();
-    for (slot, largest) in slots.into_iter().zip(largest) {
-        assert!(slot.len() <= largest.len());
-        let (block, trained) = (slot.block, trains && slot.id.trained);
-        let layout = layouts.entry((block, trained)).or_insert(Layout { block, trained, slots: Vec::new(), len: 0 });
-        layout.slots.push((slot, layout.len));
-        layout.len += largest.len().next_multiple_of(ALIGNMENT);
+    for (local, largest) in locals.into_iter().zip(largest) {
+        assert!(local.elements() <= largest.elements());
+        let &Parameter { unit, is_trained, format, .. } = local.first_parameter();
+        let key = BucketKey { unit, is_trained: is_training && is_trained, format };
+        let layout = layouts.entry(key).or_insert(Layout { key, entries: Vec::new(), len: 0 });
+        layout.entries.push(Entry { local, offset: layout.len });
+        layout.len += largest.elements().next_multiple_of(ALIGNMENT);
     }
-    let padded = |layout: Layout| Layout { len: layout.len.next_multiple_of(ALIGNMENT * topology.shards), ..layout };
-    (sections, layouts.into_values().map(padded).collect())
+    layouts.into_values().collect()
 }
 
 impl Layout {
-    /// The pieces in a range of the bucket, without the padding between them.
-    pub fn spans(&self, range: Range<usize>) -> impl Iterator<Item = Span<'_>> {
-        let placed = self.slots.iter().flat_map(|(slot, offset)| {
-            slot.pieces
-                .iter()
-                .scan(*offset, |start, piece| Some((piece, std::mem::replace(start, *start + piece.slice.len()))))
-        });
-        placed.filter_map(move |(piece, start)| {
-            let place = overlap(&(start..start + piece.slice.len()), &range);
-            (!place.is_empty()).then(|| Span { piece, elements: relative(&place, start), place })
-        })
+    /// Pads the bucket so that it divides into this many aligned shards.
+    pub(super) fn pad_for(&mut self, shards: usize) {
+        self.len = self.len.next_multiple_of(ALIGNMENT * shards);
+    }
+
+    /// The parameters in a range of the bucket, without the padding between them.
+    pub fn spans(&self, range: Range<usize>) -> Vec<Span<'_>> {
+        let mut spans = Vec::new();
+        for entry in &self.entries {
+            let mut start = entry.offset;
+            for shard in &entry.local.shards {
+                let end = start + shard.slice.len();
+                let place = overlap(&(start..end), &range);
+                if !place.is_empty() {
+                    let elements = relative(&place, start);
+                    spans.push(Span { parameter: &shard.parameter, place, slice: &shard.slice, elements });
+                }
+                start = end;
+            }
+        }
+        spans
     }
 }
 
 impl Span<'_> {
-    /// Up to three boxes of the global tensor, each with its place in the bucket.
-    pub fn boxes(&self) -> impl Iterator<Item = (Slice, Range<usize>)> {
-        let start = self.place.start;
-        self.piece
-            .slice
-            .cover(self.elements.clone())
-            .into_iter()
-            .map(move |(slice, run)| (slice, start + run.start..start + run.end))
+    /// The span as up to three slices of the global parameter, each with its range in the bucket.
+    pub fn slices(&self) -> impl Iterator<Item = (Slice, Range<usize>)> {
+        let parts = self.slice.cover(self.elements.clone());
+        parts.into_iter().map(|(slice, elements)| (slice, offset(&elements, self.place.start)))
     }
 }

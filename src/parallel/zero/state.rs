@@ -2,12 +2,13 @@
 
 use tch::Tensor;
 
-use super::{Bucket, Store};
+use super::bucket::Bucket;
+use super::store::Store;
 use crate::device::TensorExt;
 use crate::error::Result;
 use crate::hub::weights::BAND_ELEMENTS;
 use crate::mesh::Slice;
-use crate::model::Piece;
+use crate::model::params::Parameter;
 
 /// What a checkpoint keeps of each trained element.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -21,13 +22,13 @@ impl State {
     pub const ALL: [Self; 3] = [Self::Weight, Self::Mean, Self::Variance];
 }
 
-/// Gives a box of a piece's global tensor.
-type Read<'a> = &'a dyn Fn(&Piece, &Slice) -> Result<Tensor>;
+/// Reads a slice of a parameter.
+type Read<'a> = &'a dyn Fn(&Parameter, &Slice) -> Result<Tensor>;
 
-/// Each rank loads its own shards and does not communicate, so call [`Store::publish`] afterwards.
+/// Each rank loads its own shards and does not communicate, so call [`Store::gather_changed_weights`] afterwards.
 impl Store {
     pub fn load_frozen(&self, read: Read) -> Result<()> {
-        let mut frozen = self.buckets.iter().filter(|bucket| !bucket.layout.trained);
+        let mut frozen = self.buckets.iter().filter(|bucket| !bucket.layout.key.is_trained);
         frozen.try_for_each(|bucket| bucket.fill(&bucket.weights_shard(), read))
     }
 
@@ -45,7 +46,7 @@ impl Store {
 impl Bucket {
     /// The shard of one state of a trained bucket.
     pub fn state(&self, state: State) -> Tensor {
-        let training = self.trained();
+        let training = self.training();
         match state {
             State::Weight => &training.master,
             State::Mean => &training.mean,
@@ -54,12 +55,13 @@ impl Bucket {
         .shallow_clone()
     }
 
+    /// Reads this rank's shard of the bucket into `shard`, a band of rows at a time.
     fn fill(&self, shard: &Tensor, read: Read) -> Result<()> {
         for span in self.layout.spans(self.shard.clone()) {
-            for (slice, place) in span.boxes() {
+            for (slice, place) in span.slices() {
                 for band in slice.bands(BAND_ELEMENTS) {
                     let start = place.start + (band.rows.start - slice.rows.start) * band.columns.len();
-                    self.at(shard, &(start..start + band.len())).assign(&read(span.piece, &band)?.view([-1]));
+                    self.at(shard, &(start..start + band.len())).assign(&read(span.parameter, &band)?.view([-1]));
                 }
             }
         }

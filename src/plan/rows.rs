@@ -8,31 +8,31 @@ pub struct RowLengths {
     pub shortest: usize,
     pub mean: usize,
     pub longest: usize,
-    pub label_share: f64,
-    /// Of the whole data set.
+    pub label_fraction: f64,
+    /// These three are totals over the whole data set.
     rows: usize,
     tokens: usize,
     labels: usize,
 }
 
+/// Upper bounds on one micro-batch.
 #[derive(Clone, Copy, Debug)]
 pub struct PeakLoad {
-    /// In one micro-batch.
     pub tokens: usize,
-    /// In one micro-batch.
     pub labels: usize,
     /// How many such micro-batches it takes to hold all of the rank's rows.
     pub micro_batches: usize,
-    /// In one micro-batch, the tokens of shared prefixes, counted once for each row that has one.
+    /// The tokens of shared prefixes, counted once for each row that has one.
     pub prefix_tokens: usize,
 }
 
 impl RowLengths {
     pub fn of(data: &Prepared) -> Self {
         let [shortest, .., longest] = data.summary.lengths;
-        let (tokens, labels) = (data.tokens as usize, data.summary.label_tokens as usize);
-        let label_share = labels as f64 / tokens as f64;
-        Self { shortest, mean: tokens / data.rows, longest, label_share, rows: data.rows, tokens, labels }
+        let tokens = data.tokens as usize;
+        let labels = data.summary.label_tokens as usize;
+        let label_fraction = labels as f64 / tokens as f64;
+        Self { shortest, mean: tokens / data.rows, longest, label_fraction, rows: data.rows, tokens, labels }
     }
 
     /// Any number of rows, all of one length, and all trained.
@@ -40,8 +40,9 @@ impl RowLengths {
         // A shorter row would have no label.
         let length = length.max(2);
         let rows = usize::MAX / length;
-        let (tokens, labels) = (rows * length, rows * (length - 1));
-        Self { shortest: length, mean: length, longest: length, label_share: 1.0, rows, tokens, labels }
+        let tokens = rows * length;
+        let labels = rows * (length - 1);
+        Self { shortest: length, mean: length, longest: length, label_fraction: 1.0, rows, tokens, labels }
     }
 
     /// The most tokens that `count` different rows can have.
@@ -50,23 +51,25 @@ impl RowLengths {
         (count * self.longest).min(self.tokens - (self.rows - count) * self.shortest)
     }
 
-    /// For steps of up to `batch` rows. An epoch's last step has fewer, which may fill a micro-batch better.
+    /// The bounds for steps of up to `batch` rows. An epoch's last step has fewer, which may fill a micro-batch better.
     pub fn peak_load(&self, batch: usize, packer: &Packer) -> PeakLoad {
         let batch = batch.min(self.rows);
         // A row's last token predicts nothing, and is not computed.
-        let (min_computed, max_computed) = (self.shortest - 1, self.longest - 1);
-        // If so, no row shares a prefix or ends early, and its length alone gives its cost.
+        let min_computed = self.shortest - 1;
+        let max_computed = self.longest - 1;
+        // If every token is trained, no row shares a prefix or ends early, and its length alone gives its cost.
         let all_trained = self.labels + self.rows == self.tokens;
 
-        // Ranks get about equal costs, so one whose tokens are cheap gets more of them than its share.
+        // Ranks get about equal costs, so one whose tokens are cheap gets more tokens than the average.
         let max_cost =
             batch.div_ceil(packer.ranks) as u128 * u128::from(packer.cost.of_row(max_computed, max_computed));
-        let min_token_cost = match all_trained {
-            true => packer.cost.of_row(min_computed, min_computed) as f64 / min_computed as f64,
-            false => packer.cost.per_token as f64,
+        let min_token_cost = if all_trained {
+            packer.cost.of_row(min_computed, min_computed) as f64 / min_computed as f64
+        } else {
+            packer.cost.per_token as f64
         };
         let by_cost = (max_cost as f64 / min_token_cost).round() as usize;
-        // Every other rank gets a row first, but rows that share a prefix may stay together.
+        // Each of the other ranks gets at least one row, unless rows that share a prefix stay together.
         let may_share = packer.share_prefixes && !all_trained && batch > 1;
         let max_rows = if may_share { batch } else { batch.saturating_sub(packer.ranks) + 1 };
         let by_rows = self.tokens_in(max_rows) - max_rows;
@@ -117,7 +120,8 @@ mod tests {
     fn no_step_loads_a_rank_beyond_the_peak() {
         let mut random = fastrand::Rng::with_seed(4);
         for _ in 0..3000 {
-            let (shortest, spread) = (random.usize(2..30), [0, 3, 40][random.usize(..3)]);
+            let shortest = random.usize(2..30);
+            let spread = [0, 3, 40][random.usize(..3)];
             let all_trained = random.bool();
             let rows = Vec::from_iter((0..random.usize(1..30)).map(|_| {
                 let length = shortest + random.usize(0..=spread);

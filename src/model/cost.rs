@@ -1,0 +1,178 @@
+//! The terms in which modules state their cost. The planner, the stage split, packing and `bench` only add them up.
+
+use std::iter::Sum;
+use std::ops::Add;
+
+use tch::Kind;
+
+use super::batch::Tokens;
+use crate::config::Recompute;
+use crate::data::Cost;
+
+const FP32_BYTES: usize = size_of::<f32>();
+
+/// The size of a micro-batch, and the settings that its memory depends on.
+#[derive(Clone, Copy)]
+pub struct Load {
+    pub tokens: usize,
+    pub labels: usize,
+    /// The tokens of shared prefixes, counted once for each row that has one.
+    pub prefix_tokens: usize,
+    pub tensor_ranks: usize,
+    pub is_sequence_parallel: bool,
+    /// False while rows are evaluated.
+    pub has_backward: bool,
+    pub recompute: Recompute,
+    /// The type that the run computes in.
+    pub kind: Kind,
+    pub on_gpu: bool,
+    /// Whether ops run their plain references, and not their fused kernels.
+    pub uses_references: bool,
+}
+
+/// The bytes that a module needs on one rank, for one micro-batch.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Memory {
+    /// What its forward pass saves for its backward pass.
+    pub saved: usize,
+    /// What its weight gradients keep alive after its backward pass, if a zero-bubble schedule defers them.
+    pub deferred: usize,
+    /// The most that either pass needs for a moment, on top of `saved`.
+    pub transient: usize,
+}
+
+/// The computation and the traffic of a module, in a model that is not split.
+///
+/// The last layer is stated as though every token had a label, and windows are left out. So these are upper bounds.
+#[derive(Clone, Copy, Default)]
+pub struct Work {
+    /// Multiply-adds in matrix products.
+    pub forward: Cost,
+    pub backward: Cost,
+    /// Elements that tensor-parallel ranks would sum.
+    pub forward_reduced: Cost,
+    pub backward_reduced: Cost,
+}
+
+impl Load {
+    pub fn count(&self, tokens: Tokens) -> usize {
+        match tokens {
+            Tokens::All => self.tokens,
+            Tokens::Labelled => self.labels,
+        }
+    }
+
+    /// How many of the `tokens` a rank has outside the tensor-parallel regions.
+    pub fn local_count(&self, tokens: Tokens) -> usize {
+        self.count(tokens).div_ceil(if self.is_sequence_parallel { self.tensor_ranks } else { 1 })
+    }
+
+    pub fn is_selective(&self) -> bool {
+        self.recompute == Recompute::Selective
+    }
+
+    /// The bytes of a matrix in the type that the run computes in.
+    pub fn bytes(&self, rows: usize, columns: usize) -> usize {
+        rows * columns * self.kind.elt_size_in_bytes()
+    }
+
+    pub fn fp32_bytes(&self, rows: usize, columns: usize) -> usize {
+        rows * columns * FP32_BYTES
+    }
+
+    /// The bytes of a matrix that an op is working on. References make fp32 copies of it, and so do the CPU kernels
+    /// in half precision.
+    pub fn working_bytes(&self, rows: usize, columns: usize) -> usize {
+        let fp32_copies = if self.uses_references { 3 } else { usize::from(self.widens_on_cpu()) };
+        self.bytes(rows, columns) + fp32_copies * self.fp32_bytes(rows, columns)
+    }
+
+    /// Whether matrix products copy their operands to fp32.
+    pub fn widens_on_cpu(&self) -> bool {
+        !self.on_gpu && self.kind != Kind::Float
+    }
+
+    /// The buffers of a tensor-parallel gather and of a reduce, which sums in fp32.
+    pub fn collective_bytes(&self, tokens: Tokens, columns: usize) -> usize {
+        let count = self.count(tokens);
+        if self.tensor_ranks == 1 { 0 } else { self.bytes(count, columns) + self.fp32_bytes(count, columns) }
+    }
+}
+
+impl Memory {
+    /// The memory of this module and the `next` one together. They run in turn, so they need no transients at once.
+    pub fn then(self, next: Self) -> Self {
+        Self {
+            saved: self.saved + next.saved,
+            deferred: self.deferred + next.deferred,
+            transient: self.transient.max(next.transient),
+        }
+    }
+
+    /// Adds what the caller of a module saves for it, and what it holds while the module runs.
+    pub fn plus(self, saved: usize, transient: usize) -> Self {
+        Self { saved: self.saved + saved, transient: self.transient + transient, ..self }
+    }
+}
+
+impl Work {
+    /// The work of `x W^T` for a matrix of this many `elements`, as a cost of `each(multiply_adds)`. The backward pass
+    /// has one product for the input's gradient and, if the matrix is trained, one for its own.
+    pub fn of_matrix(elements: usize, is_trained: bool, each: fn(usize) -> Cost) -> Self {
+        let backward_products = 1 + usize::from(is_trained);
+        Self { forward: each(elements), backward: each(backward_products * elements), ..Self::default() }
+    }
+}
+
+impl Add for Work {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            forward: self.forward + other.forward,
+            backward: self.backward + other.backward,
+            forward_reduced: self.forward_reduced + other.forward_reduced,
+            backward_reduced: self.backward_reduced + other.backward_reduced,
+        }
+    }
+}
+
+impl Sum for Work {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), Add::add)
+    }
+}
+
+// COST-BEGIN
+impl Cost {
+    pub fn each_token(amount: usize) -> Self {
+        Self { per_token: amount as u64, ..Self::default() }
+    }
+
+    pub fn each_token_pair(amount: usize) -> Self {
+        Self { per_token_pair: amount as u64, ..Self::default() }
+    }
+
+    pub fn each_label(amount: usize) -> Self {
+        Self { per_label: amount as u64, ..Self::default() }
+    }
+
+    /// [`Self::of_row`] in floating point, which no row can overflow.
+    pub fn estimate(&self, tokens: f64, labels: f64) -> f64 {
+        let pairs = tokens * (tokens + 1.0) / 2.0;
+        self.per_token as f64 * tokens + self.per_token_pair as f64 * pairs + self.per_label as f64 * labels
+    }
+}
+
+impl Add for Cost {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            per_token: self.per_token + other.per_token,
+            per_token_pair: self.per_token_pair + other.per_token_pair,
+            per_label: self.per_label + other.per_label,
+        }
+    }
+}
+// COST-END

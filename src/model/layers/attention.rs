@@ -1,0 +1,213 @@
+//! Grouped-query self-attention.
+//!
+//! ```text
+//! v, k, q = x W_vkq^T                        [tokens, (2 * kv_heads + heads) * head_dim]
+//! k, q    = rope(norm(k)), rope(norm(q))     where the spec has them
+//! context = softmax(q k^T / sqrt(head_dim)) v, causally and within each row
+//! y       = context W_o^T                    [tokens, hidden]
+//! ```
+
+use std::ops::Range;
+
+use tch::Tensor;
+
+use super::branch::Branch;
+use super::linear::{Linear, LinearSaved};
+use super::norm::{Norm, NormSaved};
+use crate::data::Cost;
+use crate::device::{TensorExt, empty};
+use crate::model::batch::Tokens;
+use crate::model::cost::{Load, Memory, Work};
+use crate::model::params::Builder;
+use crate::model::pass::{DropoutSite, Pass};
+use crate::model::spec::AttentionSpec;
+use crate::ops::attention::{self, Heads, ScoreDropout};
+use crate::ops::rope::Direction;
+
+pub struct Attention {
+    input: Linear,
+    /// These three are columns of the input projection's output.
+    values: Range<usize>,
+    keys: Range<usize>,
+    queries: Range<usize>,
+    /// The keys' norm and the queries', or neither.
+    head_norms: Vec<HeadNorm>,
+    output: Linear,
+    output_tokens: Tokens,
+    head_dim: usize,
+    /// The global index of this rank's first query head, which dropout masks depend on.
+    first_head: usize,
+    rope: Option<usize>,
+    window: Option<usize>,
+    dropout: Option<DropoutSite>,
+}
+
+/// A norm that is applied to each head in some columns.
+struct HeadNorm {
+    norm: Norm,
+    columns: Range<usize>,
+}
+
+pub struct AttentionSaved {
+    input: LinearSaved,
+    head_norms: Vec<NormSaved>,
+    /// The values, keys and queries, after the norms and RoPE.
+    projected: Tensor,
+    attention: attention::Saved,
+    output: LinearSaved,
+}
+
+impl Attention {
+    pub fn new(builder: &mut Builder, spec: &AttentionSpec, output_tokens: Tokens) -> Self {
+        // Keys and queries are adjacent, so that one call rotates both. Queries come last, so that ranks which share a
+        // KV head but have different numbers of query heads keep that KV head at the same offset of their buckets.
+        let input = Linear::new(builder, &[&spec.value, &spec.key, &spec.query], Tokens::All);
+        let values = input.columns[0].clone();
+        let keys = input.columns[1].clone();
+        let queries = input.columns[2].clone();
+        let mut head_norms = Vec::new();
+        if let Some(norms) = &spec.qk_norms {
+            head_norms.push(HeadNorm { norm: Norm::new(builder, &norms.key), columns: keys.clone() });
+            head_norms.push(HeadNorm { norm: Norm::new(builder, &norms.query), columns: queries.clone() });
+        }
+        Self {
+            input,
+            values,
+            keys,
+            queries,
+            head_norms,
+            output: Linear::new(builder, &[&spec.output], output_tokens),
+            output_tokens,
+            head_dim: spec.heads.dim,
+            first_head: spec.heads.local_query_heads(builder.rank).start,
+            rope: spec.rope,
+            window: spec.window,
+            dropout: DropoutSite::new(spec.dropout, &spec.module),
+        }
+    }
+
+    fn op<'a>(&self, pass: &'a Pass) -> attention::Attention<'a> {
+        let dropout = match (self.dropout, &pass.batch.tokens(Tokens::All).dropout_keys) {
+            (Some(site), Some(token_keys)) => Some(ScoreDropout {
+                rate: site.rate,
+                token_keys,
+                site: site.key,
+                first_head: self.first_head,
+                kernel_seed: pass.batch.kernel_seed,
+            }),
+            _ => None,
+        };
+        attention::Attention { rows: &pass.batch.rows, window: self.window, dropout }
+    }
+
+    /// Views `[tokens, heads * head_dim]` as `[tokens, heads, head_dim]`.
+    fn by_head(&self, matrix: &Tensor) -> Tensor {
+        matrix.unflatten(1, [-1, self.head_dim as i64])
+    }
+
+    fn heads(&self, projected: &Tensor) -> Heads {
+        let view = |columns: &Range<usize>| self.by_head(&projected.columns(columns.clone()));
+        Heads { query: view(&self.queries), key: view(&self.keys), value: view(&self.values) }
+    }
+
+    /// Applies RoPE to the keys and queries in place.
+    fn rotate(&self, pass: &Pass, projected: &Tensor, direction: Direction) {
+        if let Some(rope) = self.rope {
+            let keys_and_queries = projected.columns(self.keys.start..self.queries.end);
+            pass.batch.angles[rope].rotate(pass.kernels, &keys_and_queries, direction);
+        }
+    }
+
+    /// Copies some columns to a matrix with a row for each head, and overwrites them with `change` of that matrix.
+    fn map_heads(&self, projected: &Tensor, columns: &Range<usize>, change: impl FnOnce(&Tensor) -> Tensor) {
+        let place = projected.columns(columns.clone());
+        let copy = empty([place.numel() / self.head_dim, self.head_dim], place.options());
+        copy.view_as(&place).assign(&place);
+        place.assign(&change(&copy).view_as(&place));
+    }
+
+    /// The output projection's input.
+    fn context(&self, pass: &Pass, saved: &attention::Saved) -> Tensor {
+        let context = saved.output.flatten(1, 2);
+        if self.output_tokens == Tokens::All { context } else { context.index_select(0, &pass.batch.labelled) }
+    }
+}
+
+impl Branch for Attention {
+    type Saved = AttentionSaved;
+
+    fn forward(&self, pass: &Pass, x: &Tensor) -> (Tensor, AttentionSaved) {
+        let (projected, input) = self.input.forward(pass, x);
+        let mut head_norms = Vec::new();
+        for HeadNorm { norm, columns } in &self.head_norms {
+            self.map_heads(&projected, columns, |heads| {
+                let (normed, saved) = norm.forward(pass, heads, None);
+                head_norms.push(saved);
+                normed
+            });
+        }
+        self.rotate(pass, &projected, Direction::Forward);
+        let attention = self.op(pass).forward(pass.kernels, &self.heads(&projected));
+        let (y, output) = self.output.forward(pass, &self.context(pass, &attention));
+        (y, AttentionSaved { input, head_norms, projected, attention, output })
+    }
+
+    fn backward(
+        &self,
+        pass: &Pass,
+        x: impl FnOnce() -> Tensor,
+        saved: AttentionSaved,
+        grad: &Tensor,
+    ) -> Option<Tensor> {
+        let mut grad_context =
+            self.output.backward(pass, || self.context(pass, &saved.attention), saved.output, grad)?;
+        if self.output_tokens == Tokens::Labelled {
+            grad_context = pass.scatter_labelled(&grad_context);
+        }
+        let grad_projected = saved.projected.empty_like();
+        self.op(pass).backward(
+            pass.kernels,
+            &self.heads(&saved.projected),
+            &saved.attention,
+            &self.by_head(&grad_context),
+            &self.heads(&grad_projected),
+        );
+        self.rotate(pass, &grad_projected, Direction::Backward);
+        for (HeadNorm { norm, columns }, saved) in self.head_norms.iter().zip(&saved.head_norms) {
+            self.map_heads(&grad_projected, columns, |grad| norm.backward(pass, saved, grad, None));
+        }
+        self.input.backward(pass, x, saved.input, &grad_projected)
+    }
+
+    fn backward_needs_input(&self) -> bool {
+        self.input.backward_needs_input()
+    }
+
+    fn memory(&self, load: &Load) -> Memory {
+        let projected = self.input.outputs();
+        let context = self.queries.len();
+        let mut parts = self.input.memory(load).then(self.output.memory(load));
+        for HeadNorm { norm, columns } in &self.head_norms {
+            let heads = columns.len() / self.head_dim;
+            // `map_heads` also holds a copy of the gradient.
+            parts = parts.then(norm.memory(load, load.tokens * heads).plus(0, load.bytes(load.tokens, columns.len())));
+        }
+        let logsumexp = load.fp32_bytes(load.tokens, context / self.head_dim);
+        let gradients = load.working_bytes(load.tokens, context + projected + self.input.inputs);
+        // The kernels copy a shared prefix's keys and values for each of its rows. The copies have gradients too, which
+        // flash attention first computes for each query head.
+        let prefixes = load.working_bytes(load.prefix_tokens, 4 * self.keys.len() + 2 * self.queries.len());
+        parts.plus(load.bytes(load.tokens, projected + context) + logsumexp, gradients + prefixes)
+    }
+
+    fn work(&self) -> Work {
+        // For each pair of tokens, a score and a weighted value. Each of the two products has two gradients.
+        let per_pair = 2 * self.queries.len();
+        let scores = Work {
+            forward: Cost::each_token_pair(per_pair),
+            backward: Cost::each_token_pair(2 * per_pair),
+            ..Work::default()
+        };
+        self.input.work() + scores + self.output.work()
+    }
+}

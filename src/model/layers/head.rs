@@ -1,0 +1,188 @@
+//! From the residual stream to each label's log-probability, and straight back.
+//!
+//! ```text
+//! logits      = norm(x) W^T                         [labels, vocabulary]
+//! log_probs   = logits[target] - logsumexp(logits)  [labels]
+//! grad_logits = weight * (softmax(logits) - one_hot(target))
+//! ```
+//!
+//! Logits exist for only one chunk of labels at a time, and are overwritten with their own gradient. So nothing is
+//! saved, and the head's backward pass runs inside its forward pass.
+
+use std::ops::Range;
+
+use tch::Tensor;
+
+use super::linear::Linear;
+use super::norm::Norm;
+use crate::data::{Cost, MicroBatch};
+use crate::device::{TensorExt, upload_indices};
+use crate::mesh::split;
+use crate::model::batch::Tokens;
+use crate::model::cost::{Load, Memory, Work};
+use crate::model::hidden::HiddenStates;
+use crate::model::params::{Builder, LocalId, Unit};
+use crate::model::pass::Pass;
+use crate::model::spec::ModelSpec;
+use crate::ops::loss::{Logits, Scores};
+
+pub struct Head {
+    pub units: Vec<Unit>,
+    norm: Option<Norm>,
+    projection: Option<Linear>,
+    weight: LocalId,
+    /// The token ids whose logits this rank computes.
+    vocabulary: Range<usize>,
+    /// The width of the matrix's input.
+    width: usize,
+}
+
+/// What an objective sees of the model: the head, ready to score one micro-batch's labels.
+pub struct LabelScorer<'a> {
+    head: &'a Head,
+    pass: &'a Pass<'a>,
+    /// The matrix's input, `[labels, width]`.
+    features: Tensor,
+    /// The gradient of this rank's local `features`, once there is one.
+    grad_features: Option<Tensor>,
+}
+
+/// One entry for each of a micro-batch's labels. All tensor ranks have the same values.
+pub struct LabelScores {
+    /// In fp32.
+    pub log_probs: Tensor,
+    /// Whether the label is the likeliest token.
+    pub is_correct: Tensor,
+}
+
+/// The most labels in a chunk. Each chunk rewrites the matrix's whole gradient, so a GPU needs many to keep busy.
+fn max_chunk_labels(on_gpu: bool) -> usize {
+    if on_gpu { 4096 } else { 320 }
+}
+
+impl Head {
+    pub fn new(builder: &mut Builder, model: &ModelSpec) -> Self {
+        let spec = &model.head;
+        let name = model.head_weight();
+        Self {
+            units: if spec.is_tied { vec![Unit::Output, Unit::Embedding] } else { vec![Unit::Output] },
+            norm: spec.norm.as_ref().map(|norm| Norm::new(builder, norm)),
+            projection: spec
+                .projection
+                .as_ref()
+                .map(|projection| Linear::new(builder, &[projection], Tokens::Labelled)),
+            weight: builder.local(&name),
+            vocabulary: builder.shard(&name).slice.rows,
+            width: model.embedding.width,
+        }
+    }
+
+    /// Lets `objective` score the labels. If that asks for a backward pass, returns the gradient of `input`.
+    pub fn run(
+        &self,
+        pass: &Pass,
+        input: HiddenStates,
+        objective: &mut dyn FnMut(&mut LabelScorer),
+    ) -> Option<HiddenStates> {
+        let (normed, norm_saved) = match &self.norm {
+            Some(norm) => {
+                let (normed, saved) = norm.forward(pass, &input.residual, input.branch_output.as_ref());
+                drop(input);
+                (normed, Some(saved))
+            }
+            None => (input.summed(), None),
+        };
+        let (projected, projection_saved) =
+            self.projection.as_ref().map(|projection| projection.forward(pass, &normed)).unzip();
+
+        let features = pass.gather(projected.as_ref().unwrap_or(&normed), Tokens::Labelled);
+        let mut scorer = LabelScorer { head: self, pass, features, grad_features: None };
+        objective(&mut scorer);
+        let mut grad = scorer.grad_features?;
+
+        if let (Some(projection), Some(saved)) = (&self.projection, projection_saved) {
+            grad = projection.backward(pass, || normed, saved, &grad)?;
+        }
+        if let (Some(norm), Some(saved)) = (&self.norm, norm_saved) {
+            grad = norm.backward(pass, &saved, &grad, None);
+        }
+        Some(HiddenStates::new(grad))
+    }
+
+    pub fn memory(&self, load: &Load) -> Memory {
+        let local_labels = load.local_count(Tokens::Labelled);
+        let chunk = load.labels.min(max_chunk_labels(load.on_gpu));
+        let logits = load.working_bytes(chunk, self.vocabulary.len());
+        let widened_weight = if load.widens_on_cpu() { load.fp32_bytes(self.vocabulary.len(), self.width) } else { 0 };
+        // The features, their gradient in chunks, and those chunks joined.
+        let features = 3 * load.bytes(load.labels, self.width) + load.collective_bytes(Tokens::Labelled, self.width);
+        let mut transient = logits + widened_weight + features;
+        if let Some(norm) = &self.norm {
+            transient += norm.memory(load, local_labels).saved;
+        }
+        if let Some(projection) = &self.projection {
+            let memory = projection.memory(load);
+            transient += memory.saved + memory.transient + load.bytes(local_labels, projection.inputs);
+        }
+        Memory { saved: 0, deferred: 0, transient }
+    }
+
+    pub fn work(&self) -> Work {
+        let logits = Work::of_matrix(self.vocabulary.len() * self.width, self.weight.is_trained, Cost::each_label);
+        let logits = Work { backward_reduced: Cost::each_label(self.width), ..logits };
+        logits + self.projection.as_ref().map_or_else(Work::default, Linear::work)
+    }
+}
+
+impl LabelScorer<'_> {
+    /// The rows and tokens that the labels belong to.
+    pub fn micro_batch(&self) -> &MicroBatch {
+        self.pass.batch.host
+    }
+
+    pub fn device(&self) -> tch::Device {
+        self.pass.batch.device
+    }
+
+    /// Scores the labels, and computes no gradient.
+    pub fn score(&self) -> LabelScores {
+        self.score_in_chunks(|_, _, _| {})
+    }
+
+    /// Scores the labels and, in the same pass, starts the backward pass of `-sum(weights * log_probs)`. `weights` is
+    /// `[labels]` in fp32. An objective whose weights depend on the scores calls [`Self::score`] first.
+    pub fn score_and_backward(&mut self, weights: &Tensor) -> LabelScores {
+        assert!(self.grad_features.is_none(), "a micro-batch has one backward pass");
+        let pass = self.pass;
+        let mut grads = Vec::new();
+        let scores = self.score_in_chunks(|chunk, logits, logsumexp| {
+            let grad_logits = logits.values;
+            logits.into_gradient(pass.kernels, logsumexp, &weights.rows(chunk.clone()));
+            grads.push(pass.matmul(grad_logits, pass.weight(self.head.weight)));
+            pass.add_matrix_gradient(self.head.weight, grad_logits, &self.features.rows(chunk));
+        });
+        let wait_for_sum = pass.tensor_parallel.reduce(Tensor::cat(&grads, 0));
+        self.grad_features = Some(wait_for_sum());
+        scores
+    }
+
+    /// `use_logits` gets each chunk's labels, logits and log-sum-exps before they are freed.
+    fn score_in_chunks(&self, mut use_logits: impl FnMut(Range<usize>, Logits, &Tensor)) -> LabelScores {
+        let pass = self.pass;
+        let all_targets = upload_indices(self.micro_batch().targets.iter().map(|&id| id as usize), self.device());
+        let labels = self.features.row_count();
+        let chunks = labels.div_ceil(max_chunk_labels(self.device().is_cuda()));
+        let mut log_probs = Vec::new();
+        let mut is_correct = Vec::new();
+        for chunk in (0..chunks).map(|index| split(labels, chunks, index)) {
+            let targets = all_targets.rows(chunk.clone());
+            let values = pass.matmul(&self.features.rows(chunk.clone()), &pass.weight(self.head.weight).tr());
+            let logits = Logits { values: &values, targets: &targets, first_id: self.head.vocabulary.start };
+            let scores = Scores::combine(&pass.tensor_parallel.stack(logits.summarise(pass.kernels)), &targets);
+            use_logits(chunk, logits, &scores.logsumexp);
+            log_probs.push(scores.log_probs);
+            is_correct.push(scores.is_correct);
+        }
+        LabelScores { log_probs: Tensor::cat(&log_probs, 0), is_correct: Tensor::cat(&is_correct, 0) }
+    }
+}

@@ -1,0 +1,284 @@
+//! Holds each module's stated memory against what it allocates.
+
+use std::cell::RefCell;
+
+use serde_json::json;
+use tch::{Device, Kind, Tensor};
+
+use super::attention::Attention;
+use super::branch::Branch;
+use super::linear::Linear;
+use super::mlp::Mlp;
+use super::norm::Norm;
+use super::{DecoderLayer, Embedding, Head};
+use crate::config::Recompute;
+use crate::data::Row;
+use crate::device::counting::AllocationCounter;
+use crate::device::{TensorExt, zeros};
+use crate::model::batch::{Batch, Tokens};
+use crate::model::cost::{Load, Memory};
+use crate::model::hidden::HiddenStates;
+use crate::model::params::{Builder, TensorRank, Unit};
+use crate::model::pass::Pass;
+use crate::model::spec::BranchSpec;
+use crate::model::stage::ParameterStore;
+use crate::model::testing::{OneRank, PlainStore, lora_on, micro_batch, toy_with};
+use crate::model::{Model, ModelSpec};
+use crate::ops::Kernels;
+use crate::random::Key;
+
+const HIDDEN: usize = 128;
+/// Allows for indices, and for the log-sum-exps that only some attention kernels save.
+const SLACK_BYTES: usize = 24 << 10;
+
+struct Setup {
+    name: String,
+    model: Model,
+    recompute: Recompute,
+    kind: Kind,
+}
+
+/// How to run a module. The forward pass gets an input, and the backward pass gets the output's gradient.
+struct Passes<'a, M, S> {
+    forward: &'a dyn Fn(&M, &Pass, &Tensor) -> (Tensor, S),
+    backward: &'a dyn Fn(&M, &Pass, Tensor, S, Tensor),
+    stated: &'a dyn Fn(&M, &Load) -> Memory,
+    /// Whether the statement counts the input and the output's gradient. Otherwise they are the caller's.
+    owns_its_ends: bool,
+}
+
+fn spec(family: &str, is_pre_norm: bool) -> ModelSpec {
+    let sizes = json!({
+        "vocab_size": 1000, "hidden_size": HIDDEN, "word_embed_proj_dim": if is_pre_norm { HIDDEN } else { 64 },
+        "intermediate_size": 384, "ffn_dim": 512, "num_hidden_layers": 3, "num_attention_heads": 8,
+        "num_key_value_heads": 2, "head_dim": 16, "do_layer_norm_before": is_pre_norm,
+    });
+    toy_with(family, sizes)
+}
+
+fn setups() -> Vec<Setup> {
+    let mut setups = Vec::new();
+    for (family, is_pre_norm) in [("llama", true), ("qwen3", true), ("opt", true), ("opt", false)] {
+        let spec = spec(family, is_pre_norm);
+        let adapters = [
+            ("full", None),
+            ("LoRA", Some(lora_on(&spec, "all-linear", 0.0))),
+            ("LoRA with dropout", Some(lora_on(&spec, "all-linear", 0.1))),
+            ("LoRA on v_proj", Some(lora_on(&spec, "v_proj", 0.0))),
+        ];
+        for (training, lora) in adapters {
+            for recompute in [Recompute::None, Recompute::Selective, Recompute::Full] {
+                for kind in [Kind::Float, Kind::BFloat16] {
+                    let name = format!("{family}, pre-norm {is_pre_norm}, {training}, recompute {recompute}, {kind:?}");
+                    setups.push(Setup { name, model: Model::new(spec.clone(), lora.clone()), recompute, kind });
+                }
+            }
+        }
+    }
+    setups
+}
+
+/// Eight rows of 64 tokens, of which the second halves are labels.
+fn rows() -> Vec<Row> {
+    let row =
+        |first: u32| Row { tokens: (first..first + 65).collect(), mask: (0..65).map(|at| u8::from(at > 32)).collect() };
+    (0..8).map(|index| row(100 * index)).collect()
+}
+
+/// Builds a module, runs it, and returns how its allocations differ from its statement.
+fn check<M, S>(
+    setup: &Setup,
+    unit: Unit,
+    build: impl Fn(&mut Builder) -> M,
+    tokens: Tokens,
+    passes: Passes<M, S>,
+) -> Vec<String> {
+    let mut builder = Builder::new(&setup.model.parameters, TensorRank::ONLY);
+    builder.skip_to(unit);
+    let module = build(&mut builder);
+    let store = PlainStore::new(&setup.model.parameters, &builder.finish(), setup.kind);
+    let host = micro_batch(&setup.model, &rows());
+    let dropout = setup.model.has_dropout().then(|| Key::new(0, "dropout"));
+    let batch = Batch::new(&host, &setup.model.spec, &OneRank, dropout, Device::Cpu);
+    let load = Load {
+        tokens: host.tokens.len(),
+        labels: host.targets.len(),
+        prefix_tokens: 0,
+        tensor_ranks: 1,
+        is_sequence_parallel: false,
+        has_backward: true,
+        recompute: setup.recompute,
+        kind: setup.kind,
+        on_gpu: false,
+        uses_references: false,
+    };
+
+    let run = |defers: bool| {
+        let deferred = RefCell::new(Vec::new());
+        let pass = Pass {
+            kernels: &Kernels::Cpu,
+            tensor_parallel: &OneRank,
+            batch: &batch,
+            weights: &store.weights,
+            gradient_sink: &|id, gradient| {
+                if defers { deferred.borrow_mut().push(gradient) } else { store.add_gradient(id, gradient) }
+            },
+            is_selective: load.is_selective(),
+        };
+        let counter = AllocationCounter::start();
+        let mut input = zeros([load.count(tokens), HIDDEN], (setup.kind, Device::Cpu));
+        let (output, saved) = (passes.forward)(&module, &pass, &input);
+        let mut ends = 0;
+        if passes.owns_its_ends {
+            input = Tensor::new();
+        } else {
+            ends = load.bytes(input.numel() + output.numel(), 1);
+        }
+        let shape = output.size();
+        drop(output);
+        let grad = Tensor::zeros(shape, (setup.kind, Device::Cpu));
+        let callers = if passes.owns_its_ends { load.bytes(grad.numel(), 1) } else { ends };
+        let saved_bytes = counter.live() - callers;
+        (passes.backward)(&module, &pass, input, saved, grad);
+        Memory { saved: saved_bytes, deferred: counter.live(), transient: counter.peak() - ends - saved_bytes }
+    };
+    let measured = Memory { deferred: run(true).deferred, ..run(false) };
+    let stated = (passes.stated)(&module, &load);
+
+    // In half precision a CPU makes fp32 copies, which the statements bound only roughly.
+    let max_excess = if setup.kind == Kind::Float { 1.25 } else { 2.0 };
+    let peak = |memory: Memory| (memory.saved + memory.transient) as f64;
+    let holds = stated.saved.abs_diff(measured.saved) <= SLACK_BYTES
+        && stated.deferred.abs_diff(measured.deferred) <= SLACK_BYTES
+        && peak(measured) <= peak(stated) + SLACK_BYTES as f64
+        && peak(stated) <= max_excess * peak(measured);
+    if holds { Vec::new() } else { vec![format!("{}: stated {stated:?}, measured {measured:?}", setup.name)] }
+}
+
+fn assert_all_hold(check: impl Fn(&Setup) -> Vec<String>) {
+    let misstated: Vec<_> = setups().iter().flat_map(check).collect();
+    assert!(misstated.is_empty(), "\n{}", misstated.join("\n"));
+}
+
+fn check_branch<B: Branch>(setup: &Setup, build: impl Fn(&mut Builder) -> B) -> Vec<String> {
+    let passes = Passes {
+        forward: &|branch: &B, pass, x| branch.forward(pass, x),
+        backward: &|branch, pass, x, saved, grad| drop(branch.backward(pass, || x.shallow_clone(), saved, &grad)),
+        stated: &|branch, load| branch.memory(load),
+        owns_its_ends: false,
+    };
+    check(setup, Unit::Layer(1), build, Tokens::All, passes)
+}
+
+#[test]
+fn attention_allocates_what_it_states() {
+    assert_all_hold(|setup| {
+        let spec = setup.model.spec.layers[1].attention().unwrap();
+        check_branch(setup, |builder| Attention::new(builder, spec, Tokens::All))
+    });
+}
+
+#[test]
+fn an_mlp_allocates_what_it_states() {
+    assert_all_hold(|setup| {
+        let BranchSpec::Mlp(spec) = &setup.model.spec.layers[1].feed_forward.branch else { unreachable!() };
+        check_branch(setup, |builder| Mlp::new(builder, spec, Tokens::All))
+    });
+}
+
+#[test]
+fn a_linear_module_allocates_what_it_states() {
+    assert_all_hold(|setup| {
+        let spec = setup.model.spec.layers[1].attention().unwrap();
+        let passes = Passes {
+            forward: &|linear: &Linear, pass, x| linear.forward(pass, x),
+            backward: &|linear, pass, x, saved, grad| drop(linear.backward(pass, || x.shallow_clone(), saved, &grad)),
+            // The input's gradient is the caller's too.
+            stated: &|linear, load| linear.memory(load).plus(0, load.working_bytes(load.tokens, HIDDEN)),
+            owns_its_ends: false,
+        };
+        check(
+            setup,
+            Unit::Layer(1),
+            |builder| Linear::new(builder, &[&spec.value, &spec.key], Tokens::All),
+            Tokens::All,
+            passes,
+        )
+    });
+}
+
+#[test]
+fn a_norm_allocates_what_it_states() {
+    assert_all_hold(|setup| {
+        let passes = Passes {
+            forward: &|norm: &Norm, pass, x| norm.forward(pass, x, Some(x)),
+            backward: &|norm, pass, _x, saved, grad| drop(norm.backward(pass, &saved, &grad, None)),
+            stated: &|norm, load| norm.memory(load, load.tokens),
+            owns_its_ends: false,
+        };
+        let spec = &setup.model.spec.layers[1].mixer.norm;
+        check(setup, Unit::Layer(1), |builder| Norm::new(builder, spec), Tokens::All, passes)
+    });
+}
+
+#[test]
+fn a_layer_allocates_what_it_states() {
+    assert_all_hold(|setup| {
+        let check_layer = |index: usize| {
+            let passes = Passes {
+                forward: &|layer: &DecoderLayer, pass, x| {
+                    let input = HiddenStates::new(x.shallow_clone());
+                    let (output, saved) = match setup.recompute {
+                        Recompute::Full => layer.forward_checkpointed(pass, input),
+                        _ => layer.forward(pass, input),
+                    };
+                    (output.summed(), saved)
+                },
+                backward: &|layer, pass, _, saved, grad| drop(layer.backward(pass, saved, HiddenStates::new(grad))),
+                stated: &|layer, load| layer.memory(load),
+                owns_its_ends: true,
+            };
+            let build = |builder: &mut Builder| DecoderLayer::new(builder, &setup.model.spec, index);
+            check(setup, Unit::Layer(index), build, Tokens::All, passes)
+        };
+        // The last layer computes only the labelled tokens after its attention.
+        [check_layer(1), check_layer(2)].concat()
+    });
+}
+
+#[test]
+fn the_embedding_allocates_what_it_states() {
+    assert_all_hold(|setup| {
+        let passes = Passes {
+            forward: &|embedding: &Embedding, pass, _| {
+                let (output, saved) = embedding.forward(pass);
+                (output.summed(), saved)
+            },
+            backward: &|embedding, pass, _, saved, grad| embedding.backward(pass, saved, HiddenStates::new(grad)),
+            // It has no input, so the one that the check makes is extra.
+            stated: &|embedding, load| embedding.memory(load).plus(0, load.bytes(load.tokens, HIDDEN)),
+            owns_its_ends: true,
+        };
+        check(setup, Unit::Embedding, |builder| Embedding::new(builder, &setup.model.spec), Tokens::All, passes)
+    });
+}
+
+#[test]
+fn the_head_allocates_what_it_states() {
+    assert_all_hold(|setup| {
+        let passes = Passes {
+            forward: &|head: &Head, pass, x| {
+                // A schedule never defers the head's gradients.
+                let pass = Pass { gradient_sink: &|_, _| {}, ..*pass };
+                let weights = zeros([x.row_count()], (Kind::Float, Device::Cpu));
+                let input = HiddenStates::new(x.shallow_clone());
+                let grad = head.run(&pass, input, &mut |scorer| drop(scorer.score_and_backward(&weights)));
+                (grad.unwrap().summed(), ())
+            },
+            backward: &|_, _, _, (), _| {},
+            stated: &|head, load| head.memory(load),
+            owns_its_ends: true,
+        };
+        check(setup, Unit::Output, |builder| Head::new(builder, &setup.model.spec), Tokens::Labelled, passes)
+    });
+}

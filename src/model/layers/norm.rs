@@ -1,0 +1,64 @@
+//! A norm: the op, with its parameters.
+
+use tch::Tensor;
+
+use crate::device::TensorExt;
+use crate::model::cost::{Load, Memory};
+use crate::model::params::{Builder, LocalId, WeightGradient, bias_name, weight_name};
+use crate::model::pass::Pass;
+use crate::model::spec::NormSpec;
+use crate::ops::norm::{self, NormKind};
+
+pub type NormSaved = norm::Saved;
+
+pub struct Norm {
+    kind: NormKind,
+    eps: f64,
+    pub width: usize,
+    weight: LocalId,
+    bias: Option<LocalId>,
+}
+
+impl Norm {
+    pub fn new(builder: &mut Builder, spec: &NormSpec) -> Self {
+        Self {
+            kind: spec.kind,
+            eps: spec.eps,
+            width: spec.width,
+            weight: builder.local(&weight_name(&spec.module)),
+            bias: spec.has_bias().then(|| builder.local(&bias_name(&spec.module))),
+        }
+    }
+
+    fn op<'a>(&self, pass: &'a Pass) -> norm::Norm<'a> {
+        let bias = self.bias.map(|bias| pass.weight(bias));
+        norm::Norm { kind: self.kind, eps: self.eps, weight: pass.weight(self.weight), bias }
+    }
+
+    /// Normalises `x + added`, and saves that sum.
+    pub fn forward(&self, pass: &Pass, x: &Tensor, added: Option<&Tensor>) -> (Tensor, NormSaved) {
+        self.op(pass).forward(pass.kernels, x, added)
+    }
+
+    /// Returns the gradient of the sum, with `grad_residual` added: what reaches that sum by the residual connection.
+    pub fn backward(&self, pass: &Pass, saved: &NormSaved, grad: &Tensor, grad_residual: Option<&Tensor>) -> Tensor {
+        let is_trained = self.weight.is_trained || self.bias.is_some_and(|bias| bias.is_trained);
+        let grads = self.op(pass).backward(pass.kernels, saved, grad, grad_residual, is_trained);
+        if let Some(parameters) = grads.parameters {
+            pass.add_gradient(self.weight, || WeightGradient::RowSum(parameters.rows(0..1)));
+            if let Some(bias) = self.bias {
+                pass.add_gradient(bias, || WeightGradient::RowSum(parameters.rows(1..2)));
+            }
+        }
+        grads.input
+    }
+
+    /// It saves its input, and the mean and reciprocal deviation of each of the `rows`.
+    pub fn memory(&self, load: &Load, rows: usize) -> Memory {
+        Memory {
+            saved: load.bytes(rows, self.width) + load.fp32_bytes(rows, 2),
+            deferred: 0,
+            transient: load.working_bytes(rows, self.width),
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! The tensors that one rank computes with, each made of its shards of one or more parameters.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use tch::Tensor;
+
+use super::parameter::{Parameter, Unit};
+use super::placement::TensorRank;
+use super::table::ParameterTable;
+use crate::mesh::Slice;
+
+/// The slice of a parameter that one tensor rank holds.
+#[derive(Clone, Debug)]
+pub struct ParameterShard {
+    pub parameter: Arc<Parameter>,
+    pub slice: Slice,
+}
+
+/// A tensor on one rank: its shards, concatenated along the outputs. They agree in unit, format and being trained.
+#[derive(Clone, Debug)]
+pub struct LocalParameter {
+    pub id: LocalId,
+    pub shards: Vec<ParameterShard>,
+}
+
+/// A local parameter's handle. It is the same on every tensor rank of a stage.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LocalId {
+    index: usize,
+    pub is_trained: bool,
+}
+
+/// The values of the local parameters that a pass needs.
+pub type Weights = HashMap<LocalId, Tensor>;
+
+impl LocalParameter {
+    pub fn first_parameter(&self) -> &Parameter {
+        &self.shards[0].parameter
+    }
+
+    pub fn elements(&self) -> usize {
+        self.shards.iter().map(|shard| shard.slice.len()).sum()
+    }
+
+    pub fn shape(&self) -> Vec<i64> {
+        let elements = self.elements() as i64;
+        let columns = self.shards[0].slice.columns.len() as i64;
+        if self.first_parameter().shape.len() == 2 { vec![elements / columns, columns] } else { vec![elements] }
+    }
+}
+
+/// Collects the local parameters of one rank's modules while they are built.
+///
+/// Modules are built in the order of the forward pass, so the builder also knows whether anything below is trained.
+pub struct Builder<'a> {
+    pub table: &'a ParameterTable,
+    pub rank: TensorRank,
+    locals: Vec<LocalParameter>,
+    /// Keyed by the name of the first parameter.
+    ids: HashMap<String, LocalId>,
+    has_trained_below: bool,
+}
+
+impl<'a> Builder<'a> {
+    pub fn new(table: &'a ParameterTable, rank: TensorRank) -> Self {
+        Self { table, rank, locals: Vec::new(), ids: HashMap::new(), has_trained_below: false }
+    }
+
+    /// Goes on from the start of `unit`, since the units below it may be on other ranks.
+    pub fn skip_to(&mut self, unit: Unit) {
+        self.has_trained_below = self.table.has_trained_below(unit);
+    }
+
+    /// Whether anything up to this point of the forward pass is trained, so that gradients must flow back through it.
+    pub fn requires_grad(&self) -> bool {
+        self.has_trained_below
+    }
+
+    pub fn shard(&self, name: &str) -> ParameterShard {
+        let parameter = self.table.get(name).clone();
+        ParameterShard { slice: parameter.placement.slice(&parameter.shape, self.rank), parameter }
+    }
+
+    /// This rank's shard of one parameter.
+    pub fn local(&mut self, name: &str) -> LocalId {
+        self.fused(&[name])
+    }
+
+    /// This rank's shards of several parameters, as one tensor. Asking again, as a tied head does, gives the same one.
+    pub fn fused(&mut self, names: &[impl AsRef<str>]) -> LocalId {
+        let shards = Vec::from_iter(names.iter().map(|name| self.shard(name.as_ref())));
+        let first = &shards[0].parameter;
+        self.has_trained_below |= first.is_trained;
+        if let Some(&id) = self.ids.get(&first.name) {
+            return id;
+        }
+        let id = LocalId { index: self.locals.len(), is_trained: first.is_trained };
+        self.ids.insert(first.name.clone(), id);
+        self.locals.push(LocalParameter { id, shards });
+        id
+    }
+
+    pub fn finish(self) -> Vec<LocalParameter> {
+        self.locals
+    }
+}

@@ -1,0 +1,116 @@
+//! One row of the parameter table: everything about a parameter that does not depend on the mesh.
+
+use tch::{Kind, Tensor};
+
+use super::file_view::FileView;
+use super::placement::Placement;
+use crate::error::Result;
+use crate::mesh::Slice;
+
+#[derive(Clone, Debug)]
+pub struct Parameter {
+    /// The name in transformers' or PEFT's module tree. Checkpoints and random initial values are keyed by it.
+    pub name: String,
+    /// The global shape: `[outputs, inputs]` for a matrix, or `[outputs]` for a vector.
+    pub shape: Vec<usize>,
+    pub role: Role,
+    pub unit: Unit,
+    pub placement: Placement,
+    pub is_trained: bool,
+    pub format: Format,
+    pub init: Init,
+    pub file: FileView,
+}
+
+/// What a parameter is for. This decides its weight decay, and whether LoRA can adapt it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Role {
+    /// A table of token or position embeddings, or an untied head.
+    Embedding,
+    /// The matrix of a linear module.
+    Projection,
+    Bias,
+    NormWeight,
+    LoraFactor,
+}
+
+/// Parameters that are needed at the same moment, and that ZeRO therefore gathers and reduces together, as FSDP does
+/// a wrapped module's. The variants are in the order of the forward pass.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Unit {
+    /// The token embedding. It is a unit of its own, since a tied head uses it too, perhaps on another stage.
+    Embedding,
+    /// Whatever else comes before the first layer.
+    Input,
+    Layer(usize),
+    /// Whatever comes after the last layer.
+    Output,
+}
+
+/// How a parameter's values are held in memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Format {
+    /// In the type that the run computes in, which `train.precision` sets.
+    Compute,
+}
+
+/// The initial value of a parameter that no file supplies.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Init {
+    Constant(f32),
+    Normal { std: f32 },
+    Uniform { bound: f32 },
+}
+
+pub fn weight_name(module: &str) -> String {
+    format!("{module}.weight")
+}
+
+pub fn bias_name(module: &str) -> String {
+    format!("{module}.bias")
+}
+
+impl Parameter {
+    /// A trained parameter, which the files store under its own name and shape.
+    pub fn new(name: String, shape: Vec<usize>, role: Role, unit: Unit, placement: Placement, init: Init) -> Self {
+        let file = FileView::whole(&name, &shape);
+        Self { name, shape, role, unit, placement, is_trained: true, format: Format::Compute, init, file }
+    }
+
+    /// The name without its `.weight` or `.bias`.
+    pub fn module(&self) -> &str {
+        self.name.rsplit_once('.').map_or(&self.name, |(module, _)| module)
+    }
+
+    pub fn elements(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// Reads a slice of this parameter, given a way to read slices of the tensor that holds it in the files.
+    pub fn read_from_file(&self, slice: &Slice, read: &dyn Fn(&Slice) -> Result<Tensor>) -> Result<Tensor> {
+        self.file.read_parameter(&self.shape, slice, read)
+    }
+}
+
+impl Role {
+    pub fn has_weight_decay(self) -> bool {
+        !matches!(self, Self::Bias | Self::NormWeight)
+    }
+
+    pub fn is_lora_target(self) -> bool {
+        self == Self::Projection
+    }
+}
+
+impl Format {
+    /// The type of the tensor that holds the values, in a run that computes in `compute`.
+    pub fn kind(self, compute: Kind) -> Kind {
+        match self {
+            Self::Compute => compute,
+        }
+    }
+
+    pub fn bytes(self, elements: usize, compute: Kind) -> usize {
+        elements * self.kind(compute).elt_size_in_bytes()
+    }
+}

@@ -1,0 +1,186 @@
+//! A stage: consecutive layers, with the embedding or the head if they reach that end of the model.
+
+use std::ops::Range;
+
+use tch::Tensor;
+
+use super::batch::Batch;
+use super::hidden::HiddenStates;
+use super::layers::{DecoderLayer, Embedding, EmbeddingSaved, Head, LabelScorer, LayerSaved};
+use super::params::{Builder, LocalId, Unit, WeightGradient, Weights};
+use super::pass::Pass;
+use super::spec::ModelSpec;
+use super::tensor_parallel::TensorParallel;
+use crate::config::Recompute;
+use crate::ops::Kernels;
+
+/// Where a stage gets its weights and leaves its gradients. ZeRO is behind it.
+pub trait ParameterStore {
+    /// Lends the weights of `units`, and starts fetching those of the `next` module.
+    fn weights(&self, units: &[Unit], next: &[Unit]) -> Weights;
+    fn add_gradient(&self, id: LocalId, gradient: WeightGradient);
+    /// Notes that a module has added all its gradients to `units`, for one micro-batch.
+    fn end_backward(&self, units: &[Unit]);
+}
+
+/// What a stage runs with.
+#[derive(Clone, Copy)]
+pub struct StageContext<'a> {
+    pub kernels: &'a Kernels,
+    pub tensor_parallel: &'a dyn TensorParallel,
+    pub store: &'a dyn ParameterStore,
+    pub recompute: Recompute,
+    /// False in evaluation, which has no backward pass.
+    pub is_training: bool,
+}
+
+pub struct Stage {
+    pub embedding: Option<Embedding>,
+    pub layers: Vec<DecoderLayer>,
+    pub head: Option<Head>,
+    hidden: usize,
+}
+
+/// What a micro-batch's forward pass through a stage saves for its backward pass.
+pub struct Tape<'a> {
+    /// `None` for an empty micro-batch, which saves nothing.
+    batch: Option<Batch<'a>>,
+    embedding: Option<EmbeddingSaved>,
+    layers: Vec<LayerSaved>,
+    /// The gradient of the head's input, which the head has computed already.
+    grad_from_head: Option<HiddenStates>,
+}
+
+impl StageContext<'_> {
+    /// Runs one module's `work` with the weights of its `units`, while those of the `next` module are fetched.
+    ///
+    /// An empty micro-batch has no `batch` and does no work, but it still takes part in gathering the weights.
+    fn run<T>(&self, units: &[Unit], next: &[Unit], batch: Option<&Batch>, work: impl FnOnce(&Pass) -> T) -> Option<T> {
+        let weights = self.store.weights(units, next);
+        Some(work(&Pass {
+            kernels: self.kernels,
+            tensor_parallel: self.tensor_parallel,
+            batch: batch?,
+            weights: &weights,
+            gradient_sink: &|id, gradient| self.store.add_gradient(id, gradient),
+            is_selective: self.recompute == Recompute::Selective,
+        }))
+    }
+}
+
+impl Stage {
+    pub(super) fn new(builder: &mut Builder, spec: &ModelSpec, layers: Range<usize>) -> Self {
+        let is_first = layers.start == 0;
+        let is_last = layers.end == spec.layers.len();
+        builder.skip_to(if is_first { Unit::Embedding } else { Unit::Layer(layers.start) });
+        Self {
+            embedding: is_first.then(|| Embedding::new(builder, spec)),
+            layers: layers.map(|index| DecoderLayer::new(builder, spec, index)).collect(),
+            head: is_last.then(|| Head::new(builder, spec)),
+            hidden: spec.hidden,
+        }
+    }
+
+    /// Each unit, once for each module that uses it.
+    pub fn units(&self) -> Vec<Unit> {
+        let mut units = Vec::new();
+        if self.embedding.is_some() {
+            units.extend(Embedding::UNITS);
+        }
+        units.extend(self.layers.iter().flat_map(|layer| &layer.units));
+        if let Some(head) = &self.head {
+            units.extend(&head.units);
+        }
+        units
+    }
+
+    /// The widths of the tensors that pass between this stage and its neighbours. Each has a row for each local token.
+    pub fn boundary_widths(&self) -> Vec<usize> {
+        HiddenStates::widths(self.hidden)
+    }
+
+    /// The units of the layer at `index`, or those of whatever follows the last layer.
+    fn units_from(&self, index: usize) -> &[Unit] {
+        match (self.layers.get(index), &self.head) {
+            (Some(layer), _) => &layer.units,
+            (None, Some(head)) => &head.units,
+            (None, None) => &[],
+        }
+    }
+
+    /// Runs a micro-batch forward, from the previous stage's `input` if there is such a stage.
+    ///
+    /// Returns the next stage's input. The last stage has none, and calls `objective` instead. An empty micro-batch has
+    /// no `batch`, and gives no output.
+    pub fn forward<'a>(
+        &self,
+        context: StageContext,
+        batch: Option<Batch<'a>>,
+        input: Option<Vec<Tensor>>,
+        objective: &mut dyn FnMut(&mut LabelScorer),
+    ) -> (Option<Vec<Tensor>>, Tape<'a>) {
+        let mut tape = Tape { batch, embedding: None, layers: Vec::new(), grad_from_head: None };
+        let batch = tape.batch.as_ref();
+        let mut states = input.map(|tensors| HiddenStates::from_tensors(&tensors));
+        if let Some(embedding) = &self.embedding {
+            (states, tape.embedding) =
+                context.run(Embedding::UNITS, self.units_from(0), batch, |pass| embedding.forward(pass)).unzip();
+        }
+        for (index, layer) in self.layers.iter().enumerate() {
+            let will_run_backward = context.is_training && layer.has_backward;
+            states = context.run(&layer.units, self.units_from(index + 1), batch, |pass| {
+                let input = states.expect("a layer has an input");
+                let (output, saved) = if will_run_backward && context.recompute == Recompute::Full {
+                    layer.forward_checkpointed(pass, input)
+                } else {
+                    layer.forward(pass, input)
+                };
+                if will_run_backward {
+                    tape.layers.push(saved);
+                }
+                output
+            });
+        }
+        let Some(head) = &self.head else { return (states.map(HiddenStates::into_tensors), tape) };
+
+        // The top layer's backward pass comes next.
+        let top_layer = self.layers.last().filter(|top| context.is_training && top.has_backward);
+        let run_head = |pass: &Pass| head.run(pass, states.expect("the head has an input"), objective);
+        tape.grad_from_head = context.run(&head.units, units_of(top_layer), batch, run_head).flatten();
+        if context.is_training {
+            context.store.end_backward(&head.units);
+        }
+        (None, tape)
+    }
+
+    /// Runs a micro-batch backward, from the next stage's `grad` if there is such a stage.
+    ///
+    /// Returns the gradient of this stage's input, unless the micro-batch is empty or nothing below is trained.
+    pub fn backward(&self, context: StageContext, mut tape: Tape, grad: Option<Vec<Tensor>>) -> Option<Vec<Tensor>> {
+        let batch = tape.batch.as_ref();
+        let mut grad = grad.map(|tensors| HiddenStates::from_tensors(&tensors)).or(tape.grad_from_head);
+        let mut layers = self.layers.iter().rev().filter(|layer| layer.has_backward).peekable();
+        while let Some(layer) = layers.next() {
+            let run_layer = |pass: &Pass| {
+                let saved = tape.layers.pop().expect("each layer with a backward pass is on the tape");
+                layer.backward(pass, saved, grad.expect("a layer with a backward pass gets a gradient"))
+            };
+            grad = context.run(&layer.units, units_of(layers.peek().copied()), batch, run_layer).flatten();
+            context.store.end_backward(&layer.units);
+        }
+        let Some(embedding) = &self.embedding else { return grad.map(HiddenStates::into_tensors) };
+
+        if embedding.has_backward {
+            context.run(Embedding::UNITS_READ_BY_BACKWARD, &[], batch, |pass| {
+                let saved = tape.embedding.expect("the embedding is on the tape");
+                embedding.backward(pass, saved, grad.expect("a trained embedding gets a gradient"));
+            });
+            context.store.end_backward(Embedding::UNITS);
+        }
+        None
+    }
+}
+
+fn units_of(layer: Option<&DecoderLayer>) -> &[Unit] {
+    layer.map_or(&[], |layer| &layer.units)
+}

@@ -1,0 +1,105 @@
+//! Tiny models, and what it takes to run them on one rank, for tests.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ops::Range;
+
+use serde_json::{Value, json};
+use tch::{Device, Kind, Tensor};
+
+use super::families::spec_from_config;
+use super::hf_config::HfConfig;
+use super::params::{LocalId, LocalParameter, ParameterTable, Unit, WeightGradient, Weights};
+use super::source::Source;
+use super::spec::ModelSpec;
+use super::stage::ParameterStore;
+use super::tensor_parallel::{PendingSum, TensorParallel};
+use super::{Lora, Model};
+use crate::config::{self, OneOrMany};
+use crate::data::{MicroBatch, Packer, Row};
+
+/// A tiny model of a family, with sizes that divide badly.
+pub fn toy(model_type: &str) -> ModelSpec {
+    toy_with(model_type, json!({}))
+}
+
+/// The same, with some keys of its config replaced.
+pub fn toy_with(model_type: &str, changes: Value) -> ModelSpec {
+    let mut json = json!({
+        "model_type": model_type, "vocab_size": 37, "hidden_size": 12, "word_embed_proj_dim": 8,
+        "intermediate_size": 20, "ffn_dim": 20, "num_hidden_layers": 8,
+        "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 4, "tie_word_embeddings": true,
+    });
+    for (key, value) in changes.as_object().unwrap() {
+        json[key] = value.clone();
+    }
+    spec_from_config(HfConfig { file: "config.json".as_ref(), json: &json }).unwrap()
+}
+
+pub fn lora_on(spec: &ModelSpec, target: &str, dropout: f64) -> Lora {
+    let targets = Some(OneOrMany::Many(vec![target.into()]));
+    Lora::resolve(&config::Lora { targets, dropout, ..config::Lora::default() }, spec).unwrap()
+}
+
+/// All the `rows` as one micro-batch, with no shared prefixes.
+pub fn micro_batch(model: &Model, rows: &[Row]) -> MicroBatch {
+    let cost = model.work.total().forward;
+    let packer = Packer { ranks: 1, token_budget: 1 << 20, min_micro_batches: 1, share_prefixes: false, cost };
+    packer.pack(rows, 0).micro_batches.remove(0)
+}
+
+/// A tensor-parallel group of one rank.
+pub struct OneRank;
+
+impl TensorParallel for OneRank {
+    fn local_tokens(&self, count: usize) -> Range<usize> {
+        0..count
+    }
+
+    fn gather(&self, local: &Tensor, _count: usize) -> Tensor {
+        local.shallow_clone()
+    }
+
+    fn reduce(&self, partial: Tensor) -> PendingSum {
+        Box::new(|| partial)
+    }
+
+    fn stack(&self, own: Tensor) -> Tensor {
+        own.unsqueeze(0)
+    }
+}
+
+/// Random weights and fp32 gradients for one rank, with no ZeRO.
+pub struct PlainStore {
+    pub weights: Weights,
+    pub gradients: RefCell<HashMap<LocalId, Tensor>>,
+}
+
+impl PlainStore {
+    pub fn new(table: &ParameterTable, locals: &[LocalParameter], kind: Kind) -> Self {
+        let source = Source::open(table, None, None, 1).unwrap();
+        let mut weights = Weights::new();
+        let mut gradients = HashMap::new();
+        for local in locals {
+            let shards =
+                local.shards.iter().map(|shard| source.read(&shard.parameter, &shard.slice).unwrap().view([-1]));
+            // The offset keeps biases and LoRA's B factors from being zero.
+            let values = Tensor::cat(&Vec::from_iter(shards), 0) + 0.01;
+            weights.insert(local.id, values.view(&local.shape()[..]).to_kind(kind));
+            gradients.insert(local.id, Tensor::zeros(local.shape(), (Kind::Float, Device::Cpu)));
+        }
+        Self { weights, gradients: RefCell::new(gradients) }
+    }
+}
+
+impl ParameterStore for PlainStore {
+    fn weights(&self, _units: &[Unit], _next: &[Unit]) -> Weights {
+        self.weights.iter().map(|(id, weight)| (*id, weight.shallow_clone())).collect()
+    }
+
+    fn add_gradient(&self, id: LocalId, gradient: WeightGradient) {
+        gradient.add_to(self.gradients.borrow()[&id].shallow_clone());
+    }
+
+    fn end_backward(&self, _units: &[Unit]) {}
+}

@@ -1,0 +1,147 @@
+//! All of a rank's buckets, and the order of their collectives within a step.
+
+use std::collections::HashMap;
+
+use super::bucket::{Bucket, InFlight, Storage};
+use super::bucket_groups::BucketGroups;
+use super::layout::{Layout, Span};
+use crate::comm::Pending;
+use crate::model::params::{LocalId, Unit, WeightGradient, Weights};
+use crate::parallel::groups::Groups;
+use crate::parallel::topology::Topology;
+
+pub struct Store {
+    pub buckets: Vec<Bucket>,
+    topology: Topology,
+    locations: HashMap<LocalId, Location>,
+    /// The reduce-scatters that overlap the next module's backward pass, each with the index of its bucket.
+    reducing: Vec<(usize, InFlight)>,
+    /// The all-reduces of finished gradients over their data-parallel replicas.
+    summing_replicas: Vec<Pending>,
+}
+
+/// Where a local parameter lies.
+#[derive(Clone, Copy)]
+struct Location {
+    bucket: usize,
+    entry: usize,
+}
+
+impl Store {
+    /// Allocates the buckets, filled with zeros.
+    pub fn new(layouts: Vec<Layout>, topology: Topology, groups: &Groups, storage: Storage) -> Self {
+        let mut locations = HashMap::new();
+        let mut buckets = Vec::new();
+        for (bucket, layout) in layouts.into_iter().enumerate() {
+            for (entry, placed) in layout.entries.iter().enumerate() {
+                locations.insert(placed.local.id, Location { bucket, entry });
+            }
+            let bucket_groups = BucketGroups::new(layout.key, groups, &topology);
+            buckets.push(Bucket::new(layout, bucket_groups, &topology, storage));
+        }
+        Self { buckets, topology, locations, reducing: Vec::new(), summing_replicas: Vec::new() }
+    }
+
+    pub fn trained_buckets(&self) -> impl Iterator<Item = &Bucket> {
+        self.buckets.iter().filter(|bucket| bucket.layout.key.is_trained)
+    }
+
+    /// The trained elements that this rank owns. Over all ranks, each element of a parameter is here exactly once.
+    pub fn owned(&self) -> impl Iterator<Item = (&Bucket, Span<'_>)> {
+        self.trained_buckets().flat_map(|bucket| bucket.owned_spans().into_iter().map(move |span| (bucket, span)))
+    }
+
+    /// Call this when every rank has changed its shards. Under ZeRO 1 and 2 it has them gathered, and a pass then waits
+    /// only for the buckets that it needs.
+    pub fn gather_changed_weights(&mut self) {
+        // NCCL starts calls in order, so the first layer's tensor-parallel sum would wait for nearly all these gathers.
+        // Where there is such a sum, each gather is left to its prefetch. Later stages wait for their input anyway.
+        let mesh = self.topology.mesh;
+        let starts_now = mesh.size.tensor == 1 || mesh.at.pipeline > 0;
+        for bucket in &mut self.buckets {
+            let is_stale = bucket.mark_changed();
+            if is_stale && starts_now {
+                bucket.prefetch();
+            }
+        }
+    }
+
+    pub fn prefetch(&mut self, units: &[Unit]) {
+        // Trained buckets go first, because NCCL starts a call only once all earlier ones have started. Behind the large
+        // gather of frozen weights, an adapter's small one would start late, and hold up the next tensor-parallel sum.
+        for is_trained in [true, false] {
+            for bucket in &mut self.buckets {
+                if bucket.layout.key.is_trained == is_trained && units.contains(&bucket.layout.key.unit) {
+                    bucket.prefetch();
+                }
+            }
+        }
+    }
+
+    pub fn weights(&mut self, units: &[Unit]) -> Weights {
+        self.prefetch(units);
+        let mut weights = Weights::new();
+        for bucket in self.buckets.iter_mut().filter(|bucket| units.contains(&bucket.layout.key.unit)) {
+            let whole = bucket.whole_weights();
+            for (index, entry) in bucket.layout.entries.iter().enumerate() {
+                weights.insert(entry.local.id, bucket.entry_view(&whole, index));
+            }
+        }
+        weights
+    }
+
+    /// Begins a step. `uses` has each unit once for each module that will add to its gradient in every micro-batch.
+    pub fn begin_step(&mut self, uses: &[Unit], micro_batches: usize) {
+        for bucket in self.buckets.iter_mut().filter(|bucket| bucket.layout.key.is_trained) {
+            let modules = uses.iter().filter(|&&unit| unit == bucket.layout.key.unit).count();
+            bucket.begin_step(modules * micro_batches);
+        }
+    }
+
+    pub fn add_gradient(&mut self, id: LocalId, gradient: WeightGradient) {
+        let Location { bucket, entry } = self.locations[&id];
+        self.buckets[bucket].add_gradient(entry, gradient);
+    }
+
+    /// Notes that a module has added all its gradients to `units`, for one micro-batch.
+    pub fn end_backward(&mut self, units: &[Unit]) {
+        // This must come first. One of these buckets may have a reduction in flight, which would be taken for the
+        // step's last if this pass had been counted already.
+        self.finish_reducing();
+        for (index, bucket) in self.buckets.iter_mut().enumerate() {
+            if units.contains(&bucket.layout.key.unit)
+                && let Some(reduce) = bucket.end_backward()
+            {
+                self.reducing.push((index, reduce));
+            }
+        }
+    }
+
+    fn finish_reducing(&mut self) {
+        for (index, reduce) in self.reducing.drain(..) {
+            if let Some(pending) = self.buckets[index].finish_reduce(reduce) {
+                self.summing_replicas.push(pending);
+            }
+        }
+    }
+
+    /// Ends a step's backward passes. Every replica of a parameter then has the same, complete gradient, to the bit.
+    pub fn finish_gradients(&mut self) {
+        self.finish_reducing();
+        for pending in self.summing_replicas.drain(..) {
+            pending.wait();
+        }
+        for bucket in self.trained_buckets() {
+            bucket.sum_over_model_replicas(self.topology.is_sequence_parallel);
+        }
+    }
+}
+
+impl Drop for Store {
+    /// The last update's weights may still be on their way.
+    fn drop(&mut self) {
+        for bucket in &mut self.buckets {
+            bucket.finish_gather();
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! A rough time for a step, from computation, recomputation, the pipeline's bubble and traffic. It is good only for
+//! putting layouts in order.
+
+use tch::Kind;
+
+use super::memory::LargestRank;
+use super::rows::RowLengths;
+use crate::config::Recompute;
+use crate::data::Cost;
+use crate::model::{Model, Work};
+use crate::parallel::Topology;
+use crate::parallel::pipeline::stage_layers;
+
+/// Typical speeds of one rank.
+struct Hardware {
+    multiply_adds_per_second: f64,
+    bytes_per_second_in_node: f64,
+    bytes_per_second_between_nodes: f64,
+    /// The size of a micro-batch at which matmuls reach half their speed.
+    half_speed_tokens: f64,
+}
+
+const GPU: Hardware = Hardware {
+    multiply_adds_per_second: 250e12,
+    bytes_per_second_in_node: 200e9,
+    bytes_per_second_between_nodes: 25e9,
+    half_speed_tokens: 512.0,
+};
+const CPU: Hardware = Hardware {
+    multiply_adds_per_second: 40e9,
+    bytes_per_second_in_node: 3e9,
+    bytes_per_second_between_nodes: 3e9,
+    half_speed_tokens: 32.0,
+};
+const RANKS_PER_NODE: usize = 8;
+/// The time of the norms and activations that selective recomputation repeats, as a fraction of a forward pass.
+const SELECTIVE_FRACTION: f64 = 0.05;
+/// A zero-bubble schedule idles for this fraction of the time that 1F1B does.
+const ZERO_BUBBLE_FRACTION: f64 = 1.0 / 3.0;
+
+/// All that a layout's time depends on.
+pub struct TimeModel<'a> {
+    pub model: &'a Model,
+    pub largest: &'a LargestRank,
+    pub topology: Topology,
+    pub recompute: Recompute,
+    /// The type that the run computes in.
+    pub kind: Kind,
+    pub on_gpu: bool,
+    pub rows: RowLengths,
+    /// The tokens that one data-parallel rank has in an average step.
+    pub step_tokens: usize,
+    /// The micro-batches of an average step.
+    pub micro_batches: usize,
+}
+
+impl TimeModel<'_> {
+    pub fn step_seconds(&self) -> f64 {
+        let schedule = self.topology.schedule;
+        let stages = stage_layers(&self.model.work, schedule.stages());
+        let stage_seconds = stages.into_iter().map(|layers| {
+            let recomputable = self.model.work.layers[layers.clone()].iter().copied().sum();
+            self.stage_seconds(self.model.work.of_stage(layers), recomputable)
+        });
+        let slowest_rank = stage_seconds.fold(0.0, f64::max) * schedule.chunks as f64;
+        let mut bubble = (schedule.ranks - 1) as f64 / (self.micro_batches * schedule.chunks) as f64;
+        if schedule.splits_backward {
+            bubble *= ZERO_BUBBLE_FRACTION;
+        }
+        slowest_rank * (1.0 + bubble) + self.data_parallel_seconds()
+    }
+
+    fn hardware(&self) -> Hardware {
+        if self.on_gpu { GPU } else { CPU }
+    }
+
+    /// The amount of `cost` in an average step, on one data-parallel rank.
+    fn per_step(&self, cost: Cost) -> f64 {
+        let tokens = self.rows.mean as f64;
+        cost.estimate(tokens, tokens * self.rows.label_fraction) * self.step_tokens as f64 / tokens
+    }
+
+    /// A stage's time for all its micro-batches. `recomputable` is the part of its `work` that lies in layers.
+    fn stage_seconds(&self, work: Work, recomputable: Work) -> f64 {
+        let mut multiply_adds = self.per_step(work.forward + work.backward);
+        let mut reduced = self.per_step(work.forward_reduced + work.backward_reduced);
+        match self.recompute {
+            Recompute::None => {}
+            Recompute::Selective => multiply_adds += SELECTIVE_FRACTION * self.per_step(recomputable.forward),
+            Recompute::Full => {
+                multiply_adds += self.per_step(recomputable.forward);
+                reduced += self.per_step(recomputable.forward_reduced);
+            }
+        }
+        let hardware = self.hardware();
+        let tensor_ranks = self.topology.mesh.size.tensor;
+        let micro_batch_tokens = self.step_tokens as f64 / self.micro_batches as f64;
+        let efficiency = micro_batch_tokens / (micro_batch_tokens + hardware.half_speed_tokens);
+        let compute_seconds = multiply_adds / (hardware.multiply_adds_per_second * efficiency * tensor_ranks as f64);
+        // The sums are in fp32, and an all-reduce moves as much as a reduce-scatter and an all-gather together.
+        let bytes = 2.0 * reduced * size_of::<f32>() as f64;
+        compute_seconds + bytes * self.seconds_per_byte(tensor_ranks, 1)
+    }
+
+    /// The time of ZeRO's gathers and reductions.
+    fn data_parallel_seconds(&self) -> f64 {
+        let topology = self.topology;
+        let size = topology.mesh.size;
+        let mut sharded_bytes = 0;
+        let mut gradient_bytes = 0;
+        for bucket in self.largest.all_buckets() {
+            let reductions = if topology.shards_gradients() { self.micro_batches } else { 1 };
+            // ZeRO 3 gathers for every forward and backward pass. The other stages gather what an update has changed.
+            let gathers =
+                if topology.shards_weights() { 2 * self.micro_batches } else { usize::from(bucket.key.is_trained) };
+            sharded_bytes += reductions as u128 * bucket.gradient_bytes() as u128;
+            sharded_bytes += gathers as u128 * bucket.weight_bytes(self.kind) as u128;
+            gradient_bytes += bucket.gradient_bytes();
+        }
+        let among_shards = sharded_bytes as f64 * self.seconds_per_byte(topology.shards, size.tensor);
+        let all_reduced_bytes = 2.0 * gradient_bytes as f64 / topology.shards as f64;
+        let replicas = size.data / topology.shards;
+        let among_replicas = all_reduced_bytes * self.seconds_per_byte(replicas, size.tensor * topology.shards);
+        (among_shards + among_replicas) / size.pipeline as f64
+    }
+
+    /// The time for each byte of an all-gather or a reduce-scatter, in a ring of `ranks` that lie `stride` apart.
+    fn seconds_per_byte(&self, ranks: usize, stride: usize) -> f64 {
+        let hardware = self.hardware();
+        let spans_nodes = ranks * stride > RANKS_PER_NODE;
+        let speed =
+            if spans_nodes { hardware.bytes_per_second_between_nodes } else { hardware.bytes_per_second_in_node };
+        (ranks - 1) as f64 / ranks as f64 / speed
+    }
+}
