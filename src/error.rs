@@ -7,7 +7,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 pub const EXIT_FAILED: u8 = 1;
 pub const EXIT_BAD_INPUT: u8 = 2;
-/// `EX_TEMPFAIL`: the run has a good checkpoint, and the same command goes on from it.
+/// `EX_TEMPFAIL`: the run has a good checkpoint, and the same command resumes from it.
 pub const EXIT_STOPPED: u8 = 75;
 
 #[derive(Debug, thiserror::Error)]
@@ -15,10 +15,10 @@ pub enum Error {
     /// A setting, a file or a launch that cannot work.
     #[error("{0}")]
     Refused(String),
-    /// A good job that could not go on.
+    /// A valid job that failed while it ran.
     #[error("{0}")]
     Failed(String),
-    /// All ranks have heard of a failure, and one of them has printed it.
+    /// All ranks know of a failure, and one of them has printed it.
     #[error("the job failed with exit code {code}")]
     Reported { code: u8 },
 }
@@ -34,9 +34,12 @@ impl Error {
         Self::Refused(format!("{place}: {problem}"))
     }
 
-    /// What is still to be printed.
+    /// The message to print, or `None` if a rank has already printed it.
     pub fn message(&self) -> Option<String> {
-        (!matches!(self, Self::Reported { .. })).then(|| self.to_string())
+        match self {
+            Self::Reported { .. } => None,
+            _ => Some(self.to_string()),
+        }
     }
 
     pub fn exit_code(&self) -> u8 {
@@ -48,11 +51,11 @@ impl Error {
     }
 }
 
-/// Names the file behind a library's error.
+/// Adds the path of the file concerned to a library's error.
 pub trait FileContext<T> {
     /// The file is the user's, so the failure is bad input.
     fn in_file(self, path: &Path) -> Result<T>;
-    /// The file is ours, so the failure is the machine's: "cannot `action` `path`".
+    /// The file is ours, so the failure is not bad input. The message reads "cannot `action` `path`".
     fn while_trying(self, action: &'static str, path: &Path) -> Result<T>;
 }
 

@@ -34,18 +34,19 @@ impl Sink {
     }
 }
 
-struct Both;
+/// Writes each line to the log file and to standard error.
+struct Tee;
 
-impl Write for Both {
+impl Write for Tee {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         let mut sink = sink();
         sink.record(line);
         let print = || io::stderr().write_all(line);
-        sink.bar
-            .as_ref()
-            .and_then(WeakProgressBar::upgrade)
-            .map_or_else(print, |bar| bar.suspend(print))
-            .map(|()| line.len())
+        match sink.bar.as_ref().and_then(WeakProgressBar::upgrade) {
+            Some(bar) => bar.suspend(print)?,
+            None => print()?,
+        }
+        Ok(line.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -53,21 +54,21 @@ impl Write for Both {
     }
 }
 
-/// Spells out control characters, so that text from data, configs and file names cannot command a terminal.
-/// The spelling is JSON's, so a line of JSON keeps its meaning.
+/// Escapes control characters, so that text from data, configs and file names cannot send commands to a terminal.
+/// The escapes are JSON's, so a line of JSON keeps its meaning.
 pub fn printable(text: impl std::fmt::Display) -> String {
-    let mut shown = String::new();
-    for letter in text.to_string().chars() {
-        if letter.is_control() && !matches!(letter, '\n' | '\t') {
-            shown.push_str(&format!("\\u{:04x}", u32::from(letter)));
+    let mut escaped = String::new();
+    for character in text.to_string().chars() {
+        if character.is_control() && !matches!(character, '\n' | '\t') {
+            escaped.push_str(&format!("\\u{:04x}", u32::from(character)));
         } else {
-            shown.push(letter);
+            escaped.push(character);
         }
     }
-    shown
+    escaped
 }
 
-fn stamped(message: impl std::fmt::Display) -> String {
+fn timestamped(message: impl std::fmt::Display) -> String {
     format!("{} {}\n", humantime::format_rfc3339_seconds(SystemTime::now()), printable(message))
 }
 
@@ -76,19 +77,19 @@ pub fn start() {
     builder
         .filter_module("meshtune", LevelFilter::Info)
         .parse_env("MESHTUNE_LOG")
-        .target(env_logger::Target::Pipe(Box::new(Both)));
+        .target(env_logger::Target::Pipe(Box::new(Tee)));
     builder.format(|out, record| {
         let label = match record.level() {
             Level::Error => "error: ",
             Level::Warn => "warning: ",
             _ => "",
         };
-        out.write_all(stamped(format_args!("{label}{}", record.args())).as_bytes())
+        out.write_all(timestamped(format_args!("{label}{}", record.args())).as_bytes())
     });
     builder.init();
 }
 
-/// For every rank but rank 0, which would all say the same.
+/// Logs only errors from here on. Every rank but rank 0 calls this, since their other lines would repeat rank 0's.
 pub fn keep_to_errors() {
     log::set_max_level(LevelFilter::Error);
 }
@@ -102,23 +103,26 @@ pub fn append_to(path: &Path) -> Result<()> {
     Ok(())
 }
 
-/// For a line that the progress bar stands in for on the terminal.
+/// Logs a line whose content the progress bar already shows on the terminal.
 pub fn write_to_file_only(message: &str) {
-    sink().record(stamped(message).as_bytes());
+    sink().record(timestamped(message).as_bytes());
 }
 
-/// A bar that log lines scroll above. It is hidden unless a person is watching, and goes when it is dropped.
+/// A bar that log lines scroll above. It is drawn only on a terminal, and is cleared when it is dropped.
 /// A name in its message must first be made [`printable`].
 pub fn progress_bar(length: u64, template: &str) -> ProgressBar {
-    // mpirun gives its ranks pipes and copies them to its own output, so there its terminal is the one that counts.
+    // mpirun gives each rank a pipe and copies it to its own standard error, so check whether that is a terminal.
     let launcher_has_terminal = || {
         let output = std::fs::read_link(format!("/proc/{}/fd/2", std::os::unix::process::parent_id()));
         std::env::var_os("OMPI_COMM_WORLD_RANK").is_some() && output.is_ok_and(|path| path.starts_with("/dev/pts"))
     };
-    let watched = std::env::var("TERM").is_ok_and(|term| term != "dumb")
+    let on_terminal = std::env::var("TERM").is_ok_and(|term| term != "dumb")
         && (io::stderr().is_terminal() || launcher_has_terminal());
-    let terminal = || ProgressDrawTarget::term_like_with_hz(Box::new(console::Term::stderr()), 10);
-    let target = if watched { terminal() } else { ProgressDrawTarget::hidden() };
+    let target = if on_terminal {
+        ProgressDrawTarget::term_like_with_hz(Box::new(console::Term::stderr()), 10)
+    } else {
+        ProgressDrawTarget::hidden()
+    };
     let style = ProgressStyle::with_template(template).expect("the template is valid");
     let bar =
         ProgressBar::with_draw_target(Some(length), target).with_style(style).with_finish(ProgressFinish::AndClear);
@@ -131,7 +135,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn control_characters_are_spelt_as_in_json() {
+    fn control_characters_are_escaped_as_in_json() {
         let text = "é\x1b[2J\r\x7f\u{9b}\n\t";
         assert_eq!(printable(text), "é\\u001b[2J\\u000d\\u007f\\u009b\n\t");
         assert_eq!(serde_json::from_str::<String>(&printable(serde_json::json!(text))).unwrap(), text);

@@ -1,4 +1,5 @@
-//! Counter-based random numbers: a pure function of where a value is used, so no mesh can change them.
+//! Counter-based random numbers. Each is a pure function of the seed and of where it is used, so it is the same on
+//! every mesh.
 //!
 //! A resumed run depends on these exact bits. They must stay the same in every release.
 
@@ -6,12 +7,12 @@
 pub struct Key(u64);
 
 impl Key {
-    /// `purpose` keeps the uses of one seed apart.
+    /// `purpose` gives each use of the same seed an independent stream.
     pub fn new(seed: u64, purpose: &str) -> Self {
         purpose.bytes().fold(Self(0).with(seed), |key, byte| key.with(byte.into()))
     }
 
-    /// The key of one of this key's items, by SplitMix64's step and finalizer.
+    /// Derives the key for item `index` of this stream, by SplitMix64's step and finalizer.
     #[inline]
     pub fn with(self, index: u64) -> Self {
         let mut bits = self.0.wrapping_add(index.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
@@ -36,10 +37,13 @@ impl Key {
 
     /// Standard normal, by the Box-Muller transform of the key's two halves.
     pub fn normal(self) -> f32 {
-        (-2.0 * self.uniform().ln()).sqrt() * (std::f32::consts::TAU * open_unit(self.0 as u32)).cos()
+        let radius = (-2.0 * self.uniform().ln()).sqrt();
+        let angle = std::f32::consts::TAU * open_unit(self.0 as u32);
+        radius * angle.cos()
     }
 }
 
+/// Maps random bits to the open interval (0, 1).
 fn open_unit(bits: u32) -> f32 {
     ((bits >> 9) as f32 + 0.5) / (1 << 23) as f32
 }
@@ -50,13 +54,16 @@ mod tests {
 
     #[test]
     fn the_sequence_is_splitmix64() {
-        assert_eq!([Key(0).with(0).0, Key(0).with(1).0], [0xe220_a839_7b1d_cdaf, 0x6e78_9e6a_a1b9_65f4]);
+        assert_eq!(Key(0).with(0), Key(0xe220_a839_7b1d_cdaf));
+        assert_eq!(Key(0).with(1), Key(0x6e78_9e6a_a1b9_65f4));
     }
 
     #[test]
     fn normal_values_have_unit_variance() {
         let values: Vec<_> = (0..100_000).map(|index| f64::from(Key::new(7, "test").with(index).normal())).collect();
-        let mean = |power| values.iter().map(|value| value.powi(power)).sum::<f64>() / values.len() as f64;
-        assert!(mean(1).abs() < 0.01 && (mean(2) - 1.0).abs() < 0.02 && (mean(4) - 3.0).abs() < 0.1);
+        let moment = |power| values.iter().map(|value| value.powi(power)).sum::<f64>() / values.len() as f64;
+        assert!(moment(1).abs() < 0.01);
+        assert!((moment(2) - 1.0).abs() < 0.02);
+        assert!((moment(4) - 3.0).abs() < 0.1);
     }
 }
