@@ -1,4 +1,4 @@
-//! Users' text and caches, and files that appear whole or not at all, with no lock.
+//! File helpers: reading users' text, finding their cache folder, and writing files atomically without a lock.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
@@ -13,27 +13,30 @@ use crate::error::{Error, FileContext, Result};
 
 const PREFIX: &str = ".meshtune-";
 const SUFFIX: &str = ".partial";
-/// A live writer touches its file far more often than this.
+/// A staged file this old was left by a killed job, since a live writer modifies its file far more often.
 const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 3600);
-/// Between the tries of a call that fails.
+/// The pauses between the attempts of [`retrying`].
 const RETRY_PAUSES: [Duration; 3] = [Duration::from_millis(100), Duration::from_millis(900), Duration::from_secs(3)];
 
 /// `$XDG_CACHE_HOME`, or else `~/.cache`.
 pub fn user_cache() -> Option<PathBuf> {
-    let named = std::env::var_os("XDG_CACHE_HOME").filter(|dir| !dir.is_empty()).map(PathBuf::from);
-    named.or_else(|| Some(std::env::home_dir()?.join(".cache")))
-}
-
-/// Removes a folder of ours, if it is there. One that will not go, as when NFS holds a file that someone has open,
-/// costs space and not the run.
-pub fn discard(folder: &Path) {
-    match fs::remove_dir_all(folder) {
-        Err(error) if error.kind() != ErrorKind::NotFound => log::warn!("cannot remove {}: {error}", folder.display()),
-        _ => {}
+    match std::env::var_os("XDG_CACHE_HOME") {
+        Some(dir) if !dir.is_empty() => Some(dir.into()),
+        _ => std::env::home_dir().map(|home| home.join(".cache")),
     }
 }
 
-/// Tries for a few seconds, since a network file system's errors often pass.
+/// Removes a folder of ours, if it exists. That can fail, as when someone has one of its files open on NFS. A failure
+/// only wastes space, so it gives a warning and the run continues.
+pub fn discard(folder: &Path) {
+    if let Err(error) = fs::remove_dir_all(folder)
+        && error.kind() != ErrorKind::NotFound
+    {
+        log::warn!("cannot remove {}: {error}", folder.display());
+    }
+}
+
+/// Retries `attempt` for a few seconds, since a network file system's errors are often transient.
 pub fn retrying<T, E>(mut attempt: impl FnMut() -> Result<T, E>) -> Result<T, E> {
     for pause in RETRY_PAUSES {
         match attempt() {
@@ -44,8 +47,8 @@ pub fn retrying<T, E>(mut attempt: impl FnMut() -> Result<T, E>) -> Result<T, E>
     attempt()
 }
 
-/// A user's text as UTF-8, without the byte-order mark that some editors add. With such a mark it may be UTF-16.
-/// Reading fails where the text is malformed, after giving all that comes before.
+/// Decodes a user's text to UTF-8, and drops the byte-order mark that some editors add. With such a mark the input may
+/// be UTF-16. If the text is malformed, the reader yields everything before that point and then fails.
 pub fn decoded(bytes: impl Read) -> impl Read {
     DecodingReader::new(io::BufReader::with_capacity(1 << 16, bytes), encoding_rs::UTF_8.new_decoder())
 }
@@ -70,7 +73,7 @@ pub fn read_text(path: &Path) -> Result<String> {
     }
 }
 
-/// A file being written beside its target, under a name of its own. Dropping it removes it.
+/// A temporary file beside its target, which is renamed into place once it is complete. Dropping it removes it.
 pub struct Staged {
     file: NamedTempFile,
     target: PathBuf,
@@ -78,10 +81,13 @@ pub struct Staged {
 
 impl Staged {
     pub fn new(target: &Path) -> Result<Self> {
-        let dir = target.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let dir = match target.parent() {
+            Some(dir) if !dir.as_os_str().is_empty() => dir,
+            _ => Path::new("."),
+        };
         fs::create_dir_all(dir).while_trying("create", dir)?;
         remove_abandoned(dir);
-        // The umask decides who may read, as for any other file: a group may share the folder.
+        // A group may share the folder, so the umask decides who may read. tempfile would allow only the owner.
         let file = tempfile::Builder::new()
             .prefix(PREFIX)
             .suffix(SUFFIX)
@@ -91,7 +97,7 @@ impl Staged {
         Ok(Self { file, target: target.into() })
     }
 
-    /// Replaces `target` with `bytes` in one step.
+    /// Replaces `target` with `bytes` atomically.
     pub fn write(target: &Path, bytes: &[u8]) -> Result<()> {
         let mut staged = Self::new(target)?;
         staged.file().write_all(bytes).while_trying("write", target)?;
@@ -111,8 +117,8 @@ impl Staged {
         self.file.persist(&self.target).map(drop).while_trying("write", &self.target)
     }
 
-    /// For a target that is named after its content. If another job was first, its file stays: on NFS, replacing it
-    /// would break those that have it open.
+    /// Like `replace`, for a target that is named after its content. If another job wrote the target first, its file
+    /// stays, because on NFS replacing it would break the jobs that have it open.
     pub fn publish(self) -> Result<()> {
         self.file.as_file().sync_all().while_trying("write", &self.target)?;
         match self.file.persist_noclobber(&self.target) {
@@ -124,26 +130,28 @@ impl Staged {
     }
 }
 
-fn staged_files(dir: &Path) -> impl Iterator<Item = fs::DirEntry> {
-    let is_staged = |name: &str| name.starts_with(PREFIX) && name.ends_with(SUFFIX);
-    fs::read_dir(dir)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter(move |entry| entry.file_name().to_str().is_some_and(is_staged))
+/// The entries of a folder, skipping any that cannot be read. A missing or unreadable folder has none.
+pub fn readable_entries(dir: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
+    fs::read_dir(dir).into_iter().flatten().flatten()
 }
 
-/// Clears what killed jobs left. They may be another user's, so a failure is no error.
+fn staged_files(dir: &Path) -> impl Iterator<Item = fs::DirEntry> {
+    let is_staged = |name: &str| name.starts_with(PREFIX) && name.ends_with(SUFFIX);
+    readable_entries(dir).filter(move |entry| entry.file_name().to_str().is_some_and(is_staged))
+}
+
+/// Removes old staged files that killed jobs left. They may be another user's, so a failure is ignored.
 fn remove_abandoned(dir: &Path) {
     for entry in staged_files(dir) {
-        let age = || entry.metadata().ok()?.modified().ok()?.elapsed().ok();
-        if age().is_some_and(|age| age > ABANDONED_AFTER) {
+        if let Ok(modified) = entry.metadata().and_then(|metadata| metadata.modified())
+            && modified.elapsed().is_ok_and(|age| age > ABANDONED_AFTER)
+        {
             fs::remove_file(entry.path()).ok();
         }
     }
 }
 
-/// Clears what killed jobs left, however recently, in a folder that no other job can be writing to.
+/// Removes all staged files, however recent. Use it only in a folder that no other job can be writing to.
 pub fn remove_staged(dir: &Path) {
     for entry in staged_files(dir) {
         fs::remove_file(entry.path()).ok();
@@ -176,7 +184,9 @@ mod tests {
             staged
         });
         assert!(!target.exists());
-        writers.into_iter().for_each(|staged| staged.publish().unwrap());
+        for staged in writers {
+            staged.publish().unwrap();
+        }
         assert_eq!(fs::read_to_string(&target).unwrap(), "first");
         assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 1);
     }
@@ -184,7 +194,8 @@ mod tests {
     #[test]
     fn only_old_partial_files_are_cleared() {
         let dir = tempfile::tempdir().unwrap();
-        let (old, now) = (SystemTime::now() - 2 * ABANDONED_AFTER, SystemTime::now());
+        let now = SystemTime::now();
+        let old = now - 2 * ABANDONED_AFTER;
         let files = [(".meshtune-a.partial", old), (".meshtune-b.partial", now), ("theirs.partial", old)];
         for (name, time) in files {
             File::create(dir.path().join(name)).unwrap().set_modified(time).unwrap();

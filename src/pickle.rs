@@ -1,7 +1,7 @@
 //! Decodes the instructions of Python's pickle format. Nothing here runs them.
 //!
-//! Token lists (`data/read`) and state dicts (`hub/weights`) each follow only the few that they need. The pickle crates
-//! can neither hand on rows as they come nor read persistent ids, which is how a tensor names its storage.
+//! Token lists (`data/read`) and state dicts (`hub/weights`) each interpret only the few instructions that they need.
+//! The pickle crates can neither stream rows nor read persistent ids, which is how a tensor names its storage.
 
 use std::io::{self, BufRead, ErrorKind, Read};
 
@@ -15,7 +15,7 @@ pub enum Items {
 }
 
 pub enum Op {
-    /// The protocol's number, or a frame's length.
+    /// The protocol's version or a frame's length, neither of which affects the result.
     Nothing,
     Int(i64),
     /// `None`, a bool, a float, or an integer beyond 64 bits.
@@ -29,12 +29,16 @@ pub enum Op {
     Append(Items),
     /// Moves keys and values into the dict under them.
     SetItems(Items),
-    /// Keeps the top item in the given slot, or else the next.
+    /// Stores the top item in the memo, at the given index or else at the next free one.
     Remember(Option<usize>),
+    /// Pushes the item at this index of the memo.
     Recall(usize),
-    /// A module, and a name in it.
-    Global(String, String),
-    /// The same, with the two on the stack.
+    /// Pushes a class or a function.
+    Global {
+        module: String,
+        name: String,
+    },
+    /// Like `Global`, but takes the module and the name from the stack.
     StackGlobal,
     /// Calls a function with a tuple.
     Reduce,
@@ -42,7 +46,7 @@ pub enum Op {
     Build,
     PersistentId,
     Stop,
-    /// Its operands have not been read, so nothing after it can be.
+    /// An unsupported opcode. The length of its operands is unknown, so decoding cannot continue.
     Unknown(u8),
 }
 
@@ -74,7 +78,7 @@ pub fn next_op(input: &mut impl BufRead) -> io::Result<Op> {
         b'p' => Op::Remember(Some(decimal(input)?)),                     // PUT
         b'h' | b'j' => Op::Recall(number(input, code == b'j')?),         // BINGET, LONG_BINGET
         b'g' => Op::Recall(decimal(input)?),                             // GET
-        b'c' => Op::Global(line(input)?, line(input)?),
+        b'c' => Op::Global { module: line(input)?, name: line(input)? },
         0x93 => Op::StackGlobal,
         b'R' => Op::Reduce,
         b'b' => Op::Build,
@@ -86,34 +90,39 @@ pub fn next_op(input: &mut impl BufRead) -> io::Result<Op> {
 
 fn bytes<const N: usize>(input: &mut impl Read) -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
-    input.read_exact(&mut bytes).map(|()| bytes)
+    input.read_exact(&mut bytes)?;
+    Ok(bytes)
 }
 
-/// A length or a memo slot, of four bytes or one.
+/// Reads a length or a memo index, which has four bytes if `wide` and otherwise one.
 fn number(input: &mut impl Read, wide: bool) -> io::Result<usize> {
     Ok(if wide { u32::from_le_bytes(bytes(input)?) as usize } else { bytes::<1>(input)?[0].into() })
 }
 
-/// Bytes that follow their count.
-fn counted(input: &mut impl Read, wide: bool) -> io::Result<Vec<u8>> {
+/// Reads a length, and then that many bytes.
+fn length_prefixed(input: &mut impl Read, wide: bool) -> io::Result<Vec<u8>> {
     let length = number(input, wide)?;
     if length > MAX_TEXT_BYTES {
         return Err(ErrorKind::InvalidData.into());
     }
     let mut bytes = vec![0; length];
-    input.read_exact(&mut bytes).map(|()| bytes)
+    input.read_exact(&mut bytes)?;
+    Ok(bytes)
 }
 
 fn text(input: &mut impl Read, wide: bool) -> io::Result<String> {
-    String::from_utf8(counted(input, wide)?).map_err(|_| ErrorKind::InvalidData.into())
+    String::from_utf8(length_prefixed(input, wide)?).map_err(|_| ErrorKind::InvalidData.into())
 }
 
-/// A two's complement integer of any length.
+/// Reads a little-endian two's complement integer of any length.
 fn long(input: &mut impl Read) -> io::Result<Op> {
-    let digits = counted(input, false)?;
-    let mut bytes = [if digits.last().is_some_and(|top| *top >= 0x80) { 0xff } else { 0 }; 8];
-    let Some(low) = bytes.get_mut(..digits.len()) else { return Ok(Op::OtherScalar) };
-    low.copy_from_slice(&digits);
+    let digits = length_prefixed(input, false)?;
+    if digits.len() > 8 {
+        return Ok(Op::OtherScalar);
+    }
+    let is_negative = digits.last().is_some_and(|top| *top >= 0x80);
+    let mut bytes = if is_negative { [0xff; 8] } else { [0; 8] };
+    bytes[..digits.len()].copy_from_slice(&digits);
     Ok(Op::Int(i64::from_le_bytes(bytes)))
 }
 

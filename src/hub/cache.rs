@@ -12,8 +12,9 @@ use crate::error::{FileContext, Result};
 use crate::files::Staged;
 
 const LISTING_VERSION: u32 = 1;
-/// Python's listings have fields that ours lack, so we read its folder and write only to our own.
-const LISTING_DIRS: [&str; 2] = [".meshtune/trees", "trees"];
+const OWN_LISTING_DIR: &str = ".meshtune/trees";
+/// Python's listings have fields that ours lack, so we read this folder but never write to it.
+const PYTHON_LISTING_DIR: &str = "trees";
 
 /// The files of one commit.
 #[derive(Serialize, Deserialize)]
@@ -30,15 +31,14 @@ pub struct Entry {
 }
 
 impl Listing {
-    /// Leaves out what cannot be stored under the names given.
+    /// Drops each file whose name or hash, which come from the server, is not safe to use as a path in the cache.
     pub fn new(mut files: BTreeMap<String, Entry>) -> Self {
         files.retain(|name, entry| stays_inside(name) && (is_hash(entry.blob_name()) || entry.is_masked()));
         Self { format_version: LISTING_VERSION, files }
     }
 
-    /// Whether the hub showed all of it. Any other listing is asked for again, as the token may have changed.
-    fn is_whole(&self) -> bool {
-        !self.files.values().any(Entry::is_masked)
+    fn has_masked_entries(&self) -> bool {
+        self.files.values().any(Entry::is_masked)
     }
 }
 
@@ -88,7 +88,8 @@ impl Cache {
             return Some(revision.into());
         }
         let text = fs::read_to_string(self.dir.join("refs").join(revision)).ok()?;
-        Some(text.trim().to_owned()).filter(|commit| is_commit(commit))
+        let commit = text.trim();
+        is_commit(commit).then(|| commit.to_owned())
     }
 
     pub fn set_commit(&self, revision: &str, commit: &str) -> Result<()> {
@@ -99,15 +100,22 @@ impl Cache {
     }
 
     pub fn listing(&self, commit: &str) -> Option<Listing> {
-        LISTING_DIRS.iter().find_map(|dir| {
-            let listing: Listing = serde_json::from_slice(&fs::read(self.listing_file(dir, commit)).ok()?).ok()?;
-            (listing.format_version == LISTING_VERSION && listing.is_whole()).then(|| Listing::new(listing.files))
-        })
+        self.read_listing(OWN_LISTING_DIR, commit).or_else(|| self.read_listing(PYTHON_LISTING_DIR, commit))
+    }
+
+    fn read_listing(&self, dir: &str, commit: &str) -> Option<Listing> {
+        let bytes = fs::read(self.listing_file(dir, commit)).ok()?;
+        let listing: Listing = serde_json::from_slice(&bytes).ok()?;
+        // A listing with masked hashes must be requested again, since the user may have gained access.
+        if listing.format_version != LISTING_VERSION || listing.has_masked_entries() {
+            return None;
+        }
+        Some(Listing::new(listing.files))
     }
 
     pub fn set_listing(&self, commit: &str, listing: &Listing) -> Result<()> {
         let text = serde_json::to_vec(listing).expect("a listing is plain data");
-        Staged::write(&self.listing_file(LISTING_DIRS[0], commit), &text)
+        Staged::write(&self.listing_file(OWN_LISTING_DIR, commit), &text)
     }
 
     fn listing_file(&self, dir: &str, commit: &str) -> PathBuf {
@@ -119,11 +127,13 @@ impl Cache {
         let link = self.snapshot(commit).join(name);
         let dir = link.parent().expect("it is inside the snapshot");
         fs::create_dir_all(dir).while_trying("create", dir)?;
-        let blob = format!("{}blobs/{}", "../".repeat(2 + name.matches('/').count()), entry.blob_name());
+        // The link is relative, so it first climbs out of `snapshots/COMMIT` and any folders in `name`.
+        let depth = 2 + name.matches('/').count();
+        let blob = format!("{}blobs/{}", "../".repeat(depth), entry.blob_name());
         match std::os::unix::fs::symlink(blob, &link) {
             Ok(()) => Ok(()),
             Err(error) if error.kind() == ErrorKind::AlreadyExists && has_size(&link, entry.size) => Ok(()),
-            // Something wrong has the name, or the file system has no links.
+            // Either a damaged file is in the way or the file system has no symbolic links, so copy the blob.
             Err(_) => {
                 let staged = Staged::new(&link)?;
                 fs::copy(self.blob(entry), staged.path()).while_trying("write", &link)?;

@@ -6,10 +6,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::files::{NAMED_TEMPLATES_DIR, TEMPLATE_FILE};
-use super::side_files::GENERATION_CONFIG;
+use super::side_files::{GENERATION_CONFIG, eos_token_ids};
 use super::{ModelFolder, TOKENIZER_CONFIG};
 use crate::error::{Error, Result};
-use crate::files::read_text;
+use crate::files::{read_text, readable_entries};
 
 pub const DEFAULT_TEMPLATE: &str = "default";
 
@@ -25,45 +25,57 @@ pub struct TrainedTemplate {
 }
 
 impl ModelFolder {
-    /// As in transformers, template files hide what `tokenizer_config.json` says.
+    /// As in transformers, template files take precedence over the templates in `tokenizer_config.json`.
     pub fn chat_templates(&self) -> Result<Templates> {
+        let templates = self.templates_in_files()?;
+        if templates.is_empty() { self.templates_in_tokenizer_config() } else { Ok(templates) }
+    }
+
+    fn templates_in_files(&self) -> Result<Templates> {
         let mut templates = Templates::new();
-        let named = std::fs::read_dir(self.dir.join(NAMED_TEMPLATES_DIR)).into_iter().flatten().flatten();
-        let named =
-            named.filter_map(|file| Some((file.file_name().to_str()?.strip_suffix(".jinja")?.to_owned(), file.path())));
-        for (name, path) in named.chain([(DEFAULT_TEMPLATE.into(), self.dir.join(TEMPLATE_FILE))]) {
-            if path.is_file() {
-                templates.insert(name, read_text(&path)?);
+        for file in readable_entries(&self.dir.join(NAMED_TEMPLATES_DIR)) {
+            let path = file.path();
+            if let Some(file_name) = file.file_name().to_str()
+                && let Some(name) = file_name.strip_suffix(".jinja")
+                && path.is_file()
+            {
+                templates.insert(name.into(), read_text(&path)?);
             }
         }
-        if !templates.is_empty() {
-            return Ok(templates);
+        let default = self.dir.join(TEMPLATE_FILE);
+        if default.is_file() {
+            templates.insert(DEFAULT_TEMPLATE.into(), read_text(&default)?);
         }
-        let pair = |entry: &Value| Some((entry["name"].as_str()?.to_owned(), entry["template"].as_str()?.to_owned()));
-        let found = match self.optional_object(TOKENIZER_CONFIG)?.unwrap_or_default().get("chat_template") {
-            None | Some(Value::Null) => Some(templates),
+        Ok(templates)
+    }
+
+    fn templates_in_tokenizer_config(&self) -> Result<Templates> {
+        let config = self.optional_object(TOKENIZER_CONFIG)?.unwrap_or_default();
+        let name_and_source =
+            |entry: &Value| Some((entry["name"].as_str()?.to_owned(), entry["template"].as_str()?.to_owned()));
+        let templates = match config.get("chat_template") {
+            None | Some(Value::Null) => Some(Templates::new()),
             Some(Value::String(source)) => Some([(DEFAULT_TEMPLATE.into(), source.clone())].into()),
-            Some(Value::Array(entries)) => entries.iter().map(pair).collect(),
+            Some(Value::Array(entries)) => entries.iter().map(name_and_source).collect(),
             Some(_) => None,
         };
         let problem = "chat_template must be a string, or a list of objects with a name and a template";
-        found.ok_or_else(|| Error::input(self.dir.join(TOKENIZER_CONFIG).display(), problem))
+        templates.ok_or_else(|| Error::input(self.dir.join(TOKENIZER_CONFIG).display(), problem))
     }
 
     /// The folder's templates and stop tokens, if it has a template.
     pub fn trained_template(&self) -> Result<Option<TrainedTemplate>> {
         let sources = self.chat_templates()?;
-        let stop_tokens = match self.optional_object(GENERATION_CONFIG)?.unwrap_or_default().remove("eos_token_id") {
-            Some(Value::Array(ids)) => ids,
-            id => Vec::from_iter(id),
-        };
-        let stop_tokens = stop_tokens.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect();
+        let generation_config = self.optional_object(GENERATION_CONFIG)?.unwrap_or_default();
+        let stop_tokens =
+            eos_token_ids(&generation_config).iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect();
         Ok((!sources.is_empty()).then_some(TrainedTemplate { sources, stop_tokens }))
     }
 
-    /// What `tokenizer_config.json` gives for "eos_token" or the like.
+    /// The text that `tokenizer_config.json` gives for a named token, such as "eos_token".
     pub fn named_token(&self, name: &str) -> Result<Option<String>> {
-        let token = self.optional_object(TOKENIZER_CONFIG)?.unwrap_or_default().remove(name).unwrap_or_default();
+        let config = self.optional_object(TOKENIZER_CONFIG)?.unwrap_or_default();
+        let Some(token) = config.get(name) else { return Ok(None) };
         Ok(token.as_str().or(token["content"].as_str()).map(Into::into))
     }
 }

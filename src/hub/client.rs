@@ -1,9 +1,13 @@
-//! The three requests that we make of the hub.
+//! The three requests that we make of the hub: resolve a revision, list a commit's files, and download a file.
+//!
+//! The `hf-hub` crate (1.0.0) cannot replace this, because it restarts a broken HTTP download from the first byte,
+//! does not check the size of such a download or of a cached file, and fails on a file system without `flock` or
+//! when another job holds a file's lock for ten seconds.
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::time::Duration;
 
 use indicatif::ProgressBar;
@@ -20,34 +24,39 @@ use crate::error::{Error, Result};
 use crate::logging;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// Failures in a row, with no byte gained, that end a request or a download.
-const ATTEMPTS: u32 = 3;
-/// The pause after a failure, times the failures so far.
+/// A request or a download is given up after this many failures in a row without progress.
+const MAX_ATTEMPTS: u32 = 3;
+/// The pause after a network error is this, multiplied by the number of failures so far.
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
-/// Seconds before each further request to a busy server that names no time.
-const BACK_OFF: [u64; 3] = [1, 2, 4];
-/// The hub counts requests in windows of five minutes.
-const LONGEST_WAIT: u64 = 301;
+/// The wait before each retry when a busy server does not say how long to wait.
+const BACKOFF_SECONDS: [u64; 3] = [1, 2, 4];
+/// The hub's rate limit resets every five minutes, so a longer wait gains nothing.
+const MAX_WAIT_SECONDS: u64 = 301;
 const ESCAPED_IN_NAME: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const ESCAPED_IN_PATH: &AsciiSet = &ESCAPED_IN_NAME.remove(b'/');
 
 pub enum Failure {
     Refused(Refusal),
-    /// No answer, or a broken one. Another try may work.
+    /// The server did not answer, or its answer was broken. A retry may work.
     Network(String),
     Other(Error),
 }
 
 pub struct Refusal {
     pub status: StatusCode,
-    /// The hub's `X-Error-Code` and `X-Error-Message`, or empty.
+    /// The `X-Error-Code` header, or empty.
     pub code: String,
+    /// The `X-Error-Message` header, or empty.
     pub message: String,
 }
 
 impl fmt::Display for Refusal {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{}{}{}", self.status, if self.message.is_empty() { "" } else { ": " }, self.message)
+        if self.message.is_empty() {
+            write!(formatter, "{}", self.status)
+        } else {
+            write!(formatter, "{}: {}", self.status, self.message)
+        }
     }
 }
 
@@ -61,7 +70,7 @@ fn network(error: impl ToString) -> Failure {
     Failure::Network(error.to_string())
 }
 
-/// One answer of the hub's API, with the address of the rest if there is more.
+/// One page of an API response, with the URL of the next page if there is one.
 struct Page<T> {
     content: T,
     next: Option<String>,
@@ -71,12 +80,12 @@ pub struct Client<'a> {
     agent: Agent,
     settings: &'a Settings,
     id: &'a str,
-    /// Whether to wait for a busy server, and to ask again after a network error.
-    is_patient: bool,
+    /// Whether to wait for a busy server, and to repeat an API request after a network error.
+    should_retry: bool,
 }
 
 impl<'a> Client<'a> {
-    pub fn new(settings: &'a Settings, id: &'a str, is_patient: bool) -> Self {
+    pub fn new(settings: &'a Settings, id: &'a str, should_retry: bool) -> Self {
         let config = Agent::config_builder()
             .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
             .user_agent(concat!("meshtune/", env!("CARGO_PKG_VERSION")))
@@ -87,7 +96,7 @@ impl<'a> Client<'a> {
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_per_read(Some(settings.read_timeout))
             .build();
-        Self { agent: config.into(), settings, id, is_patient }
+        Self { agent: config.into(), settings, id, should_retry }
     }
 
     /// The commit that a branch, a tag or a short hash stands for.
@@ -109,20 +118,24 @@ impl<'a> Client<'a> {
             oid: String,
             #[serde(default)]
             size: u64,
-            lfs: Option<Large>,
+            lfs: Option<Lfs>,
         }
         #[derive(Deserialize)]
-        struct Large {
+        struct Lfs {
             oid: String,
         }
         let mut files = BTreeMap::new();
-        let mut page = Some(format!("{}/api/models/{}/tree/{commit}?recursive=true", self.settings.endpoint, self.id));
-        while let Some(url) = page {
-            let Page { content: items, next } = self.get_page::<Vec<Item>>(&url)?;
-            page = next;
-            files.extend(items.into_iter().filter(|item| item.r#type == "file").map(|item| {
-                (item.path, Entry { size: item.size, blob_id: item.oid, lfs_sha256: item.lfs.map(|large| large.oid) })
-            }));
+        let mut next_url =
+            Some(format!("{}/api/models/{}/tree/{commit}?recursive=true", self.settings.endpoint, self.id));
+        while let Some(url) = next_url {
+            let page = self.get_page::<Vec<Item>>(&url)?;
+            for item in page.content {
+                if item.r#type == "file" {
+                    let lfs_sha256 = item.lfs.map(|lfs| lfs.oid);
+                    files.insert(item.path, Entry { size: item.size, blob_id: item.oid, lfs_sha256 });
+                }
+            }
+            next_url = page.next;
         }
         Ok(Listing::new(files))
     }
@@ -130,13 +143,10 @@ impl<'a> Client<'a> {
     fn get_page<T: DeserializeOwned>(&self, url: &str) -> Result<Page<T>, Failure> {
         let mut failures = 0;
         loop {
-            let outcome = self.get(url, 0).and_then(|mut response| {
-                let next = next_page(&response, url);
-                Ok(Page { content: response.body_mut().read_json().map_err(network)?, next })
-            });
+            let outcome = self.get_page_once(url);
             failures += 1;
             match outcome {
-                Err(Failure::Network(_)) if self.is_patient && failures < ATTEMPTS => {
+                Err(Failure::Network(_)) if self.should_retry && failures < MAX_ATTEMPTS => {
                     std::thread::sleep(RETRY_PAUSE * failures);
                 }
                 outcome => return outcome,
@@ -144,23 +154,31 @@ impl<'a> Client<'a> {
         }
     }
 
-    /// Fills `to` up to exactly `size` bytes, going on from its end and from wherever a connection breaks.
-    pub fn download(&self, commit: &str, name: &str, size: u64, to: &mut File) -> Result<(), Failure> {
+    fn get_page_once<T: DeserializeOwned>(&self, url: &str) -> Result<Page<T>, Failure> {
+        let mut response = self.get(url, 0)?;
+        let next = next_page(&response, url);
+        let content = response.body_mut().read_json().map_err(network)?;
+        Ok(Page { content, next })
+    }
+
+    /// Fills `file` up to exactly `size` bytes. It resumes from the file's end, and again whenever a connection breaks.
+    pub fn download(&self, commit: &str, name: &str, size: u64, file: &mut File) -> Result<(), Failure> {
         let path = utf8_percent_encode(name, ESCAPED_IN_PATH);
         let url = format!("{}/{}/resolve/{commit}/{path}", self.settings.endpoint, self.id);
-        let present = to.seek(SeekFrom::End(0)).map_err(|error| self.cannot_write(error))?;
+        let present = file.seek(SeekFrom::End(0)).map_err(|error| self.cannot_write(error))?;
         if present == size {
             return Ok(());
         }
         let bar = logging::progress_bar(size, "{msg} {wide_bar} {bytes}/{total_bytes} {eta}");
         let bar = bar.with_message(logging::printable(name)).with_position(present);
-        let (mut failures, mut furthest) = (0, present);
+        let mut failures = 0;
+        let mut furthest = present;
         loop {
-            match self.download_rest(&url, size, to, &bar) {
+            match self.download_rest(&url, size, file, &bar) {
                 Err(Failure::Network(cause)) => {
                     failures = if bar.position() > furthest { 1 } else { failures + 1 };
                     furthest = furthest.max(bar.position());
-                    if failures == ATTEMPTS {
+                    if failures == MAX_ATTEMPTS {
                         return Err(network(format!("{name}: {cause}")));
                     }
                     std::thread::sleep(RETRY_PAUSE * failures);
@@ -174,15 +192,18 @@ impl<'a> Client<'a> {
         Error::Failed(format!("cannot write in {}: {error}", self.settings.cache.display()))
     }
 
-    fn download_rest(&self, url: &str, size: u64, to: &mut File, bar: &ProgressBar) -> Result<(), Failure> {
-        let disk = |error| self.cannot_write(error);
+    /// Makes one request for the bytes that `file` lacks. The bar's position is the number of bytes that it has.
+    fn download_rest(&self, url: &str, size: u64, file: &mut File, bar: &ProgressBar) -> Result<(), Failure> {
+        let write_error = |error| self.cannot_write(error);
         let from = if bar.position() < size { bar.position() } else { 0 };
         let response = self.get(url, from)?;
-        if response.status() != 206 {
-            to.set_len(0).and_then(|()| to.rewind()).map_err(disk)?;
+        if response.status() != StatusCode::PARTIAL_CONTENT {
+            // The server is sending the file from its first byte.
+            file.set_len(0).map_err(write_error)?;
+            file.rewind().map_err(write_error)?;
             bar.set_position(0);
         }
-        // One byte too many is enough to tell that this is not the file.
+        // Reading one byte more than expected is enough to detect a response that is too long.
         let mut body = response.into_body().into_reader().take(size - bar.position() + 1);
         let mut buffer = vec![0; 1 << 18];
         loop {
@@ -190,14 +211,14 @@ impl<'a> Client<'a> {
             if count == 0 {
                 break;
             }
-            io::Write::write_all(to, &buffer[..count]).map_err(disk)?;
+            file.write_all(&buffer[..count]).map_err(write_error)?;
             bar.inc(count as u64);
         }
         if bar.position() == size { Ok(()) } else { Err(network(format!("the server did not send its {size} bytes"))) }
     }
 
     fn get(&self, url: &str, from_byte: u64) -> Result<Response<Body>, Failure> {
-        let mut back_off = BACK_OFF.into_iter().filter(|_| self.is_patient);
+        let mut backoff = BACKOFF_SECONDS.into_iter();
         loop {
             let mut request = self.agent.get(url);
             if let Some(token) = &self.settings.token {
@@ -211,35 +232,47 @@ impl<'a> Client<'a> {
             if status.is_success() {
                 return Ok(response);
             }
-            let [code, message] = ["x-error-code", "x-error-message"].map(|name| header(&response, name).into());
+            let code = header(&response, "x-error-code").into();
+            let message = header(&response, "x-error-message").into();
             let refusal = Refusal { status, code, message };
             let is_busy = matches!(status.as_u16(), 408 | 429 | 500..);
-            let Some(usual) = back_off.next().filter(|_| is_busy) else { return Err(Failure::Refused(refusal)) };
-            let seconds = requested_wait(&response).unwrap_or(usual).min(LONGEST_WAIT);
+            let default_wait = match backoff.next() {
+                Some(seconds) if is_busy && self.should_retry => seconds,
+                _ => return Err(Failure::Refused(refusal)),
+            };
+            let seconds = requested_wait(&response).unwrap_or(default_wait).min(MAX_WAIT_SECONDS);
             log::warn!("{} answered {refusal}; asking again in {seconds} s", self.settings.endpoint);
             std::thread::sleep(Duration::from_secs(seconds));
         }
     }
 }
 
-/// Empty if there is none.
+/// A header's value, or an empty string if the response lacks it.
 fn header<'a>(response: &'a Response<Body>, name: &str) -> &'a str {
     response.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
 }
 
-/// Takes only the cursor from the link, since a mirror passes on links that name the hub itself.
+/// The URL of the page after `url`. Only the query is taken from the `Link` header, because a mirror passes on links
+/// that point to the hub itself.
 fn next_page(response: &Response<Body>, url: &str) -> Option<String> {
     let link = header(response, "link").split(',').find(|link| link.contains("rel=\"next\""))?;
-    let query = link.split_once('?')?.1.split_once('>')?.0;
-    Some(format!("{}?{query}", url.split_once('?')?.0))
+    let (_, after_path) = link.split_once('?')?;
+    let (query, _) = after_path.split_once('>')?;
+    let (base, _) = url.split_once('?')?;
+    Some(format!("{base}?{query}"))
 }
 
-/// In seconds. `RateLimit: "api";r=0;t=55` says that no request remains for 55 more, rounded down.
+/// The seconds that the server asks us to wait. `RateLimit: "api";r=0;t=55` says that no requests remain for the next
+/// 55 seconds. That figure is rounded down, so one second is added.
 fn requested_wait(response: &Response<Body>) -> Option<u64> {
-    let limit = |name| {
-        let mut parts = header(response, "ratelimit").split(';');
-        parts.find_map(|part| part.trim().strip_prefix(name)?.parse::<u64>().ok())
+    let rate_limit_field = |prefix| {
+        let mut fields = header(response, "ratelimit").split(';');
+        fields.find_map(|field| field.trim().strip_prefix(prefix)?.parse::<u64>().ok())
     };
-    let reset = limit("t=").filter(|_| limit("r=") == Some(0)).map(|seconds| seconds.saturating_add(1));
-    reset.or_else(|| header(response, "retry-after").parse().ok())
+    if rate_limit_field("r=") == Some(0)
+        && let Some(seconds) = rate_limit_field("t=")
+    {
+        return Some(seconds.saturating_add(1));
+    }
+    header(response, "retry-after").parse().ok()
 }

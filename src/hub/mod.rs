@@ -28,25 +28,25 @@ pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 const MAIN: &str = "main";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 
-/// How much of a model a command reads. Each includes those before it.
+/// How much of a model a command reads. Each level includes the files of those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Need {
     Config,
-    /// With the chat templates and the other small files.
+    /// The tokenizer, the chat templates and the other small files.
     Tokenizer,
     Weights,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ModelFolder {
-    /// Absolute.
+    /// An absolute path.
     pub dir: PathBuf,
     /// The commit that a hub id resolved to.
     pub revision: Option<String>,
 }
 
 impl ModelFolder {
-    /// Finds the folder `path`, or else brings what is needed of the hub's model of that name into the hub cache.
+    /// Opens the folder `path`. If there is none, treats `path` as a hub id and downloads what `need` asks for.
     pub fn fetch(path: &str, revision: Option<&str>, need: Need) -> Result<Self> {
         let local = Path::new(path);
         if local.is_dir() {
@@ -58,14 +58,16 @@ impl ModelFolder {
         if !download::is_hub_id(path) {
             return Err(Error::config("model.path", format!("there is no folder {path}")));
         }
-        download::fetch(&settings::Settings::from_environment()?, path, revision.unwrap_or(MAIN), None, need)
+        let settings = settings::Settings::from_environment()?;
+        download::fetch(&settings, path, revision.unwrap_or(MAIN), None, need)
     }
 
-    /// Brings more of the same commit of a hub model. `path` and `revision` are those that it was fetched by.
+    /// Downloads more files of the same commit of a hub model. `path` and `revision` are those given to `fetch`.
     pub fn fetch_more(&self, path: &str, revision: Option<&str>, need: Need) -> Result<()> {
         let Some(commit) = self.revision.as_deref() else { return Ok(()) };
         let settings = settings::Settings::from_environment()?;
-        download::fetch(&settings, path, revision.unwrap_or(MAIN), Some(commit), need).map(drop)
+        download::fetch(&settings, path, revision.unwrap_or(MAIN), Some(commit), need)?;
+        Ok(())
     }
 
     fn local(dir: &Path, revision: Option<&str>) -> Result<Self> {
@@ -86,10 +88,10 @@ impl ModelFolder {
         read_object(&self.dir.join(CONFIG)).map(Value::Object)
     }
 
-    /// The JSON object in a file that the folder need not have.
+    /// The JSON object in the file `name`, or `None` if the folder has no such file.
     fn optional_object(&self, name: &str) -> Result<Option<Map<String, Value>>> {
         let path = self.dir.join(name);
-        path.exists().then(|| read_object(&path)).transpose()
+        if path.exists() { read_object(&path).map(Some) } else { Ok(None) }
     }
 }
 

@@ -1,4 +1,4 @@
-//! What the environment says of the hub, read as Python's `huggingface_hub` reads it.
+//! The hub's environment variables, read as Python's `huggingface_hub` reads them.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -8,7 +8,7 @@ use regex::{Captures, Regex};
 use crate::error::{Error, Result};
 use crate::files;
 
-const MIN_READ_TIMEOUT: u64 = 30;
+const MIN_READ_TIMEOUT_SECONDS: u64 = 30;
 
 pub struct Settings {
     pub endpoint: String,
@@ -28,34 +28,51 @@ impl Settings {
         user_home: Option<PathBuf>,
         user_cache: Option<PathBuf>,
     ) -> Result<Self> {
-        let first = |names: &[&str]| names.iter().find_map(|name| get(name).filter(|value| !value.is_empty()));
+        // Some variables have an older name too. The first that is set and not empty wins.
+        let first_set = |names: &[&str]| names.iter().find_map(|name| get(name).filter(|value| !value.is_empty()));
         let is_on = |names: &[&str]| {
-            first(names).is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
+            first_set(names).is_some_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()))
         };
         let expand = |path: String| expand(&path, &get, user_home.as_deref());
-        let usual_home = user_cache.map(|cache| cache.join("huggingface").to_string_lossy().into());
-        let home = first(&["HF_HOME"]).or(usual_home).map(expand);
-        let path = |names: &[&str], usual| first(names).map(expand).or_else(|| Some(home.as_ref()?.join(usual)));
-        let cache = path(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"], "hub")
+
+        let default_home = user_cache.map(|cache| cache.join("huggingface").to_string_lossy().into());
+        let home = first_set(&["HF_HOME"]).or(default_home).map(expand);
+        let path_or_default = |names: &[&str], name_in_home: &str| match first_set(names) {
+            Some(path) => Some(expand(path)),
+            None => home.as_ref().map(|home| home.join(name_in_home)),
+        };
+        let cache = path_or_default(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"], "hub")
             .and_then(|cache| std::path::absolute(cache).ok())
             .ok_or_else(|| Error::Refused("there is no home folder for the hub's cache: set HF_HOME".into()))?;
-        // Python would hold back HF_TOKEN too, but there a token can be passed as an argument.
-        let token_file = path(&["HF_TOKEN_PATH"], "token").filter(|_| !is_on(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"]));
-        let clean = |token: String| Some(token.trim().to_owned()).filter(|token| !token.is_empty());
-        let token = first(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]).and_then(clean);
-        let seconds = first(&["HF_HUB_DOWNLOAD_TIMEOUT"]).and_then(|value| value.parse::<u32>().ok());
-        let endpoint = first(&["HF_ENDPOINT"]);
+
+        let mut token = first_set(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]).and_then(trim_token);
+        // In Python this flag disables HF_TOKEN too, but there a token can still be passed as an argument.
+        if token.is_none()
+            && !is_on(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"])
+            && let Some(token_file) = path_or_default(&["HF_TOKEN_PATH"], "token")
+        {
+            token = std::fs::read_to_string(token_file).ok().and_then(trim_token);
+        }
+
+        let timeout = first_set(&["HF_HUB_DOWNLOAD_TIMEOUT"]).and_then(|value| value.parse::<u32>().ok());
+        let endpoint = first_set(&["HF_ENDPOINT"]);
         Ok(Self {
             endpoint: endpoint.as_deref().unwrap_or("https://huggingface.co").trim_end_matches('/').into(),
             cache,
-            token: token.or_else(|| clean(std::fs::read_to_string(token_file?).ok()?)),
+            token,
             offline: is_on(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]),
-            read_timeout: Duration::from_secs(seconds.map_or(0, u64::from).max(MIN_READ_TIMEOUT)),
+            read_timeout: Duration::from_secs(timeout.map_or(0, u64::from).max(MIN_READ_TIMEOUT_SECONDS)),
         })
     }
 }
 
-/// Fills in `~`, `$NAME` and `${NAME}`, which a module file or a container's definition leaves as they are.
+/// A blank token counts as no token.
+fn trim_token(token: String) -> Option<String> {
+    let token = token.trim();
+    (!token.is_empty()).then(|| token.to_owned())
+}
+
+/// Expands `~`, `$NAME` and `${NAME}`, which a module file or a container's definition may leave unexpanded.
 fn expand(path: &str, get: impl Fn(&str) -> Option<String>, user_home: Option<&Path>) -> PathBuf {
     let variable = Regex::new(r"\$(?:(\w+)|\{(\w+)\})").expect("a valid pattern");
     let path = variable.replace_all(path, |found: &Captures| {
@@ -77,20 +94,29 @@ mod tests {
         let (home, _) = crate::hub::testing::folder_with(&[("hf/token", "saved\n")]);
         let read = |variables: &[(&str, &str)]| {
             let get = |name: &str| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string());
-            let settings = Settings::from_variables(get, Some(home.path().into()), Some("/caches".into())).unwrap();
-            (settings.cache, settings.token, settings.offline)
+            Settings::from_variables(get, Some(home.path().into()), Some("/caches".into())).unwrap()
         };
+        let defaults = read(&[]);
+        assert_eq!(defaults.cache, Path::new("/caches/huggingface/hub"));
+        assert_eq!(defaults.token, None);
+        assert!(!defaults.offline);
+
         let own_home = ("HF_HOME", "~/hf");
-        assert_eq!(read(&[]), ("/caches/huggingface/hub".into(), None, false));
-        assert_eq!(read(&[own_home]), (home.path().join("hf/hub"), Some("saved".into()), false));
-        let all = [own_home, ("HF_HUB_CACHE", "/c"), ("HF_TOKEN", "given"), ("HF_HUB_OFFLINE", "True")];
-        assert_eq!(read(&all), ("/c".into(), Some("given".into()), true));
+        let with_home = read(&[own_home]);
+        assert_eq!(with_home.cache, home.path().join("hf/hub"));
+        assert_eq!(with_home.token.unwrap(), "saved");
+        assert!(!with_home.offline);
+
+        let all_set = read(&[own_home, ("HF_HUB_CACHE", "/c"), ("HF_TOKEN", "given"), ("HF_HUB_OFFLINE", "True")]);
+        assert_eq!(all_set.cache, Path::new("/c"));
+        assert_eq!(all_set.token.unwrap(), "given");
+        assert!(all_set.offline);
 
         let nested = [("HF_HOME", "$SCRATCH/${USER}/$UNSET"), ("SCRATCH", "/s"), ("USER", "me")];
-        assert_eq!(read(&nested).0, Path::new("/s/me/$UNSET/hub"));
-        assert_eq!(read(&[own_home, ("HUGGING_FACE_HUB_TOKEN", "older")]).1.unwrap(), "older");
-        assert_eq!(read(&[own_home, ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")]).1, None);
-        assert!(read(&[("TRANSFORMERS_OFFLINE", "1")]).2);
-        assert!(!read(&[("HF_HUB_OFFLINE", "0"), ("TRANSFORMERS_OFFLINE", "1")]).2);
+        assert_eq!(read(&nested).cache, Path::new("/s/me/$UNSET/hub"));
+        assert_eq!(read(&[own_home, ("HUGGING_FACE_HUB_TOKEN", "older")]).token.unwrap(), "older");
+        assert_eq!(read(&[own_home, ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")]).token, None);
+        assert!(read(&[("TRANSFORMERS_OFFLINE", "1")]).offline);
+        assert!(!read(&[("HF_HUB_OFFLINE", "0"), ("TRANSFORMERS_OFFLINE", "1")]).offline);
     }
 }

@@ -1,4 +1,4 @@
-//! Everything of a model but its weights, as it goes into a checkpoint or an export.
+//! A model's files other than its weights, as they are written to a checkpoint or an export.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -8,22 +8,22 @@ use serde_json::{Map, Value, json};
 use super::files::{NAMED_TEMPLATES_DIR, TEMPLATE_FILE, is_named_template, is_side_file};
 use super::{CONFIG, DEFAULT_TEMPLATE, ModelFolder, TOKENIZER_CONFIG, Templates, TrainedTemplate};
 use crate::error::{FileContext, Result};
+use crate::files::readable_entries;
 
 pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
 
 /// A model's small files, by name.
 pub type SideFiles = BTreeMap<String, Vec<u8>>;
 
-/// `base`'s config, tokenizer and other small files, with no subfolder.
+/// The config, tokenizer and other small files at the top of `base`.
 /// A `template` replaces the base's own, and its end-of-turn token becomes a stop token.
 pub fn side_files(base: &ModelFolder, template: Option<&TrainedTemplate>) -> Result<SideFiles> {
     let mut files = BTreeMap::new();
     for entry in fs::read_dir(&base.dir).in_file(&base.dir)? {
         let path = entry.in_file(&base.dir)?.path();
-        let (Some(name), Ok(found)) = (path.file_name().and_then(|name| name.to_str()), fs::metadata(&path)) else {
-            continue;
-        };
-        if found.is_file() && is_side_file(name, found.len()) {
+        let Some(name) = path.file_name().and_then(|name| name.to_str()) else { continue };
+        let Ok(metadata) = fs::metadata(&path) else { continue };
+        if metadata.is_file() && is_side_file(name, metadata.len()) {
             files.insert(name.to_owned(), fs::read(&path).in_file(&path)?);
         }
     }
@@ -32,20 +32,21 @@ pub fn side_files(base: &ModelFolder, template: Option<&TrainedTemplate>) -> Res
     } else if has_named_templates(base) {
         set_templates(base, &base.chat_templates()?, &mut files)?;
     }
-    // An adapter's folder has no config.json, so this file is the only place for its stop tokens.
+    // An adapter's folder has no config.json, so generation_config.json is the only place for its stop tokens.
     if template.is_some() || !files.contains_key(GENERATION_CONFIG) {
         let stop_tokens = template.map_or(&[][..], |template| &template.stop_tokens);
-        files.insert(GENERATION_CONFIG.into(), pretty(generation_config(base, stop_tokens)?));
+        files.insert(GENERATION_CONFIG.into(), pretty_json(generation_config(base, stop_tokens)?));
     }
     Ok(files)
 }
 
 fn has_named_templates(base: &ModelFolder) -> bool {
-    let mut entries = fs::read_dir(base.dir.join(NAMED_TEMPLATES_DIR)).into_iter().flatten().flatten();
+    let mut entries = readable_entries(&base.dir.join(NAMED_TEMPLATES_DIR));
     entries.any(|entry| is_named_template(&format!("{NAMED_TEMPLATES_DIR}/{}", entry.file_name().display())))
 }
 
-/// Every transformers reads `tokenizer_config.json`. Newer ones prefer a template file, which must then agree with it.
+/// Every version of transformers reads templates from `tokenizer_config.json`. Newer versions prefer a template file,
+/// so the two must agree.
 fn set_templates(base: &ModelFolder, sources: &Templates, files: &mut SideFiles) -> Result<()> {
     files.retain(|name, _| name != TEMPLATE_FILE && name != "chat_template.json");
     let entry = match sources.get(DEFAULT_TEMPLATE) {
@@ -57,7 +58,7 @@ fn set_templates(base: &ModelFolder, sources: &Templates, files: &mut SideFiles)
     };
     let mut config = base.optional_object(TOKENIZER_CONFIG)?.unwrap_or_default();
     config.insert("chat_template".into(), entry);
-    files.insert(TOKENIZER_CONFIG.into(), pretty(config));
+    files.insert(TOKENIZER_CONFIG.into(), pretty_json(config));
     Ok(())
 }
 
@@ -66,27 +67,32 @@ fn generation_config(base: &ModelFolder, stop_tokens: &[u32]) -> Result<Map<Stri
         Some(config) => config,
         None => {
             let mut config = base.optional_object(CONFIG)?.unwrap_or_default();
-            config
-                .retain(|key, id| ["bos_token_id", "eos_token_id", "pad_token_id"].contains(&&**key) && !id.is_null());
+            let token_keys = ["bos_token_id", "eos_token_id", "pad_token_id"];
+            config.retain(|key, id| token_keys.contains(&key.as_str()) && !id.is_null());
             config
         }
     };
-    let mut stops = match config.get("eos_token_id") {
-        Some(Value::Array(ids)) => ids.clone(),
-        Some(Value::Null) | None => Vec::new(),
-        Some(id) => vec![id.clone()],
-    };
-    let missing: Vec<_> = stop_tokens.iter().map(|id| json!(id)).filter(|id| !stops.contains(id)).collect();
+    let mut eos_ids = eos_token_ids(&config);
+    let missing: Vec<_> = stop_tokens.iter().map(|id| json!(id)).filter(|id| !eos_ids.contains(id)).collect();
     if !missing.is_empty() {
-        stops.extend(missing);
-        config.insert("eos_token_id".into(), stops.into());
+        eos_ids.extend(missing);
+        config.insert("eos_token_id".into(), eos_ids.into());
         // With this flag, transformers may rebuild the settings from config.json and lose the new stop token.
         config.shift_remove("_from_model_config");
     }
     Ok(config)
 }
 
-fn pretty(object: Map<String, Value>) -> Vec<u8> {
+/// A config's `eos_token_id`, which may be one id or a list.
+pub(super) fn eos_token_ids(config: &Map<String, Value>) -> Vec<Value> {
+    match config.get("eos_token_id") {
+        Some(Value::Array(ids)) => ids.clone(),
+        Some(Value::Null) | None => Vec::new(),
+        Some(id) => vec![id.clone()],
+    }
+}
+
+fn pretty_json(object: Map<String, Value>) -> Vec<u8> {
     format!("{:#}\n", Value::Object(object)).into_bytes()
 }
 
@@ -97,10 +103,9 @@ mod tests {
 
     fn export(base: &ModelFolder, template: Option<&TrainedTemplate>) -> (tempfile::TempDir, ModelFolder) {
         let (dir, folder) = folder_with(&[]);
-        side_files(base, template)
-            .unwrap()
-            .into_iter()
-            .for_each(|(name, bytes)| fs::write(dir.path().join(name), bytes).unwrap());
+        for (name, bytes) in side_files(base, template).unwrap() {
+            fs::write(dir.path().join(name), bytes).unwrap();
+        }
         (dir, folder)
     }
 
@@ -109,7 +114,7 @@ mod tests {
     }
 
     #[test]
-    fn links_are_followed_and_weights_and_leftovers_stay_behind() {
+    fn links_are_followed_and_weights_and_trainer_leftovers_are_not_copied() {
         let names = [CONFIG, "model.safetensors", "model.safetensors.index.json", "trainer_state.json", "runs/a.txt"];
         let (_base_dir, base) = folder_with(&names.map(|name| (name, "{}")));
         std::os::unix::fs::symlink("runs/a.txt", base.dir.join("LICENSE")).unwrap();

@@ -1,4 +1,5 @@
-//! A hub id becomes a snapshot in the cache: by download where that works, else from what is there.
+//! Turns a hub id into a snapshot folder in the cache. Missing files are downloaded, and if that fails, a snapshot
+//! that is already cached is used.
 
 mod partial;
 #[cfg(test)]
@@ -11,61 +12,65 @@ use ureq::http::StatusCode;
 use self::partial::Partial;
 use super::cache::{Cache, Entry, Listing, has_size, is_commit};
 use super::client::{Client, Failure, Refusal};
-use super::files::{WEIGHT_ENTRIES, is_side_file, shapes_tokens, stays_inside, weight_files};
+use super::files::{MODEL_WEIGHTS, affects_tokens, is_side_file, stays_inside, weight_files};
 use super::settings::Settings;
 use super::{CONFIG, ModelFolder, Need};
 use crate::error::{Error, Result};
 use crate::files::Staged;
 
-/// Smaller downloads are over before anyone wonders.
-const WORTH_LOGGING: u64 = 10 << 20;
+/// Smaller downloads finish too quickly to need a log line.
+const MIN_LOGGED_BYTES: u64 = 10 << 20;
 const GATED: &str = "GatedRepo";
 
-/// Whether `text` has the form "name" or "owner/name". In the cache, "--" stands for the slash.
+/// Whether `text` has the form "name" or "owner/name". It may not contain "--", which the cache uses for the slash.
 pub fn is_hub_id(text: &str) -> bool {
     let is_name = |part: &str| {
         part.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
-            && part.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
+            && part.chars().all(|character| character.is_ascii_alphanumeric() || "-_.".contains(character))
     };
     !text.contains("--") && text.split('/').count() <= 2 && text.split('/').all(is_name)
 }
 
-/// `resolved` is the commit that `name` gave for an earlier need, so that a model's parts all come from one.
-pub fn fetch(settings: &Settings, id: &str, name: &str, resolved: Option<&str>, need: Need) -> Result<ModelFolder> {
-    if !stays_inside(name) {
-        return Err(Error::config("model.revision", format!("{name:?} is not a branch, a tag or a commit")));
+/// `requested` is the branch, tag or commit that the user asked for. `resolved` is the commit that it gave in an
+/// earlier call, if any, so that all of a model's files come from one commit.
+pub fn fetch(
+    settings: &Settings,
+    id: &str,
+    requested: &str,
+    resolved: Option<&str>,
+    need: Need,
+) -> Result<ModelFolder> {
+    if !stays_inside(requested) {
+        return Err(Error::config("model.revision", format!("{requested:?} is not a branch, a tag or a commit")));
     }
-    let wanted = Download {
-        settings,
-        id,
-        name,
-        revision: resolved.unwrap_or(name),
-        need,
-        cache: &Cache::new(&settings.cache, id),
-    };
+    let cache = Cache::new(&settings.cache, id);
+    let revision = resolved.unwrap_or(requested);
+    let download = Download { settings, id, requested, revision, need, cache: &cache };
     let commit = if settings.offline {
-        wanted.cached().map_err(|lack| wanted.unavailable("HF_HUB_OFFLINE is set", &lack))?
+        download.cached_commit().map_err(|missing| download.unavailable("HF_HUB_OFFLINE is set", &missing))?
     } else {
-        wanted.download().or_else(|failure| wanted.fall_back(failure))?
+        download.run().or_else(|failure| download.fall_back_to_cache(failure))?
     };
-    Ok(ModelFolder { dir: wanted.cache.snapshot(&commit), revision: Some(commit) })
+    Ok(ModelFolder { dir: cache.snapshot(&commit), revision: Some(commit) })
 }
 
 struct Download<'a> {
     settings: &'a Settings,
     id: &'a str,
     /// The branch, tag or commit that the user asked for.
-    name: &'a str,
+    requested: &'a str,
+    /// What to fetch: `requested`, or the commit that it has already been resolved to.
     revision: &'a str,
     need: Need,
     cache: &'a Cache,
 }
 
 impl Download<'_> {
-    /// Asks the hub only for what the cache lacks, so a pinned commit that is all there takes no request.
-    fn download(&self) -> Result<String, Failure> {
-        // A busy hub is worth waiting for only if the cache cannot serve.
-        let client = Client::new(self.settings, self.id, self.cached().is_err());
+    /// Downloads what the cache lacks and returns the commit. A pinned commit that is fully cached takes no request.
+    fn run(&self) -> Result<String, Failure> {
+        // A busy hub is worth waiting for only if there is no cached snapshot to fall back to.
+        let should_retry = self.cached_commit().is_err();
+        let client = Client::new(self.settings, self.id, should_retry);
         let commit = if is_commit(self.revision) { self.revision.into() } else { client.resolve(self.revision)? };
         if !is_commit(&commit) {
             return Err(Failure::Network(format!("the server gave {commit:?} as the commit")));
@@ -78,49 +83,55 @@ impl Download<'_> {
                 listing
             }
         };
-        let bring = |name: &str| self.bring(&client, &commit, &listing, name);
-        bring(CONFIG)?;
+        let fetch_file = |name: &str| self.fetch_file(&client, &commit, &listing, name);
+        fetch_file(CONFIG)?;
         if self.need >= Need::Tokenizer {
-            listing
-                .files
-                .iter()
-                .filter(|(name, entry)| is_side_file(name, entry.size))
-                .try_for_each(|(name, _)| bring(name))?;
+            for (name, entry) in &listing.files {
+                if is_side_file(name, entry.size) {
+                    fetch_file(name)?;
+                }
+            }
         }
         if self.need >= Need::Weights {
-            let entry = WEIGHT_ENTRIES.into_iter().find(|name| listing.files.contains_key(*name));
-            let entry = entry.ok_or_else(|| self.lacks("weights as safetensors or pytorch_model.bin"))?;
-            bring(entry)?;
-            weight_files(&self.cache.snapshot(&commit), entry)?.iter().try_for_each(|name| bring(name))?;
+            let Some(entry) = MODEL_WEIGHTS.entry_file(|name| listing.files.contains_key(name)) else {
+                return Err(self.not_in_model("weights as safetensors or pytorch_model.bin").into());
+            };
+            fetch_file(&entry)?;
+            for name in weight_files(&self.cache.snapshot(&commit), &entry)? {
+                fetch_file(&name)?;
+            }
         }
-        // A node with no network goes by the name, so it stays on a snapshot that has more than this one has yet.
-        if self.most_served(&commit) >= self.most_served(self.name) {
-            self.cache.set_commit(self.name, &commit)?;
+        // A node with no network finds its snapshot through the cached branch or tag. So that is moved to this commit
+        // only once this snapshot is at least as complete as the one that it points to.
+        if self.max_cached_need(&commit) >= self.max_cached_need(self.requested) {
+            self.cache.set_commit(self.requested, &commit)?;
         }
         Ok(commit)
     }
 
-    fn most_served(&self, revision: &str) -> Option<Need> {
-        let serves = |&need: &Need| Download { revision, need, ..*self }.cached().is_ok();
-        [Need::Weights, Need::Tokenizer, Need::Config].into_iter().find(serves)
+    /// The highest level of need for which the cache has all the files of `revision`.
+    fn max_cached_need(&self, revision: &str) -> Option<Need> {
+        let is_cached = |&need: &Need| Download { revision, need, ..*self }.cached_commit().is_ok();
+        [Need::Weights, Need::Tokenizer, Need::Config].into_iter().find(is_cached)
     }
 
-    fn bring(&self, client: &Client, commit: &str, listing: &Listing, name: &str) -> Result<(), Failure> {
-        let entry = listing.files.get(name).ok_or_else(|| self.lacks(name))?;
+    fn fetch_file(&self, client: &Client, commit: &str, listing: &Listing, name: &str) -> Result<(), Failure> {
+        let entry = listing.files.get(name).ok_or_else(|| self.not_in_model(name))?;
         if has_size(&self.cache.snapshot(commit).join(name), entry.size) {
             return Ok(());
         }
         if entry.is_masked() {
-            let (status, code) = (StatusCode::FORBIDDEN, GATED.into());
-            return Err(Failure::Refused(Refusal { status, code, message: String::new() }));
+            let refusal = Refusal { status: StatusCode::FORBIDDEN, code: GATED.into(), message: String::new() };
+            return Err(Failure::Refused(refusal));
         }
         let blob = self.cache.blob(entry);
         if !has_size(&blob, entry.size) {
-            if entry.size >= WORTH_LOGGING {
+            if entry.size >= MIN_LOGGED_BYTES {
                 log::info!("downloading {name} of {} ({})", self.id, indicatif::HumanBytes(entry.size));
             }
             let outcome = download_blob(client, commit, name, entry, &blob);
-            // A job that was faster has removed the file that this one was writing, which NFS reports as an error.
+            // If another job finished first, it removed the file that this one was writing, which NFS reports as an
+            // error. So an error counts only if the blob is still missing.
             if !has_size(&blob, entry.size) {
                 outcome?;
             }
@@ -129,73 +140,83 @@ impl Download<'_> {
         Ok(self.cache.link(commit, name, entry)?)
     }
 
-    /// The cached commit if it can serve, else what it lacks. Python fetches no licence, so that may be absent.
-    fn cached(&self) -> Result<String, String> {
+    /// The cached commit, if its snapshot has every file that is needed. Otherwise the error is the words that complete
+    /// "the cache lacks ...". Side files such as the licence are not required, since Python does not download them.
+    fn cached_commit(&self) -> Result<String, String> {
         let commit = self.cache.commit(self.revision).ok_or("it")?;
-        let (dir, listing) = (self.cache.snapshot(&commit), self.cache.listing(&commit));
+        let dir = self.cache.snapshot(&commit);
+        // Without a listing, the tokenizer's files and all sizes are unknown.
+        let listed = self.cache.listing(&commit).map(|listing| listing.files).unwrap_or_default();
         let mut needed = vec![CONFIG.to_owned()];
-        if let Some(listing) = listing.as_ref().filter(|_| self.need >= Need::Tokenizer) {
-            // Given tokenizer.json, transformers may not fetch the two files that it replaces.
-            let has_whole = listing.files.contains_key("tokenizer.json");
-            let is_spare = |name: &str| has_whole && ["vocab.json", "merges.txt"].contains(&name);
-            needed.extend(listing.files.keys().filter(|name| shapes_tokens(name) && !is_spare(name)).cloned());
+        if self.need >= Need::Tokenizer {
+            // If a model has tokenizer.json, transformers may not download the two files that it replaces.
+            let has_tokenizer_json = listed.contains_key("tokenizer.json");
+            let is_redundant = |name: &str| has_tokenizer_json && ["vocab.json", "merges.txt"].contains(&name);
+            needed.extend(listed.keys().filter(|name| affects_tokens(name) && !is_redundant(name)).cloned());
         }
         if self.need >= Need::Weights {
             needed.extend(cached_weights(&dir).ok_or("its weights")?);
         }
-        let is_whole = |name: &String| match listing.as_ref().and_then(|listing| listing.files.get(name)) {
-            Some(entry) => has_size(&dir.join(name), entry.size),
-            None => dir.join(name).is_file(),
-        };
-        needed.into_iter().find(|name| !is_whole(name)).map_or(Ok(commit), |name| Err(format!("its {name}")))
+        for name in needed {
+            let is_complete = match listed.get(&name) {
+                Some(entry) => has_size(&dir.join(&name), entry.size),
+                None => dir.join(&name).is_file(),
+            };
+            if !is_complete {
+                return Err(format!("its {name}"));
+            }
+        }
+        Ok(commit)
     }
 
-    fn fall_back(&self, failure: Failure) -> Result<String> {
+    fn fall_back_to_cache(&self, failure: Failure) -> Result<String> {
         let endpoint = &self.settings.endpoint;
         let cause = match &failure {
             Failure::Refused(refusal) => format!("{endpoint} answered {refusal}"),
             Failure::Network(cause) => format!("{endpoint} cannot be reached ({cause})"),
             Failure::Other(error) => error.to_string(),
         };
-        match (self.cached(), failure) {
+        match (self.cached_commit(), failure) {
             (Ok(commit), _) => {
                 log::warn!("{cause}; using {} from the cache, at commit {commit}", self.id);
                 Ok(commit)
             }
             (Err(_), Failure::Refused(refusal)) if matches!(refusal.status.as_u16(), 401 | 403 | 404) => {
-                Err(self.explain(&refusal))
+                Err(self.explain_refusal(&refusal))
             }
             (Err(_), Failure::Other(error)) => Err(error),
-            (Err(lack), _) => Err(self.unavailable(&cause, &lack)),
+            (Err(missing), _) => Err(self.unavailable(&cause, &missing)),
         }
     }
 
-    fn lacks(&self, what: &str) -> Error {
+    fn not_in_model(&self, what: &str) -> Error {
         Error::config("model.path", format!("{} has no {what} at revision {}", self.id, self.revision))
     }
 
-    fn unavailable(&self, cause: &str, lack: &str) -> Error {
-        let (id, cache) = (self.id, self.settings.cache.display());
+    fn unavailable(&self, cause: &str, missing: &str) -> Error {
+        let id = self.id;
+        let cache = self.settings.cache.display();
         let problem = format!(
-            "there is no folder {id}. As a hub id it cannot be fetched: {cause}, and the cache {cache} lacks {lack}. \
-             Fetch it where there is a network, as with `hf download {id} --revision {}`",
+            "there is no folder {id}. As a hub id it cannot be fetched: {cause}, and the cache {cache} lacks \
+             {missing}. Fetch it where there is a network, as with `hf download {id} --revision {}`",
             self.revision
         );
         Error::config("model.path", problem)
     }
 
-    fn explain(&self, refusal: &Refusal) -> Error {
-        let (id, endpoint) = (self.id, &self.settings.endpoint);
-        let token = match self.settings.token {
+    fn explain_refusal(&self, refusal: &Refusal) -> Error {
+        let id = self.id;
+        let endpoint = &self.settings.endpoint;
+        let token_advice = match self.settings.token {
             Some(_) => "check that your token is valid and may read it",
             None => "set HF_TOKEN or run `hf auth login`",
         };
         let problem = match &*refusal.code {
             "RevisionNotFound" => return Error::config("model.revision", format!("{id} has no {:?}", self.revision)),
-            GATED => format!("{id} is gated: accept its terms at {endpoint}/{id}, and {token}"),
+            GATED => format!("{id} is gated: accept its terms at {endpoint}/{id}, and {token_advice}"),
             _ => format!(
                 "there is no folder {id}, and {endpoint} has no such model at revision {} (it answered {refusal}). \
-                 If the model is private or gated, {token}",
+                 If the model is private or gated, {token_advice}",
                 self.revision
             ),
         };
@@ -206,27 +227,38 @@ impl Download<'_> {
 fn download_blob(client: &Client, commit: &str, name: &str, entry: &Entry, blob: &Path) -> Result<(), Failure> {
     // Only large files come with a checksum, and without one the bytes that another job left cannot be trusted.
     if let Some(sha256) = &entry.lfs_sha256
-        && let Some(mut partial) = Partial::claim(blob)
+        && let Some(mut partial) = Partial::try_lock(blob)
     {
-        let is_inherited = !partial.is_empty()?;
+        let is_resumed = !partial.is_empty()?;
         client.download(commit, name, entry.size, &mut partial.file)?;
-        // A node that crashed may have left holes in it.
-        if is_inherited && partial.sha256()? != *sha256 {
+        // A node that crashed may have left holes in the file.
+        if is_resumed && partial.sha256()? != *sha256 {
             log::warn!("the unfinished download of {name} was damaged; starting it again");
             partial.clear()?;
             client.download(commit, name, entry.size, &mut partial.file)?;
         }
         return Ok(partial.finish(entry.size)?);
     }
-    // Python's blob may be a link into a store that all models share, and may outlive its target.
+    // Anything already at this path is damaged. It may be a dangling link, since Python's blobs can be links into a
+    // store that all models share.
     let is_damaged = blob.symlink_metadata().is_ok();
     let mut staged = Staged::new(blob)?;
     client.download(commit, name, entry.size, staged.file())?;
-    Ok(if is_damaged { staged.replace() } else { staged.publish() }?)
+    if is_damaged {
+        staged.replace()?;
+    } else {
+        staged.publish()?;
+    }
+    Ok(())
 }
 
+/// The names of the weight files of the snapshot `dir`, including the index. Some shards may still be missing.
 fn cached_weights(dir: &Path) -> Option<Vec<String>> {
-    let entry = WEIGHT_ENTRIES.into_iter().find(|name| dir.join(name).is_file())?;
-    let names = weight_files(dir, entry).ok().filter(|names| names.iter().all(|name| stays_inside(name)))?;
-    Some(names.into_iter().chain([entry.to_owned()]).collect())
+    let entry = MODEL_WEIGHTS.entry_file(|name| dir.join(name).is_file())?;
+    let mut names = Vec::from_iter(weight_files(dir, &entry).ok()?);
+    if !names.iter().all(|name| stays_inside(name)) {
+        return None;
+    }
+    names.push(entry);
+    Some(names)
 }

@@ -1,4 +1,4 @@
-//! The part of a large file that has arrived, kept so that a job can go on with the download of one that was killed.
+//! The unfinished download of a large file. It is kept so that if a job is killed, the next one can resume it.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek};
@@ -10,7 +10,7 @@ use aws_lc_rs::digest::{Context, SHA256};
 use crate::error::{FileContext, Result};
 use crate::hub::cache::has_size;
 
-/// An unfinished blob that this job holds. Dropping it leaves the file for the next job.
+/// An unfinished blob that this job has locked. Dropping it leaves the file for the next job.
 pub struct Partial {
     pub file: File,
     path: PathBuf,
@@ -22,24 +22,26 @@ fn path_for(blob: &Path) -> PathBuf {
 }
 
 impl Partial {
-    /// None if another job holds it, another user owns it, or the file system has no locks. Nothing is waited for.
-    pub fn claim(blob: &Path) -> Option<Self> {
+    /// Returns `None`, without waiting, if another job has locked the file, another user owns it, or the file system
+    /// has no locks.
+    pub fn try_lock(blob: &Path) -> Option<Self> {
         let path = path_for(blob);
         fs::create_dir_all(path.parent()?).ok()?;
         let file = File::options().read(true).write(true).create(true).truncate(false).open(&path).ok()?;
         file.try_lock().ok()?;
-        // Its last holder may have made it the blob just before the lock was ours.
-        Some(Self { file, path, blob: blob.into() }).filter(Self::still_has_its_name)
+        let partial = Self { file, path, blob: blob.into() };
+        // The job that held the lock may have renamed the file to the blob between our opening and locking it.
+        partial.is_still_at_path().then_some(partial)
     }
 
-    /// Removes what is left of a blob that came another way.
+    /// Removes any unfinished download of a blob that is already complete.
     pub fn remove_for(blob: &Path) {
         fs::remove_file(path_for(blob)).ok();
     }
 
-    fn still_has_its_name(&self) -> bool {
+    fn is_still_at_path(&self) -> bool {
         match (self.file.metadata(), fs::metadata(&self.path)) {
-            (Ok(held), Ok(named)) => held.ino() == named.ino(),
+            (Ok(opened), Ok(at_path)) => opened.ino() == at_path.ino(),
             _ => false,
         }
     }
@@ -68,15 +70,17 @@ impl Partial {
         Ok(digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
     }
 
-    /// Makes the whole file the blob, unless another job's is there: on NFS, replacing that would break its readers.
+    /// Renames the finished file to the blob. If another job's blob is already there it stays, because on NFS replacing
+    /// it would break its readers.
     pub fn finish(self, size: u64) -> Result<()> {
         if has_size(&self.blob, size) {
             return Ok(());
         }
         self.file.sync_all().while_trying("write", &self.blob)?;
-        let renamed = match self.still_has_its_name() {
-            true => fs::rename(&self.path, &self.blob),
-            false => Err(io::Error::other("its download was removed meanwhile")),
+        let renamed = if self.is_still_at_path() {
+            fs::rename(&self.path, &self.blob)
+        } else {
+            Err(io::Error::other("its download was removed meanwhile"))
         };
         // Where locks hold only within a node, another node's job may have finished this same file.
         if has_size(&self.blob, size) { Ok(()) } else { renamed.while_trying("write", &self.blob) }

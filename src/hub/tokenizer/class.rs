@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::{ModelWrapper, NormalizerWrapper, PreTokenizerWrapper, Tokenizer};
 
-use super::words::{ONE_DIGIT, recent_words};
+use super::words::{ONE_DIGIT, qwen_llama3_pattern};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Class {
@@ -18,24 +18,30 @@ pub enum Class {
 }
 
 impl Class {
-    /// `None`: `tokenizer.json` holds as it is written. `is_whole` says that the folder has that file.
-    pub fn of(settings: &Map<String, Value>, model: &Value, core: &Tokenizer, is_whole: bool) -> Option<Self> {
-        let declared = settings.get("tokenizer_class").and_then(Value::as_str).or(model["tokenizer_class"].as_str());
-        let named = declared.and_then(Self::named);
+    /// The class whose rules apply to this model, or `None` if `tokenizer.json` is to be used as it is written.
+    pub fn of(
+        settings: &Map<String, Value>,
+        model_config: &Value,
+        backend: &Tokenizer,
+        has_tokenizer_json: bool,
+    ) -> Option<Self> {
+        let declared =
+            settings.get("tokenizer_class").and_then(Value::as_str).or(model_config["tokenizer_class"].as_str());
+        let declared_class = declared.and_then(Self::from_name);
         let is_byte_level =
-            || json!([core.get_pre_tokenizer(), core.get_decoder()]).to_string().contains("\"ByteLevel\"");
-        match (named, model["model_type"].as_str()) {
-            (_, Some("mistral")) if is_whole => None,
+            || json!([backend.get_pre_tokenizer(), backend.get_decoder()]).to_string().contains("\"ByteLevel\"");
+        match (declared_class, model_config["model_type"].as_str()) {
+            (_, Some("mistral")) if has_tokenizer_json => None,
             (Some(_), Some("qwen2")) => Some(Self::Qwen2),
-            (Some(class), _) if !class.is_sentencepiece() || (is_whole && !is_byte_level()) => Some(class),
-            _ if is_whole && declared.is_some() => None,
+            (Some(class), _) if !class.is_sentencepiece() || (has_tokenizer_json && !is_byte_level()) => Some(class),
+            _ if has_tokenizer_json && declared.is_some() => None,
             (_, Some("qwen2" | "qwen3")) => Some(Self::Qwen2),
             (_, Some("opt")) => Some(Self::Gpt2),
-            _ => (!is_whole).then_some(Self::Gpt2),
+            _ => (!has_tokenizer_json).then_some(Self::Gpt2),
         }
     }
 
-    fn named(name: &str) -> Option<Self> {
+    fn from_name(name: &str) -> Option<Self> {
         match name.trim_end_matches("Fast") {
             "GPT2Tokenizer" => Some(Self::Gpt2),
             "GPTNeoXTokenizer" => Some(Self::GptNeoX),
@@ -47,13 +53,13 @@ impl Class {
         }
     }
 
-    /// Such a vocabulary writes a space as "▁". The others have a letter for each byte.
+    /// A SentencePiece vocabulary writes a space as "▁". The others are byte-level, with a character for each byte.
     fn is_sentencepiece(self) -> bool {
         matches!(self, Self::Llama | Self::CodeLlama | Self::Gemma)
     }
 
     /// The tokens that the class has unless the settings name others.
-    pub fn named_tokens(self) -> &'static [(&'static str, &'static str)] {
+    pub fn default_tokens(self) -> &'static [(&'static str, &'static str)] {
         const END: &str = "<|endoftext|>";
         match self {
             Self::Gpt2 => &[("bos_token", END), ("eos_token", END), ("unk_token", END)],
@@ -83,53 +89,56 @@ impl Class {
     }
 
     /// Replaces the file's rules with the class's.
-    pub fn impose(
+    pub fn apply(
         self,
         settings: &Map<String, Value>,
         unk_token: Option<&String>,
-        core: &mut Tokenizer,
+        backend: &mut Tokenizer,
     ) -> tokenizers::Result<()> {
         let flag = |name| settings.get(name).and_then(Value::as_bool);
         let prefix_space = flag("add_prefix_space").unwrap_or(self.is_sentencepiece());
-        let bytes = |splits: bool| ByteLevel::new(prefix_space, false, splits);
-        let (normalizer, splitter) = match self {
-            Self::Gpt2 => (Value::Null, json!(bytes(true))),
-            Self::GptNeoX => (json!({"type": "NFC"}), json!(bytes(true))),
+        let byte_level = |use_regex: bool| ByteLevel::new(prefix_space, false, use_regex);
+        let normalizer = match self {
+            Self::Gpt2 | Self::Llama | Self::CodeLlama => Value::Null,
+            Self::GptNeoX | Self::Qwen2 => json!({"type": "NFC"}),
+            Self::Gemma => json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"}),
+        };
+        let pre_tokenizer = match self {
+            Self::Gpt2 | Self::GptNeoX => json!(byte_level(true)),
             Self::Qwen2 => {
-                let pattern = json!({"Regex": recent_words(ONE_DIGIT)});
-                let words = json!({"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": false});
-                (json!({"type": "NFC"}), json!({"type": "Sequence", "pretokenizers": [words, bytes(false)]}))
+                let pattern = json!({"Regex": qwen_llama3_pattern(ONE_DIGIT)});
+                let split = json!({"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": false});
+                json!({"type": "Sequence", "pretokenizers": [split, byte_level(false)]})
             }
             Self::Llama | Self::CodeLlama => {
-                let scheme = match (prefix_space, flag("legacy")) {
-                    (false, _) => "never",
-                    (true, Some(true)) if self == Self::Llama => "always",
-                    (true, _) => "first",
+                let scheme = if !prefix_space {
+                    "never"
+                } else if self == Self::Llama && flag("legacy") == Some(true) {
+                    "always"
+                } else {
+                    "first"
                 };
-                (
-                    Value::Null,
-                    json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false}),
-                )
+                json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false})
             }
-            Self::Gemma => (json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"}), Value::Null),
+            Self::Gemma => Value::Null,
         };
-        core.with_normalizer(serde_json::from_str::<Option<NormalizerWrapper>>(&normalizer.to_string())?)?;
-        core.with_pre_tokenizer(serde_json::from_str::<Option<PreTokenizerWrapper>>(&splitter.to_string())?);
+        backend.with_normalizer(serde_json::from_str::<Option<NormalizerWrapper>>(&normalizer.to_string())?)?;
+        backend.with_pre_tokenizer(serde_json::from_str::<Option<PreTokenizerWrapper>>(&pre_tokenizer.to_string())?);
         if !self.is_sentencepiece() {
-            core.with_decoder(Some(bytes(true)));
+            backend.with_decoder(Some(byte_level(true)));
         }
-        self.impose_on_model(unk_token, core);
+        self.apply_to_model(unk_token, backend);
         Ok(())
     }
 
-    fn impose_on_model(self, unk_token: Option<&String>, core: &mut Tokenizer) {
-        let ModelWrapper::BPE(written) = core.get_model() else { return };
-        let mut model = written.clone();
+    fn apply_to_model(self, unk_token: Option<&String>, backend: &mut Tokenizer) {
+        let ModelWrapper::BPE(original) = backend.get_model() else { return };
+        let mut model = original.clone();
         model.ignore_merges = false;
         model.dropout = None;
         model.byte_fallback = self.is_sentencepiece();
         model.fuse_unk = self.is_sentencepiece();
-        model.unk_token = unk_token.filter(|_| matches!(self, Self::CodeLlama | Self::Gemma)).cloned();
-        core.with_model(model);
+        model.unk_token = if matches!(self, Self::CodeLlama | Self::Gemma) { unk_token.cloned() } else { None };
+        backend.with_model(model);
     }
 }

@@ -8,16 +8,16 @@ use tokenizers::models::bpe::BPE;
 use tokenizers::{AddedToken, PostProcessorWrapper};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::Tokenizer;
 use super::class::Class;
 use super::words::WordEncoder;
+use super::{SpecialIds, Tokenizer};
 use crate::error::{Error, FileContext, Result};
 use crate::files::read_text;
 use crate::hub::files::{TOKENIZER_FILES, refuse_lfs_pointer};
 use crate::hub::{ModelFolder, TOKENIZER_CONFIG};
 
-const WHOLE: &str = "tokenizer.json";
-/// In the order in which transformers gives ids to those that the vocabulary lacks.
+const TOKENIZER_JSON: &str = "tokenizer.json";
+/// If the vocabulary lacks some of these tokens, transformers gives them new ids in this order.
 const STANDARD_NAMES: [&str; 12] = [
     "bos_token",
     "eos_token",
@@ -26,7 +26,7 @@ const STANDARD_NAMES: [&str; 12] = [
     "pad_token",
     "cls_token",
     "mask_token",
-    // Code Llama's.
+    // The rest are Code Llama's.
     "prefix_token",
     "middle_token",
     "suffix_token",
@@ -35,53 +35,66 @@ const STANDARD_NAMES: [&str; 12] = [
 ];
 
 pub fn load(folder: &ModelFolder) -> Result<Tokenizer> {
-    let is_whole = folder.dir.join(WHOLE).is_file();
-    let mut core = if is_whole { from_whole_file(folder)? } else { from_vocabulary_and_merges(folder)? };
-    let (settings, model) = (settings(folder)?, folder.config()?);
-    let class = Class::of(&settings, &model, &core, is_whole);
-    let in_settings = |problem| Error::input(folder.dir.join(TOKENIZER_CONFIG).display(), problem);
+    let has_tokenizer_json = folder.dir.join(TOKENIZER_JSON).is_file();
+    let mut backend =
+        if has_tokenizer_json { from_tokenizer_json(folder)? } else { from_vocabulary_and_merges(folder)? };
+    let settings = read_settings(folder)?;
+    let model_config = folder.config()?;
+    let class = Class::of(&settings, &model_config, &backend, has_tokenizer_json);
+    let settings_error = |problem| Error::input(folder.dir.join(TOKENIZER_CONFIG).display(), problem);
     let mut named_tokens = named_tokens(&settings, class);
     if let Some(class) = class {
-        class.impose(&settings, named_tokens.get("unk_token"), &mut core).map_err(in_settings)?;
+        class.apply(&settings, named_tokens.get("unk_token"), &mut backend).map_err(settings_error)?;
     }
-    add_tokens(folder, &settings, &named_tokens, &mut core)?;
-    // transformers' generic class would have no EOS here, but the model knows its own.
-    let model_eos = model["eos_token_id"].as_u64().or(model["eos_token_id"][0].as_u64());
-    if let Some(token) = model_eos.and_then(|id| core.id_to_token(id.try_into().ok()?)) {
+    add_tokens(folder, &settings, &named_tokens, &mut backend)?;
+    // If the tokenizer names no EOS, transformers' generic class has none. We take the one in the model's config.
+    let model_eos = model_config["eos_token_id"].as_u64().or(model_config["eos_token_id"][0].as_u64());
+    if let Some(token) = model_eos.and_then(|id| backend.id_to_token(id.try_into().ok()?)) {
         named_tokens.entry("eos_token".into()).or_insert(token);
     }
-    core.with_padding(None).with_truncation(None).map_err(in_settings)?;
-    let added = |name, is_added: bool| {
-        let token = named_tokens.get(name).filter(|_| is_added);
-        token.and_then(|token| core.token_to_id(token)).into_iter().collect()
+    backend.with_padding(None).with_truncation(None).map_err(settings_error)?;
+    let named_token_ids = |name| match named_tokens.get(name).and_then(|token| backend.token_to_id(token)) {
+        Some(id) => vec![id],
+        None => Vec::new(),
     };
     let is_set = |flag| settings.get(flag) == Some(&Value::Bool(true));
-    let frame = match class {
-        _ if !is_whole => (added("bos_token", is_set("add_bos_token")), added("eos_token", is_set("add_eos_token"))),
-        // These two replace the file's post-processor, whatever the settings say.
-        Some(Class::CodeLlama) => (added("bos_token", true), Vec::new()),
-        Some(Class::GptNeoX) => (Vec::new(), Vec::new()),
-        _ => frame_from_post_processor(&core).map_err(in_settings)?,
+    let special_ids = match class {
+        _ if !has_tokenizer_json => SpecialIds {
+            prefix: if is_set("add_bos_token") { named_token_ids("bos_token") } else { Vec::new() },
+            suffix: if is_set("add_eos_token") { named_token_ids("eos_token") } else { Vec::new() },
+        },
+        // These two classes replace the file's post-processor, whatever the settings say.
+        Some(Class::CodeLlama) => SpecialIds { prefix: named_token_ids("bos_token"), suffix: Vec::new() },
+        Some(Class::GptNeoX) => SpecialIds::default(),
+        _ => special_ids_from_post_processor(&backend).map_err(settings_error)?,
     };
-    core.with_post_processor(None::<PostProcessorWrapper>);
+    backend.with_post_processor(None::<PostProcessorWrapper>);
 
+    // This hash is part of the data cache's keys, and it includes the name of the `Class` variant.
     let mut identity = Xxh3::new();
     identity.update(format!("{class:?} {named_tokens:?}").as_bytes());
     for name in TOKENIZER_FILES {
         let content = fs::read(folder.dir.join(name)).unwrap_or_default();
         identity.update(&xxhash_rust::xxh3::xxh3_128(&content).to_le_bytes());
     }
-    Ok(Tokenizer { shortcut: WordEncoder::new(&core), core, frame, named_tokens, identity: identity.digest128() })
+    Ok(Tokenizer {
+        fast_path: WordEncoder::new(&backend),
+        backend,
+        special_ids,
+        named_tokens,
+        identity: identity.digest128(),
+    })
 }
 
-fn from_whole_file(folder: &ModelFolder) -> Result<tokenizers::Tokenizer> {
-    let path = folder.dir.join(WHOLE);
+fn from_tokenizer_json(folder: &ModelFolder) -> Result<tokenizers::Tokenizer> {
+    let path = folder.dir.join(TOKENIZER_JSON);
     refuse_lfs_pointer(&path)?;
     read_text(&path)?.parse().in_file(&path)
 }
 
 fn from_vocabulary_and_merges(folder: &ModelFolder) -> Result<tokenizers::Tokenizer> {
-    let [vocabulary, merges] = ["vocab.json", "merges.txt"].map(|name| folder.dir.join(name));
+    let vocabulary = folder.dir.join("vocab.json");
+    let merges = folder.dir.join("merges.txt");
     if vocabulary.is_file() && merges.is_file() {
         let model = BPE::from_file(&vocabulary.to_string_lossy(), &merges.to_string_lossy()).build();
         let place = format!("{} and merges.txt", vocabulary.display());
@@ -98,8 +111,9 @@ fn from_vocabulary_and_merges(folder: &ModelFolder) -> Result<tokenizers::Tokeni
     Err(Error::input(folder.dir.display(), problem))
 }
 
-/// `tokenizer_config.json`. In folders from before `added_tokens_decoder`, `special_tokens_map.json` overrides it.
-fn settings(folder: &ModelFolder) -> Result<Map<String, Value>> {
+/// Reads `tokenizer_config.json`. In older folders, where that has no `added_tokens_decoder`, the entries of
+/// `special_tokens_map.json` override it.
+fn read_settings(folder: &ModelFolder) -> Result<Map<String, Value>> {
     let mut settings = folder.optional_object(TOKENIZER_CONFIG)?.unwrap_or_default();
     if !settings.contains_key("added_tokens_decoder") {
         settings.extend(folder.optional_object("special_tokens_map.json")?.unwrap_or_default());
@@ -108,12 +122,23 @@ fn settings(folder: &ModelFolder) -> Result<Map<String, Value>> {
 }
 
 fn named_tokens(settings: &Map<String, Value>, class: Option<Class>) -> BTreeMap<String, String> {
-    let defaults = class.map(Class::named_tokens).unwrap_or_default();
-    let defaults = defaults.iter().filter(|(name, _)| !settings.contains_key(*name));
-    let extra = settings.get("extra_special_tokens").and_then(Value::as_object).into_iter().flatten();
-    let given = settings.iter().filter(|(name, _)| name.ends_with("_token")).chain(extra);
-    let given = given.filter_map(|(name, token)| Some((name.clone(), added_token(token, true)?.content)));
-    defaults.map(|&(name, token)| (name.to_owned(), token.to_owned())).chain(given).collect()
+    let mut named = BTreeMap::new();
+    for &(name, token) in class.map(Class::default_tokens).unwrap_or_default() {
+        // A setting of null removes the class's default.
+        if !settings.contains_key(name) {
+            named.insert(name.to_owned(), token.to_owned());
+        }
+    }
+    let mut given: Vec<_> = settings.iter().filter(|(name, _)| name.ends_with("_token")).collect();
+    if let Some(Value::Object(extra)) = settings.get("extra_special_tokens") {
+        given.extend(extra);
+    }
+    for (name, token) in given {
+        if let Some(token) = added_token(token, true) {
+            named.insert(name.clone(), token.content);
+        }
+    }
+    named
 }
 
 /// Reads a token that is given as its text, or as an object with its flags.
@@ -125,43 +150,66 @@ fn added_token(token: &Value, special: bool) -> Option<AddedToken> {
     Some(token.lstrip(flag("lstrip", false)).rstrip(flag("rstrip", false)).single_word(flag("single_word", false)))
 }
 
-/// Makes whole tokens of those that the side files list and `tokenizer.json` may not.
+/// Registers the added tokens that the side files list, since `tokenizer.json` may lack them.
 fn add_tokens(
     folder: &ModelFolder,
     settings: &Map<String, Value>,
     named: &BTreeMap<String, String>,
-    core: &mut tokenizers::Tokenizer,
+    backend: &mut tokenizers::Tokenizer,
 ) -> Result<()> {
-    let standard = STANDARD_NAMES.iter().filter_map(|name| named.get_key_value(*name));
-    let named = standard
-        .chain(named)
-        .filter_map(|(name, token)| added_token(settings.get(name).unwrap_or(&json!(token)), true));
-    let lists =
-        ["additional_special_tokens", "extra_special_tokens"].map(|key| settings.get(key).and_then(Value::as_array));
-    let special: Vec<_> =
-        named.chain(lists.into_iter().flatten().flatten().filter_map(|token| added_token(token, true))).collect();
-
-    let numbered: BTreeMap<u64, AddedToken> = match settings.get("added_tokens_decoder").and_then(Value::as_object) {
-        Some(tokens) => {
-            tokens.iter().filter_map(|(id, token)| Some((id.parse().ok()?, added_token(token, false)?))).collect()
+    let special = special_tokens(settings, named);
+    let mut by_id = BTreeMap::new();
+    if let Some(Value::Object(tokens)) = settings.get("added_tokens_decoder") {
+        for (id, token) in tokens {
+            if let Ok(id) = id.parse::<u64>()
+                && let Some(token) = added_token(token, false)
+            {
+                by_id.insert(id, token);
+            }
         }
-        None => {
-            let mut tokens = folder.optional_object("added_tokens.json")?.unwrap_or_default();
-            tokens.retain(|token, _| !core.get_added_vocabulary().get_vocab().contains_key(token));
-            let token = |text: &str| AddedToken::from(text, special.iter().any(|token| token.content == text));
-            tokens.iter().filter_map(|(text, id)| Some((id.as_u64()?, token(text)))).collect()
+    } else {
+        let known = backend.get_added_vocabulary().get_vocab();
+        for (text, id) in folder.optional_object("added_tokens.json")?.unwrap_or_default() {
+            if let Some(id) = id.as_u64()
+                && !known.contains_key(&text)
+            {
+                let is_special = special.iter().any(|token| token.content == text);
+                by_id.insert(id, AddedToken::from(text, is_special));
+            }
         }
-    };
-    core.add_tokens(numbered.into_values()).in_file(&folder.dir)?;
-    let known = core.get_added_vocabulary().get_vocab();
+    }
+    backend.add_tokens(by_id.into_values()).in_file(&folder.dir)?;
+    let known = backend.get_added_vocabulary().get_vocab();
     let new: Vec<_> = special.into_iter().filter(|token| !known.contains_key(&token.content)).collect();
-    core.add_tokens(new).map(drop).in_file(&folder.dir)
+    backend.add_tokens(new).in_file(&folder.dir)?;
+    Ok(())
 }
 
-fn frame_from_post_processor(core: &tokenizers::Tokenizer) -> tokenizers::Result<(Vec<u32>, Vec<u32>)> {
-    const TEXT: u32 = u32::MAX;
-    let text = tokenizers::Encoding::from_tokens(vec![tokenizers::Token::new(TEXT, String::new(), (0, 0))], 0);
-    let framed = core.post_process(text, None, true)?;
-    let mut parts = framed.get_ids().split(|&id| id == TEXT).map(<[u32]>::to_vec);
-    Ok((parts.next().unwrap_or_default(), parts.next().unwrap_or_default()))
+/// The special tokens in the order in which transformers adds them. A token may appear more than once.
+fn special_tokens(settings: &Map<String, Value>, named: &BTreeMap<String, String>) -> Vec<AddedToken> {
+    let mut special = Vec::new();
+    let standard = STANDARD_NAMES.iter().filter_map(|name| named.get_key_value(*name));
+    for (name, text) in standard.chain(named) {
+        // The settings may give the token's flags as well as its text.
+        if let Some(token) = added_token(settings.get(name).unwrap_or(&json!(text)), true) {
+            special.push(token);
+        }
+    }
+    for key in ["additional_special_tokens", "extra_special_tokens"] {
+        if let Some(Value::Array(tokens)) = settings.get(key) {
+            special.extend(tokens.iter().filter_map(|token| added_token(token, true)));
+        }
+    }
+    special
+}
+
+/// Runs the post-processor on one placeholder token, to see what it puts before and after a text.
+fn special_ids_from_post_processor(backend: &tokenizers::Tokenizer) -> tokenizers::Result<SpecialIds> {
+    const PLACEHOLDER: u32 = u32::MAX;
+    let text = tokenizers::Encoding::from_tokens(vec![tokenizers::Token::new(PLACEHOLDER, String::new(), (0, 0))], 0);
+    let processed = backend.post_process(text, None, true)?;
+    let mut parts = processed.get_ids().split(|&id| id == PLACEHOLDER);
+    let prefix = parts.next().unwrap_or_default().to_vec();
+    let suffix = parts.next().unwrap_or_default().to_vec();
+    Ok(SpecialIds { prefix, suffix })
 }

@@ -1,4 +1,4 @@
-//! Reading a box of a global tensor from the files that hold its parts.
+//! Reading a slice of a global tensor from the files that hold its parts.
 //!
 //! Loading a pretrained model, resuming on another mesh and exporting are all this one operation. It uses plain
 //! reads, since a mapped file would count towards a rank's memory.
@@ -14,17 +14,17 @@ use std::path::{Path, PathBuf};
 
 use tch::{Device, Kind, Tensor};
 
-use super::files::{ADAPTER_ENTRIES, WEIGHT_ENTRIES, refuse_lfs_pointer, weight_files};
+use super::files::{ADAPTER_WEIGHTS, MODEL_WEIGHTS, WeightNames, refuse_lfs_pointer, weight_files};
 use crate::device::{TensorExt, empty, host};
 use crate::error::{Error, FileContext, Result};
 use crate::mesh::{Slice, relative};
 
 /// How many elements to read at a time, where a whole tensor would be too much.
 pub const BAND_ELEMENTS: usize = 1 << 21;
-/// The most that is read at once for a slice of columns. Lustre serves a few large reads far faster than many small ones.
+/// The size limit of one read for a slice of columns. Lustre serves a few large reads far faster than many small ones.
 const MAX_RUN_BYTES: usize = 8 << 20;
 
-/// A box of a tensor, stored row by row in one stretch of a file.
+/// A slice of a tensor, stored contiguously and row by row in a file.
 #[derive(Clone)]
 pub struct Part {
     pub file: PathBuf,
@@ -36,25 +36,26 @@ pub struct Part {
 pub struct StoredTensor {
     pub kind: Kind,
     pub shape: Vec<usize>,
-    /// They cover the tensor, and do not overlap.
+    /// The parts cover the tensor, and do not overlap.
     pub parts: Vec<Part>,
 }
 
 pub type Tensors = BTreeMap<String, StoredTensor>;
 
 impl StoredTensor {
-    fn in_one_piece(file: &Path, offset: u64, kind: Kind, shape: Vec<usize>) -> Self {
+    fn contiguous(file: &Path, offset: u64, kind: Kind, shape: Vec<usize>) -> Self {
         Self { kind, parts: vec![Part { file: file.into(), offset, slice: Slice::whole(&shape) }], shape }
     }
 
-    /// `[rows, columns]` on the CPU, in the stored type.
+    /// Returns the slice as a `[rows, columns]` tensor on the CPU, in the stored type.
     pub fn read(&self, slice: &Slice) -> Result<Tensor> {
         let result = empty([slice.rows.len(), slice.columns.len()], (self.kind, Device::Cpu));
         for part in &self.parts {
             let wanted = part.slice.overlap(slice);
             if !wanted.is_empty() {
-                let place = result.rows(relative(&wanted.rows, slice.rows.start));
-                place.columns(relative(&wanted.columns, slice.columns.start)).assign(&self.read_part(part, &wanted)?);
+                let rows = relative(&wanted.rows, slice.rows.start);
+                let columns = relative(&wanted.columns, slice.columns.start);
+                result.rows(rows).columns(columns).assign(&self.read_part(part, &wanted)?);
             }
         }
         Ok(result)
@@ -63,13 +64,14 @@ impl StoredTensor {
     fn read_part(&self, part: &Part, wanted: &Slice) -> Result<Tensor> {
         let file = File::open(&part.file).in_file(&part.file)?;
         let mut values = empty([wanted.rows.len(), wanted.columns.len()], (self.kind, Device::Cpu));
-        let (stored, size) = (&part.slice, self.kind.elt_size_in_bytes());
+        let stored = &part.slice;
+        let element_bytes = self.kind.elt_size_in_bytes();
         let first = (wanted.rows.start - stored.rows.start) * stored.columns.len()
             + (wanted.columns.start - stored.columns.start);
         let rows = StridedRows {
-            offset: part.offset + (first * size) as u64,
-            width: wanted.columns.len() * size,
-            stride: stored.columns.len() * size,
+            offset: part.offset + (first * element_bytes) as u64,
+            width: wanted.columns.len() * element_bytes,
+            stride: stored.columns.len() * element_bytes,
         };
         rows.read_into(host::bytes_mut(&mut values), MAX_RUN_BYTES, |run, offset| file.read_exact_at(run, offset))
             .in_file(&part.file)?;
@@ -85,7 +87,7 @@ struct StridedRows {
 }
 
 impl StridedRows {
-    /// Fills `target` with rows. They are read in runs, with the gaps between them, and then cut out.
+    /// Fills `target` with rows. Each read takes a run of rows and the gaps between them, which are then dropped.
     fn read_into(
         &self,
         target: &mut [u8],
@@ -112,22 +114,22 @@ impl StridedRows {
 
 /// The tensors of a model folder.
 pub fn open_model(folder: &Path) -> Result<Tensors> {
-    open(folder, WEIGHT_ENTRIES)
+    open(folder, &MODEL_WEIGHTS)
 }
 
 /// The tensors of a PEFT adapter's folder.
 pub fn open_adapter(folder: &Path) -> Result<Tensors> {
-    open(folder, ADAPTER_ENTRIES)
+    open(folder, &ADAPTER_WEIGHTS)
 }
 
-/// Opens the first of `entries` that the folder has: a file of weights, or an index of such files.
-fn open(folder: &Path, entries: [&str; 4]) -> Result<Tensors> {
-    let Some(entry) = entries.into_iter().find(|name| folder.join(name).exists()) else {
-        let problem = format!("has no weights: found neither {} nor {}, whole or sharded", entries[0], entries[2]);
+fn open(folder: &Path, names: &WeightNames) -> Result<Tensors> {
+    let Some(entry) = names.entry_file(|name| folder.join(name).exists()) else {
+        let WeightNames { safetensors, pytorch } = names;
+        let problem = format!("has no weights: found neither {safetensors} nor {pytorch}, whole or sharded");
         return Err(Error::input(folder.display(), problem));
     };
     let mut tensors = Tensors::new();
-    for name in weight_files(folder, entry)? {
+    for name in weight_files(folder, &entry)? {
         tensors.extend(open_file(&folder.join(name))?);
     }
     Ok(tensors)
@@ -138,10 +140,11 @@ fn open_file(file: &Path) -> Result<Tensors> {
     if file.extension().is_some_and(|extension| extension == "safetensors") {
         return safetensors::index(file);
     }
-    let entries = pytorch::index(file)?.into_iter();
-    Ok(entries
-        .map(|(name, entry)| (name, StoredTensor::in_one_piece(file, entry.offset, entry.kind, entry.shape)))
-        .collect())
+    let mut tensors = Tensors::new();
+    for (name, entry) in pytorch::index(file)? {
+        tensors.insert(name, StoredTensor::contiguous(file, entry.offset, entry.kind, entry.shape));
+    }
+    Ok(tensors)
 }
 
 #[cfg(test)]

@@ -26,22 +26,22 @@ pub struct Entry {
     pub offset: u64,
 }
 
-/// What is wrong with a file, in words that follow its name.
+/// What is wrong with a file. The caller puts the file's name before the message.
 #[derive(Debug, thiserror::Error)]
-enum Fault {
+enum ParseError {
     #[error("the file is truncated or damaged: {0}")]
     Damaged(String),
     #[error("{0}")]
     Refused(String),
 }
 
-impl Fault {
+impl ParseError {
     fn damaged(detail: impl ToString) -> Self {
         Self::Damaged(detail.to_string())
     }
 }
 
-impl From<io::Error> for Fault {
+impl From<io::Error> for ParseError {
     fn from(error: io::Error) -> Self {
         match error.kind() {
             io::ErrorKind::UnexpectedEof => Self::damaged("it ends early"),
@@ -56,27 +56,28 @@ pub fn index(path: &Path) -> Result<Vec<(String, Entry)>> {
     entries(&contents).in_file(path)
 }
 
-fn read(file: File) -> Result<Contents, Fault> {
+fn read(file: File) -> Result<Contents, ParseError> {
     let length = file.metadata()?.len();
     let mut file = BufReader::new(file);
     match file.fill_buf()? {
-        [] => Err(Fault::damaged("it is empty")),
+        [] => Err(ParseError::damaged("it is empty")),
         [b'P', b'K', ..] => container::read_zip(file, length),
         _ => container::read_legacy(file, length),
     }
 }
 
-fn entries(contents: &Contents) -> Result<Vec<(String, Entry)>, Fault> {
+fn entries(contents: &Contents) -> Result<Vec<(String, Entry)>, ParseError> {
     let objects = &contents.objects;
     let Value::Dict(root) = contents.root else {
-        return Err(Fault::Refused("this is not a state dict; save the model's state_dict()".into()));
+        return Err(ParseError::Refused("this is not a state dict; save the model's state_dict()".into()));
     };
     let mut entries = Vec::new();
     let mut seen = HashSet::new();
-    for pair in objects.items(root).chunks_exact(2) {
-        let name = objects.text(pair[0])?;
-        let refuse = |problem| Fault::Refused(format!("{name:?} {problem}"));
-        let Value::Tensor(view) = pair[1] else {
+    let (pairs, _) = objects.items(root).as_chunks();
+    for &[key, value] in pairs {
+        let name = objects.text(key)?;
+        let refuse = |problem| ParseError::Refused(format!("{name:?} {problem}"));
+        let Value::Tensor(view) = value else {
             return Err(refuse("is not a tensor; the file must hold a state dict and nothing around it"));
         };
         if !seen.insert(name) {
@@ -89,31 +90,33 @@ fn entries(contents: &Contents) -> Result<Vec<(String, Entry)>, Fault> {
 
 fn locate(view: &View, contents: &Contents) -> Result<Entry, &'static str> {
     const OUTSIDE: &str = "reaches beyond its storage; the file is damaged";
-    if view.has_lazy_sign {
+    if view.is_neg_or_conj {
         return Err("is a negated or conjugate view; save a clone() of it");
     }
     let storage = &contents.objects.storages[view.storage];
     let count = view.shape.iter().try_fold(1u64, |count, &size| count.checked_mul(size)).ok_or(OUTSIDE)?;
     // PyTorch leaves the offset and strides of an empty tensor arbitrary.
-    let first = if count == 0 { 0 } else { view.first };
+    let storage_offset = if count == 0 { 0 } else { view.storage_offset };
     if count > 0 && !is_contiguous(view) {
         return Err("is not contiguous; call contiguous() on it and save the file again");
     }
-    if first.checked_add(count).is_none_or(|end| end > storage.count) {
+    if storage_offset.checked_add(count).is_none_or(|end| end > storage.count) {
         return Err(OUTSIDE);
     }
     Ok(Entry {
         kind: storage.kind,
         shape: view.shape.iter().map(|&size| size as usize).collect(),
-        offset: contents.starts[view.storage] + first * storage.kind.elt_size_in_bytes() as u64,
+        offset: contents.storage_starts[view.storage] + storage_offset * storage.kind.elt_size_in_bytes() as u64,
     })
 }
 
 fn is_contiguous(view: &View) -> bool {
     let mut expected = 1;
-    view.shape.iter().zip(&view.strides).rev().all(|(&size, &stride)| {
-        let fits = size == 1 || stride == expected;
+    for (&size, &stride) in view.shape.iter().zip(&view.strides).rev() {
+        if size != 1 && stride != expected {
+            return false;
+        }
         expected *= size;
-        fits
-    })
+    }
+    true
 }

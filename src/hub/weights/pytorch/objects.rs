@@ -1,10 +1,10 @@
-//! The Python objects of a state dict, and what stands in for the few PyTorch functions that its pickle calls.
+//! The Python objects of a state dict, and substitutes for the few PyTorch functions that its pickle calls.
 
 use std::collections::HashMap;
 
 use tch::Kind;
 
-use super::Fault;
+use super::ParseError;
 
 const MAX_DIMENSIONS: usize = 8;
 
@@ -18,7 +18,7 @@ pub enum Value {
     Text(usize),
     /// A tuple or a list.
     Sequence(usize),
-    /// Its items are keys and values in turn.
+    /// Its items alternate between keys and values.
     Dict(usize),
     Global(Global),
     Storage(usize),
@@ -37,7 +37,7 @@ pub enum Global {
 }
 
 impl Global {
-    pub fn named(module: &str, name: &str) -> Result<Self, Fault> {
+    pub fn named(module: &str, name: &str) -> Result<Self, ParseError> {
         Ok(match (module, name) {
             ("collections", "OrderedDict") => Self::OrderedDict,
             ("torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2") => Self::RebuildTensor,
@@ -56,7 +56,7 @@ impl Global {
             ("torch", "BoolStorage") => Self::StorageClass(Kind::Bool),
             _ => {
                 let global = format!("{module}.{name}");
-                return Err(Fault::Refused(format!(
+                return Err(ParseError::Refused(format!(
                     "the pickle calls for {global:?}, which is never run; only a state dict of plain tensors is read"
                 )));
             }
@@ -72,35 +72,36 @@ pub struct Storage {
     pub bytes: u64,
 }
 
-/// A tensor, as a window on a storage. `first` and `strides` count elements.
+/// A tensor, as a view of a storage. `storage_offset` and `strides` count elements.
 pub struct View {
     pub storage: usize,
-    pub first: u64,
+    pub storage_offset: u64,
     pub shape: Vec<u64>,
     pub strides: Vec<u64>,
     /// PyTorch would negate or conjugate the stored elements when they are used.
-    pub has_lazy_sign: bool,
+    pub is_neg_or_conj: bool,
 }
 
 #[derive(Default)]
 pub struct Objects {
     pub storages: Vec<Storage>,
     pub views: Vec<View>,
-    storage_numbers: HashMap<String, usize>,
+    storage_indices: HashMap<String, usize>,
     texts: Vec<String>,
     collections: Vec<Vec<Value>>,
 }
 
+/// Appends `item` and returns its index.
 fn push<T>(list: &mut Vec<T>, item: T) -> usize {
     list.push(item);
     list.len() - 1
 }
 
-fn expected(what: &str) -> Fault {
-    Fault::damaged(format!("its pickle lacks {what} where one belongs"))
+fn expected(what: &str) -> ParseError {
+    ParseError::damaged(format!("its pickle lacks {what} where one belongs"))
 }
 
-fn size(value: Value) -> Result<u64, Fault> {
+fn size(value: Value) -> Result<u64, ParseError> {
     match value {
         Value::Int(size @ 0..) => Ok(size as u64),
         _ => Err(expected("a size")),
@@ -120,10 +121,10 @@ impl Objects {
         Value::Dict(push(&mut self.collections, Vec::new()))
     }
 
-    pub fn extend(&mut self, collection: Value, items: Vec<Value>) -> Result<(), Fault> {
+    pub fn extend(&mut self, collection: Value, items: Vec<Value>) -> Result<(), ParseError> {
         match collection {
-            Value::Sequence(number) => self.collections[number].extend(items),
-            Value::Dict(number) if items.len().is_multiple_of(2) => self.collections[number].extend(items),
+            Value::Sequence(index) => self.collections[index].extend(items),
+            Value::Dict(index) if items.len().is_multiple_of(2) => self.collections[index].extend(items),
             _ => return Err(expected("a list or a dict")),
         }
         Ok(())
@@ -133,22 +134,22 @@ impl Objects {
         &self.collections[collection]
     }
 
-    pub fn text(&self, value: Value) -> Result<&str, Fault> {
-        let Value::Text(number) = value else { return Err(expected("a name")) };
-        Ok(&self.texts[number])
+    pub fn text(&self, value: Value) -> Result<&str, ParseError> {
+        let Value::Text(index) = value else { return Err(expected("a name")) };
+        Ok(&self.texts[index])
     }
 
-    pub fn sequence(&self, value: Value) -> Result<&[Value], Fault> {
-        let Value::Sequence(number) = value else { return Err(expected("a tuple")) };
-        Ok(self.items(number))
+    pub fn sequence(&self, value: Value) -> Result<&[Value], ParseError> {
+        let Value::Sequence(index) = value else { return Err(expected("a tuple")) };
+        Ok(self.items(index))
     }
 
-    pub fn storage_named(&self, key: &str) -> Option<usize> {
-        self.storage_numbers.get(key).copied()
+    pub fn storage_index(&self, key: &str) -> Option<usize> {
+        self.storage_indices.get(key).copied()
     }
 
     /// Resolves a persistent id: `("storage", class, key, device, count)`, with a final `None` in the older layout.
-    pub fn storage(&mut self, id: Value) -> Result<Value, Fault> {
+    pub fn storage(&mut self, id: Value) -> Result<Value, ParseError> {
         let id = self.sequence(id)?;
         let ([_, Value::Global(Global::StorageClass(kind)), key, _, count]
         | [_, Value::Global(Global::StorageClass(kind)), key, _, count, Value::Ignored]) = *id
@@ -158,18 +159,18 @@ impl Objects {
         let count = size(count)?;
         let bytes = count.checked_mul(kind.elt_size_in_bytes() as u64).ok_or_else(|| expected("a size"))?;
         let storage = Storage { key: self.text(key)?.to_owned(), kind, count, bytes };
-        match self.storage_named(&storage.key) {
-            Some(number) if self.storages[number] == storage => Ok(Value::Storage(number)),
-            Some(_) => Err(Fault::damaged(format!("the storage {:?} has two types or sizes", storage.key))),
+        match self.storage_index(&storage.key) {
+            Some(index) if self.storages[index] == storage => Ok(Value::Storage(index)),
+            Some(_) => Err(ParseError::damaged(format!("the storage {:?} has two types or sizes", storage.key))),
             None => {
-                self.storage_numbers.insert(storage.key.clone(), self.storages.len());
+                self.storage_indices.insert(storage.key.clone(), self.storages.len());
                 Ok(Value::Storage(push(&mut self.storages, storage)))
             }
         }
     }
 
     /// The value that Python's `function(*arguments)` would give.
-    pub fn call(&mut self, function: Value, arguments: Value) -> Result<Value, Fault> {
+    pub fn call(&mut self, function: Value, arguments: Value) -> Result<Value, ParseError> {
         let Value::Global(function) = function else { return Err(expected("a function")) };
         let view = match (function, self.sequence(arguments)?) {
             (Global::OrderedDict, []) => return Ok(self.new_dict()),
@@ -183,16 +184,24 @@ impl Objects {
         Ok(Value::Tensor(push(&mut self.views, view)))
     }
 
-    fn view(&self, arguments: &[Value]) -> Result<View, Fault> {
-        let [Value::Storage(storage), first, shape, strides, ref rest @ ..] = *arguments else {
+    fn view(&self, arguments: &[Value]) -> Result<View, ParseError> {
+        let [Value::Storage(storage), offset, shape, strides, ref rest @ ..] = *arguments else {
             return Err(expected("a tensor"));
         };
-        let (shape, strides) = (self.sequence(shape)?, self.sequence(strides)?);
+        let shape = self.sequence(shape)?;
+        let strides = self.sequence(strides)?;
         if shape.len() != strides.len() || shape.len() > MAX_DIMENSIONS {
             return Err(expected(&format!("a shape of at most {MAX_DIMENSIONS} dimensions")));
         }
         let sizes = |values: &[Value]| values.iter().copied().map(size).collect::<Result<Vec<_>, _>>();
-        let has_lazy_sign = matches!(*rest, [_, _, Value::Dict(flags)] if !self.items(flags).is_empty());
-        Ok(View { storage, first: size(first)?, shape: sizes(shape)?, strides: sizes(strides)?, has_lazy_sign })
+        // The remaining arguments are `requires_grad`, the backward hooks, and a dict of the flags that are set.
+        let is_neg_or_conj = matches!(*rest, [_, _, Value::Dict(flags)] if !self.items(flags).is_empty());
+        Ok(View {
+            storage,
+            storage_offset: size(offset)?,
+            shape: sizes(shape)?,
+            strides: sizes(strides)?,
+            is_neg_or_conj,
+        })
     }
 }

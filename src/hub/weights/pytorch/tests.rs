@@ -6,7 +6,7 @@ use tch::Tensor;
 
 use super::*;
 
-const GOOD: [&str; 4] = ["zip.bin", "zip64.bin", "legacy.bin", "protocol4.bin"];
+const VALID_FILES: [&str; 4] = ["zip.bin", "zip64.bin", "legacy.bin", "protocol4.bin"];
 
 /// `write.py` in the same folder makes these.
 fn fixture(name: &str) -> PathBuf {
@@ -31,31 +31,41 @@ fn legacy_with(state: &[u8]) -> Vec<u8> {
 
 #[test]
 fn each_container_gives_every_tensors_type_shape_and_values() {
-    let expected: [(&str, Kind, &[usize], i32); 18] = [
-        ("embed", Kind::Float, &[4, 3], 0),
-        ("tied", Kind::Float, &[4, 3], 0),
-        ("slice", Kind::Float, &[2, 3], 5),
-        ("column", Kind::Float, &[3, 1], 2),
-        ("scalar", Kind::Float, &[], 7),
-        ("empty", Kind::Float, &[0, 3], 0),
-        ("parameter", Kind::Float, &[2], 20),
-        ("marked_parameter", Kind::Float, &[2], 30),
-        ("marked_tensor", Kind::Float, &[2], 40),
-        ("float64", Kind::Double, &[3], 2),
-        ("float16", Kind::Half, &[3], 2),
-        ("bfloat16", Kind::BFloat16, &[3], 2),
-        ("int64", Kind::Int64, &[3], 2),
-        ("int32", Kind::Int, &[3], 2),
-        ("int16", Kind::Int16, &[3], 2),
-        ("int8", Kind::Int8, &[3], 2),
-        ("uint8", Kind::Uint8, &[3], 2),
-        ("bool", Kind::Bool, &[2], 0),
+    struct Expected {
+        name: &'static str,
+        kind: Kind,
+        shape: &'static [usize],
+        /// The values count up from this one.
+        first: i32,
+    }
+    let expected = [
+        Expected { name: "embed", kind: Kind::Float, shape: &[4, 3], first: 0 },
+        Expected { name: "tied", kind: Kind::Float, shape: &[4, 3], first: 0 },
+        Expected { name: "slice", kind: Kind::Float, shape: &[2, 3], first: 5 },
+        Expected { name: "column", kind: Kind::Float, shape: &[3, 1], first: 2 },
+        Expected { name: "scalar", kind: Kind::Float, shape: &[], first: 7 },
+        Expected { name: "empty", kind: Kind::Float, shape: &[0, 3], first: 0 },
+        Expected { name: "parameter", kind: Kind::Float, shape: &[2], first: 20 },
+        Expected { name: "marked_parameter", kind: Kind::Float, shape: &[2], first: 30 },
+        Expected { name: "marked_tensor", kind: Kind::Float, shape: &[2], first: 40 },
+        Expected { name: "float64", kind: Kind::Double, shape: &[3], first: 2 },
+        Expected { name: "float16", kind: Kind::Half, shape: &[3], first: 2 },
+        Expected { name: "bfloat16", kind: Kind::BFloat16, shape: &[3], first: 2 },
+        Expected { name: "int64", kind: Kind::Int64, shape: &[3], first: 2 },
+        Expected { name: "int32", kind: Kind::Int, shape: &[3], first: 2 },
+        Expected { name: "int16", kind: Kind::Int16, shape: &[3], first: 2 },
+        Expected { name: "int8", kind: Kind::Int8, shape: &[3], first: 2 },
+        Expected { name: "uint8", kind: Kind::Uint8, shape: &[3], first: 2 },
+        Expected { name: "bool", kind: Kind::Bool, shape: &[2], first: 0 },
     ];
-    for file in GOOD {
-        let (bytes, entries) = (fs::read(fixture(file)).unwrap(), index(&fixture(file)).unwrap());
+    for file in VALID_FILES {
+        let bytes = fs::read(fixture(file)).unwrap();
+        let entries = index(&fixture(file)).unwrap();
         assert_eq!(entries.len(), expected.len());
-        assert_eq!(entries[0].1, entries[1].1);
-        for ((name, entry), (expected_name, kind, shape, first)) in entries.iter().zip(expected) {
+        let (_, embed) = &entries[0];
+        let (_, tied) = &entries[1];
+        assert_eq!(embed, tied);
+        for ((name, entry), &Expected { name: expected_name, kind, shape, first }) in entries.iter().zip(&expected) {
             assert_eq!((name.as_str(), entry.kind, entry.shape.as_slice()), (expected_name, kind, shape), "{file}");
             let count = shape.iter().product::<usize>();
             let values = Tensor::from_data_size(elements(&bytes, entry), &[count as i64], kind).to_kind(Kind::Double);
@@ -102,10 +112,12 @@ fn sizes_beyond_32_bits_are_read() {
     );
     bytes.truncate(bytes.len() - 2);
     bytes.extend(count.to_le_bytes());
-    let (file, end) = (tempfile::NamedTempFile::new().unwrap(), bytes.len() as u64 + 2 * count);
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let end = bytes.len() as u64 + 2 * count;
     fs::write(&file, bytes).unwrap();
     file.as_file().set_len(end).unwrap();
-    assert_eq!(index(file.path()).unwrap()[0].1, Entry { kind: Kind::Half, shape: vec![2], offset: end - 4 });
+    let (_, entry) = index(file.path()).unwrap().remove(0);
+    assert_eq!(entry, Entry { kind: Kind::Half, shape: vec![2], offset: end - 4 });
 }
 
 #[test]
@@ -118,7 +130,7 @@ fn deep_and_endless_pickles_are_refused() {
 
 #[test]
 fn a_file_cut_anywhere_is_called_truncated() {
-    for file in GOOD {
+    for file in VALID_FILES {
         let bytes = fs::read(fixture(file)).unwrap();
         for length in (24..bytes.len()).rev().step_by(7) {
             let error = index_bytes(&bytes[..length]).unwrap_err().to_string();
@@ -130,7 +142,7 @@ fn a_file_cut_anywhere_is_called_truncated() {
 #[test]
 fn a_corrupt_file_gives_an_error_or_tensors_inside_it() {
     let mut random = fastrand::Rng::with_seed(1);
-    for file in GOOD {
+    for file in VALID_FILES {
         let clean = fs::read(fixture(file)).unwrap();
         let mut refused = 0;
         for _ in 0..2000 {
@@ -146,7 +158,12 @@ fn a_corrupt_file_gives_an_error_or_tensors_inside_it() {
                 }
             }
             match index_bytes(&bytes) {
-                Ok(entries) => entries.iter().for_each(|(_, entry)| _ = elements(&bytes, entry)),
+                Ok(entries) => {
+                    for (_, entry) in &entries {
+                        // This panics if the tensor reaches beyond the file.
+                        elements(&bytes, entry);
+                    }
+                }
                 Err(error) => refused += usize::from(error.exit_code() == 2),
             }
         }
