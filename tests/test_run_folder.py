@@ -1,10 +1,13 @@
-"""A run whose folder is changed under it, fails for a moment, is read-only, or was left by a killed job."""
+"""A run whose folder is changed under it, fails for a moment, is read-only, or was left by a killed or stalled job."""
 
 import functools
 import json
+import re
 import shutil
 import signal
 import subprocess
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 import pytest
@@ -175,6 +178,26 @@ def test_kill_leaves_nothing_in_the_finished_run(job, train_with_fault, undistur
     assert_identical(run, undisturbed)
     assert_tidy(run)
     assert run.checkpoints() == ["step-000003", "step-000004"]
+
+
+def test_stalled_rank_ends_the_job_in_time_and_the_same_command_resumes(
+    job: Job, train_with_fault: Callable[..., Run]
+) -> None:
+    timeout = 8
+    # Aborting takes a few seconds. The rest is for a busy machine, and is less than the alarm that backs up MPI_Abort.
+    allowance = 20
+    arguments = [f"parallel.timeout={timeout}s", "train.max_steps=6"]
+    # Rank 0 gets SIGSTOP as it records step 4, by when the first checkpoint has been committed.
+    stall = "touch stalled; kill -STOP $PPID"
+    stalled = train_with_fault(stall, *arguments, at="^write .*/metrics.jsonl", skip=3, ranks=2, code=1)
+    assert time.time() - (job.folder / "stalled").stat().st_mtime < timeout + allowance
+    message = rf"rank 1: .+ in the \w+ group took longer than parallel\.timeout \({timeout}s\)"
+    assert re.match(message, only_error(stalled.log)), stalled.log
+
+    resumed = job.train(*arguments, ranks=2)
+    assert "resuming from run/checkpoints/step-" in resumed.log and "step 1/" not in resumed.log
+    assert_identical(resumed, job.train(*arguments, to="uninterrupted", ranks=2))
+    assert_tidy(resumed)
 
 
 def test_kill_leaves_nothing_in_a_cache_that_is_inside_the_run(job, train_with_fault):

@@ -1,15 +1,28 @@
 """One rank computes what transformers, PEFT and PyTorch's AdamW compute."""
 
+import random
+from pathlib import Path
+
 import peft
 import pytest
 import torch
 import transformers
 from launch import Job, write_rows
-from tiny import NOT_TRAINED, randomize, save_inputs, token_rows
+from tiny import NOT_TRAINED, VOCAB_SIZE, randomize, save_inputs, token_rows
 
 PADDING = 7
 STEPS, BATCH, WARMUP = 5, 4, 1
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 100.0}
+# The four frequencies of a head of 8 have wavelengths of 6, 20, 63 and 199 tokens. These settings keep those below 12,
+# divide those above 32 by the factor, and interpolate between.
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 100.0,
+    "factor": 8.0,
+    "original_max_position_embeddings": 48,
+    "low_freq_factor": 1.5,
+    "high_freq_factor": 4.0,
+}
 WINDOWS = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 2}
 CASES = {
     "llama-biases-linear-rope": (
@@ -97,6 +110,22 @@ def test_family_matches_transformers(tmp_path, family, config, settings):
     save_inputs(tmp_path, family, rows, pad_token_id=PADDING, **config)
     model = load(tmp_path / "model")
     exported = load(train_both(tmp_path, model, rows, settings))
+    torch.testing.assert_close(exported.state_dict(), model.state_dict(), rtol=0, atol=5e-6)
+
+
+def test_llama3_rope_matches_transformers_in_all_three_frequency_bands(tmp_path: Path) -> None:
+    rng = random.Random(0)
+    # Every row is longer than the original context, so even the lowest frequency turns by a large angle.
+    sequences = [rng.choices(range(VOCAB_SIZE), k=rng.randint(100, 200)) for _ in range(STEPS * BATCH)]
+    rows = [{"input_ids": ids, "labels": ids} for ids in sequences]
+    save_inputs(tmp_path, "llama", rows, rope_parameters=LLAMA3)
+    model = load(tmp_path / "model")
+
+    unscaled = LLAMA3["rope_theta"] ** -(torch.arange(4) / 4)
+    kept, interpolated, *divided = (unscaled / model.model.rotary_emb.inv_freq).tolist()
+    assert kept == pytest.approx(1) and 1.5 < interpolated < 6 and divided == pytest.approx([8, 8])
+
+    exported = load(train_both(tmp_path, model, rows, {}))
     torch.testing.assert_close(exported.state_dict(), model.state_dict(), rtol=0, atol=5e-6)
 
 
