@@ -23,13 +23,14 @@ fail() {
     exit 2
 }
 
-# Adds what bash makes of $'TEXT' to `word`. In the C locale, it would leave \u00e9 as it is.
+# Expands the escapes of $'TEXT' and adds the result to `word`. In the C locale, bash would not expand \u00e9.
 add_unescaped() {
     local LC_ALL=C.UTF-8
     word+=${1@E}
 }
 
-# Adds the words of a line to `own`. It follows the shell's rules for quotes and comments, but expands and runs nothing.
+# Adds the words of a line to `task_overrides`. It follows the shell's rules for quotes and comments, but expands and
+# runs nothing.
 split_line() {
     local LC_ALL=C rest=$1 word part
     local single="^'([^']*)'" double='^\$?"(([^"\]|\\.)*)"' dollar="^\\\$'(([^'\\]|\\\\.)*)'"
@@ -54,7 +55,7 @@ split_line() {
                 fail "run $task of $sweep has a quote that is not closed: $1"
             fi
         done
-        own+=("$word")
+        task_overrides+=("$word")
     done
 }
 
@@ -69,7 +70,7 @@ mapfile -t lines < <(LC_ALL=C sed -E '1s/^\xEF\xBB\xBF//; s/\r$//; /^[[:space:]]
     fail "$sweep has ${#lines[@]} runs and none is number $task: submit with --array=1-${#lines[@]}"
 line=${lines[task - 1]}
 
-own=()
+task_overrides=()
 split_line "$line"
 
 # The folder depends on no job id, so a requeue or a new submission finds its checkpoints.
@@ -79,9 +80,9 @@ common=()
 for word in "$@"; do
     if [[ $word == output.dir=* ]]; then parent=${word#*=}; else common+=("$word"); fi
 done
-# Likewise below remote.dir, unless this task has one of its own.
+# The task also uploads to its own subfolder of remote.dir, unless its line sets remote.dir.
 export MESHTUNE_REMOTE_SUBFOLDER=task-$task
-for word in "${own[@]}"; do [[ $word != remote.dir=* ]] || MESHTUNE_REMOTE_SUBFOLDER=; done
+for word in "${task_overrides[@]}"; do [[ $word != remote.dir=* ]] || MESHTUNE_REMOTE_SUBFOLDER=; done
 
 if [[ -z ${MESHTUNE_ROOT:-} ]]; then
     # sbatch runs a copy in its spool folder, but remembers the original.
@@ -94,4 +95,5 @@ fi
 export MESHTUNE_ROOT
 
 echo "sweep.sh: run $task of ${#lines[@]}: ${line//[[:cntrl:]]/ }" >&2
-exec bash "$MESHTUNE_ROOT/slurm/train.sh" "$config" "${common[@]}" "output.dir=$parent/task-$task" "${own[@]}"
+exec bash "$MESHTUNE_ROOT/slurm/train.sh" "$config" "${common[@]}" "output.dir=$parent/task-$task" \
+    "${task_overrides[@]}"

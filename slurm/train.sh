@@ -55,11 +55,11 @@ fi
 site_config=$(scontrol show config) || true
 site_setting() { sed -nE "s/^$1 *= *//p" <<<"$site_config"; }
 
-# Whether each rank would start alone under the site's own MPI type. Cray sites name one that works.
+# Succeeds if the site's default MPI type would start each rank as a job of its own. Cray sites name a type that works.
 needs_pmix() {
     case $(site_setting MpiDefault) in
     '' | none | '(null)') true ;;
-    # Open MPI, which this library is, dropped PMI-2 in version 5.
+    # libmpi.so.40 is Open MPI, which dropped PMI-2 in version 5.
     pmi2) [[ $(ldd "$(command -v "$binary")" 2>&1) == *libmpi.so.40* ]] ;;
     *) false ;;
     esac
@@ -68,8 +68,8 @@ if [[ -z ${SLURM_MPI_TYPE:-} ]] && needs_pmix && [[ $(srun --mpi=list 2>&1) == *
     export SLURM_MPI_TYPE=pmix
 fi
 
-# --gpus-per-task and its kin would hide each rank's GPU from the others, and NCCL would abort. So srun is not told of
-# them, the ranks see all of the job's GPUs on their node, and meshtune picks one for each.
+# --gpus-per-task and similar options would hide each rank's GPU from the others, and NCCL would abort. So srun is
+# not told of them, the ranks see all of the job's GPUs on their node, and meshtune picks one for each.
 placement=()
 unset SLURM_TRES_PER_TASK
 [[ ! ${SLURM_TRES_BIND:-} =~ gpu:(per_task|single) ]] || unset SLURM_TRES_BIND
@@ -82,7 +82,7 @@ if [[ -z ${SLURM_GPU_BIND:-}${SLURM_TRES_BIND:-} ]]; then
 fi
 
 if [[ ${SLURM_CPUS_PER_TASK:-2} == 2 ]]; then
-    # Two CPUs are only the least. Where Slurm gave more, as on whole nodes, the ranks divide them all.
+    # Two CPUs are only the minimum. Where Slurm gave more, as on whole nodes, the ranks divide them all.
     unset SLURM_CPUS_PER_TASK
     placement+=("--cpu-bind=${SLURM_CPU_BIND:-none}")
 else
@@ -97,8 +97,9 @@ trap 'rm -f "$MESHTUNE_STOP_FILE"' EXIT
 # Runs the ranks to their end, and passes on any request to stop as USR1: given TERM, srun would kill them unsaved.
 run_ranks() {
     local launcher status
-    # A stop is a non-zero exit too, so the first rank out must not take the others with it. Ranks that outlive a
-    # dead one by SLURM_WAIT seconds are killed. After sbatch --export=NONE, srun too would pass on nothing.
+    # A clean stop also exits non-zero, so srun must not kill the other ranks when the first one exits. Ranks that
+    # outlive a dead one by SLURM_WAIT seconds are killed. Without --export=ALL, srun would inherit --export=NONE from
+    # sbatch and pass on no variables.
     srun --export=ALL --kill-on-bad-exit=0 --wait="${SLURM_WAIT:-60}" "${placement[@]}" "$binary" train "$@" &
     launcher=$!
     trap 'kill -USR1 "$launcher" 2>/dev/null' USR1 TERM
@@ -111,7 +112,7 @@ run_ranks() {
 }
 
 # Prints why a run that stopped with a checkpoint is not to be requeued, or nothing.
-reason_to_stay() {
+reason_not_to_requeue() {
     if ! grep -qxE 'cause=(signal|time-limit|stop-after)' "$MESHTUNE_STOP_FILE"; then
         echo "rank 0 did not say why it stopped"
     elif grep -qx 'cause=stop-after' "$MESHTUNE_STOP_FILE"; then
@@ -129,7 +130,7 @@ reason_to_stay() {
 status=0
 run_ranks "$@" || status=$?
 if ((status == 75)); then
-    reason=$(reason_to_stay)
+    reason=$(reason_not_to_requeue)
     if [[ -n $reason ]]; then
         say "stopped with a checkpoint, and not requeueing: $reason. The same command resumes the run."
     else

@@ -16,8 +16,8 @@ from safetensors.torch import load_file
 from side_by_side import MPI_ENV
 
 ROOT = Path(__file__).resolve().parent.parent
-# Absolute, since each test runs it in a folder of its own.
 GIVEN_BINARY = os.environ.get("MESHTUNE") or ROOT / "target" / "release" / "meshtune"
+# The path must be absolute, since each test runs the binary in a folder of its own.
 BINARY = os.path.abspath(shutil.which(GIVEN_BINARY) or GIVEN_BINARY)
 # Only a job that hangs takes this long, even on a loaded machine.
 TIMEOUT = 300
@@ -30,7 +30,8 @@ def execute(argv, cwd, code=0, env=None, stderr=subprocess.PIPE):
     """Run a command to its end in `cwd`, which also gets the cache, and check its exit code."""
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("SLURM_")}
     env = inherited | MPI_ENV | {"XDG_CACHE_HOME": Path(cwd) / "cache", "HF_HUB_OFFLINE": 1} | (env or {})
-    argv, env = list(map(str, argv)), {key: str(value) for key, value in env.items()}
+    argv = list(map(str, argv))
+    env = {key: str(value) for key, value in env.items()}
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": stderr}
     with subprocess.Popen(argv, cwd=cwd, env=env, text=True, **streams) as process:
         try:
@@ -49,14 +50,16 @@ def meshtune(*arguments, ranks=1, **options):
     return execute([*(["mpirun", "-np", ranks] if ranks > 1 else []), BINARY, *arguments], **options)
 
 
-def require(holds, reason):
+def require(condition, reason):
     """Skips a test that this machine cannot run, except in CI."""
-    if not holds:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+    if not condition:
+        if os.environ.get("CI") == "true":
+            pytest.fail(reason)
+        pytest.skip(reason)
 
 
 def with_mount(mount_arguments, argv):
-    """`argv` as a command that alone sees this bind mount."""
+    """Wraps `argv` so that it runs with this bind mount, which no other process sees."""
     private = ["unshare", "--map-root-user", "--mount"]
     require(subprocess.run([*private, "true"], capture_output=True).returncode == 0, "no private mounts are allowed")
     return [*private, "sh", "-c", f'mount --bind {mount_arguments} && exec "$@"', "sh", *argv]
@@ -127,7 +130,8 @@ class Job:
             "train.precision": "fp32",
             "output.dir": "run",
         }
-        self.folder, self.settings = folder, usual | SMOOTH_ADAM | (settings or {})
+        self.folder = folder
+        self.settings = usual | SMOOTH_ADAM | (settings or {})
         write_config(folder / "job.toml", self.settings)
 
     def command(self, name, *arguments, **options):

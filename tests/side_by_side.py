@@ -20,7 +20,7 @@ MPI_ENV = {
     "OMPI_MCA_mpi_yield_when_idle": "1",
 }
 # Each worker that needs one of these would make its own, so the cases that use one go to the same worker.
-COSTLY_FIXTURES = ["slurm_daemons", "archive", "card"]
+COSTLY_FIXTURES = ["slurm_daemons", "archive", "mock_driver"]
 # A worker takes about a gigabyte, and its case may start eight ranks.
 MAX_WORKERS = 8
 

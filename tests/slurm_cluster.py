@@ -26,7 +26,7 @@ def wait_for(condition, explain=str, timeout=120):
 
 
 class Cluster:
-    """Nodes n1 and n2, with 4 CPUs and 2 make-believe GPUs each."""
+    """Nodes n1 and n2, with 4 CPUs and 2 fake GPUs each."""
 
     def __init__(self, folder):
         self.folder = folder
@@ -59,7 +59,9 @@ class Cluster:
 
 class Job:
     def __init__(self, cluster, name, folder):
-        self.cluster, self.id, self.folder = cluster, name, folder
+        self.cluster = cluster
+        self.id = name
+        self.folder = folder
 
     def task(self, number):
         """One task of an array."""

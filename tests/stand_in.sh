@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Plays one rank of `meshtune train` for the tests of the Slurm scripts, and records its start in the working folder.
+# Mocks one rank of `meshtune train` for the tests of the Slurm scripts, and records its start in the working folder.
 #   STAND_IN_EXIT    exit at once with this code (75: as a stop, for STAND_IN_CAUSE); otherwise train until signalled
 #   STAND_IN_STEPS   the steps that a stop reports
 #   STAND_IN_KILLED  this rank dies
@@ -8,7 +8,7 @@ task=${SLURM_ARRAY_TASK_ID:-0}
 
 stop() {
     trap '' USR1 TERM
-    # Rank 0 is the last out, so that a launcher that kills it for the others' exit code is noticed.
+    # Rank 0 exits last, so that the tests notice a launcher that kills it because of the others' exit code.
     if [[ $SLURM_PROCID == 0 ]]; then
         sleep 1
         printf 'cause=%s\nsteps_advanced=%s\n' "$1" "${STAND_IN_STEPS:-3}" >"${MESHTUNE_STOP_FILE:-/dev/null}"

@@ -11,7 +11,9 @@ from launch import Job, write_rows
 from tiny import NOT_TRAINED, VOCAB_SIZE, randomize, save_inputs, token_rows
 
 PADDING = 7
-STEPS, BATCH, WARMUP = 5, 4, 1
+STEPS = 5
+BATCH = 4
+WARMUP = 1
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 100.0}
 # The four frequencies of a head of 8 have wavelengths of 6, 20, 63 and 199 tokens. These settings keep those below 12,
 # divide those above 32 by the factor, and interpolate between.
@@ -53,9 +55,11 @@ def load(folder):
 
 
 def mean_loss(model, rows):
-    total, count = 0, 0
+    total = 0
+    count = 0
     for row in rows:
-        logits, labels = model(torch.tensor([row["input_ids"]])).logits[0, :-1], torch.tensor(row["labels"][1:])
+        logits = model(torch.tensor([row["input_ids"]])).logits[0, :-1]
+        labels = torch.tensor(row["labels"][1:])
         total += torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
         count += (labels != NOT_TRAINED).sum()
     return total / count
@@ -73,10 +77,10 @@ def train_in_torch(model, rows, settings):
         eps=settings["optimizer.eps"],
         betas=settings.get("optimizer.betas", (0.9, 0.999)),
     )
-    floor = settings.get("optimizer.min_lr", 0.0)
-    # With a floor, transformers' cosine also starts its warm-up from zero.
+    min_lr = settings.get("optimizer.min_lr", 0.0)
+    # With a minimum learning rate, transformers' cosine also starts its warm-up from zero.
     schedule = transformers.optimization.get_cosine_with_min_lr_schedule_with_warmup(
-        optimizer, WARMUP, STEPS, min_lr=floor
+        optimizer, WARMUP, STEPS, min_lr=min_lr
     )
     curves = {"loss": [], "grad_norm": [], "lr": []}
     for start in range(0, len(rows), BATCH):

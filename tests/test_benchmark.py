@@ -1,4 +1,4 @@
-"""The arithmetic behind scripts/benchmark's figures."""
+"""The calculations behind scripts/benchmark's figures."""
 
 import random
 from xml.etree import ElementTree
@@ -19,7 +19,9 @@ LLAMA = {
 
 
 def test_operations_leave_out_the_last_layers_tail_and_masked_scores():
-    qkv, tail, head = 8 * (8 + 2 + 2), 8 * 8 + 3 * 8 * 20, 8 * 50
+    qkv = 8 * (8 + 2 + 2)
+    tail = 8 * 8 + 3 * 8 * 20
+    head = 8 * 50
     # Two rows of 10 tokens have at least 100 causal pairs.
     products = 20 * (3 * qkv + 2 * tail) + 7 * (tail + head) + 3 * 100 * 2 * 8
     assert operations.of_step(LLAMA, rows=2, computed_tokens=20, label_tokens=7) == 6 * products

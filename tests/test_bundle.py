@@ -21,7 +21,7 @@ from gpu_check import models, node, parts, training
 from gpu_check.report import Failure, Report, Status
 
 TORCH = Path(importlib.util.find_spec("torch").origin).parent
-SYSTEMS_OWN = [
+SYSTEM_FILES = [
     *(f"lib*/{folder}{name}*" for folder in ("", "*/") for name in ("libmpi", "libopen-", "libpmix", "libhdf5")),
     *(f"lib*/{folder}{name}" for folder in ("", "*/") for name in ("openmpi", "pmix*", "hdf5")),
     *("share/openmpi", "../etc/openmpi", "bin/orte*", "bin/mpi*", "bin/ssh"),
@@ -56,11 +56,12 @@ def bundle(archive, tmp_path_factory):
 def on_bare_node(folder, argv, code=0, **variables):
     """Runs with only a loopback, with this system's MPI, HDF5 and ssh covered up, and with Python's packages moved."""
     require(subprocess.run([*NAMESPACES, "true"]).returncode == 0, "this host allows no private namespaces")
-    python, moved = Path(sys.executable).resolve(), folder / "packages"
+    python = Path(sys.executable).resolve()
+    moved = folder / "packages"
     for name in ("packages", "bin"):
         (folder / name).mkdir(parents=True)
     (folder / "bin/python3").symlink_to(python)
-    hidden = {path.resolve() for pattern in SYSTEMS_OWN for path in Path("/usr").glob(pattern) if path.exists()}
+    hidden = {path.resolve() for pattern in SYSTEM_FILES for path in Path("/usr").glob(pattern) if path.exists()}
     commands = [[python, "-c", LOOPBACK_UP], ["mount", "--bind", TORCH.parent, moved]]
     commands += [["mount", "--bind", "/dev/null", path] for path in hidden if path.is_file()]
     folders = sorted((path for path in {*hidden, TORCH.parent} if path.is_dir()), reverse=True)
@@ -71,9 +72,9 @@ def on_bare_node(folder, argv, code=0, **variables):
     return run([*NAMESPACES, "sh", "-ec", script], code, cwd=folder, env=env)
 
 
-def table(said):
+def table(output):
     """The rows of gpu-check's table, which must be the last thing but its verdict."""
-    *_, rows, verdict = said.strip().split("\n\n")
+    *_, rows, verdict = output.strip().split("\n\n")
     assert rows.startswith("part ") and "checks failed" in verdict
     return [re.split(r" {2,}", row, maxsplit=3) for row in rows.splitlines()[1:]]
 
@@ -87,8 +88,8 @@ def test_archive_is_small_and_stripped(archive, bundle):
 
 def test_bare_node_is_bare(tmp_path):
     binary = shutil.which(os.environ.get("MESHTUNE", ROOT / "target/release/meshtune"))
-    said = on_bare_node(tmp_path, ["sh", "-c", '"$0" --version; mpirun --version; ls "$1"', binary, TORCH], code=2)
-    assert "error while loading shared libraries" in said and "Open MPI" not in said
+    output = on_bare_node(tmp_path, ["sh", "-c", '"$0" --version; mpirun --version; ls "$1"', binary, TORCH], code=2)
+    assert "error while loading shared libraries" in output and "Open MPI" not in output
 
 
 def test_bundle_trains_on_two_ranks_with_its_own_libraries(bundle, tmp_path):
@@ -101,9 +102,11 @@ def test_bundle_trains_on_two_ranks_with_its_own_libraries(bundle, tmp_path):
     losses = training.Run(tmp_path / "run").losses()
     assert len(losses) == 6 and losses[-1] < 0.9 * losses[0]
     assert list(tmp_path.glob("run/checkpoints/*/rank-00001.safetensors")) and list(tmp_path.rglob("*.h5"))
-    programs, libraries = [], set()
+    programs = []
+    libraries = set()
     for log in tmp_path.glob("loader.*"):
-        # A log starts with the wrapper's shell. What replaces that loads libraries before and after it starts.
+        # A log starts with the wrapper's shell. The program that it execs loads libraries both before and after
+        # the loader transfers control to it.
         *earlier, last = log.read_text().split("transferring control: ")
         if earlier and (program := last.split("\n")[0]) in ("mpirun", f"{bundle}/libexec/meshtune"):
             programs.append(Path(program).name)
@@ -126,14 +129,17 @@ def test_mpirun_starts_the_bundles_daemon_on_other_nodes(bundle, tmp_path):
 
 
 def test_libtorch_wins_over_python_and_nccl_is_pytorchs(bundle, tmp_path):
-    argv, torch = [bundle / "bin/meshtune", "doctor", "train.device=cpu"], tmp_path / "packages/torch"
-    said = on_bare_node(tmp_path, argv, LIBTORCH=torch, PYTHONPATH="", OMP_NUM_THREADS=1)
-    assert re.search(rf"NCCL +2\.\S+ \({torch}/", said) and re.search(rf"NVRTC +13\.\S+ \({torch}/", said)
+    argv = [bundle / "bin/meshtune", "doctor", "train.device=cpu"]
+    torch = tmp_path / "packages/torch"
+    output = on_bare_node(tmp_path, argv, LIBTORCH=torch, PYTHONPATH="", OMP_NUM_THREADS=1)
+    assert re.search(rf"NCCL +2\.\S+ \({torch}/", output) and re.search(rf"NVRTC +13\.\S+ \({torch}/", output)
 
 
 def test_a_wrong_or_missing_pytorch_is_named(bundle, tmp_path):
     machine = Machine(tmp_path)
-    old, argv, env = machine.torch("site/torch", 9), [bundle / "bin/meshtune"], {"PATH": f"{machine.bin}:/usr/bin:/bin"}
+    old = machine.torch("site/torch", 9)
+    argv = [bundle / "bin/meshtune"]
+    env = {"PATH": f"{machine.bin}:/usr/bin:/bin"}
     assert f"python3's PyTorch in {old} is 2.9.0. This bundle needs PyTorch 2.11" in run(argv, 2, env=env)
     assert f"LIBTORCH is {old}, whose PyTorch is 2.9.0" in run(argv, 2, env=env | {"LIBTORCH": old})
     assert "whose PyTorch is missing" in run(argv, 2, env=env | {"LIBTORCH": "/nowhere"})
@@ -176,10 +182,10 @@ def test_every_part_of_gpu_check_passes_on_cpus(bundle, tmp_path):
     halves = [["doctor", "launch", "precision", "features", "mpi"], ["repeat", "nccl", "bench-full", "bench-lora"]]
     with ThreadPoolExecutor() as pool:
         outputs = list(pool.map(check, halves))
-    rows = [row for said in outputs for row in table(said)]
+    rows = [row for output in outputs for row in table(output)]
     assert {part for part, *_ in rows} == {"start", *parts.PARTS}
     assert {result for _, _, result, _ in rows} == {"ok"}
-    assert all("No GPU was checked" in said for said in outputs)
+    assert all("No GPU was checked" in output for output in outputs)
     assert all(target in outputs[1] for target in ("50,000", "15,000", "target 1.3"))
 
 
@@ -198,7 +204,7 @@ def check_with_stand_in(bundle, folder, body, *arguments, code):
     (folder / "transformers.py").write_text("raise ImportError('none here')")
     (folder / "bin").mkdir()
     (folder / "bin/mpirun").symlink_to(bundle / "bin/mpirun")
-    speed = dict(device="card", tokens_per_s=7, peak_memory_bytes=1, share_of_peak=0.5, micro_batch_tokens=1)
+    speed = dict(device="gpu", tokens_per_s=7, peak_memory_bytes=1, share_of_peak=0.5, micro_batch_tokens=1)
     (folder / "bin/meshtune").write_text(f"#!/bin/sh\n[ $1 != bench ] || exec echo '{json.dumps(speed)}'\n{body}\n")
     (folder / "bin/meshtune").chmod(0o755)
     env = os.environ | {"PYTHONPATH": str(folder), "PATH": f"{folder}:{os.environ['PATH']}"}
@@ -233,7 +239,7 @@ def test_only_nccls_refusal_to_connect_is_excused(bundle, tmp_path, call, result
         (["3B", "2B"], "unknown: no log", ["ok", "FAILED", "ok", "FAILED", "FAILED"]),
     ],
 )
-def test_the_launch_checks_judge_what_doctor_says(bundle, tmp_path, buses, network, results):
+def test_the_launch_checks_follow_doctors_output(bundle, tmp_path, buses, network, results):
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\n" + "".join(f"echo 00000000:{bus}:00.0\n" for bus in buses))
     (tmp_path / "nvidia-smi").chmod(0o755)
     # Only the check of a shared GPU shows both of its ranks GPU 0.
@@ -247,7 +253,9 @@ def test_the_launch_checks_judge_what_doctor_says(bundle, tmp_path, buses, netwo
 
 def test_a_part_keeps_to_its_time(tmp_path, monkeypatch):
     monkeypatch.setattr(node, "PART_SECONDS", 0.5)
-    here, report, started = node.Node(False, tmp_path, io.StringIO()), Report(), time.monotonic()
+    here = node.Node(False, tmp_path, io.StringIO())
+    report = Report()
+    started = time.monotonic()
     for name in ("hangs", "comes too late"):
         assert report.check(name, lambda: here.run(["sleep", "60"]).expect()) is Status.FAILED
     assert time.monotonic() - started < 30

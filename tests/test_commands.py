@@ -62,7 +62,8 @@ def test_lora_warns_of_a_stop_token_that_it_cannot_learn(tmp_path):
     model = save_model(tmp_path / "model")
     end_of_turn = save_tokenizer(model, CHATML_TOKENS).convert_tokens_to_ids("<|im_end|>")
     write_rows(tmp_path / "rows.jsonl", [{"prompt": f"Count to {n}", "completion": "1 2 3"} for n in range(8)])
-    job, warning = Job(tmp_path), "untrained rows in the head"
+    job = Job(tmp_path)
+    warning = "untrained rows in the head"
     assert warning not in job.train("lora.rank=2", to="trained-head").log
     edit_weights(model, lambda weights: weights["lm_head.weight"][end_of_turn].zero_())
     assert f'("<|im_end|>") have {warning}' in job.train("lora.rank=2", to="frozen-head").log
@@ -71,7 +72,8 @@ def test_lora_warns_of_a_stop_token_that_it_cannot_learn(tmp_path):
 def test_eval_report_and_export_agree_with_the_run(tmp_path):
     save_inputs(tmp_path)
     job = Job(tmp_path, {"data.validation": "rows.jsonl"})
-    finished, stopped = job.train(), job.train("--stop-after", 2, to="paused", code=75)
+    finished = job.train()
+    stopped = job.train("--stop-after", 2, to="paused", code=75)
 
     evaluated = json.loads(job.command("eval", "model.path=run/final", "parallel.pipeline=2", ranks=2).stdout)
     assert evaluated == pytest.approx({field: finished.curve(field)[-1] for field in ("val_loss", "val_accuracy")})
@@ -96,7 +98,9 @@ def test_tensorboard_reads_the_run(job):
 
 
 def test_export_fills_a_linked_folder_and_refuses_what_is_no_checkpoint(job):
-    run, disk, link = job.train(), job.folder / "disk", job.folder / "link"
+    run = job.train()
+    disk = job.folder / "disk"
+    link = job.folder / "link"
     disk.mkdir()
     link.symlink_to(disk)
     meshtune("export", "run", "--to", "link", cwd=job.folder)
@@ -159,8 +163,10 @@ def test_a_steps_time_is_split_into_parts(job):
 
 def test_prefixes_are_not_shared_under_dropout(tmp_path):
     save_inputs(tmp_path, "opt", token_rows(prefixes=[range(3, 30)]))
-    job, dropout = Job(tmp_path, {"train.max_steps": 1}), "model.dropout=0.1"
-    (shared,), (unshared,) = job.train().records("loss"), job.train(dropout, to="dropped").records("loss")
+    job = Job(tmp_path, {"train.max_steps": 1})
+    dropout = "model.dropout=0.1"
+    (shared,) = job.train().records("loss")
+    (unshared,) = job.train(dropout, to="dropped").records("loss")
     assert shared["computed_tokens"] < shared["tokens"] - 6 * 27 and unshared["computed_tokens"] == shared["tokens"] - 7
     assert "train.share_prefix" in only_error(job.train(dropout, "train.share_prefix=true", to="refused", code=2).log)
 

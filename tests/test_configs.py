@@ -54,7 +54,7 @@ def test_qwen_hybrid(tmp_path, data):
     write_rows(data / "train.jsonl", [{"messages": messages} for messages in turns])
     run = train(tmp_path, "qwen-hybrid", "model.path=model", ranks=2)
     assert run.curve("epoch")[-1] == 10
-    # A token for each byte of the first message, and one to end it.
+    # A row has a token for each byte of the first message, and one to end it.
     assert sum(run.curve("tokens")[:2]) == sum(len(question) + 1 for question, _ in SUMS)
     assert len(list(run.checkpoint(20).glob("rank-*"))) == 2
     assert load_model(run.folder / "final").config.model_type == "qwen2"
@@ -160,7 +160,8 @@ def site(tmp_path_factory):
     model = save_model(site / "model", max_position_embeddings=1024)
     save_tokenizer(model, CHATML_TOKENS, CHATML)
     shutil.copytree(model, site / "hdfs/models/Qwen2.5-0.5B-Instruct")
-    cached, commit = site / "hub/models--HuggingFaceTB--SmolLM2-135M-Instruct", "0" * 40
+    cached = site / "hub/models--HuggingFaceTB--SmolLM2-135M-Instruct"
+    commit = "0" * 40
     shutil.copytree(model, cached / "snapshots" / commit)
     for folder in (cached / "refs", site / "gsm8k", site / "store/bucket/data"):
         folder.mkdir(parents=True)

@@ -22,13 +22,13 @@ PAIRS = [
     ("Traduis « café » en 日本語", '"喫茶店"; or, カフェ ☕'),
     ("Is {{ x }} <b>Jinja</b>, cafe\u0301?", "Yes\tit is"),
 ]
-EXCHANGE = {"data.prompt": "{{ q }}", "data.response": "{{ a }}"}
+PROMPT_AND_RESPONSE = {"data.prompt": "{{ q }}", "data.response": "{{ a }}"}
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role + '\\n' + m.content }}<|im_end|>{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
 )
-# Each with the text that ends a turn.
+# Each template is paired with the text that ends a turn in it.
 TEMPLATES = {
     "chatml": (CHATML, "<|im_end|>"),
     "no-prompt": (CHATML.split("{% if add")[0], "<|im_end|>"),
@@ -165,7 +165,8 @@ def test_generation_blocks_and_the_template_for_tools(tmp_path):
 
 @pytest.mark.parametrize("compression", ["none", "snappy", "gzip", "brotli", "lz4", "zstd"])
 def test_nested_parquet(tmp_path, compression):
-    tokenizer, path = make_model(tmp_path), tmp_path / "rows.parquet"
+    tokenizer = make_model(tmp_path)
+    path = tmp_path / "rows.parquet"
     extra = {"when": datetime.datetime(2024, 1, 2, tzinfo=datetime.UTC), "image": b"\xff\x00", "none": None, "tags": []}
     rows = [{"info": {"dialog": chat(*PAIRS[: count + 1])}} | extra for count in range(3)]
     pq.write_table(pa.Table.from_pylist(rows), path, compression=compression, row_group_size=2)
@@ -177,7 +178,7 @@ def test_parquet_bytes_that_are_no_text_are_warned_of_once(tmp_path):
     make_model(tmp_path)
     hints = ["café".encode(encoding) for encoding in ("utf-8", "latin-1", "latin-1")]
     pq.write_table(pa.table({"q": ["Why?"] * 3, "a": ["So."] * 3, "hint": hints}), tmp_path / "rows.parquet")
-    done = run_prepare(tmp_path, tmp_path / "rows.parquet", EXCHANGE | {"data.system": "{{ hint or '' }}"})
+    done = run_prepare(tmp_path, tmp_path / "rows.parquet", PROMPT_AND_RESPONSE | {"data.system": "{{ hint or '' }}"})
     assert done.returncode == 0 and done.stderr.count("not UTF-8") == done.stderr.count("row 2: column hint") == 1
 
 
@@ -195,12 +196,13 @@ def test_setting_that_neither_remote_split_uses_is_refused(tmp_path):
 
 
 def test_files_of_several_kinds_follow_each_other(tmp_path):
-    tokenizer, paths = make_model(tmp_path), [tmp_path / "a.csv", tmp_path / "b.json"]
+    tokenizer = make_model(tmp_path)
+    paths = [tmp_path / "a.csv", tmp_path / "b.json"]
     with open(paths[0], "w", newline="", encoding="utf-8-sig") as file:
         csv.writer(file, delimiter=";").writerows([("id", "q", "a"), (), *((1, *pair) for pair in PAIRS), ("", "", "")])
     paths[1].write_text(json.dumps([{"q": "Half of 7?", "a": 3.5, "score": float("nan")}], indent=1))
     want = [expected(tokenizer, chat(pair)) for pair in [*PAIRS, ("Half of 7?", "3.5")]]
-    assert prepared(tmp_path, paths, EXCHANGE) == want
+    assert prepared(tmp_path, paths, PROMPT_AND_RESPONSE) == want
 
 
 @pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
@@ -253,7 +255,8 @@ def test_bad_files_are_refused_by_name(tmp_path):
     make_model(tmp_path)
     (tmp_path / "arrays.pkl").write_bytes(pickle.dumps([np.arange(3)]))
     with h5py.File(tmp_path / "floats.h5", "w") as file:
-        file["tokens"], file["offsets"] = [1.0, 2.5], [0, 2]
+        file["tokens"] = [1.0, 2.5]
+        file["offsets"] = [0, 2]
     pq.write_table(pa.table({"text": ["a", None]}), tmp_path / "null.parquet")
     (tmp_path / "cut.parquet").write_bytes((tmp_path / "null.parquet").read_bytes()[:-20])
     (tmp_path / "text.h5").write_text("not HDF5")
@@ -264,7 +267,8 @@ def test_bad_files_are_refused_by_name(tmp_path):
         tokens.id.write_direct_chunk((0,), b"packed")
         file["offsets"] = [0, 2]
     with h5py.File(tmp_path / "group.h5", "w") as file:
-        file["tokens/train"], file["offsets"] = [1, 2], [0, 2]
+        file["tokens/train"] = [1, 2]
+        file["offsets"] = [0, 2]
     causes = {
         "virtual.h5": "row 1: the virtual /tokens has only its fill value",
         "filtered.h5": "filter 511",

@@ -1,4 +1,4 @@
-"""What goes wrong is said once, with the right exit code, and spoils nothing."""
+"""What goes wrong is reported once, with the correct exit code, and damages nothing."""
 
 import json
 import shutil
@@ -32,7 +32,7 @@ def edit_config(folder, name="config.json", **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-SPOILED_MODELS = {
+CORRUPT_MODELS = {
     "missing-tensor": (lambda model: edit_weights(model, lambda weights: weights.pop(TENSOR)), f"{TENSOR} is missing"),
     "misshapen-tensor": (
         lambda model: edit_weights(model, lambda weights: weights.update({TENSOR: weights[TENSOR][:-1]})),
@@ -46,19 +46,20 @@ SPOILED_MODELS = {
 }
 
 
-@pytest.mark.parametrize(("spoil", "words"), SPOILED_MODELS.values(), ids=SPOILED_MODELS)
-def test_bad_model_is_refused_once(job, spoil, words):
-    spoil(job.folder / "model")
+@pytest.mark.parametrize(("corrupt", "words"), CORRUPT_MODELS.values(), ids=CORRUPT_MODELS)
+def test_bad_model_is_refused_once(job, corrupt, words):
+    corrupt(job.folder / "model")
     run = job.train("parallel.pipeline=2", ranks=2, code=2)
     assert words in only_error(run.log)
     assert not run.folder.exists()
 
 
 def test_tied_head_is_refused_only_if_it_differs(tmp_path):
-    # More rows than one sample holds.
+    # The embedding has more rows than the sample that meshtune compares.
     save_inputs(tmp_path, vocab_size=100_000, tie_word_embeddings=True)
-    job, table = Job(tmp_path, {"train.max_steps": 1}), "model.embed_tokens.weight"
-    edit_weights(tmp_path / "model", lambda weights: weights.update({"lm_head.weight": weights[table].double()}))
+    job = Job(tmp_path, {"train.max_steps": 1})
+    embedding = "model.embed_tokens.weight"
+    edit_weights(tmp_path / "model", lambda weights: weights.update({"lm_head.weight": weights[embedding].double()}))
     job.train(to="same-in-another-type")
     edit_weights(tmp_path / "model", lambda weights: weights["lm_head.weight"][-1].add_(1))
     assert "tie_word_embeddings" in only_error(job.train(code=2).log)
@@ -99,14 +100,15 @@ def test_output_folder_that_a_rank_cannot_see_is_refused(job):
 
 
 def train_with_one_rank_elsewhere(job, *overrides, code):
-    """Rank 1 works in elsewhere/, which plays another node's own disk."""
+    """Rank 1 works in elsewhere/, which simulates another node's own disk."""
     shared = [f"model.path={job.folder / 'model'}", f"output.dir={job.folder / 'run'}"]
     train = [BINARY, "train", job.folder / "job.toml", *shared, *overrides]
     return execute(two_ranks(train, ["-wdir", job.folder / "elsewhere", *train]), job.folder, code=code).stderr
 
 
 def test_ranks_that_see_other_data_are_refused(job):
-    rows, copy = job.folder / "rows.jsonl", job.folder / "elsewhere" / "rows.jsonl"
+    rows = job.folder / "rows.jsonl"
+    copy = job.folder / "elsewhere" / "rows.jsonl"
     copy.parent.mkdir()
     assert "rank 1: data.train: the ranks disagree" in only_error(train_with_one_rank_elsewhere(job, code=2))
     copy.write_text("".join(reversed(rows.read_text().splitlines(keepends=True))))
@@ -115,7 +117,7 @@ def test_ranks_that_see_other_data_are_refused(job):
     assert not (job.folder / "run").exists() and not (job.folder / "cache").exists()
 
     shutil.copy(rows, copy)
-    # An absolute path that exists only where rank 0 is.
+    # This absolute path exists only in rank 0's working directory.
     staged = f"data.validation=/proc/self/cwd/{shutil.copy(rows, job.folder / 'staged.jsonl').name}"
     train_with_one_rank_elsewhere(job, staged, code=0)
     assert Run(job.folder / "run").state() == "finished"
@@ -132,8 +134,9 @@ def test_ranks_that_see_other_weights_are_refused(job):
 
 
 def test_gradient_that_is_not_finite_never_reaches_a_checkpoint(tmp_path):
+    zero_token = 0
+    rows = token_rows(28)
     # A row that starts with a zero vector has a finite loss, but each norm multiplies its gradient by 1e15.
-    zero_token, rows = 0, token_rows(28)
     rows[14]["input_ids"][0] = zero_token
     save_inputs(tmp_path, rows=rows, rms_norm_eps=1e-30)
     edit_weights(tmp_path / "model", lambda weights: weights["model.embed_tokens.weight"][zero_token].zero_())
@@ -164,7 +167,7 @@ def test_memory_that_one_rank_lacks_in_a_step_ends_the_job_with_advice(job):
 
 
 def test_weights_that_fit_on_no_rank_give_advice_once(job):
-    # The token table alone takes 3 GB.
+    # The embedding alone takes 3 GB.
     edit_config(job.folder / "model", vocab_size=3_000_000, hidden_size=256)
     done = execute(["mpirun", "-np", 2, *limited("-d 1500000"), "model.init=random"], job.folder, code=1)
     error = only_error(done.stderr)
@@ -190,7 +193,7 @@ def test_second_job_is_refused_and_a_stalled_rank_ends_the_first(job):
     assert "took longer than parallel.timeout" in log.read_text()
 
 
-def test_slow_work_on_the_leader_is_no_stall(tmp_path):
+def test_slow_work_on_rank_0_is_no_stall(tmp_path):
     save_inputs(tmp_path)
     script = 'for second in $(seq 10); do echo >> "$2"; sleep 1; done; cp "${1#slow://}" "$2"'
     slow_copy = ["sh", "-c", script, "sh", "{from}", "{to}"]
@@ -208,7 +211,7 @@ def test_fetch_that_prompts_on_the_terminal_fails_at_once(tmp_path):
 @pytest.mark.parametrize("bound", ["timeout", "allocation"])
 def test_hung_upload_does_not_hold_the_job(tmp_path, bound):
     save_inputs(tmp_path)
-    tool = ["sh", "-c", '[ -e mended ] || exec sleep 600; install -D "$1" "$2"', "sh", "{from}", "{to}"]
+    tool = ["sh", "-c", '[ -e fixed ] || exec sleep 600; install -D "$1" "$2"', "sh", "{from}", "{to}"]
     job = Job(tmp_path, {"remote.upload": tool, "remote.dir": "store", "train.max_steps": 2})
     if bound == "timeout":
         run = job.train("parallel.timeout=1s")
@@ -218,6 +221,6 @@ def test_hung_upload_does_not_hold_the_job(tmp_path, bound):
         run = job.train(env={"SLURM_JOB_ID": 12, "SLURM_JOB_END_TIME": ends}, code=75)
         assert time.time() < ends and "upload of checkpoints/step-000001" in run.log
     assert not (tmp_path / "store").exists()
-    (tmp_path / "mended").touch()
+    (tmp_path / "fixed").touch()
     job.train()
     assert (tmp_path / "store" / "final" / "config.json").exists()

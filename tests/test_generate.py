@@ -9,8 +9,9 @@ from launch import ROOT, Job, write_rows
 from tiny import CHATML_TOKENS, edit_weights, save_model, save_tokenizer
 
 (EXAMPLE,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/checkpoints.md").read_text(), re.DOTALL)
-QUESTION, ANSWER = "What is 6 times 7?", "It is 42."
-LEARNS_BY_HEART = {"train.max_steps": 60, "train.global_batch_size": 1, "optimizer.lr": 0.02, "optimizer.eps": 1e-8}
+QUESTION = "What is 6 times 7?"
+ANSWER = "It is 42."
+MEMORIZE = {"train.max_steps": 60, "train.global_batch_size": 1, "optimizer.lr": 0.02, "optimizer.eps": 1e-8}
 REMOTE_BASE = {"model.path": "store://model", "remote.fetch": ["sh", "-c", 'cp -r model "$1"', "{from}", "{to}"]}
 
 
@@ -34,11 +35,11 @@ def run_example(tmp_path, monkeypatch, capsys):
     def run(settings):
         """Trains, checks the answer that the example prints, and returns the token that stopped it."""
         write_rows(tmp_path / "rows.jsonl", [{"prompt": QUESTION, "completion": ANSWER}] * 60)
-        Job(tmp_path, LEARNS_BY_HEART | settings).train(to="runs/mine")
+        Job(tmp_path, MEMORIZE | settings).train(to="runs/mine")
         monkeypatch.chdir(tmp_path)
         capsys.readouterr()
         exec(EXAMPLE, variables := {})
-        # A token for each byte.
+        # The tokenizer has one token for each byte.
         assert (capsys.readouterr().out, len(variables["answer"])) == (ANSWER + "\n", len(ANSWER))
         return variables["output"][0, -1].item()
 
@@ -57,12 +58,13 @@ def test_the_documented_example_answers_and_stops(run_example, tmp_path, family,
 
 def test_an_adapter_stops_though_its_head_cannot_tell_the_end_of_a_turn_from_other_tokens(run_example, tmp_path):
     """As in the base SmolLM2-135M, where a few words that it never saw have the same row as the chat tokens."""
-    end_of_turn, unseen_word = save_base(tmp_path / "model", "llama"), 200
+    end_of_turn = save_base(tmp_path / "model", "llama")
+    unseen_word = 200
 
     def forget(weights):
         head = weights["lm_head.weight"]
         head[end_of_turn - 1] = head[end_of_turn]
-        # A little longer, so that it is always the likelier.
+        # This row is a little longer, so its token is always the likelier of the two.
         head[unseen_word] = 1.01 * head[end_of_turn]
 
     edit_weights(tmp_path / "model", forget)

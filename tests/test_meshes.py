@@ -1,4 +1,4 @@
-"""The mesh and the memory settings change no number beyond rounding, and a stop changes none at all."""
+"""The mesh and the memory settings change no result beyond rounding, and a stop changes none at all."""
 
 from dataclasses import dataclass, field
 
@@ -16,7 +16,7 @@ ONE_KV_HEAD = {"num_attention_heads": 4, "num_key_value_heads": 1}
 class MeshCase:
     family: str
     ranks: int
-    # Overrides that must change no number. "zero=2" stands for "parallel.zero=2".
+    # Overrides that must change no result. "zero=2" stands for "parallel.zero=2".
     layout: str
     # Changes to the model's config. Its usual three KV heads (in OPT, three heads) do not divide by two tensor ranks.
     config: dict = field(default_factory=dict)
@@ -61,7 +61,7 @@ MESHES = {
     "tied-zero-bubble-zero3-random-weights": MeshCase(
         "opt", ranks=4, layout="pipeline=2 zero=3 schedule=zero-bubble", settings={"model.init": "random"}
     ),
-    # Fewer rows than ranks, so one has nothing to compute.
+    # There are fewer rows than ranks, so one rank has nothing to compute.
     "zero-group-idle-rank-offload": MeshCase(
         "mistral",
         ranks=4,

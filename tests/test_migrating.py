@@ -30,7 +30,7 @@ def test_a_scripts_flag_is_explained_once_for_all_ranks(tmp_path):
     assert "set model.path" in only_error(done.stderr)
 
 
-def test_plain_slips_keep_their_plain_messages(job):
+def test_plain_typos_keep_their_plain_messages(job):
     assert "'--stop-after'" in job.command("train", "--stop_after", 1, code=2).stderr
     for missing in ("absent/rows.jsonl", "model/rows"):
         assert "cannot be read" in only_error(job.command("prepare", f"data.train={missing}", code=2).stderr)

@@ -1,10 +1,11 @@
-"""The host's side of GPU runs, on a card that computes nothing (mock_driver.cpp): what is queued, and who waits."""
+"""The host's side of GPU runs, on mock_driver.cpp, which computes nothing: what is queued, and who waits."""
 
 import json
 import random
 import re
 import shutil
 import subprocess
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -24,15 +25,17 @@ MODELS = {
 COMPUTE_STREAM = "0"
 LAUNCHES = ("kernel", "gemm", "copy", "fill", "upload")
 COLLECTIVES = ("all-reduce", "reduce-scatter", "all-gather")
-# The step's loss, right predictions and squared norm, in fp64.
+# A step ends by downloading three fp64 values: the loss, the count of correct predictions and the squared norm.
 STEP_END = ["download", COMPUTE_STREAM, "24"]
-STUB_LIBRARY, NOT_READY, ILLEGAL_ADDRESS = 34, 600, 700
+STUB_LIBRARY = 34
+NOT_READY = 600
+ILLEGAL_ADDRESS = 700
 
 
 @pytest.fixture(scope="session")
-def card(tmp_path_factory):
-    """The variables that put the dry card in a process."""
-    folder = tmp_path_factory.mktemp("card")
+def mock_driver(tmp_path_factory):
+    """The variables that preload the mock driver into a process."""
+    folder = tmp_path_factory.mktemp("driver")
     (folder / "crt").mkdir()
     (folder / "crt/host_defines.h").touch()
     # meshtune looks for NVRTC beside the runtime.
@@ -49,23 +52,25 @@ def card(tmp_path_factory):
         "-I",
         TOOLKIT / "include",
     ]
-    subprocess.run(["c++", *flags, Path(__file__).with_name("mock_driver.cpp"), "-o", folder / "libcuda.so.1"], check=True)
+    subprocess.run(
+        ["c++", *flags, Path(__file__).with_name("mock_driver.cpp"), "-o", folder / "libcuda.so.1"], check=True
+    )
     return {"LD_PRELOAD": folder / "libcuda.so.1", "XDG_CACHE_HOME": folder, "MOCK_TRACE": "trace"}
 
 
 @pytest.fixture
-def run(card, tmp_path):
+def run(mock_driver, tmp_path):
     def run(command, *settings, family="llama", model=None, rows=8, ranks=1, code=0, **variables):
         (tmp_path / "model").mkdir(exist_ok=True)
         (tmp_path / "model/config.json").write_text(json.dumps(MODELS[family] | {"model_type": family} | (model or {})))
-        chance = random.Random(1)
-        answers = [chance.choices(range(1000), k=chance.randint(2, 400)) for _ in range(100)]
+        rng = random.Random(1)
+        answers = [rng.choices(range(1000), k=rng.randint(2, 400)) for _ in range(100)]
         write_rows(tmp_path / "rows.jsonl", [{"input_ids": [5] * 30 + a, "labels": [-100] * 30 + a} for a in answers])
         usual = {"model.init": "random", "train.device": "cuda", "train.precision": "bf16", "data.max_length": 512}
         Job(tmp_path, usual | {"train.global_batch_size": rows})
         arguments = [command, *settings] if command == "doctor" else [command, "job.toml", *settings]
         launcher = ["mpirun", "-np", ranks] if ranks > 1 else []
-        preload = ["env", *(f"{name}={value}" for name, value in (card | variables).items())]
+        preload = ["env", *(f"{name}={value}" for name, value in (mock_driver | variables).items())]
         return execute([*launcher, *preload, BINARY, *arguments], tmp_path, code)
 
     return run
@@ -76,20 +81,27 @@ def trace(folder):
 
 
 def last_step(folder):
-    """From the end of the update before it, so with the gathers of that update's weights."""
+    """The last step's trace. It starts where the previous update ends, so it has the gathers of the updated weights."""
     lines = trace(folder)
     *_, before, end = (index for index, line in enumerate(lines) if line == STEP_END)
     return lines[max(index for index in range(before) if lines[index][0] == "kernel") + 1 : end]
 
 
+@dataclass
+class Collective:
+    verb: str
+    stream: str
+    # Whether the compute stream queued a matmul before it waited for this call.
+    is_overlapped: bool
+
+
 def collectives(step):
-    """Each call's verb and stream, and whether the compute stream queued a product before it waited for the call."""
     for index, (verb, stream, *_) in enumerate(step):
         if verb in COLLECTIVES:
             done = next(line[2] for line in step[index:] if line[:2] == ["record", stream])
             if ["wait", COMPUTE_STREAM, done] in step:
-                beside = step[index : step.index(["wait", COMPUTE_STREAM, done])]
-                yield verb, stream, any(line[0] == "gemm" for line in beside)
+                meanwhile = step[index : step.index(["wait", COMPUTE_STREAM, done])]
+                yield Collective(verb, stream, is_overlapped=any(line[0] == "gemm" for line in meanwhile))
 
 
 @pytest.mark.parametrize(
@@ -112,27 +124,27 @@ def test_the_host_waits_only_for_a_steps_result(run, tmp_path, family, settings,
     assert [line[2:] for line in work if line[0] == "host-waits"] == [["pageable"]] and work[-1][0] == "host-waits"
 
 
-@pytest.mark.parametrize(("settings", "most"), [([], 42), (["lora.rank=16"], 76)])
-def test_a_layer_takes_few_launches(run, tmp_path, settings, most):
+@pytest.mark.parametrize(("settings", "max_launches"), [([], 42), (["lora.rank=16"], 76)])
+def test_a_layer_takes_few_launches(run, tmp_path, settings, max_launches):
     def launches(layers, rows):
         run("bench", "train.micro_batch_tokens=512", *settings, model={"num_hidden_layers": layers}, rows=rows)
         return sum(line[0] in LAUNCHES for line in last_step(tmp_path))
 
-    assert 0 < (launches(3, 2) - launches(3, 1)) - (launches(2, 2) - launches(2, 1)) <= most
+    assert 0 < (launches(3, 2) - launches(3, 1)) - (launches(2, 2) - launches(2, 1)) <= max_launches
 
 
-def test_zero_3_communicates_beside_the_products(run, tmp_path):
+def test_zero_3_overlaps_communication_with_matmuls(run, tmp_path):
     run("bench", "parallel.zero=3", ranks=2)
-    exposed = [verb for verb, _, hidden in collectives(last_step(tmp_path)) if not hidden]
-    # The table for the embedding, and the first layer, as looking tokens up takes no product. Then the same two
-    # gradients on the way back, and the step's totals.
+    exposed = [call.verb for call in collectives(last_step(tmp_path)) if not call.is_overlapped]
+    # The gathers of the embedding and of the first layer are exposed, because an embedding lookup has no matmul to
+    # overlap with. So are the reductions of the same two gradients, and the sum of the step's totals.
     assert exposed == ["all-gather"] * 2 + ["reduce-scatter"] * 2 + ["all-reduce"]
 
 
-def test_zero_1_reduces_beside_the_next_layers_products(run, tmp_path):
+def test_zero_1_overlaps_reductions_with_the_next_layers_matmuls(run, tmp_path):
     run("bench", ranks=2)
-    hidden = [hidden for verb, _, hidden in collectives(last_step(tmp_path)) if verb == "reduce-scatter"]
-    assert sum(hidden) >= LAYERS - 1
+    reductions = [call for call in collectives(last_step(tmp_path)) if call.verb == "reduce-scatter"]
+    assert sum(call.is_overlapped for call in reductions) >= LAYERS - 1
 
 
 def test_products_that_cannot_affect_the_result_are_skipped(run, tmp_path):
@@ -146,7 +158,7 @@ def test_products_that_cannot_affect_the_result_are_skipped(run, tmp_path):
     products, step = sizes("train.share_prefix=false", to="full")
     counts = [sum(step[tokens] in product for product in products) for tokens in ("computed_tokens", "label_tokens")]
     assert counts == [3 * (LAYERS - 1), 3]
-    # Every layer's forward pass, and only the last layer's backward pass.
+    # Every layer runs its forward pass, and only the last layer runs its backward pass.
     products, _ = sizes(f"lora.targets=layers.{LAYERS - 1}.self_attn.v_proj", to="lora")
     assert len(products) == LAYERS + 1
 
@@ -182,18 +194,20 @@ def test_a_resume_keeps_its_micro_batches_unless_they_no_longer_fit(run):
         assert "likely to run out of memory" not in log
         return micro_batch_tokens(log)
 
-    on_large, on_small, on_large_again = resumed(1, 8000), resumed(2, 1200), resumed(3, 8000)
+    on_large = resumed(1, 8000)
+    on_small = resumed(2, 1200)
+    on_large_again = resumed(3, 8000)
     assert on_large > on_small == on_large_again
 
 
-def test_cpu_nodes_with_and_without_a_driver_choose_one_micro_batch_size(card, job):
+def test_cpu_nodes_with_and_without_a_driver_choose_one_micro_batch_size(mock_driver, job):
     # A node with a driver loads more libraries, and this memory leaves no room for them.
     settings = ["train.global_batch_size=19", "train.max_steps=1", "data.train=long.jsonl"]
     write_rows(job.folder / "long.jsonl", [{"input_ids": [7] * 100}] * 19)
     plan = json.loads(job.command("plan", *settings, "--ranks", 2, "--json").stdout)
     (job.folder / "meminfo").write_text(f"MemTotal: {2 * plan['peak_memory_bytes'] // 1024 + 1000} kB\n")
     train = [BINARY, "train", "job.toml", *settings]
-    with_driver = ["env", *(f"{name}={value}" for name, value in card.items())]
+    with_driver = ["env", *(f"{name}={value}" for name, value in mock_driver.items())]
     ranks = ["mpirun", "-np", 1, *train, ":", "-np", 1, *with_driver, *train]
     log = execute(with_mount("meminfo /proc/meminfo", ranks), job.folder).stderr
     assert micro_batch_tokens(log) < plan["micro_batch_tokens"]
@@ -202,12 +216,13 @@ def test_cpu_nodes_with_and_without_a_driver_choose_one_micro_batch_size(card, j
 def test_tensor_sums_wait_for_no_queue_of_gathers(run, tmp_path):
     run("bench", "parallel.zero=1", "parallel.tensor=2", ranks=4)
     calls = list(collectives(last_step(tmp_path)))
-    # The table, and the first layer's prefetch.
-    assert [verb for verb, *_ in calls[:3]] == ["all-gather", "all-gather", "all-reduce"]
-    assert sum(hidden for _, stream, hidden in calls if stream == calls[2][1]) == 2 * LAYERS
+    # Only the gathers of the embedding and of the first layer come before the first sum.
+    assert [call.verb for call in calls[:3]] == ["all-gather", "all-gather", "all-reduce"]
+    tensor_stream = calls[2].stream
+    assert sum(call.is_overlapped for call in calls if call.stream == tensor_stream) == 2 * LAYERS
 
 
-def test_uneven_rows_do_not_fragment_the_card(run, tmp_path):
+def test_uneven_rows_do_not_fragment_gpu_memory(run, tmp_path):
     def held_over_used(**variables):
         folder = f"run{len(variables)}"
         settings = ["train.max_steps=12", "train.epochs=9", "train.share_prefix=false", f"output.dir={folder}"]
@@ -221,9 +236,8 @@ def test_uneven_rows_do_not_fragment_the_card(run, tmp_path):
 
 def test_bench_shows_a_gpu_that_waits_for_the_host(run):
     def idle_share(status):
-        return json.loads(run("bench", "train.micro_batch_tokens=512", MOCK_STREAM_STATUS=status).stdout)[
-            "gpu_idle_share"
-        ]
+        done = run("bench", "train.micro_batch_tokens=512", MOCK_STREAM_STATUS=status)
+        return json.loads(done.stdout)["gpu_idle_share"]
 
     assert idle_share(0) > 0.5 and idle_share(NOT_READY) == 0
 
@@ -253,17 +267,18 @@ def test_gpus_that_nccl_cannot_join_are_refused_before_the_run_starts(run, tmp_p
     assert not (tmp_path / "run").exists()
 
 
-def test_pytorch_for_cuda_12_trains_on_driver_535(run, card, tmp_path):
+def test_pytorch_for_cuda_12_trains_on_driver_535(run, mock_driver, tmp_path):
     assert "build for CUDA 12" in only_error(run("train", code=2, MOCK_DRIVER=12020).stderr)
 
-    # CUDA 12's wheels, with CUDA 13's NVRTC under the other's name.
-    runtime, nvrtc = tmp_path / "nvidia/cuda_runtime/lib", tmp_path / "nvidia/cuda_nvrtc/lib"
+    # These folders imitate CUDA 12's wheels, with CUDA 13's NVRTC under CUDA 12's file name.
+    runtime = tmp_path / "nvidia/cuda_runtime/lib"
+    nvrtc = tmp_path / "nvidia/cuda_nvrtc/lib"
     runtime.mkdir(parents=True)
     nvrtc.mkdir(parents=True)
     (nvrtc / "libnvrtc.so.12").symlink_to(TOOLKIT / "lib/libnvrtc.so.13")
     for library in TOOLKIT.glob("lib/libnvrtc-builtins.so*"):
         (nvrtc / library.name).symlink_to(library)
-    preload = shutil.copy(card["LD_PRELOAD"], runtime)
+    preload = shutil.copy(mock_driver["LD_PRELOAD"], runtime)
     run("train", "train.max_steps=2", MOCK_DRIVER=12020, MOCK_RUNTIME=12080, LD_PRELOAD=preload)
     assert any(line[0] == "gemm" for line in last_step(tmp_path))
 
@@ -280,7 +295,7 @@ def test_a_toolkit_on_the_library_path_is_not_taken_for_pytorchs_libraries(run, 
     run("bench", ranks=2, LD_LIBRARY_PATH=stubs)
     assert {"gemm", "all-reduce"} <= {line[0] for line in trace(tmp_path)}
 
-    # Under the driver's own name it hides the driver from PyTorch too.
+    # Under the driver's own name, the stub hides the driver from PyTorch too.
     shutil.copy(stubs / "libcuda.so", stubs / "libcuda.so.1")
     settings = ["train.device=auto", "train.precision=fp32", "train.max_steps=1", "data.max_length=40"]
     log = run("train", *settings, rows=1, LD_LIBRARY_PATH=stubs, LD_PRELOAD="").stderr

@@ -54,10 +54,13 @@ def test_stopped_run_is_told_that_the_rules_may_be_why_a_row_is_refused(folder):
 
 
 def test_finished_run_stays_finished(job):
-    run, rows = job.train("data.drop_last=true"), job.folder / "rows.jsonl"
-    model, usual_rows = (run.folder / "final" / "model.safetensors").stat(), token_rows()
+    run = job.train("data.drop_last=true")
+    rows = job.folder / "rows.jsonl"
+    model = (run.folder / "final" / "model.safetensors").stat()
+    usual_rows = token_rows()
     for path in run.folder.glob("checkpoints/*/manifest.json"):
-        manifest, blank = json.loads(path.read_text()), "0" * 16
+        manifest = json.loads(path.read_text())
+        blank = "0" * 16
         assert manifest.pop("data_rules") > 1
         text = json.dumps(manifest | {"checksum": blank})
         path.write_text(text.replace(blank, xxhash.xxh3_64_hexdigest(text.encode()), 1))

@@ -18,7 +18,8 @@ def test_resume_keeps_a_lowered_loss_scale(job):
     fp16 = ["train.precision=fp16", f"train.loss_scale={first_scale}", "parallel.zero=3"]
     stopped = job.train(*fp16, "--stop-after", 2, ranks=2, code=75)
     assert "step 1 overflowed" in stopped.log and stopped.curve("loss_scale")[-1] < first_scale
-    resumed, undisturbed = job.train(*fp16, ranks=2), job.train(*fp16, to="undisturbed", ranks=2)
+    resumed = job.train(*fp16, ranks=2)
+    undisturbed = job.train(*fp16, to="undisturbed", ranks=2)
     assert_identical(resumed, undisturbed)
     # A forgotten scale would be found again, but only by overflowing again.
     assert (stopped.log + resumed.log).count("overflowed") == undisturbed.log.count("overflowed")

@@ -94,11 +94,11 @@ def test_what_a_killed_job_left_half_written_is_cleared(job):
     assert [path.name for path in run.checkpoint(3).glob("rank-*")] == ["rank-00000.safetensors"]
 
 
-def test_resuming_rank_reads_its_boxes_once_and_needs_no_more_memory(job):
+def test_resuming_rank_reads_its_slices_once_and_needs_no_more_memory(job):
     config = job.folder / "model" / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"intermediate_size": 12_000}))
 
-    def most_bytes_read(last_step):
+    def max_bytes_read(last_step):
         # The kernel adds a child's counts to those of the shell that waited for it.
         counted = ["sh", "-c", '"$@"; [ $? = 75 ] && cat /proc/$$/io', "sh"]
         train = [BINARY, "train", "job.toml", "model.init=random", "data.max_length=4", "--stop-after", last_step]
@@ -106,31 +106,35 @@ def test_resuming_rank_reads_its_boxes_once_and_needs_no_more_memory(job):
         assert len(counts) == 2
         return max(map(int, counts))
 
-    run, fresh, resumed = Run(job.folder / "run"), most_bytes_read(1), most_bytes_read(2)
+    run = Run(job.folder / "run")
+    fresh = max_bytes_read(1)
+    resumed = max_bytes_read(2)
     shard = max(path.stat().st_size for path in run.checkpoint(1).glob("rank-*"))
     assert resumed - fresh == pytest.approx(shard, rel=0.1)
     first_peak, resumed_peak = run.curve("peak_memory_bytes")
     assert resumed_peak < first_peak + shard / 4
 
 
-def spoil_box(checkpoint, tensor):
-    """Flip a bit in the first moment of the tensor's largest box."""
+def corrupt_slice(checkpoint, tensor):
+    """Flip a bit in the first moment of the tensor's largest stored slice."""
 
-    def elements(box):
-        return (box["rows"]["end"] - box["rows"]["start"]) * (box["columns"]["end"] - box["columns"]["start"])
+    def elements(stored):
+        return (stored["rows"]["end"] - stored["rows"]["start"]) * (
+            stored["columns"]["end"] - stored["columns"]["start"]
+        )
 
-    box = max(json.loads((checkpoint / "manifest.json").read_text())["tensors"][tensor]["boxes"], key=elements)
-    shard = checkpoint / f"rank-{box['rank']:05}.safetensors"
+    stored = max(json.loads((checkpoint / "manifest.json").read_text())["tensors"][tensor]["boxes"], key=elements)
+    shard = checkpoint / f"rank-{stored['rank']:05}.safetensors"
     data = bytearray(shard.read_bytes())
-    data[box["offset"] + 4 * elements(box)] ^= 1
+    data[stored["offset"] + 4 * elements(stored)] ^= 1
     shard.write_bytes(data)
 
 
-@pytest.mark.parametrize("mesh", ["parallel.zero=1", "parallel.tensor=2"], ids=["box-read-whole", "box-cut-in-two"])
+@pytest.mark.parametrize("mesh", ["parallel.zero=1", "parallel.tensor=2"], ids=["slice-read-whole", "slice-cut-in-two"])
 def test_damaged_checkpoints_are_named_and_passed_over_on_any_mesh(job, mesh):
     tensor = "model.layers.2.mlp.down_proj.weight"
     run = job.train("checkpoint.every_steps=1", "checkpoint.keep=0", "--stop-after", 3, ranks=2, code=75)
-    spoil_box(run.checkpoint(3), tensor)
+    corrupt_slice(run.checkpoint(3), tensor)
     (run.checkpoint(2) / "rank-00001.safetensors").unlink()
     run = job.train(mesh, ranks=2)
     assert re.findall(r"passing over .*/(step-\d+)/", run.log) == ["step-000003", "step-000002"]
@@ -142,14 +146,15 @@ def test_damaged_checkpoints_are_named_and_passed_over_on_any_mesh(job, mesh):
 def test_damaged_checkpoint_is_named_when_the_one_before_is_refused(job):
     job.train("--stop-after", 1, code=75)
     run = job.train("optimizer.lr=0.01", "--accept-changes", "--stop-after", 2, code=75)
-    spoil_box(run.checkpoint(2), "model.norm.weight")
+    corrupt_slice(run.checkpoint(2), "model.norm.weight")
     log = job.train("optimizer.lr=0.01", code=2).log
     assert re.search(r"passing over .*/step-000002/", log) and "optimizer.lr" in only_error(log)
 
 
 def test_checkpoint_of_a_later_format_is_refused_and_not_passed_over(job):
     run = job.train("checkpoint.every_steps=1", "--stop-after", 2, code=75)
-    path, blank = run.checkpoint(2) / "manifest.json", "0" * 16
+    path = run.checkpoint(2) / "manifest.json"
+    blank = "0" * 16
     text = json.dumps({"version": 99, "checksum": blank, "something": "new"})
     path.write_text(text.replace(blank, xxhash.xxh3_64_hexdigest(text.encode())))
     assert "needs a newer meshtune" in only_error(job.train(code=2).log)

@@ -45,7 +45,7 @@ def with_published_template(folder, name):
     return tokenizer
 
 
-# Each with the token that ends an earlier answer, and the one that ends the last.
+# For each template, these are the token that ends an earlier answer and the one that ends the last answer.
 PUBLISHED = {
     "qwen3": ("<|im_end|>", "<|im_end|>"),
     "qwen3_training": ("<|im_end|>", "<|im_end|>"),
@@ -62,16 +62,18 @@ def test_published_template(tmp_path, name):
     calls = tool_chat({"port": "Brest"}, "Result")
     marked = [turn | {"weight": 0} if turn["content"] == "Context." else turn for turn in turns]
     respelt = {"messages": tool_chat('{"port": "Brest"}', "Result"), "functions": json.dumps([TIDE["function"]])}
-    plain, with_calls = prepared(tmp_path, jsonl(tmp_path, [{"messages": marked, "tools": []}, respelt]))
+    (plain_ids, plain_mask), (call_ids, call_mask) = prepared(
+        tmp_path, jsonl(tmp_path, [{"messages": marked, "tools": []}, respelt])
+    )
 
-    assert plain[0] == tokenizer.apply_chat_template(turns, return_dict=False)
-    first, last = trained_runs(tokenizer, *plain)
+    assert plain_ids == tokenizer.apply_chat_template(turns, return_dict=False)
+    first, last = trained_runs(tokenizer, plain_ids, plain_mask)
     earlier_end, last_end = PUBLISHED[name]
     assert first.rstrip().endswith(f"First.{earlier_end}") and last.rstrip().endswith(f"Last.{last_end}")
     assert "Q" not in first + last
 
-    assert with_calls[0] == tokenizer.apply_chat_template(calls, tools=[TIDE], return_dict=False)
-    call, answer = trained_runs(tokenizer, *with_calls)
+    assert call_ids == tokenizer.apply_chat_template(calls, tools=[TIDE], return_dict=False)
+    call, answer = trained_runs(tokenizer, call_ids, call_mask)
     assert "Brest" in call and "Six metres." in answer and "Result" not in call + answer
 
 
@@ -83,7 +85,8 @@ def test_tool_calls_that_datasets_saved_as_parquet(tmp_path):
         {"messages": tool_chat({"port": ["Cork", 2], "day": 1}, "low"), "tools": [TIDE, {"name": "now"}]},
         {"messages": chat(("Say 12.", "12")), "tools": []},
     ]
-    source, settings = jsonl(tmp_path, rows), {"data.chat_template": "chatml_tools"}
+    source = jsonl(tmp_path, rows)
+    settings = {"data.chat_template": "chatml_tools"}
     datasets.Dataset.from_json(str(source), cache_dir=tmp_path / "datasets").to_parquet(tmp_path / "rows.parquet")
     assert "JSON" in str(pq.ParquetFile(tmp_path / "rows.parquet").schema)
     assert prepared(tmp_path, tmp_path / "rows.parquet", settings) == prepared(tmp_path, source, settings)
@@ -111,7 +114,9 @@ def test_parquets_json_type_is_decoded_at_any_depth(tmp_path):
 def test_hdf5_with_labels_under_another_name_is_refused(tmp_path):
     make_model(tmp_path)
     with h5py.File(tmp_path / "rows.h5", "w") as file:
-        file["tokens"], file["labels"], file["offsets"] = [5, 6, 7], [-100, -100, 7], [0, 3]
+        file["tokens"] = [5, 6, 7]
+        file["labels"] = [-100, -100, 7]
+        file["offsets"] = [0, 3]
     done = run_prepare(tmp_path, tmp_path / "rows.h5")
     assert done.returncode == 2 and "/labels" in done.stderr and "/loss_mask" in done.stderr
 

@@ -1,4 +1,4 @@
-"""scripts/setup, quickstart and benchmark on made-up machines, where every program that matters is a stand-in."""
+"""scripts/setup, quickstart and benchmark on simulated machines, where every program that matters is a stand-in."""
 
 import json
 import os
@@ -21,7 +21,9 @@ class Machine:
     """A copy of the scripts, and a site that has all that they need in modules, for a user who is not root."""
 
     def __init__(self, folder):
-        self.folder, self.checkout, self.bin = folder, folder / "my checkout", folder / "bin"
+        self.folder = folder
+        self.checkout = folder / "my checkout"
+        self.bin = folder / "bin"
         for name in ("scripts", "configs", "slurm", "examples"):
             # Another worker's Python may be renaming files in there.
             shutil.copytree(ROOT / name, self.checkout / name, ignore=shutil.ignore_patterns("__pycache__"))
@@ -113,7 +115,8 @@ def test_an_install_leaves_all_that_is_needed_outside_the_checkout(machine):
 def test_setup_in_a_shell_without_the_modules_changes_nothing(machine):
     machine.run()
     before = machine.config.stat().st_mtime_ns
-    machine.modules, machine.env = [], {}
+    machine.modules = []
+    machine.env = {}
     (machine.bin / "python3").unlink()
     assert machine.run() == ""
     assert machine.config.stat().st_mtime_ns == before
@@ -200,8 +203,8 @@ def test_hdf5_must_be_able_to_turn_file_locking_off(machine, source, release, co
         machine.modules.remove("hdf5")
         machine.program("bin/pkg-config", f"case $1 in --variable*) echo /opt/pc ;; --modv*) echo {release} ;; esac")
     env = {"variable": {"HDF5_DIR": f"{machine.folder}/hdf5"}, "pkg-config": {"PKG_CONFIG_PATH": "/opt/pc"}}
-    said = machine.run(code=code, **env.get(source, {}))
-    assert (f"HDF5 {release} " in said and "1.10.7 or later" in said) == bool(code)
+    output = machine.run(code=code, **env.get(source, {}))
+    assert (f"HDF5 {release} " in output and "1.10.7 or later" in output) == bool(code)
     assert machine.config.exists() != bool(code)
 
 
@@ -217,7 +220,8 @@ def test_a_wrong_libtorch_is_refused(machine, minor):
 
 
 def test_a_sites_wrong_pytorch_is_named_and_replaced(machine):
-    old, new = machine.torch("site/torch", 9), machine.torch("downloaded", 11)
+    old = machine.torch("site/torch", 9)
+    new = machine.torch("downloaded", 11)
     venv = machine.folder / "elsewhere/venv"
     machine.program("template/pip", f'case $* in *--no-index*) exit 1 ;; esac; cp -r "{new}" "{venv}/torch"')
     machine.program("template/python", f"echo '{venv}/torch'")
@@ -239,9 +243,9 @@ def test_without_root_all_that_is_missing_is_named(machine, manager, packages):
     break_mpi_and_compiler(machine)
     machine.program(f"bin/{manager}")
     machine.program("bin/sudo", "exit 1")
-    said = machine.run(code=1)
-    assert all(words in said for words in [*packages, "module load openmpi", "module load gcc"])
-    assert "hdf5" not in said and manager not in machine.calls()
+    output = machine.run(code=1)
+    assert all(words in output for words in [*packages, "module load openmpi", "module load gcc"])
+    assert "hdf5" not in output and manager not in machine.calls()
 
 
 @pytest.mark.parametrize(
@@ -275,8 +279,10 @@ def test_an_old_rust_is_refused(machine):
 @pytest.mark.parametrize(("arguments", "has_slurm", "installs"), [([], 0, 0), (["--tests"], 1, 0), (["--tests"], 0, 1)])
 def test_slurm_is_installed_only_for_tests_and_only_if_absent(machine, arguments, has_slurm, installs):
     machine.program("bin/id", "echo 0")
-    for name in ["bin/apt-get", "venv/bin/python", "venv/bin/pip", *["bin/sbatch"] * has_slurm]:
+    for name in ["bin/apt-get", "venv/bin/python", "venv/bin/pip"]:
         machine.program(name)
+    if has_slurm:
+        machine.program("bin/sbatch")
     machine.run("setup", *arguments, MESHTUNE_HOME=str(machine.folder))
     assert machine.calls().count("slurmctld") == installs
 
@@ -286,10 +292,10 @@ def test_quickstart_launches_two_ranks_and_shows_the_losses(machine):
     (machine.checkout / "target").mkdir()
     records = ['{"step":1,"loss":2.5,"lr":1e-4}', '{"step":2,"loss":7e-3}', '{"step":2,"val_loss":9.0}']
     machine.files("my checkout/runs/quickstart/metrics.jsonl", text="\n".join(records))
-    said = machine.run("quickstart")
+    output = machine.run("quickstart")
     assert f"mpirun -np 2 {machine.checkout}/target/release/meshtune train configs/quickstart.toml" in machine.calls()
-    assert "2.5000 at the first step, 0.0070 after 2 steps" in said
-    assert f"{machine.checkout}/runs/quickstart/final" in said
+    assert "2.5000 at the first step, 0.0070 after 2 steps" in output
+    assert f"{machine.checkout}/runs/quickstart/final" in output
 
 
 def test_example_data_is_what_its_generator_writes(tmp_path):
@@ -326,7 +332,9 @@ def test_benchmark_reads_meshtunes_metrics(machine, benchmark, error, code, row)
     sizes = ["hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size"]
     machine.files("config.json", text=json.dumps(dict.fromkeys(sizes, 4)))
     steps = [step | {"loss": loss + error * number} for number, loss in enumerate(job.LOSSES)]
-    steps[0]["seconds"], steps[1]["save_seconds"], steps[4]["save_seconds"] = 60.0, 0.1, 0.4
+    steps[0]["seconds"] = 60.0
+    steps[1]["save_seconds"] = 0.1
+    steps[4]["save_seconds"] = 0.4
     machine.files("metrics.jsonl", "data.jsonl", text="\n".join(map(json.dumps, steps)))
     copy = f'cp "{machine.folder}/metrics.jsonl" "$run"; cp "{machine.folder}/config.json" "$run/final"'
     machine.program("meshtune", f'run=$(dirname "$2")/run; mkdir -p "$run/final"; {copy}')

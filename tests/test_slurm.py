@@ -2,12 +2,14 @@
 
 import shutil
 import subprocess
+from typing import NamedTuple
 
 import psutil
 import pytest
 from slurm_cluster import LOCAL_SLURM, ROOT
 
-TRAIN, SWEEP = ROOT / "slurm" / "train.sh", ROOT / "slurm" / "sweep.sh"
+TRAIN = ROOT / "slurm" / "train.sh"
+SWEEP = ROOT / "slurm" / "sweep.sh"
 STAND_IN = ROOT / "tests" / "stand_in.sh"
 
 
@@ -20,11 +22,19 @@ def submit(slurm, tmp_path):
     return submit
 
 
+class StartedRank(NamedTuple):
+    node: str
+    # The CPUs that the job step has on that node.
+    cpus: int
+    argv: list[str]
+
+
 def started(job, ranks=2, task=0, restart=0):
-    """Wait for the ranks to start, and return each one's (node, CPUs of the step there, arguments)."""
+    """Wait for the ranks to start, and return what each one recorded."""
     paths = [job.folder / f"started-{task}-{restart}-{rank}" for rank in range(ranks)]
     job.wait_for(lambda: all(path.exists() for path in paths))
-    return [(node, int(cpus), argv) for node, cpus, *argv, _ in (path.read_text().split("\0") for path in paths)]
+    records = [path.read_text().split("\0") for path in paths]
+    return [StartedRank(node, int(cpus), argv) for node, cpus, *argv, _ in records]
 
 
 def saved(job, restart=0):
@@ -83,7 +93,7 @@ def test_ranks_see_just_their_jobs_gpus_unless_a_binding_is_asked_for(submit, op
 )
 def test_a_rank_has_two_cpus_or_all_that_the_job_got(submit, options, cpus):
     job = submit("--ntasks-per-node=1", *options, TRAIN, "job.toml", exit=0)
-    assert started(job, 1)[0][1] == cpus
+    assert started(job, 1)[0].cpus == cpus
 
 
 @pytest.mark.parametrize(
@@ -133,8 +143,9 @@ def test_spool_copy_finds_its_checkout_and_the_quickstart(slurm, tmp_path, overr
     shutil.copy(STAND_IN, checkout / "target" / "release" / "meshtune")
     job = slurm.submit("my checkout/slurm/train.sh", *overrides, cwd=tmp_path, env={"MESHTUNE": "", "STAND_IN_EXIT": 0})
     assert job.wait() == 0, job.log()
-    config, data = "configs/quickstart.toml", "examples/sbatch.jsonl"
-    assert started(job)[0][2] == ["train", f"{checkout}/{config}", f"data.train={checkout}/{data}", *overrides]
+    config = "configs/quickstart.toml"
+    data = "examples/sbatch.jsonl"
+    assert started(job)[0].argv == ["train", f"{checkout}/{config}", f"data.train={checkout}/{data}", *overrides]
     assert (ROOT / config).is_file() and (ROOT / data).is_file()
 
 
@@ -145,7 +156,8 @@ def test_missing_binary_is_named(slurm, tmp_path):
 
 
 def test_every_way_to_signal_saves_and_requeues(submit):
-    job, ways = submit("--nodes=2", TRAIN, "job.toml"), [("USR1",), ("TERM",), ("USR1", "--full"), ("TERM", "--batch")]
+    job = submit("--nodes=2", TRAIN, "job.toml")
+    ways = [("USR1",), ("TERM",), ("USR1", "--full"), ("TERM", "--batch")]
     for restart, way in enumerate(ways):
         started(job, 4, restart=restart)
         job.signal(*way)
@@ -233,18 +245,19 @@ def test_sweep_gives_each_task_its_line_and_folder(submit, tmp_path):
     for task, words in enumerate([*own, ["output.dir=elsewhere"]], 1):
         assert job.task(task).wait() == 0, job.task(task).log()
         folder = f"output.dir=runs/my rates/task-{task}"
-        assert started(job.task(task), 1, task)[0][2] == ["train", "job.toml", "train.seed=1", folder, *words]
+        assert started(job.task(task), 1, task)[0].argv == ["train", "job.toml", "train.seed=1", folder, *words]
 
 
 def test_sweep_requeues_one_task_into_the_same_folder(submit, tmp_path):
     (tmp_path / "seeds").write_text("train.seed=1\ntrain.seed=2\n")
     job = submit("--array=1-2", SWEEP, "job.toml", "seeds", "output.dir=all")
-    first, last = job.task(1), job.task(2)
+    first = job.task(1)
+    last = job.task(2)
     started(first, 1, task=1)
-    before = started(last, 1, task=2)[0][2]
+    before = started(last, 1, task=2)[0].argv
     last.signal("USR1")
     last.restart()
-    after = started(last, 1, task=2, restart=1)[0][2]
+    after = started(last, 1, task=2, restart=1)[0].argv
     assert before == after == ["train", "job.toml", "output.dir=all/task-2", "train.seed=2"]
     (tmp_path / "finish").touch()
     assert [(task.wait(), task.restarts()) for task in (first, last)] == [(0, 0), (0, 1)]

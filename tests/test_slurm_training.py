@@ -1,4 +1,4 @@
-"""The real binary on a real Slurm, by each of the three ways in."""
+"""The real binary on a real Slurm, started by sbatch, by srun in an allocation, and as an array."""
 
 import json
 import time
@@ -8,7 +8,8 @@ import pytest
 import torch
 from launch import BINARY, ROOT, Run, assert_identical, assert_same_within_rounding, meshtune, only_error
 
-TRAIN, SWEEP = ROOT / "slurm" / "train.sh", ROOT / "slurm" / "sweep.sh"
+TRAIN = ROOT / "slurm" / "train.sh"
+SWEEP = ROOT / "slurm" / "sweep.sh"
 TWO_NODES = ["--nodes=2", "--ntasks-per-node=1"]
 
 
@@ -20,26 +21,28 @@ def site(tmp_path):
 
 
 def preempt(submitted, run, after_step):
-    metrics, deadline = run.folder / "metrics.jsonl", time.monotonic() + 120
+    metrics = run.folder / "metrics.jsonl"
+    deadline = time.monotonic() + 120
     while not metrics.exists() or metrics.read_text().count("\n") < after_step:
         assert time.monotonic() < deadline, submitted.log()
         time.sleep(0.005)
     # The run is held while Slurm delivers the signal, or it could finish first.
-    leader = psutil.Process(json.loads((run.folder / "lock" / "owner.json").read_text())["process"])
-    leader.suspend()
+    rank_0 = psutil.Process(json.loads((run.folder / "lock" / "owner.json").read_text())["process"])
+    rank_0.suspend()
     try:
         submitted.signal("USR1")
     finally:
-        leader.resume()
+        rank_0.resume()
     submitted.restart()
     return run.steps()[-1]
 
 
 def test_job_that_is_requeued_twice_ends_as_an_undisturbed_one(slurm, job, site):
-    # A constant rate, so that the last steps count as much as the first.
+    # The learning rate is constant, so that the last steps count as much as the first.
     arguments = ["job.toml", "train.max_steps=150", "optimizer.schedule=constant", "parallel.zero=3"]
     assert slurm.submit(*TWO_NODES, TRAIN, *arguments, "output.dir=undisturbed", **site).wait() == 0
-    submitted, run = slurm.submit(*TWO_NODES, TRAIN, *arguments, **site), Run(job.folder / "run")
+    submitted = slurm.submit(*TWO_NODES, TRAIN, *arguments, **site)
+    run = Run(job.folder / "run")
     first_stop = preempt(submitted, run, after_step=2)
     preempt(submitted, run, after_step=first_stop + 2)
     assert (submitted.wait(), submitted.restarts()) == (0, 2), submitted.log()
@@ -74,15 +77,15 @@ def test_srun_in_an_allocation(slurm, job, site):
 
 
 def test_array_trains_each_line_from_one_cache(slurm, job, site):
-    rates = [0.01, 0.02, 0.03, 0.04]
-    (job.folder / "rates.txt").write_text("".join(f"optimizer.lr={rate}\n" for rate in rates))
+    learning_rates = [0.01, 0.02, 0.03, 0.04]
+    (job.folder / "rates.txt").write_text("".join(f"optimizer.lr={lr}\n" for lr in learning_rates))
     upload = json.dumps(["install", "-D", "{from}", "{to}"])
     common = ["output.dir=sweep", "remote.dir=copies", f"remote.upload={upload}"]
     array = slurm.submit("--array=1-4", SWEEP, "job.toml", "rates.txt", *common, **site)
-    for number, rate in enumerate(rates, 1):
+    for number, lr in enumerate(learning_rates, 1):
         assert array.task(number).wait() == 0, array.task(number).log()
         run = Run(job.folder / "sweep" / f"task-{number}")
-        assert (run.state(), run.curve("lr")[0]) == ("finished", rate)
+        assert (run.state(), run.curve("lr")[0]) == ("finished", lr)
         copy = Run(job.folder / "copies" / f"task-{number}")
         torch.testing.assert_close(copy.weights(), run.weights(), rtol=0, atol=0)
     table = meshtune("report", "sweep", cwd=job.folder).stdout

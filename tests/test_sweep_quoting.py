@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 SWEEP = Path(__file__).resolve().parent.parent / "slurm" / "sweep.sh"
-PIECES = [
+FRAGMENTS = [
     *["a", "é", "=", "a#", " ", "  ", "\t", r"\ ", r"\'", r"\"", r"\\", r"\#", r"\n", "''", '""', "'#'", "'a \\'"],
     *["'\"'", '"it\'s"', r'"a \"b\""', r'"\\"', r'"\n"', r'"\$a \`"', r"$'a\nb\''", " # it's a comment"],
 ]
@@ -23,9 +23,9 @@ def run_line(folder, line):
 
 
 def test_words_are_bashs(tmp_path):
-    chance = random.Random(1)
+    rng = random.Random(1)
     for _ in range(60):
-        line = "a" + "".join(chance.choices(PIECES, k=8))
+        line = "a" + "".join(rng.choices(FRAGMENTS, k=8))
         want = subprocess.run(["bash", "-c", f"printf '%s\\0' {line}"], capture_output=True, text=True, check=True)
         assert run_line(tmp_path, line).stdout == want.stdout, line
 

@@ -51,23 +51,23 @@ def prepared_text(folder, model, tokenizer, row, template):
         return tokenizer.decode(file["tokens"][:].tolist())
 
 
-def string_calls(chance):
+def string_calls(rng):
     def text(longest, shortest=0):
-        return json.dumps("".join(chance.choices(LETTERS, k=chance.randint(shortest, longest))))
+        return json.dumps("".join(rng.choices(LETTERS, k=rng.randint(shortest, longest))))
 
     def bounds():
-        return "".join(f", {chance.randint(-9, 9)}" for _ in range(chance.randint(0, 2)))
+        return "".join(f", {rng.randint(-9, 9)}" for _ in range(rng.randint(0, 2)))
 
     arguments = {
         "find rfind count startswith endswith": lambda: text(1) + bounds(),
         "startswith endswith": lambda: f"({text(1)}, {text(2)})",
-        "split rsplit": lambda: f"{chance.choice(['none', text(1, 1)])}, {chance.randint(-1, 3)}",
+        "split rsplit": lambda: f"{rng.choice(['none', text(1, 1)])}, {rng.randint(-1, 3)}",
         "partition rpartition removeprefix removesuffix": lambda: text(1, 1),
-        "strip lstrip rstrip": lambda: chance.choice(["", text(4)]),
-        "splitlines": lambda: chance.choice(["", "true"]),
-        "center ljust rjust": lambda: f"{chance.randint(-1, 12)}, 'é'",
-        "zfill": lambda: chance.randint(0, 12),
-        "replace": lambda: f"{text(1)}, {text(2)}, {chance.randint(-1, 2)}",
+        "strip lstrip rstrip": lambda: rng.choice(["", text(4)]),
+        "splitlines": lambda: rng.choice(["", "true"]),
+        "center ljust rjust": lambda: f"{rng.randint(-1, 12)}, 'é'",
+        "zfill": lambda: rng.randint(0, 12),
+        "replace": lambda: f"{text(1)}, {text(2)}, {rng.randint(-1, 2)}",
         "title istitle swapcase capitalize isspace isdigit isalpha isalnum islower isupper": lambda: "",
     }
     for methods, make in arguments.items():

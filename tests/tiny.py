@@ -8,7 +8,7 @@ import transformers
 from launch import write_rows
 from safetensors.torch import load_file, save_file
 
-# A prime, so that no tensor size divides it.
+# This is a prime, so that no tensor-parallel size divides it.
 VOCAB_SIZE = 283
 NOT_TRAINED = -100
 LLAMA3_TOKENS = ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
@@ -43,7 +43,7 @@ def edit_weights(folder, edit):
 
 
 def save_tokenizer(folder, special_tokens=(), chat_template=None):
-    """One token for each byte."""
+    """Saves a tokenizer that has one token for each byte."""
     alphabet = ["<s>", "<pad>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
     core = tokenizers.Tokenizer(tokenizers.models.BPE({token: index for index, token in enumerate(alphabet)}, []))
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -57,15 +57,16 @@ def save_tokenizer(folder, special_tokens=(), chat_template=None):
 
 def token_rows(count=19, prefixes=((),), seed=0):
     """Rows of uneven length. Each is one of `prefixes` and a short prompt, which are not trained, and an answer."""
-    chance, rows = random.Random(seed), []
+    rng = random.Random(seed)
+    rows = []
     for _ in range(count):
-        prompt = [*chance.choice(prefixes), *chance.choices(range(3, 40), k=chance.randint(1, 5))]
-        answer = chance.choices(range(3, VOCAB_SIZE), k=chance.randint(1, 24))
+        prompt = [*rng.choice(prefixes), *rng.choices(range(3, 40), k=rng.randint(1, 5))]
+        answer = rng.choices(range(3, VOCAB_SIZE), k=rng.randint(1, 24))
         rows.append({"input_ids": prompt + answer, "labels": [NOT_TRAINED] * len(prompt) + answer})
     return rows
 
 
 def save_inputs(folder, family="llama", rows=None, **settings):
-    """The model/ and rows.jsonl that a `Job` in this folder reads."""
+    """Writes the model/ and rows.jsonl that a `Job` in this folder reads."""
     save_model(folder / "model", family, **settings)
     write_rows(folder / "rows.jsonl", rows or token_rows())

@@ -1,1 +1,1 @@
-"""Measures meshtune beside its peers. scripts/benchmark is the way in."""
+"""Measures meshtune beside its peers. scripts/benchmark is the entry point."""

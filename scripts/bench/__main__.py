@@ -33,26 +33,26 @@ def parse_arguments() -> argparse.Namespace:
     def add(
         name: str, purpose: str, *, steps: int = 0, rounds: int = 0, only: list[str] | None = None
     ) -> argparse.ArgumentParser:
-        one = benchmarks.add_parser(name, help=purpose, description=purpose)
-        one.set_defaults(steps=STEPS)
-        one.add_argument("data", type=existing_file, help="GSM8K's train.jsonl")
-        one.add_argument("--model", default=MODEL, help="a Llama's folder or hub id (default: %(default)s)")
-        one.add_argument("--cores", type=positive, default=2, help="default: 2")
-        one.add_argument("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="for meshtune")
+        command = benchmarks.add_parser(name, help=purpose, description=purpose)
+        command.set_defaults(steps=STEPS)
+        command.add_argument("data", type=existing_file, help="GSM8K's train.jsonl")
+        command.add_argument("--model", default=MODEL, help="a Llama's folder or hub id (default: %(default)s)")
+        command.add_argument("--cores", type=positive, default=2, help="default: 2")
+        command.add_argument("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="for meshtune")
         if steps:
-            one.add_argument("--steps", type=positive, default=steps, help="default: %(default)s")
+            command.add_argument("--steps", type=positive, default=steps, help="default: %(default)s")
         if rounds:
-            one.add_argument("--rounds", type=positive, default=rounds, help="default: %(default)s")
+            command.add_argument("--rounds", type=positive, default=rounds, help="default: %(default)s")
         if only:
             names = f"the ones to run, of {', '.join(only)} (default: all)"
-            one.add_argument("--only", nargs="+", choices=only, default=only, metavar="NAME", help=names)
-        return one
+            command.add_argument("--only", nargs="+", choices=only, default=only, metavar="NAME", help=names)
+        return command
 
     names = {benchmark: [*entrants] for benchmark, entrants in contestants.BENCHMARKS.items()}
     suffixes = "(-2, -zero3 and fsdp2: on two ranks; -rows: one row a pass, not all)"
     add(
         "train",
-        f"a full fine-tune, and its share of a matmul's rate {suffixes}",
+        f"a full fine-tune, and its share of a matmul's FLOP/s {suffixes}",
         steps=STEPS,
         rounds=3,
         only=names["train"],
@@ -60,29 +60,35 @@ def parse_arguments() -> argparse.Namespace:
     add("lora", "the same with LoRA rank 16 on all projections", steps=STEPS, rounds=3, only=names["lora"])
     add("prefix", "a 1,000-token system prompt on every row, shared or not", steps=1, rounds=3, only=names["prefix"])
 
-    one = add("prepare", "tokenizing the file, repeated", rounds=3, only=names["prepare"])
-    one.add_argument("--repeat", type=positive, default=20, help="copies of the file (default: 20)")
+    command = add("prepare", "tokenizing the file, repeated", rounds=3, only=names["prepare"])
+    command.add_argument("--repeat", type=positive, default=20, help="copies of the file (default: 20)")
     growth = "meshtune runs once more on this many times the data, for its memory (default: 10; 1: no run)"
-    one.add_argument("--growth", type=positive, default=10, help=growth)
+    command.add_argument("--growth", type=positive, default=10, help=growth)
 
-    add("save", "the time for which training stands still at a checkpoint", rounds=3, only=names["save"])
-    one = add("save-cost", "all the time that a checkpoint costs, and the memory of loading, resuming and exporting")
-    one.add_argument("--saves", type=positive, default=4, help="each takes three steps (default: 4)")
+    add("save", "the time for which training is blocked at a checkpoint", rounds=3, only=names["save"])
+    command = add(
+        "save-cost", "all the time that a checkpoint costs, and the memory of loading, resuming and exporting"
+    )
+    command.add_argument("--saves", type=positive, default=4, help="each takes three steps (default: 4)")
 
     add("plan", "predicted against measured memory on six layouts, and the time to plan for 512 GPUs")
 
-    one = add("scaling", "ten times the rows of a step, and ten times their length", rounds=1)
-    one.add_argument("--rows", type=positive, default=ROWS_PER_STEP, help="in the usual step (default: %(default)s)")
+    command = add("scaling", "ten times the rows of a step, and ten times their length", rounds=1)
+    command.add_argument(
+        "--rows", type=positive, default=ROWS_PER_STEP, help="in the usual step (default: %(default)s)"
+    )
 
-    one = add(
+    command = add(
         "curves",
         "the loss curves of one fine-tune on two ranks and by transformers",
         steps=curves.STEPS,
         only=[*curves.SIDES],
     )
-    one.add_argument("test", type=existing_file, help="GSM8K's test.jsonl")
-    one.add_argument("--to", type=Path, required=True, help="keeps the results; a side that has one is not run again")
-    one.add_argument("--test-rows", type=positive, default=curves.TEST_ROWS, help="default: %(default)s")
+    command.add_argument("test", type=existing_file, help="GSM8K's test.jsonl")
+    command.add_argument(
+        "--to", type=Path, required=True, help="keeps the results; a side that has one is not run again"
+    )
+    command.add_argument("--test-rows", type=positive, default=curves.TEST_ROWS, help="default: %(default)s")
 
     # Options may also stand before the benchmark's name.
     words = sys.argv[1:]
@@ -100,7 +106,7 @@ def main() -> None:
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: arguments.cores])
     if arguments.benchmark != "curves":
-        # It would hold meshtune, but not its peers, to fewer threads than --cores.
+        # The variable would limit meshtune, but not its peers, to fewer threads than --cores.
         os.environ.pop("OMP_NUM_THREADS", None)
     with TemporaryDirectory(prefix="meshtune-benchmark-") as temporary:
         folder = getattr(arguments, "to", Path(temporary)).absolute()

@@ -13,7 +13,8 @@ def train(job: Job) -> Result:
 
     PyTorch keeps the compiled code in its own cache, TORCHINDUCTOR_CACHE_DIR, for later rounds and runs.
     """
-    model, steps = loop.load(job.model), loop.read_steps(job.model, job.data, job.steps)
+    model = loop.load(job.model)
+    steps = loop.read_steps(job.model, job.data, job.steps)
     for layer in model.model.layers:
         layer.compile(dynamic=True, fullgraph=True)
     loss_of = partial(loop.summed_loss, model, score=torch.compile(loop.head_loss, dynamic=True, fullgraph=True))

@@ -1,4 +1,4 @@
-"""Who takes part in each benchmark that is run in rounds. A contestant takes a job with an empty folder."""
+"""The contestants of each benchmark that is run in rounds. A contestant takes a job with an empty folder."""
 
 import sys
 from collections.abc import Callable
@@ -57,7 +57,8 @@ def meshtune_prepare(job: Job) -> Result:
     result = launch.execute(
         launch.meshtune("prepare", write_config(job), *job.overrides, "--to", job.folder), job.folder
     )
-    import h5py  # Late, since a child's peak memory starts from that of this process.
+    # Imported only after the measurement, since a child's peak memory starts from that of this process.
+    import h5py
 
     with h5py.File(job.folder / "train.h5") as file:
         result.tokens = len(file["tokens"])

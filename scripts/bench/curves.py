@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from . import launch, picture
-from .job import Job, read_problems, write_config, write_rows
+from .job import Job, Losses, read_problems, write_config, write_rows
 
-STEPS, TEST_ROWS = 100, 200
-RATE = 1e-4
-Losses = tuple[list[float], list[float]]
+STEPS = 100
+TEST_ROWS = 200
+LEARNING_RATE = 1e-4
 
 
 def warmup_steps(job: Job) -> int:
@@ -25,7 +25,7 @@ def by_meshtune(job: Job, test: Path, test_rows: int) -> Losses:
     changes = {
         "data.validation": str(write_rows(job.folder / "test.jsonl", read_problems(test, test_rows))),
         "train.validate_first": True,
-        "optimizer.lr": RATE,
+        "optimizer.lr": LEARNING_RATE,
         "optimizer.schedule": "cosine",
         "optimizer.warmup_steps": warmup_steps(job),
         "parallel.zero": 1,
@@ -36,20 +36,20 @@ def by_meshtune(job: Job, test: Path, test_rows: int) -> Losses:
     if code := subprocess.run(command, stdin=subprocess.DEVNULL).returncode:
         sys.exit(f"benchmark: meshtune exited {code}; the same command goes on from its last checkpoint")
     tests = [record["val_loss"] for record in launch.records(job, "val_loss")]
-    return [step["loss"] for step in launch.records(job)], [tests[0], tests[-1]]
+    return Losses([step["loss"] for step in launch.records(job)], test_before=tests[0], test_after=tests[-1])
 
 
 def by_transformers(job: Job, test: Path, test_rows: int) -> Losses:
-    from . import curves_peer  # Late, since it imports PyTorch.
+    from . import curves_peer  # Imported here, since it imports PyTorch.
 
-    return curves_peer.train(job, test, test_rows, RATE, warmup_steps(job))
+    return curves_peer.train(job, test, test_rows, LEARNING_RATE, warmup_steps(job))
 
 
 SIDES = {"transformers": by_transformers, "meshtune": by_meshtune}
 
 
 def run(job: Job, test: Path, test_rows: int, only: list[str]) -> None:
-    settings = {"model": job.model, "steps": job.steps, "test_rows": test_rows, "rate": RATE}
+    settings = {"model": job.model, "steps": job.steps, "test_rows": test_rows, "rate": LEARNING_RATE}
     paths = {name: job.folder / f"{name}.json" for name in SIDES}
 
     def finished() -> dict[str, Any]:
@@ -62,9 +62,10 @@ def run(job: Job, test: Path, test_rows: int, only: list[str]) -> None:
     job.folder.mkdir(parents=True, exist_ok=True)
     for name in only:
         if name not in finished():
-            losses, tests = SIDES[name](job, test, test_rows)
+            losses = SIDES[name](job, test, test_rows)
+            tests = [losses.test_before, losses.test_after]
             partial = paths[name].with_suffix(".partial")
-            partial.write_text(json.dumps({"settings": settings, "losses": losses, "test_losses": tests}))
+            partial.write_text(json.dumps({"settings": settings, "losses": losses.training, "test_losses": tests}))
             partial.replace(paths[name])
 
     results = finished()
@@ -75,7 +76,8 @@ def run(job: Job, test: Path, test_rows: int, only: list[str]) -> None:
         else:
             print(f"{name} has not finished; the picture needs both")
     if len(results) == len(SIDES):
-        ours, theirs = results["meshtune"]["losses"], results["transformers"]["losses"]
+        ours = results["meshtune"]["losses"]
+        theirs = results["transformers"]["losses"]
         gap, step = max((abs(a - b), step) for step, (a, b) in enumerate(zip(ours, theirs, strict=True), 1))
         print(f"The largest difference between the curves is {gap:.1e}, at step {step}.")
         (job.folder / "curves.svg").write_text(picture.draw(ours, theirs))

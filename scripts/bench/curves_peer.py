@@ -7,13 +7,14 @@ import torch
 import transformers
 
 from . import loop
-from .job import Job
+from .job import Job, Losses
 
 
-def train(job: Job, test: Path, test_rows: int, rate: float, warmup_steps: int) -> tuple[list[float], list[float]]:
-    """Returns each step's loss, and the test loss before and after."""
-    model, held_out = loop.load(job.model, "sdpa"), loop.read_rows(job.model, test, test_rows)
-    optimizer, loss_of = loop.make_optimizer(model, rate), partial(loop.summed_loss, model)
+def train(job: Job, test: Path, test_rows: int, learning_rate: float, warmup_steps: int) -> Losses:
+    model = loop.load(job.model, "sdpa")
+    held_out = loop.read_rows(job.model, test, test_rows)
+    optimizer = loop.make_optimizer(model, learning_rate)
+    loss_of = partial(loop.summed_loss, model)
     schedule = transformers.get_cosine_schedule_with_warmup(optimizer, warmup_steps, job.steps)
 
     def test_loss() -> float:
@@ -24,10 +25,12 @@ def train(job: Job, test: Path, test_rows: int, rate: float, warmup_steps: int) 
         print(f"transformers, test loss {loss:.6f}", flush=True)
         return loss
 
-    steps, before, losses = loop.read_steps(job.model, job.data, job.steps), test_loss(), []
+    steps = loop.read_steps(job.model, job.data, job.steps)
+    before = test_loss()
+    losses = []
     for number, rows in enumerate(steps, 1):
         losses.append(loop.accumulate(loss_of, rows, 1, loop.label_count(rows)))
         loop.update(model, optimizer)
         schedule.step()
         print(f"transformers, step {number}/{job.steps}: loss {losses[-1]:.6f}", flush=True)
-    return losses, [before, test_loss()]
+    return Losses(losses, test_before=before, test_after=test_loss())

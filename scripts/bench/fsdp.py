@@ -25,8 +25,8 @@ class SummedLoss(torch.nn.Module):  # type: ignore[misc]
         return loop.summed_loss(self.model, rows)
 
 
-def share(rows: list[Row], rank: int) -> list[Row]:
-    """Deals the rows by length, there and back, so that the ranks get as many each and about as many tokens."""
+def rows_of_rank(rows: list[Row], rank: int) -> list[Row]:
+    """Assigns the rows by length in zigzag order, so that ranks get equally many rows and similar token counts."""
     order = [*range(RANKS), *reversed(range(RANKS))]
     by_length = sorted(rows, key=lambda row: len(row["input_ids"]))
     return [row for index, row in enumerate(by_length) if order[index % len(order)] == rank]
@@ -36,14 +36,16 @@ def run_rank(rank: int, job: Job, rows_per_pass: int, results: Any) -> None:
     torch.set_num_threads(max(len(os.sched_getaffinity(0)) // RANKS, 1))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", init_method=(job.folder / "rendezvous").as_uri(), rank=rank, world_size=RANKS)
-    root, mesh = SummedLoss(loop.load(job.model)), dist.init_device_mesh("cpu", (RANKS,))
+    root = SummedLoss(loop.load(job.model))
+    mesh = dist.init_device_mesh("cpu", (RANKS,))
     for module in [*root.model.model.layers, root]:
         fully_shard(module, mesh=mesh)
     optimizer = loop.make_optimizer(root)
 
     def step(rows: list[Row]) -> float:
         # FSDP averages the ranks' gradients, so each rank divides by an even share of the labels.
-        loss = torch.tensor(loop.accumulate(root, share(rows, rank), rows_per_pass, loop.label_count(rows) / RANKS))
+        labels = loop.label_count(rows) / RANKS
+        loss = torch.tensor(loop.accumulate(root, rows_of_rank(rows, rank), rows_per_pass, labels))
         loop.update(root, optimizer)
         dist.all_reduce(loss)
         return float(loss) / RANKS

@@ -8,10 +8,11 @@ from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS_PER_STEP = 8
-RATE = 1e-5
+LEARNING_RATE = 1e-5
 CLIP_NORM = 1.0
-LORA_RANK, LORA_ALPHA = 16, 32
-# Of MODEL on GSM8K's training file, in file order.
+LORA_RANK = 16
+LORA_ALPHA = 32
+# The first steps' losses of MODEL on GSM8K's training file, in file order.
 LOSSES = [1.2904, 1.2740, 1.1540, 1.1309, 1.0267]
 STEPS = len(LOSSES)
 GIB = 2**30
@@ -40,8 +41,17 @@ class Result:
     losses: list[float] = field(default_factory=list)
     grad_norms: list[float] = field(default_factory=list)
     operations: int = 0
-    # The operations a second of a large matrix product, just before and after the run.
-    matmul_rate: float = 0.0
+    # The speed of a large matrix product, averaged over measurements just before and after the run.
+    matmul_flops_per_s: float = 0.0
+
+
+@dataclass
+class Losses:
+    """The training loss of each step, and the test loss before and after training."""
+
+    training: list[float]
+    test_before: float
+    test_after: float
 
 
 def timed_steps(losses: list[float], tokens: list[int], seconds: list[float], peak_memory_bytes: int = 0) -> Result:
@@ -79,7 +89,7 @@ def write_config(job: Job, changes: dict[str, Any] | None = None) -> Path:
         "train.max_steps": job.steps,
         "train.device": "cpu",
         "train.precision": "fp32",
-        "optimizer.lr": RATE,
+        "optimizer.lr": LEARNING_RATE,
         "optimizer.schedule": "constant",
         "optimizer.clip_norm": CLIP_NORM,
         "output.dir": str(job.folder / "run"),

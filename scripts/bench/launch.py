@@ -32,7 +32,9 @@ def execute(argv: Command, folder: Path, exit_code: int = 0, watch: Callable[[in
     That peak starts from this process's own, so this one never imports PyTorch or transformers.
     `watch` is given the process id, on a thread of its own.
     """
-    output, log, start = folder / "output.log", folder / "errors.log", time.perf_counter()
+    output = folder / "output.log"
+    log = folder / "errors.log"
+    start = time.perf_counter()
     with output.open("w") as stdout, log.open("w") as stderr:
         process = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr)
     if watch:

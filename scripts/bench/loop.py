@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from .job import CLIP_NORM, RATE, ROWS_PER_STEP, Result, conversation, read_problems, timed_steps
+from .job import CLIP_NORM, LEARNING_RATE, ROWS_PER_STEP, Result, conversation, read_problems, timed_steps
 
 IGNORED = -100
 Row = dict[str, list[int]]
@@ -69,7 +69,7 @@ def head_loss(head: Any, hidden: Any, targets: Any) -> Any:
 
 
 def summed_loss(model: Any, rows: list[Row], score: Callable[[Any, Any, Any], Any] = head_loss) -> Any:
-    """One forward pass over the rows laid end to end, with the head only where the next token is a label."""
+    """One forward pass over the packed rows, with the head only where the next token is a label."""
     lengths = [len(row["input_ids"]) for row in rows]
     ids = torch.tensor([[token for row in rows for token in row["input_ids"]]])
     targets = torch.tensor([label for row in rows for label in [*row["labels"][1:], IGNORED]])
@@ -80,9 +80,9 @@ def summed_loss(model: Any, rows: list[Row], score: Callable[[Any, Any, Any], An
     return score(model.lm_head, hidden[trained], targets[trained])
 
 
-def make_optimizer(model: Any, rate: float = RATE) -> Any:
+def make_optimizer(model: Any, learning_rate: float = LEARNING_RATE) -> Any:
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return torch.optim.AdamW(trainable, lr=rate, weight_decay=0.0, fused=True)
+    return torch.optim.AdamW(trainable, lr=learning_rate, weight_decay=0.0, fused=True)
 
 
 def accumulate(loss_of: Loss, rows: list[Row], rows_per_pass: int, labels: float) -> float:
@@ -113,7 +113,8 @@ def train(model: Any, loss_of: Loss, steps: list[list[Row]], rows_per_pass: int)
 
 
 def timed(step: Callable[[list[Row]], float], steps: list[list[Row]]) -> Result:
-    losses, seconds = [], []
+    losses = []
+    seconds = []
     for rows in steps:
         start = time.perf_counter()
         losses.append(step(rows))

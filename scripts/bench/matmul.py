@@ -6,7 +6,9 @@ from statistics import median
 
 import torch
 
-SIZE, WARM_UP, TIMED = 2048, 3, 15
+SIZE = 2048
+WARM_UP = 3
+TIMED = 15
 
 
 def main() -> None:

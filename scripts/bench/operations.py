@@ -9,9 +9,12 @@ from .launch import Record
 
 def of_step(config: dict[str, Any], rows: int, computed_tokens: int, label_tokens: int) -> int:
     """A lower bound: matrix products only, with nothing that is skipped, masked or computed again."""
-    hidden, layers, heads = config["hidden_size"], config["num_hidden_layers"], config["num_attention_heads"]
+    hidden = config["hidden_size"]
+    layers = config["num_hidden_layers"]
+    heads = config["num_attention_heads"]
     head_size = config.get("head_dim") or hidden // heads
-    queries, keys = heads * head_size, config.get("num_key_value_heads", heads) * head_size
+    queries = heads * head_size
+    keys = config.get("num_key_value_heads", heads) * head_size
     before_attention = hidden * (queries + 2 * keys)
     after_attention = hidden * (queries + 3 * config["intermediate_size"])
     # The last layer's output projection and MLP, and the head, see only the tokens that predict a label.
@@ -24,6 +27,6 @@ def of_step(config: dict[str, Any], rows: int, computed_tokens: int, label_token
 
 
 def of_steps(job: Job, rows: int, steps: list[Record]) -> int:
-    """Of some steps of a finished run."""
+    """Adds up the operations of these steps of a finished run."""
     config = json.loads((job.folder / "run" / "final" / "config.json").read_text())
     return sum(of_step(config, rows, step["computed_tokens"], step["label_tokens"]) for step in steps)

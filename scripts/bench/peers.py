@@ -18,11 +18,12 @@ import torch
 import transformers
 
 from . import compiled, loop
-from .job import CLIP_NORM, LORA_ALPHA, LORA_RANK, RATE, ROWS_PER_STEP, Job, Result, conversation, timed_steps
+from .job import CLIP_NORM, LEARNING_RATE, LORA_ALPHA, LORA_RANK, ROWS_PER_STEP, Job, Result, conversation, timed_steps
 
 
 def plain_loop(job: Job, *, rows_per_pass: int, lora: bool = False) -> Result:
-    model, steps = loop.load(job.model), loop.read_steps(job.model, job.data, job.steps)
+    model = loop.load(job.model)
+    steps = loop.read_steps(job.model, job.data, job.steps)
     if lora:
         import peft
 
@@ -32,7 +33,7 @@ def plain_loop(job: Job, *, rows_per_pass: int, lora: bool = False) -> Result:
 
 
 def sharded_loop(job: Job, *, rows_per_pass: int) -> Result:
-    from . import fsdp  # Late, so that its imports add to no other peer's memory.
+    from . import fsdp  # Imported here, so that its imports add to no other peer's memory.
 
     return fsdp.train(job, rows_per_pass)
 
@@ -51,7 +52,7 @@ def sft_trainer(job: Job) -> Result:
         def on_step_end(self, *_: Any, **__: Any) -> None:
             seconds.append(time.perf_counter() - self.start)
 
-    # One row a pass and no recomputation, unlike TRL's defaults, which would spend time on padding and redone layers.
+    # TRL's defaults would spend time on padding and recomputation, so this takes one row a pass and recomputes nothing.
     settings = trl.SFTConfig(
         output_dir=str(job.folder),
         per_device_train_batch_size=1,
@@ -60,7 +61,7 @@ def sft_trainer(job: Job) -> Result:
         pad_to_multiple_of=None,
         train_sampling_strategy="sequential",
         max_steps=job.steps,
-        learning_rate=RATE,
+        learning_rate=LEARNING_RATE,
         lr_scheduler_type="constant",
         max_grad_norm=CLIP_NORM,
         optim="adamw_torch_fused",
@@ -82,8 +83,10 @@ def sft_trainer(job: Job) -> Result:
 
 
 def torch_save(job: Job) -> Result:
-    """The median of three, into the page cache with no fsync: the least that a PyTorch loop waits for."""
-    model, file, seconds = loop.load(job.model), job.folder / "checkpoint.pt", []
+    """The median of three, into the page cache with no fsync: the minimum that a PyTorch loop waits for."""
+    model = loop.load(job.model)
+    file = job.folder / "checkpoint.pt"
+    seconds = []
     optimizer = loop.make_optimizer(model)
     loop.summed_loss(model, loop.read_rows(job.model, job.data, 1)).backward()
     loop.update(model, optimizer)

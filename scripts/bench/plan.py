@@ -1,4 +1,4 @@
-"""Holds `meshtune plan`'s memory against real runs, and times it on a job far larger than any that can run here."""
+"""Compares `meshtune plan`'s memory with real runs, and times it on a job far larger than any that can run here."""
 
 import json
 from dataclasses import replace
@@ -9,8 +9,10 @@ from . import launch
 from .contestants import LORA
 from .job import GIB, Job, read_problems, write_config, write_rows
 
-# Adam's moments exist only after the first step. Four rows give each of two ranks or stages more than one.
-STEPS, ROWS = 2, 4
+# Adam's moments exist only after the first step.
+STEPS = 2
+# Four rows give each of two ranks or stages more than one.
+ROWS = 4
 LAYOUTS: dict[str, tuple[int, dict[str, Any]]] = {
     "1 rank": (1, {}),
     "1 rank, LoRA, selective recomputation": (1, LORA | {"train.recompute": "selective"}),

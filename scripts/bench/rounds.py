@@ -13,7 +13,7 @@ def once(contestant: Contestant, job: Job) -> Result:
         return contestant(own)
 
 
-def matmul_rate(job: Job) -> float:
+def matmul_flops_per_s(job: Job) -> float:
     launch.execute([sys.executable, "-m", "bench.matmul"], job.folder)
     return float(launch.printed(job.folder))
 
@@ -23,9 +23,9 @@ def describe(result: Result) -> str:
     if result.tokens:
         parts.append(f"{result.tokens / result.seconds:.1f} tokens/s")
     parts.append(f"{result.peak_memory_bytes / GIB:.2f} GiB")
-    if result.matmul_rate:
-        share = result.operations / result.seconds / result.matmul_rate
-        parts.append(f"{share:.1%} of a matmul's {result.matmul_rate / 1e9:.1f} GFLOP/s")
+    if result.matmul_flops_per_s:
+        share = result.operations / result.seconds / result.matmul_flops_per_s
+        parts.append(f"{share:.1%} of a matmul's {result.matmul_flops_per_s / 1e9:.1f} GFLOP/s")
     if result.losses:
         parts.append(" ".join(["losses", *(f"{loss:.4f}" for loss in result.losses)]))
     return ", ".join(parts)
@@ -33,15 +33,16 @@ def describe(result: Result) -> str:
 
 def compete(job: Job, benchmark: str, names: list[str], rounds: int) -> summary.Runs:
     runs: summary.Runs = {name: [] for name in names}
-    latest_rate = 0.0
+    latest_speed = 0.0
     for number in range(1, rounds + 1):
         for name, results in runs.items():
-            # The machine's speed drifts, so a run is held against the matmul on both sides of it.
+            # The machine's speed drifts, so a run is compared with matmuls timed just before and after it.
             counted = benchmark == "train" and name.startswith("meshtune")
-            rate_before = (latest_rate or matmul_rate(job)) if counted else 0.0
-            results.append(result := once(BENCHMARKS[benchmark][name], job))
-            latest_rate = matmul_rate(job) if counted else 0.0
-            result.matmul_rate = (rate_before + latest_rate) / 2
+            speed_before = (latest_speed or matmul_flops_per_s(job)) if counted else 0.0
+            result = once(BENCHMARKS[benchmark][name], job)
+            results.append(result)
+            latest_speed = matmul_flops_per_s(job) if counted else 0.0
+            result.matmul_flops_per_s = (speed_before + latest_speed) / 2
             print(f"round {number}, {name}: {describe(result)}")
     print("", *summary.table(runs), "", *summary.ratios(runs), *summary.matmul_shares(runs), sep="\n")
     return runs
@@ -60,7 +61,8 @@ def train(job: Job, benchmark: str, names: list[str], rounds: int) -> None:
 
 
 def repeated(job: Job, copies: int) -> Job:
-    data, text = job.folder / "repeated.jsonl", job.data.read_bytes().rstrip() + b"\n"
+    data = job.folder / "repeated.jsonl"
+    text = job.data.read_bytes().rstrip() + b"\n"
     with data.open("wb") as file:
         file.writelines([text] * copies)
     return replace(job, data=data)

@@ -22,19 +22,20 @@ STOPPED = 75
 
 
 def wall_seconds(step: Record) -> float:
-    """`seconds` leaves out what a save took before the step began, and the parts do not."""
+    """Adds up the parts, because `seconds` leaves out the time that a save took before the step began."""
     return sum(float(step[f"{part}_seconds"]) for part in ("compute", "communication", "optimizer", "data", "save"))
 
 
 def extra_seconds(seconds: list[float]) -> list[float]:
-    """For each save, the two steps beside it less the undisturbed ones around them. A steady drift cancels out."""
+    """For each save, the two steps that overlap it minus the two around them. A steady drift cancels out."""
     spans = (seconds[at : at + PERIOD + 1] for at in range(PERIOD - 1, len(seconds) - PERIOD, PERIOD))
     return [writing + committing - before - after for before, writing, committing, after in spans]
 
 
 def late_commits(log: str) -> list[int]:
-    """The saves that ran on into a step that should have been undisturbed, but for the last, which has no such step."""
-    late, finished = [], 0
+    """The saves that lasted into a step that should have been undisturbed. The last save has no such step."""
+    late = []
+    finished = 0
     for step, saved in re.findall(r" step (\d+)/\d+ | saved .*step-(\d+)$", log, re.MULTILINE):
         finished = int(step or finished)
         if saved and finished >= int(saved) + PERIOD - 1:
@@ -44,14 +45,14 @@ def late_commits(log: str) -> list[int]:
 
 @dataclass
 class Sample:
-    """A process at the end of a step. The threads that end once training has begun are a save's."""
+    """A process's usage at the end of a step. Once training has begun, only a save's threads ever end."""
 
     ended_threads_seconds: float
     peak_memory_bytes: int
 
 
 def watch(job: Job, samples: dict[int, Sample], pid: int) -> None:
-    """Samples by step. The metrics appear once the model is loaded, which is the end of step 0."""
+    """Fills `samples`, by step. The metrics appear once the model is loaded, which is the end of step 0."""
     metrics = job.folder / "run" / "metrics.jsonl"
     with suppress(psutil.Error, OSError):
         process = psutil.Process(pid)
@@ -120,7 +121,7 @@ def run(job: Job, saves: int) -> None:
 
     show("loading", samples[min(samples)].peak_memory_bytes)
     show("training and saving", launch.records(job)[-1]["peak_memory_bytes"])
-    # A job that is told to stop where it resumes does all but train.
+    # A job that is told to stop where it resumes does everything except training.
     show("resuming", train_until(job, last).peak_memory_bytes)
     export = launch.meshtune("export", job.folder / "run", "--to", job.folder / "exported")
     show("exporting", launch.execute(export, job.folder).peak_memory_bytes)

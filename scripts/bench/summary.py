@@ -1,5 +1,6 @@
 """Turns the contestants' runs into a table, ratios, and a verdict on whether they all did the same work."""
 
+from itertools import product
 from math import isclose
 from statistics import median
 
@@ -23,7 +24,8 @@ def table(runs: Runs) -> list[str]:
     lines = [f"{'median':<16}{'seconds':>9}{'tokens/s':>11}{'(range)':>20}{'peak GiB':>10}"]
     for name, results in runs.items():
         speeds = [result.tokens / result.seconds for result in results if result.tokens]
-        speed, spread = (f"{median(speeds):.1f}", f"({min(speeds):.0f} to {max(speeds):.0f})") if speeds else ("", "")
+        speed = f"{median(speeds):.1f}" if speeds else ""
+        spread = f"({min(speeds):.0f} to {max(speeds):.0f})" if speeds else ""
         lines.append(f"{name:<16}{seconds(results):>9.3f}{speed:>11}{spread:>20}{memory(results) / GIB:>10.2f}")
     return lines
 
@@ -31,7 +33,8 @@ def table(runs: Runs) -> list[str]:
 def ratios(runs: Runs) -> list[str]:
     ours = [name for name in runs if name.startswith("meshtune")]
     lines = []
-    for name, other in ((name, other) for name in ours for other in runs if other not in ours):
+    peers = [name for name in runs if name not in ours]
+    for name, other in product(ours, peers):
         time = seconds(runs[name]) / seconds(runs[other])
         speed = f"{1 / time:.2f}x the speed, " if any(result.tokens for result in runs[name]) else ""
         size = memory(runs[name]) / memory(runs[other])
@@ -42,12 +45,13 @@ def ratios(runs: Runs) -> list[str]:
 def matmul_shares(runs: Runs) -> list[str]:
     lines = []
     for name, results in runs.items():
-        if counted := [result for result in results if result.matmul_rate]:
-            rates = [result.operations / result.seconds for result in counted]
-            shares = [rate / result.matmul_rate for rate, result in zip(rates, counted, strict=True)]
+        if counted := [result for result in results if result.matmul_flops_per_s]:
+            speeds = [result.operations / result.seconds for result in counted]
+            shares = [speed / result.matmul_flops_per_s for speed, result in zip(speeds, counted, strict=True)]
+            matmul = median(result.matmul_flops_per_s for result in counted)
             lines.append(
-                f"{name}: {median(rates) / 1e9:.1f} GFLOP/s, {median(shares):.1%} ({min(shares):.1%} to "
-                f"{max(shares):.1%}) of a matmul's {median(result.matmul_rate for result in counted) / 1e9:.1f}"
+                f"{name}: {median(speeds) / 1e9:.1f} GFLOP/s, {median(shares):.1%} ({min(shares):.1%} to "
+                f"{max(shares):.1%}) of a matmul's {matmul / 1e9:.1f}"
             )
     return lines
 

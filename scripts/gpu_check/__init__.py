@@ -1,1 +1,1 @@
-"""Checks the GPU path from a bundle. scripts/gpu-check is the way in. Only peer.py needs more than Python itself."""
+"""Checks the GPU path from a bundle, through scripts/gpu-check. Only peer.py needs more than the standard library."""

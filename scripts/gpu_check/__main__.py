@@ -1,4 +1,4 @@
-"""Checks the GPU path on one card, goes on after a failure, and prints a table last. Exits 1 if anything failed.
+"""Checks the GPU path on one GPU, continues after a failure, and prints a table last. Exits 1 if anything failed.
 
 Each part takes under 8 minutes.
 
@@ -7,8 +7,8 @@ Each part takes under 8 minutes.
   precision   training in fp32, fp16 and bf16 against a CPU's
   features    the same with LoRA, offload, recomputation and shared prefixes
   repeat      deterministic runs, run again and resumed
-  mpi         several ranks on the card, over MPI
-  nccl        the same over NCCL, if it will share a card
+  mpi         several ranks on the GPU, over MPI
+  nccl        the same over NCCL, if it will share a GPU
   bench-full  Qwen2.5-1.5B's shape, beside transformers
   bench-lora  Qwen2.5-7B's shape with LoRA, beside transformers and PEFT
 """
@@ -45,7 +45,8 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def run_parts(report: Report, node: Node, parts: list[str]) -> None:
-    trainer, report.part = Trainer(node), "start"
+    trainer = Trainer(node)
+    report.part = "start"
     if report.check("a usable GPU" if node.on_gpu else "CPUs", partial(name_device, trainer)) is not Status.OK:
         return
     for number, part in enumerate(parts):
@@ -56,8 +57,10 @@ def run_parts(report: Report, node: Node, parts: list[str]) -> None:
 
 
 def main() -> int:
-    arguments, report, interrupted = parse_arguments(), Report(), False
-    # With several cards in sight, the ranks would take one each.
+    arguments = parse_arguments()
+    report = Report()
+    interrupted = False
+    # With several GPUs visible, the ranks would take one each.
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")
     os.environ["CUDA_VISIBLE_DEVICES"] = gpus[0]
     # doctor names NCCL's network only if it has NCCL's log to itself.
@@ -74,7 +77,10 @@ def main() -> int:
         except KeyboardInterrupt:
             interrupted = True
         verdict = f"{report.failures()} of {len(report.outcomes)} checks failed."
-        verdict += " The rest was interrupted." * interrupted + " No GPU was checked (--cpu)." * arguments.cpu
+        if interrupted:
+            verdict += " The rest was interrupted."
+        if arguments.cpu:
+            verdict += " No GPU was checked (--cpu)."
         for stream in (log, sys.stdout):
             print("", report.table(), "", f"{verdict} All output is in {arguments.log}.", sep="\n", file=stream)
     return 1 if interrupted or report.failures() else 0

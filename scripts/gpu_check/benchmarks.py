@@ -1,4 +1,4 @@
-"""Times `meshtune bench` and transformers on the same card, in alternating runs."""
+"""Times `meshtune bench` and transformers on the same GPU, in alternating runs."""
 
 import json
 import sys
@@ -15,7 +15,8 @@ from .report import Failure, Report, Status, Unavailable
 
 # The first step is not timed.
 STEPS = 3
-GPU_ROUNDS, CPU_ROUNDS = 2, 1
+GPU_ROUNDS = 2
+CPU_ROUNDS = 1
 # A GPU that has nothing queued for more of a step than this is waiting for the host.
 MAX_IDLE_SHARE = 0.02
 Result = dict[str, Any]
@@ -30,9 +31,10 @@ class Benchmark:
     lora_rank: int | None
     # transformers starts with this many rows a pass, and takes fewer if they do not fit.
     peer_rows_per_pass: int
-    # On an H100: the least that is acceptable, and the target.
-    tokens_per_s: tuple[int, int]
-    least_ratio: float | None
+    # These three are for an H100. The ratio is meshtune's speed over that of transformers.
+    min_tokens_per_s: int
+    target_tokens_per_s: int
+    target_ratio: float | None
 
 
 def qwen2(vocab: int, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, tied: bool) -> models.Config:
@@ -56,8 +58,9 @@ FULL = Benchmark(
     length=1024,
     lora_rank=None,
     peer_rows_per_pass=8,
-    tokens_per_s=(50_000, 55_000),
-    least_ratio=1.3,
+    min_tokens_per_s=50_000,
+    target_tokens_per_s=55_000,
+    target_ratio=1.3,
 )
 LORA = Benchmark(
     name="Qwen2.5-7B LoRA",
@@ -66,8 +69,9 @@ LORA = Benchmark(
     length=4096,
     lora_rank=16,
     peer_rows_per_pass=1,
-    tokens_per_s=(15_000, 17_000),
-    least_ratio=None,
+    min_tokens_per_s=15_000,
+    target_tokens_per_s=17_000,
+    target_ratio=None,
 )
 
 
@@ -122,19 +126,23 @@ class Contestant:
         return speed
 
     def summary(self) -> str:
-        speed, last = self.speed(), self.results[-1]
+        speed = self.speed()
+        last = self.results[-1]
         runs = " ".join(f"{result['tokens_per_s']:,.0f}" for result in self.results)
         return f"{speed:,.0f} tokens/s (runs: {runs}), {last['peak_memory_bytes'] / 2**30:.1f} GiB, {last['method']}"
 
 
 def run(report: Report, node: Node, benchmark: Benchmark) -> None:
-    """A speed below its target is shown, and is no failure: the card may not be an H100."""
+    """A speed below its target is shown, and is no failure: the GPU may not be an H100."""
     benchmark = benchmark if node.on_gpu else shrunk(benchmark)
     job = models.write_model(node.new_folder(), benchmark.model)
-    ours, theirs = Contestant(time_meshtune), Contestant(time_transformers)
+    ours = Contestant(time_meshtune)
+    theirs = Contestant(time_transformers)
     for _ in range(GPU_ROUNDS if node.on_gpu else CPU_ROUNDS):
         started = time.monotonic()
-        for contestant in (each for each in (ours, theirs) if not each.problem):
+        for contestant in (ours, theirs):
+            if contestant.problem:
+                continue
             try:
                 contestant.results.append(contestant.time_once(node, benchmark, job))
             except Exception as problem:  # Raised again in its line of the table.
@@ -143,13 +151,13 @@ def run(report: Report, node: Node, benchmark: Benchmark) -> None:
             break
 
     def ratio() -> str:
-        target = f"; H100 target {benchmark.least_ratio}" if benchmark.least_ratio else ""
+        target = f"; H100 target {benchmark.target_ratio}" if benchmark.target_ratio else ""
         if ours.problem or theirs.problem:
             raise Unavailable(Status.NOT_MEASURED, f"needs both speeds{target}")
         return f"{ours.speed() / theirs.speed():.2f} times transformers{target}"
 
-    least, target = benchmark.tokens_per_s
-    report.check(f"{benchmark.name}: meshtune", lambda: f"{ours.summary()}; H100 target {target:,}, floor {least:,}")
+    targets = f"H100 target {benchmark.target_tokens_per_s:,}, floor {benchmark.min_tokens_per_s:,}"
+    report.check(f"{benchmark.name}: meshtune", lambda: f"{ours.summary()}; {targets}")
     if ours.results and ours.results[0].get("gpu_idle_share") is not None:
         report.check(f"{benchmark.name}: launch overhead", lambda: host_keeps_up(ours.results))
     report.check(f"{benchmark.name}: transformers", theirs.summary)

@@ -1,4 +1,4 @@
-"""Runs `meshtune doctor`, and judges what it says."""
+"""Runs `meshtune doctor`, and checks its output."""
 
 import re
 
@@ -20,10 +20,10 @@ def run_doctor(node: Node, settings: Settings, ranks: Ranks = ()) -> str:
         raise Failure("doctor gave no verdict")
     if not ranks:
         return "every kernel matches its reference"
-    rate = re.search(r"all-reduce .* (\S+ GB/s)", finished.output)
-    if not rate:
+    bandwidth = re.search(r"all-reduce .* (\S+ GB/s)", finished.output)
+    if not bandwidth:
         raise Failure("the ranks did not join one job")
-    found = f"the collectives over {settings['parallel.backend']} are right; all-reduce at {rate[1]}"
+    found = f"the collectives over {settings['parallel.backend']} are right; all-reduce at {bandwidth[1]}"
     if settings["parallel.backend"] != "nccl":
         return found
     network = NETWORK.search(finished.output)

@@ -1,4 +1,4 @@
-"""Checks that meshtune takes the right libraries and GPUs, however it is launched."""
+"""Checks that meshtune takes the correct libraries and GPUs, however it is launched."""
 
 import os
 import re
@@ -18,15 +18,15 @@ def ignores_a_toolkit(node: Node) -> str:
     for name in ("libcuda.so", "libnvrtc.so", "libnccl.so"):
         (decoys / name).symlink_to(BIN.parent / "lib/libmpi.so.40")
     path = ":".join(filter(None, [str(decoys), os.environ.get("LD_LIBRARY_PATH")]))
-    said = node.meshtune(["doctor"], {}, [{"LD_LIBRARY_PATH": path}]).expect()
-    versions = re.findall(r"^ +(CUDA|NCCL|NVRTC) +(\d\S+)", said, re.MULTILINE)
+    output = node.meshtune(["doctor"], {}, [{"LD_LIBRARY_PATH": path}]).expect()
+    versions = re.findall(r"^ +(CUDA|NCCL|NVRTC) +(\d\S+)", output, re.MULTILINE)
     if len(versions) != 3:
         raise Failure("doctor does not find all of PyTorch's CUDA, NCCL and NVRTC")
     return ", ".join(map(" ".join, versions))
 
 
 def bus_ids(node: Node) -> list[str]:
-    """Those of all the GPUs that nvidia-smi lists, written as the driver writes them."""
+    """Returns the bus ids of all the GPUs that nvidia-smi lists, in the driver's format."""
     if not shutil.which("nvidia-smi"):
         raise Unavailable(Status.NOT_MEASURED, "there is no nvidia-smi")
     listed = node.run(["nvidia-smi", "--query-gpu=pci.bus_id", "--format=csv,noheader"]).expect()
@@ -35,9 +35,9 @@ def bus_ids(node: Node) -> list[str]:
 
 def knows_the_bus_id(node: Node) -> str:
     listed = bus_ids(node)
-    said = node.meshtune(["doctor"], {}).output.lower()
+    output = node.meshtune(["doctor"], {}).output.lower()
     for bus_id in listed:
-        if bus_id in said:
+        if bus_id in output:
             return f"{bus_id}, as nvidia-smi has it"
     raise Failure(f"doctor shows none of nvidia-smi's bus ids, {', '.join(listed)}")
 

@@ -19,16 +19,17 @@ class Size:
 # Rows span several of flash attention's blocks. The vocabularies are odd, so that no mesh or vector divides them.
 GPU_SIZE = Size(head_dim=64, vocab_size=1003, longest_row=400)
 CPU_SIZE = Size(head_dim=8, vocab_size=101, longest_row=24)
-ROWS_PER_STEP, STEPS = 8, 6
+ROWS_PER_STEP = 8
+STEPS = 6
 
 
 def families(size: Size) -> dict[str, Config]:
     hidden = 4 * size.head_dim
-    # Weights of this spread make attention matter to the loss. At the usual 0.02 it would be almost uniform.
-    spread = hidden**-0.5
+    # With this standard deviation, attention matters to the loss. At the usual 0.02 it would be almost uniform.
+    std = hidden**-0.5
     shape = {"vocab_size": size.vocab_size, "hidden_size": hidden, "num_hidden_layers": 4, "num_attention_heads": 4}
-    gated = shape | {"intermediate_size": 3 * hidden, "num_key_value_heads": 2, "initializer_range": spread}
-    opt = shape | {"model_type": "opt", "ffn_dim": 4 * hidden, "init_std": spread, "dropout": 0.1}
+    gated = shape | {"intermediate_size": 3 * hidden, "num_key_value_heads": 2, "initializer_range": std}
+    opt = shape | {"model_type": "opt", "ffn_dim": 4 * hidden, "init_std": std, "dropout": 0.1}
     return {
         "llama": gated | {"model_type": "llama"},
         "mistral": gated | {"model_type": "mistral", "sliding_window": size.longest_row // 3},
@@ -51,13 +52,13 @@ def write_rows(file: Path, size: Size, count: int) -> Path:
 
     The labels favour a few tokens, so that the loss falls within a few steps, and a missing update shows.
     """
-    chance = random.Random(1)
+    rng = random.Random(1)
     vocabulary = range(2, size.vocab_size)
-    favour = [1 / token**2 for token in vocabulary]
-    prefixes = [chance.choices(vocabulary, k=size.longest_row // share) for share in (2, 3)]
+    weights = [1 / token**2 for token in vocabulary]
+    prefixes = [rng.choices(vocabulary, k=size.longest_row // divisor) for divisor in (2, 3)]
     with file.open("w") as lines:
         for _ in range(count):
-            prefix = chance.choice(prefixes)
-            answer = chance.choices(vocabulary, favour, k=chance.randint(2, size.longest_row - len(prefix)))
+            prefix = rng.choice(prefixes)
+            answer = rng.choices(vocabulary, weights, k=rng.randint(2, size.longest_row - len(prefix)))
             print(json.dumps({"input_ids": prefix + answer, "labels": [-100] * len(prefix) + answer}), file=lines)
     return file

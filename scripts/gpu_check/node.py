@@ -1,4 +1,4 @@
-"""Starts programs on this node, logs what they say, and holds each part to its time."""
+"""Starts programs on this node, logs their output, and enforces each part's time limit."""
 
 import os
 import re
@@ -34,9 +34,14 @@ class Finished:
     def cause(self) -> str:
         lines = [line.strip() for line in self.errors.splitlines() if re.search(r"\w", line)]
         complaints = [line for line in lines if re.search(r"error\b", line, re.IGNORECASE)]
-        said = complaints[0] if complaints else lines[-1] if lines else "no message"
-        said = re.sub(r"^\S+Z error: ", "", said)
-        return f"{'out of time' if self.code is None else f'exit {self.code}'}: {said[:300]}"
+        if complaints:
+            message = complaints[0]
+        elif lines:
+            message = lines[-1]
+        else:
+            message = "no message"
+        message = re.sub(r"^\S+Z error: ", "", message)
+        return f"{'out of time' if self.code is None else f'exit {self.code}'}: {message[:300]}"
 
     def expect(self, code: int = 0) -> str:
         if self.code != code:
@@ -47,7 +52,9 @@ class Finished:
 
 class Node:
     def __init__(self, on_gpu: bool, scratch: Path, log: TextIO, gpus: Sequence[str] = ()) -> None:
-        self.on_gpu, self.scratch, self.log = on_gpu, scratch, log
+        self.on_gpu = on_gpu
+        self.scratch = scratch
+        self.log = log
         # The entries of CUDA_VISIBLE_DEVICES that may be used. The node may have fewer GPUs.
         self.gpus = gpus
         self.device = "cuda" if on_gpu else "cpu"
@@ -66,14 +73,15 @@ class Node:
         if self.seconds_left() <= 0:
             raise Failure(f"not run: the part's {PART_SECONDS} s were used up")
         print("$", shlex.join(argv), file=self.log, flush=True)
-        started, code = time.monotonic(), None
-        # Files, not pipes, which a stuck rank would hold open.
+        started = time.monotonic()
+        code = None
+        # The output goes to files, because a stuck rank would hold a pipe open.
         with TemporaryFile("w+", errors="replace") as output, TemporaryFile("w+", errors="replace") as errors:
             process = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=output, stderr=errors, cwd=self.scratch)
             try:
                 code = wait(process, min(seconds, self.seconds_left()))
             finally:
-                # TERM first, so that mpirun ends its ranks.
+                # TERM comes first, so that mpirun ends its ranks.
                 process.terminate()
                 if wait(process, GRACE_SECONDS) is None:
                     process.kill()
@@ -94,7 +102,8 @@ class Node:
         if not ranks:
             return self.run(command, seconds)
         argv = [str(BIN / "mpirun"), "--oversubscribe", "--bind-to", "none"]
-        argv += ["--allow-run-as-root"] * (os.geteuid() == 0)
+        if os.geteuid() == 0:
+            argv.append("--allow-run-as-root")
         for variables in ranks:
             argv += [word for name, value in variables.items() for word in ("-x", f"{name}={value}")]
             argv += ["-np", "1", *command, ":"]

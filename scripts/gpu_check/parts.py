@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 from . import benchmarks, launches
@@ -10,22 +11,38 @@ from .node import Ranks, Settings
 from .report import Report, Status
 from .training import TOLERANCES, Trainer
 
+
+@dataclass(frozen=True)
+class Feature:
+    name: str
+    settings: Settings
+    family_by_precision: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Mesh:
+    name: str
+    ranks: int
+    family: str
+    precision: str
+    settings: Settings
+
+
 LORA: Settings = {"lora.rank": 8, "lora.alpha": 64, "lora.dropout": 0.1}
 # Each feature runs in fp32, where the limits are tight, and in half precision, which has other attention kernels.
-FEATURES: list[tuple[str, Settings, dict[str, str]]] = [
-    ("LoRA", LORA, {"fp32": "llama", "bf16": "qwen3", "fp16": "opt"}),
-    ("offload", {"optimizer.offload": True}, {"fp32": "qwen3", "bf16": "llama", "fp16": "opt"}),
-    ("selective recomputation", {"train.recompute": "selective"}, {"fp32": "opt", "bf16": "qwen3"}),
-    ("full recomputation", {"train.recompute": "full"}, {"fp32": "llama", "bf16": "opt"}),
-    ("shared prefixes", {"train.share_prefix": True}, {"fp32": "qwen3", "bf16": "llama", "fp16": "mistral"}),
+FEATURES = [
+    Feature("LoRA", LORA, {"fp32": "llama", "bf16": "qwen3", "fp16": "opt"}),
+    Feature("offload", {"optimizer.offload": True}, {"fp32": "qwen3", "bf16": "llama", "fp16": "opt"}),
+    Feature("selective recomputation", {"train.recompute": "selective"}, {"fp32": "opt", "bf16": "qwen3"}),
+    Feature("full recomputation", {"train.recompute": "full"}, {"fp32": "llama", "bf16": "opt"}),
+    Feature("shared prefixes", {"train.share_prefix": True}, {"fp32": "qwen3", "bf16": "llama", "fp16": "mistral"}),
 ]
-# A name, the ranks, the family, the precision and the settings.
-MESHES: list[tuple[str, int, str, str, Settings]] = [
-    ("ZeRO 1", 2, "llama", "fp32", {"parallel.zero": 1}),
-    ("ZeRO 3, offload", 2, "opt", "fp16", {"parallel.zero": 3, "optimizer.offload": True}),
-    ("tensor, sequence", 2, "qwen3", "fp32", {"parallel.tensor": 2, "parallel.sequence": True}),
-    ("zero-bubble pipeline", 2, "qwen3", "fp32", {"parallel.pipeline": 2, "parallel.schedule": "zero-bubble"}),
-    ("tensor, pipeline", 4, "llama", "bf16", {"parallel.tensor": 2, "parallel.pipeline": 2}),
+MESHES = [
+    Mesh("ZeRO 1", 2, "llama", "fp32", {"parallel.zero": 1}),
+    Mesh("ZeRO 3, offload", 2, "opt", "fp16", {"parallel.zero": 3, "optimizer.offload": True}),
+    Mesh("tensor, sequence", 2, "qwen3", "fp32", {"parallel.tensor": 2, "parallel.sequence": True}),
+    Mesh("zero-bubble pipeline", 2, "qwen3", "fp32", {"parallel.pipeline": 2, "parallel.schedule": "zero-bubble"}),
+    Mesh("tensor, pipeline", 4, "llama", "bf16", {"parallel.tensor": 2, "parallel.pipeline": 2}),
 ]
 
 
@@ -48,9 +65,10 @@ def precision(report: Report, trainer: Trainer) -> None:
 
 
 def features(report: Report, trainer: Trainer) -> None:
-    for name, settings, families in FEATURES:
-        for kind, family in families.items():
-            report.check(f"{name}: {family} {kind}", partial(trainer.follows_cpu, family, kind, settings))
+    for feature in FEATURES:
+        for kind, family in feature.family_by_precision.items():
+            check = partial(trainer.follows_cpu, family, kind, feature.settings)
+            report.check(f"{feature.name}: {family} {kind}", check)
 
 
 def repeat(report: Report, trainer: Trainer) -> None:
@@ -59,9 +77,9 @@ def repeat(report: Report, trainer: Trainer) -> None:
 
 
 def check_meshes(report: Report, trainer: Trainer, backend: Settings, ranks_of: Callable[[int], Ranks]) -> None:
-    for name, count, family, kind, settings in MESHES:
-        check = partial(trainer.follows_cpu, family, kind, settings | backend, ranks_of(count))
-        report.check(f"{count} ranks, {name}: {family} {kind}", check)
+    for mesh in MESHES:
+        check = partial(trainer.follows_cpu, mesh.family, mesh.precision, mesh.settings | backend, ranks_of(mesh.ranks))
+        report.check(f"{mesh.ranks} ranks, {mesh.name}: {mesh.family} {mesh.precision}", check)
 
 
 def mpi(report: Report, trainer: Trainer) -> None:
@@ -71,7 +89,7 @@ def mpi(report: Report, trainer: Trainer) -> None:
 
 
 def as_hosts(count: int) -> Ranks:
-    """NCCL lets ranks share a card if it takes them for different hosts, which then talk over the loopback."""
+    """NCCL lets ranks share a GPU if it takes them for different hosts, which then talk over the loopback."""
     sockets = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket", "NCCL_DEBUG": "WARN"}
     return [sockets | {"NCCL_HOSTID": f"rank-{rank}"} for rank in range(count)]
 

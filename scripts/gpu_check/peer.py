@@ -18,7 +18,8 @@ def build(task: Task, recompute: bool) -> Any:
     import torch
     import transformers
 
-    config, rank = transformers.AutoConfig.from_pretrained(task["folder"], use_cache=False), task["lora_rank"]
+    config = transformers.AutoConfig.from_pretrained(task["folder"], use_cache=False)
+    rank = task["lora_rank"]
     dtype = torch.bfloat16 if rank else torch.float32
     with torch.device(task["device"]):
         model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa", dtype=dtype)
@@ -35,7 +36,9 @@ def measure(task: Task, rows_per_pass: int, recompute: bool) -> dict[str, Any]:
     import torch
     import transformers
 
-    model, device, seconds = build(task, recompute), task["device"], []
+    model = build(task, recompute)
+    device = task["device"]
+    seconds = []
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=2e-5, weight_decay=0.0, fused=True)
     for _ in range(task["steps"]):
@@ -54,7 +57,9 @@ def measure(task: Task, rows_per_pass: int, recompute: bool) -> dict[str, Any]:
         seconds.append(time.perf_counter() - started)
 
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    method = f"{rows_per_pass * task['length']} tokens a pass{', recomputed' * recompute}"
+    method = f"{rows_per_pass * task['length']} tokens a pass"
+    if recompute:
+        method += ", recomputed"
     return {
         "tokens_per_s": task["rows"] * task["length"] * len(seconds[1:]) / sum(seconds[1:]),
         "peak_memory_bytes": torch.cuda.max_memory_allocated() if device == "cuda" else resident,
@@ -78,7 +83,10 @@ def measure_what_fits(task: Task) -> dict[str, Any]:
 
 
 def main(task: Task) -> dict[str, Any]:
-    for name in ["transformers", "torch", *["peft"] * bool(task["lora_rank"])]:
+    packages = ["transformers", "torch"]
+    if task["lora_rank"]:
+        packages.append("peft")
+    for name in packages:
         try:
             __import__(name)
         except ImportError as error:

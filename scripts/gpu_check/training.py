@@ -10,11 +10,23 @@ from . import models
 from .node import Node, Ranks, Settings
 from .report import Failure
 
+
+@dataclass(frozen=True)
+class Tolerance:
+    """The largest relative error that any step may have."""
+
+    loss: float
+    grad_norm: float
+
+
 EXIT_STOPPED = 75
-# The largest relative error in any step's loss and gradient norm.
-TOLERANCES = {"fp32": (1e-4, 1e-3), "fp16": (5e-3, 5e-2), "bf16": (2e-2, 1e-1)}
-# Only these tables change a run's numbers, so runs that agree in them share a reference.
-ARITHMETIC = ("model.", "lora.", "optimizer.lr")
+TOLERANCES = {
+    "fp32": Tolerance(loss=1e-4, grad_norm=1e-3),
+    "fp16": Tolerance(loss=5e-3, grad_norm=5e-2),
+    "bf16": Tolerance(loss=2e-2, grad_norm=1e-1),
+}
+# Of the settings that the checks vary, only these affect results, so runs that agree in them share a reference.
+AFFECTS_RESULTS = ("model.", "lora.", "optimizer.lr")
 
 
 @dataclass
@@ -40,16 +52,16 @@ def largest_error(got: list[float], wanted: list[float]) -> float:
 
 
 def compare(run: Run, reference: Run, precision: str) -> str:
-    most_loss, most_norm = TOLERANCES[precision]
+    limit = TOLERANCES[precision]
     losses = reference.column("loss")
-    if losses[-1] > losses[0] * (1 - 4 * most_loss):
+    if losses[-1] > losses[0] * (1 - 4 * limit.loss):
         raise Failure("the CPU's loss hardly fell, so a run that learns nothing might pass")
     if run.column("label_tokens") != reference.column("label_tokens"):
         raise Failure("its steps trained other tokens than the CPU's")
     loss = largest_error(run.losses(), reference.losses())
     norm = largest_error(run.column("grad_norm"), reference.column("grad_norm"))
-    found = f"loss off by {loss:.1e} (limit {most_loss:.0e}), norm by {norm:.1e} ({most_norm:.0e})"
-    if loss > most_loss or norm > most_norm:
+    found = f"loss off by {loss:.1e} (limit {limit.loss:.0e}), norm by {norm:.1e} ({limit.grad_norm:.0e})"
+    if loss > limit.loss or norm > limit.grad_norm:
         raise Failure(found)
     if precision != "fp32" and norm < 1e-5:
         raise Failure(f"this was computed in fp32: {found}")
@@ -81,7 +93,8 @@ class Trainer:
 
     def train(self, family: str, settings: Settings, ranks: Ranks = (), stop_after: int | None = None) -> Run:
         """With `stop_after`, the run is stopped there and resumed."""
-        folder, command = self.node.new_folder() / "run", ["train", str(self.jobs[family])]
+        folder = self.node.new_folder() / "run"
+        command = ["train", str(self.jobs[family])]
         settings = self.settings | settings | {"output.dir": str(folder)}
         if stop_after:
             self.node.meshtune([*command, f"--stop-after={stop_after}"], settings, ranks).expect(EXIT_STOPPED)
@@ -89,8 +102,8 @@ class Trainer:
         return Run(folder)
 
     def reference(self, family: str, settings: Settings) -> Run:
-        """The same arithmetic on one CPU rank, in fp32, with plain libtorch ops."""
-        kept = {key: value for key, value in settings.items() if key.startswith(ARITHMETIC)}
+        """The same training on one CPU rank, in fp32, with plain libtorch ops."""
+        kept = {key: value for key, value in settings.items() if key.startswith(AFFECTS_RESULTS)}
         name = f"{family} {kept}"
         if name not in self.references:
             plain: Settings = {"train.device": "cpu", "train.precision": "fp32", "train.kernels": "reference"}

@@ -104,7 +104,7 @@ find_mpi() {
         fi
         PKG_CONFIG_PATH=$(recorded PKG_CONFIG_PATH) use_cray_mpi "$(recorded CRAY_MPICH_DIR)" && return
     fi
-    # Fedora and its kin keep MPI off PATH.
+    # Fedora and related systems keep MPI off PATH.
     mpicc=$(PATH=$PATH:/usr/lib64/openmpi/bin:/usr/lib64/mpich/bin choose_program MPICC mpicc) || exit
     use_mpicc "$mpicc"
 }

@@ -26,7 +26,7 @@ existing_torch() {
         return
     fi
     last=$(recorded LIBTORCH)
-    # Not from another MESHTUNE_HOME, which the user has moved away from.
+    # A recorded PyTorch inside an environment is ignored, because it may be in a MESHTUNE_HOME that is out of use.
     [[ $last != */venv/lib*/site-packages/torch ]] || last=
     for folder in "$last" "$(torch_of "$venv/bin/python")" "$(torch_of python3)"; do
         if torch_fits "$folder"; then
@@ -47,7 +47,7 @@ find_python() {
     return 1
 }
 
-# install_requirements FILE [TORCH]: a site's TORCH of the same Python is shared, to spare a 5 GB copy.
+# install_requirements FILE [TORCH]: a site's TORCH for the same Python is reused, which saves a 5 GB copy.
 install_requirements() {
     local packages
     if ! has_venv; then
@@ -62,7 +62,7 @@ install_requirements() {
     "$venv/bin/pip" install --requirement "$1" --no-compile >&2 || die "pip could not install $1; see docs/install.md"
 }
 
-# warn_of_an_old_driver TORCH: no error, since the compute nodes may have another driver than this one.
+# warn_of_an_old_driver TORCH: only warns, since the compute nodes may have another driver than this one.
 warn_of_an_old_driver() {
     local driver
     driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null) || return 0

@@ -18,13 +18,14 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors.torch import load_file
 
 STEPS = 20
 HANG_SECONDS = 120
-# What rounding does to this job's numbers is over ten times less, and what a lost step does is far more.
+# Rounding changes this job's results by less than a tenth of this, and a lost step by far more.
 TOLERANCE = 1e-5
 MODEL = {
     "model_type": "opt",
@@ -45,29 +46,37 @@ train = {{ global_batch_size = 6, micro_batch_tokens = 64, max_steps = {STEPS}, 
 optimizer = {{ lr = 0.02, eps = 0.05, min_lr = 0.01, weight_decay = 0.1 }}
 checkpoint = {{ every_steps = 1 }}
 """
-# The ranks, and their [parallel] table.
+
+
+@dataclass(frozen=True)
+class Mesh:
+    ranks: int
+    # The settings of the [parallel] table, as in "tensor=2 zero=1".
+    layout: str
+
+
 MESHES = [
-    (1, ""),
-    (2, "zero=0"),
-    (2, "zero=3"),
-    (2, "tensor=2"),
-    (2, "pipeline=2 schedule=zero-bubble"),
-    (3, "zero=2"),
-    (3, "tensor=3 sequence=true"),
-    (4, "tensor=2 zero=1"),
-    (4, "tensor=2 pipeline=2 schedule=interleaved"),
-    (4, "zero=3 zero_group=2"),
+    Mesh(1, ""),
+    Mesh(2, "zero=0"),
+    Mesh(2, "zero=3"),
+    Mesh(2, "tensor=2"),
+    Mesh(2, "pipeline=2 schedule=zero-bubble"),
+    Mesh(3, "zero=2"),
+    Mesh(3, "tensor=3 sequence=true"),
+    Mesh(4, "tensor=2 zero=1"),
+    Mesh(4, "tensor=2 pipeline=2 schedule=interleaved"),
+    Mesh(4, "zero=3 zero_group=2"),
 ]
 MOMENTS = ["start-up", "start-up", "a step", "a step", "a save", "a save", "a save", "the export"]
 
 
-class Lost(Exception):
+class RecoveryError(Exception):
     """A promise about recovery was broken."""
 
 
 def require(holds: bool, problem: str) -> None:
     if not holds:
-        raise Lost(problem)
+        raise RecoveryError(problem)
 
 
 class Run:
@@ -83,7 +92,7 @@ class Run:
         return max((int(path.name[len("step-") :]) for path in self.folder.glob("checkpoints/step-*")), default=0)
 
     def contents(self) -> set[str]:
-        """Every path in the folder, but for those that depend on the mesh and on the number of jobs."""
+        """Every path in the folder, except those that depend on the mesh and on the number of jobs."""
         paths = (path for path in self.folder.rglob("*") if not path.name.startswith(("rank-", "events.out.")))
         return {str(path.relative_to(self.folder)) for path in paths}
 
@@ -108,20 +117,22 @@ class Run:
 class Job:
     """One launch. It has a session of its own, by which its processes are found even once the launcher is dead."""
 
-    def __init__(self, run: Run, ranks: int, layout: str) -> None:
-        self.run, self.ranks, self.log = run, ranks, run.folder.with_name("last-job.log")
+    def __init__(self, run: Run, mesh: Mesh) -> None:
+        self.run = run
+        self.ranks = mesh.ranks
+        self.log = run.folder.with_name("last-job.log")
         self.resumes_after = run.saved_step()
         self.saved_lines = run.lines()[: self.resumes_after]
         work = run.folder.parent
         command = [os.environ["MESHTUNE"], "train", "job.toml", f"output.dir={run.folder.name}"]
-        command += [f"parallel.{word}" for word in layout.split()]
+        command += [f"parallel.{word}" for word in mesh.layout.split()]
         # A killed launcher cannot remove its temporary files, so they go where ours are.
         env = os.environ | {"TMPDIR": str(work), "OMPI_MCA_btl_vader_backing_directory": str(work)}
         # On one machine, Open MPI need not spend its start probing for fabrics.
         env.setdefault("OMPI_MCA_pml", "ob1")
         with self.log.open("w") as log:
             self.launcher = subprocess.Popen(
-                ["mpirun", "-np", str(ranks), *command] if ranks > 1 else command,
+                ["mpirun", "-np", str(mesh.ranks), *command] if mesh.ranks > 1 else command,
                 cwd=work,
                 env=env,
                 stdin=subprocess.DEVNULL,
@@ -146,10 +157,11 @@ class Job:
             require(time.monotonic() < self.started + HANG_SECONDS, f"the job hangs after {HANG_SECONDS} s")
             time.sleep(0.001)
 
-    def wait_for_moment(self, moment: str, chance: random.Random, start_up_seconds: float) -> None:
-        step, fraction = min(STEPS, self.resumes_after + chance.randint(1, 4)), chance.random()
+    def wait_for_moment(self, moment: str, rng: random.Random, start_up_seconds: float) -> None:
+        step = min(STEPS, self.resumes_after + rng.randint(1, 4))
+        fraction = rng.random()
         if moment == "start-up":
-            # Weighted to the end: the first part only loads libraries.
+            # The moment is weighted to the end of start-up, because the first part only loads libraries.
             due = self.started + start_up_seconds * fraction**0.3
             self.wait_until(lambda: time.monotonic() > due or " step " in self.log.read_text())
         elif moment == "a step":
@@ -176,7 +188,8 @@ class Job:
     def end(self, killed: bool) -> bool:
         """Waits for the end, checks that the job went on from the newest checkpoint, and says if it finished."""
         self.wait_until(lambda: False)
-        code, log = self.launcher.returncode, self.log.read_text()
+        code = self.launcher.returncode
+        log = self.log.read_text()
         require(code == 0 or killed, f"the job exited {code} by itself")
         require("Z error: " not in log and "damaged" not in log, "the job reported a fault")
         if self.resumes_after and " step " in log:
@@ -199,17 +212,17 @@ def kill(pid: int) -> bool:
     return False
 
 
-def write_inputs(work: Path, chance: random.Random) -> None:
+def write_inputs(work: Path, rng: random.Random) -> None:
     (work / "model").mkdir()
     (work / "model" / "config.json").write_text(json.dumps(MODEL))
     (work / "job.toml").write_text(CONFIG)
-    rows = [{"input_ids": chance.choices(range(100), k=chance.randint(4, 40))} for _ in range(45)]
+    rows = [{"input_ids": rng.choices(range(100), k=rng.randint(4, 40))} for _ in range(45)]
     (work / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def train_undisturbed(run: Run) -> float:
     """Returns the seconds until its first step."""
-    job = Job(run, 2, "")
+    job = Job(run, Mesh(2, ""))
     try:
         job.wait_until(lambda: bool(run.lines()))
         start_up_seconds = time.monotonic() - job.started
@@ -219,23 +232,27 @@ def train_undisturbed(run: Run) -> float:
     return start_up_seconds
 
 
-def soak(work: Path, wanted_kills: int, chance: random.Random) -> None:
-    write_inputs(work, chance)
-    undisturbed, run = Run(work / "undisturbed"), Run(work / "run")
+def soak(work: Path, wanted_kills: int, rng: random.Random) -> None:
+    write_inputs(work, rng)
+    undisturbed = Run(work / "undisturbed")
+    run = Run(work / "run")
     start_up_seconds = train_undisturbed(undisturbed)
     kills: Counter[str] = Counter()
     differences: list[float] = []
     mesh = None
     moments: list[str] = []
     while kills.total() < wanted_kills or run.folder.exists():
-        mesh = chance.choice([other for other in MESHES if other != mesh])
-        # Dealt like cards, so that even a short soak meets every kind.
-        moments = moments or chance.sample(MOMENTS, len(MOMENTS))
-        moment, whole_job, victim = moments.pop(), chance.random() < 0.5, chance.random()
-        job, killed = Job(run, *mesh), False
+        mesh = rng.choice([other for other in MESHES if other != mesh])
+        # The moments are drawn without replacement, so that even a short soak meets every kind.
+        moments = moments or rng.sample(MOMENTS, len(MOMENTS))
+        moment = moments.pop()
+        whole_job = rng.random() < 0.5
+        victim = rng.random()
+        job = Job(run, mesh)
+        killed = False
         try:
             if kills.total() < wanted_kills:
-                job.wait_for_moment(moment, chance, start_up_seconds)
+                job.wait_for_moment(moment, rng, start_up_seconds)
                 killed = job.kill_all() if whole_job else job.kill_one_rank(victim)
             finished = job.end(killed)
         finally:
@@ -246,7 +263,7 @@ def soak(work: Path, wanted_kills: int, chance: random.Random) -> None:
             shutil.rmtree(run.folder)
         else:
             kills[moment] += 1
-            what = f"{'all' if whole_job else 'one'} of {mesh[0]} ranks [{mesh[1]}] during {moment}"
+            what = f"{'all' if whole_job else 'one'} of {mesh.ranks} ranks [{mesh.layout}] during {moment}"
             print(f"kill {kills.total()}: {what}; saved step {job.resumes_after} -> {run.saved_step()}", flush=True)
     spread = ", ".join(f"{count} during {moment}" for moment, count in kills.most_common())
     print(f"passed: {kills.total()} kills ({spread}) in {len(differences)} runs; weights within {max(differences):.1e}")
@@ -266,7 +283,7 @@ def main() -> None:
     print(f"seed {arguments.seed}, in {work}", flush=True)
     try:
         soak(work, arguments.kills, random.Random(arguments.seed))
-    except Lost as problem:
+    except RecoveryError as problem:
         sys.exit(f"{(work / 'last-job.log').read_text()}\nfailed: {problem}. The files are kept in {work}")
     shutil.rmtree(work)
 

@@ -15,11 +15,11 @@ user() {
         OMPI_MCA_rmaps_base_oversubscribe=1 OMPI_MCA_mpi_yield_when_idle=1 OMPI_MCA_btl=self,vader "$@" </dev/null
 }
 
-# Never for what `share` made: a hard link has its original's owner and mode.
-hand_over() { ((EUID != 0)) || chown -R nobody: "$1"; }
+# Never call this on what `link_or_copy` made, because a hard link shares its owner and mode with the original.
+give_to_user() { ((EUID != 0)) || chown -R nobody: "$1"; }
 
-# share FROM TO: the user may not be able to enter the caller's home.
-share() { cp -al -- "$1" "$2" 2>/dev/null || { rm -rf -- "$2" && cp -a -- "$1" "$2"; }; }
+# link_or_copy FROM TO: the new user needs its own path to files, as it may be unable to enter the caller's home.
+link_or_copy() { cp -al -- "$1" "$2" 2>/dev/null || { rm -rf -- "$2" && cp -a -- "$1" "$2"; }; }
 
 # once NAME: has make_NAME make the folder $work/NAME, unless an earlier run did.
 once() {
@@ -29,28 +29,28 @@ once() {
     touch "$work/$1.made"
 }
 
-make_home() { mkdir "$1" && hand_over "$1"; }
+make_home() { mkdir "$1" && give_to_user "$1"; }
 
-make_rust() { share "$(cd "$root" && rustc --print sysroot)" "$1"; }
+make_rust() { link_or_copy "$(cd "$root" && rustc --print sysroot)" "$1"; }
 
 make_site() {
     local torch
     torch=$(recorded LIBTORCH)
     [[ -d $torch ]] || die "run scripts/setup --tests first"
     mkdir "$1"
-    share "$torch" "$1/torch"
-    [[ ! -d $torch/../nvidia ]] || share "$torch/../nvidia" "$1/nvidia"
+    link_or_copy "$torch" "$1/torch"
+    [[ ! -d $torch/../nvidia ]] || link_or_copy "$torch/../nvidia" "$1/nvidia"
 }
 
 # The same libraries under the headers of a later release.
 make_upgraded() {
     local header=torch/include/torch/headeronly/version.h
-    share "$work/site" "$1"
+    link_or_copy "$work/site" "$1"
     rm "$1/$header"
     sed -E 's/(TORCH_VERSION_MINOR) [0-9]+/\1 99/; s/"2\.[0-9]+\./"2.99./' "$work/site/$header" >"$1/$header"
 }
 
-# The system's programs, less those that lead to MPI, HDF5 or root.
+# The system's programs, except those that lead to MPI, HDF5 or root.
 make_bare() {
     mkdir "$1"
     ln -s /usr/bin/* "$1"
@@ -67,7 +67,7 @@ launch.Job(folder)' "$1"
     chmod -R a+rX "$1"
 }
 
-# Unpacked, since installing it could change which MPI the system's mpicc and mpirun are.
+# MPICH is only unpacked, since installing it could change which MPI the system's mpicc and mpirun are.
 make_mpich() {
     local package packages=(mpich libmpich-dev libmpich12) lacking
     mapfile -t lacking < <(apt-get install --simulate --no-install-recommends "${packages[@]}" |
