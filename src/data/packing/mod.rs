@@ -1,30 +1,33 @@
-//! A step's rows, dealt to data-parallel ranks and to unpadded micro-batches.
+//! Packing: assigns a step's rows to data-parallel ranks, and each rank's rows to unpadded micro-batches.
 //!
-//! Every rank derives the same deal from the same rows, so each knows every shape without asking.
+//! Every rank derives the same packing from the same rows, so each knows every shape without communication.
 
 mod balance;
 mod prefixes;
 #[cfg(test)]
 mod tests;
 
+use std::ops::Range;
+
 use super::Row;
 use crate::ops::attention::Segment;
-use balance::{Item, balance, load};
+use balance::{Item, balance, load, one_per_partition};
 
-/// Attention copies a shared prefix's keys for each row. A micro-batch has at most this many for each token of its
-/// budget.
+/// Attention copies a shared prefix's keys for each row. To bound that memory, a micro-batch has at most this many keys
+/// for each token of its budget.
 pub const KEYS_PER_TOKEN: usize = 8;
 
-/// One flat run of tokens. It may be empty, so that all ranks have the same number of them.
+/// Rows laid end to end, with no padding. It may be empty, so that all ranks have the same number of micro-batches.
 #[derive(Clone, Debug, Default)]
 pub struct MicroBatch {
     pub tokens: Vec<u32>,
-    /// Each token's row, by its place in the step.
+    /// For each token, the index of its row among the step's rows.
     pub rows: Vec<usize>,
     pub positions: Vec<usize>,
     pub segments: Vec<Segment>,
-    /// The tokens that predict a label.
+    /// The indices of the tokens that predict a label.
     pub labelled: Vec<usize>,
+    /// The label that each of those predicts.
     pub targets: Vec<u32>,
 }
 
@@ -38,10 +41,11 @@ pub struct Cost {
 
 #[derive(Clone)]
 pub struct Packer {
+    /// The number of data-parallel ranks.
     pub ranks: usize,
-    /// The most tokens in a micro-batch of more than one row.
+    /// The maximum number of tokens in a micro-batch. A longer row gets a micro-batch to itself.
     pub token_budget: usize,
-    /// A pipeline wants one for each stage, where the rows allow.
+    /// A pipeline needs a micro-batch for each stage to stay busy. A step with too few rows gets fewer.
     pub min_micro_batches: usize,
     pub share_prefixes: bool,
     pub cost: Cost,
@@ -65,56 +69,73 @@ fn label_count(row: &Row) -> usize {
     row.mask.iter().filter(|&&label| label != 0).count()
 }
 
-/// The tokens that need computing: nothing depends on the last label or on what follows it.
+/// The number of tokens that need computing. The loss depends on no output of the last label or of what follows it.
 fn computed_length(row: &Row) -> usize {
     row.mask.iter().rposition(|&label| label != 0).expect("every row has a label")
 }
 
 impl Packer {
     pub fn pack(&self, rows: &[Row], rank: usize) -> PackedStep {
-        let by_tokens = prefixes::items(rows, self.share_prefixes);
-        let by_cost = by_tokens.iter().map(|item| {
-            let (row, shared) = (&rows[item.row], self.cost.of_row(item.shared as usize, 0));
-            Item { shared, own: self.cost.of_row(computed_length(row), label_count(row)) - shared, ..*item }
-        });
-        let hands = balance(&by_cost.collect::<Vec<_>>(), self.ranks);
-        let hands: Vec<Vec<_>> =
-            hands.iter().map(|hand| hand.iter().map(|item| by_tokens[item.row]).collect()).collect();
+        let items_by_rank = self.assign_to_ranks(rows);
+        // All ranks run as many micro-batches as the one that needs the most.
+        let needed =
+            |items: &Vec<Item>| self.split_into_fewest(items).len().max(self.min_micro_batches.min(items.len()));
+        let count = items_by_rank.iter().map(needed).max().unwrap_or(0);
 
-        let count = hands
-            .iter()
-            .map(|hand| self.fewest_bins(hand).len().max(self.min_micro_batches.min(hand.len())))
-            .max()
-            .unwrap_or(0);
-        let mut bins = self.bins(&hands[rank], count).unwrap_or_else(|| self.fewest_bins(&hands[rank]));
-        bins.resize(count, Vec::new());
+        let items = &items_by_rank[rank];
+        let mut batches = self.split_into(items, count).unwrap_or_else(|| self.split_into_fewest(items));
+        batches.resize(count, Vec::new());
         PackedStep {
-            micro_batches: bins.into_iter().map(|bin| lay_out(bin, rows)).collect(),
+            micro_batches: batches.into_iter().map(|items| lay_out(items, rows)).collect(),
             tokens: rows.iter().map(|row| row.tokens.len()).sum(),
             label_tokens: rows.iter().map(label_count).sum(),
         }
     }
 
-    /// A rank's rows in `count` even micro-batches, if those keep to the budget.
-    fn bins(&self, hand: &[Item], count: usize) -> Option<Vec<Vec<Item>>> {
-        let budget = self.token_budget as u64;
-        let keys = |bin: &[Item]| bin.iter().map(|item| item.shared + item.own).sum::<u64>();
-        let (long, short): (Vec<Item>, Vec<Item>) = hand.iter().partition(|item| item.shared + item.own >= budget);
-        let room = count.checked_sub(long.len()).filter(|&room| room > 0 || short.is_empty())?;
-        let packed =
-            if room >= short.len() { short.iter().map(|&item| vec![item]).collect() } else { balance(&short, room) };
-        packed
-            .iter()
-            .all(|bin| load(bin) <= budget && keys(bin) <= budget.saturating_mul(KEYS_PER_TOKEN as u64))
-            .then(|| long.iter().map(|&item| vec![item]).chain(packed).collect())
+    /// Each rank's rows. The ranks are balanced by cost, but the loads of the items that come back are in tokens.
+    fn assign_to_ranks(&self, rows: &[Row]) -> Vec<Vec<Item>> {
+        let by_tokens = prefixes::group_rows(rows, self.share_prefixes);
+        let mut by_cost = Vec::with_capacity(rows.len());
+        for item in &by_tokens {
+            let row = &rows[item.row];
+            let prefix = self.cost.of_row(item.prefix as usize, 0);
+            let suffix = self.cost.of_row(computed_length(row), label_count(row)) - prefix;
+            by_cost.push(Item { prefix, suffix, ..*item });
+        }
+        let in_tokens = |items: &Vec<Item>| items.iter().map(|item| by_tokens[item.row]).collect();
+        balance(&by_cost, self.ranks).iter().map(in_tokens).collect()
     }
 
-    fn fewest_bins(&self, hand: &[Item]) -> Vec<Vec<Item>> {
-        let (mut too_few, mut best) = (0, hand.iter().map(|&item| vec![item]).collect::<Vec<_>>());
+    /// Splits a rank's rows evenly into at most `count` micro-batches. None if those would exceed the budget.
+    fn split_into(&self, items: &[Item], count: usize) -> Option<Vec<Vec<Item>>> {
+        let budget = self.token_budget as u64;
+        // A row that fills the budget by itself gets its own micro-batch.
+        let (long, short): (Vec<Item>, Vec<Item>) = items.iter().partition(|item| item.unshared_load() >= budget);
+        let remaining = count.checked_sub(long.len())?;
+        if remaining == 0 && !short.is_empty() {
+            return None;
+        }
+        let packed = if remaining >= short.len() { one_per_partition(&short) } else { balance(&short, remaining) };
+        let max_keys = budget.saturating_mul(KEYS_PER_TOKEN as u64);
+        for batch in &packed {
+            let keys: u64 = batch.iter().map(Item::unshared_load).sum();
+            if load(batch) > budget || keys > max_keys {
+                return None;
+            }
+        }
+        let mut batches = one_per_partition(&long);
+        batches.extend(packed);
+        Some(batches)
+    }
+
+    /// Finds by bisection how few micro-batches can hold a rank's rows, and returns those.
+    fn split_into_fewest(&self, items: &[Item]) -> Vec<Vec<Item>> {
+        let mut too_few = 0;
+        let mut best = one_per_partition(items);
         while too_few + 1 < best.len() {
             let count = too_few.midpoint(best.len());
-            match self.bins(hand, count) {
-                Some(bins) => best = bins,
+            match self.split_into(items, count) {
+                Some(batches) => best = batches,
                 None => too_few = count,
             }
         }
@@ -122,31 +143,28 @@ impl Packer {
     }
 }
 
-/// Each family's prefix once, followed by the rest of each of its rows.
-fn lay_out(mut bin: Vec<Item>, rows: &[Row]) -> MicroBatch {
-    bin.sort_by_key(|item| (item.family, item.row));
+/// Writes each group's prefix once, followed by the rest of each of its rows.
+fn lay_out(mut items: Vec<Item>, rows: &[Row]) -> MicroBatch {
+    items.sort_by_key(|item| (item.group, item.row));
     let mut batch = MicroBatch::default();
-    for family in bin.chunk_by(|a, b| a.family == b.family) {
-        let (shared, start) = (if family.len() > 1 { family[0].shared as usize } else { 0 }, batch.tokens.len());
-        if shared > 0 {
-            batch.append(rows, family[0].row, 0..shared, 0..0);
+    for group in items.chunk_by(|a, b| a.group == b.group) {
+        let prefix_length = if group.len() > 1 { group[0].prefix as usize } else { 0 };
+        let prefix = batch.tokens.len()..batch.tokens.len() + prefix_length;
+        if prefix_length > 0 {
+            batch.push_segment(rows, group[0].row, 0..prefix_length, 0..0);
         }
-        for item in family {
-            batch.append(rows, item.row, shared..computed_length(&rows[item.row]), start..start + shared);
+        for item in group {
+            batch.push_segment(rows, item.row, prefix_length..computed_length(&rows[item.row]), prefix.clone());
         }
     }
     batch
 }
 
 impl MicroBatch {
-    fn append(
-        &mut self,
-        rows: &[Row],
-        index: usize,
-        positions: std::ops::Range<usize>,
-        prefix: std::ops::Range<usize>,
-    ) {
-        let (row, start) = (&rows[index], self.tokens.len());
+    /// Appends the `positions` of row `index`. They also attend to `prefix`, a range of this micro-batch's tokens.
+    fn push_segment(&mut self, rows: &[Row], index: usize, positions: Range<usize>, prefix: Range<usize>) {
+        let row = &rows[index];
+        let start = self.tokens.len();
         for position in positions {
             if row.mask[position + 1] != 0 {
                 self.labelled.push(self.tokens.len());

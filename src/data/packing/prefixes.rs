@@ -1,54 +1,87 @@
-//! Sorts a step's rows into families that start alike, so as to save the most tokens.
+//! Sorts a step's rows into groups that share a prefix, so as to save the most tokens.
 
 use super::balance::Item;
 use super::computed_length;
 use crate::data::Row;
 
-/// A family's prefix is at least this share of its rows. Below it, copying keys costs more than sharing saves.
-const MIN_SHARE: usize = 32;
-/// Bounds the search, which is otherwise quadratic. A larger family becomes several.
-const MAX_ROWS: usize = 512;
+/// A group's rows are on average at most this many times as long as its prefix. With a shorter prefix, copying its keys
+/// for each row costs more than sharing it saves.
+const MAX_ROW_TO_PREFIX_RATIO: usize = 32;
+/// Bounds the search, which is otherwise quadratic. A larger group becomes several.
+const MAX_GROUP_ROWS: usize = 512;
 
-/// Each row's family, and its tokens inside and after that family's prefix, by row.
-pub fn items(rows: &[Row], share: bool) -> Vec<Item> {
-    let mut items: Vec<_> = rows
-        .iter()
-        .enumerate()
-        .map(|(index, row)| Item { row: index, family: index, shared: 0, own: computed_length(row) as u64 })
-        .collect();
-    if !share {
+/// The tokens of a row that may be part of a shared prefix. These sort by their tokens first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Shareable<'a> {
+    tokens: &'a [u32],
+    row: usize,
+}
+
+/// The best way to group the sorted rows up to some end.
+#[derive(Clone, Copy, Default)]
+struct Grouping {
+    saved_tokens: usize,
+    last_group_start: usize,
+    last_group_prefix: usize,
+}
+
+/// For each row in order: its group, and how many of its tokens lie inside and after that group's prefix.
+pub fn group_rows(rows: &[Row], share_prefixes: bool) -> Vec<Item> {
+    let mut items = Vec::with_capacity(rows.len());
+    for (index, row) in rows.iter().enumerate() {
+        items.push(Item { row: index, group: index, prefix: 0, suffix: computed_length(row) as u64 });
+    }
+    if !share_prefixes {
         return items;
     }
-    // A prefix ends before the token that predicts the first label, so it has no loss of its own.
-    let shareable = |row: &Row| row.mask[1..].iter().take_while(|&&label| label == 0).count();
     let mut sorted: Vec<_> =
-        rows.iter().enumerate().map(|(index, row)| (&row.tokens[..shareable(row)], index)).collect();
+        rows.iter().enumerate().map(|(index, row)| Shareable { tokens: shareable_tokens(row), row: index }).collect();
     sorted.sort_unstable();
-    let common: Vec<_> =
-        sorted.windows(2).map(|pair| pair[0].0.iter().zip(pair[1].0).take_while(|(a, b)| a == b).count()).collect();
+    let common_with_next: Vec<_> =
+        sorted.windows(2).map(|pair| common_prefix_length(pair[0].tokens, pair[1].tokens)).collect();
 
-    // Families are runs of the sorted rows. `best[end]` is the most that the first `end` rows can save, with the
-    // start and the prefix of their last family.
-    let mut best = vec![(0, 0, 0); rows.len() + 1];
+    // A group is a run of the sorted rows, so dynamic programming finds the best cuts. `best[end]` is the best grouping
+    // of the first `end` of them.
+    let length_of = |index: usize| items[sorted[index].row].suffix as usize;
+    let mut best = vec![Grouping::default(); rows.len() + 1];
     for end in 1..=rows.len() {
-        best[end] = (best[end - 1].0, end - 1, 0);
-        let (mut prefix, mut tokens) = (usize::MAX, items[sorted[end - 1].1].own as usize);
-        for start in (end.saturating_sub(MAX_ROWS)..end - 1).rev() {
-            (prefix, tokens) = (prefix.min(common[start]), tokens + items[sorted[start].1].own as usize);
-            let saved = best[start].0 + prefix * (end - start - 1);
-            if saved > best[end].0 && prefix * (end - start) * MIN_SHARE >= tokens {
-                best[end] = (saved, start, prefix);
+        // The last row may always be a group of its own.
+        best[end] =
+            Grouping { saved_tokens: best[end - 1].saved_tokens, last_group_start: end - 1, last_group_prefix: 0 };
+        let mut prefix = usize::MAX;
+        let mut group_tokens = length_of(end - 1);
+        for start in (end.saturating_sub(MAX_GROUP_ROWS)..end - 1).rev() {
+            prefix = prefix.min(common_with_next[start]);
+            group_tokens += length_of(start);
+            let group_size = end - start;
+            let saved_tokens = best[start].saved_tokens + prefix * (group_size - 1);
+            let is_worth_sharing = prefix * group_size * MAX_ROW_TO_PREFIX_RATIO >= group_tokens;
+            if saved_tokens > best[end].saved_tokens && is_worth_sharing {
+                best[end] = Grouping { saved_tokens, last_group_start: start, last_group_prefix: prefix };
             }
         }
     }
+
     let mut end = rows.len();
     while end > 0 {
-        let (_, start, prefix) = best[end];
-        for &(_, row) in &sorted[start..end] {
-            items[row] =
-                Item { row, family: sorted[start].1, shared: prefix as u64, own: items[row].own - prefix as u64 };
+        let start = best[end].last_group_start;
+        for member in &sorted[start..end] {
+            let item = &mut items[member.row];
+            item.group = sorted[start].row;
+            item.prefix = best[end].last_group_prefix as u64;
+            item.suffix -= item.prefix;
         }
         end = start;
     }
     items
+}
+
+/// A prefix ends before the token that predicts the first label, so that it has no loss of its own.
+fn shareable_tokens(row: &Row) -> &[u32] {
+    let length = row.mask[1..].iter().take_while(|&&label| label == 0).count();
+    &row.tokens[..length]
+}
+
+fn common_prefix_length(a: &[u32], b: &[u32]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }
