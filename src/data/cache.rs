@@ -21,15 +21,17 @@ pub fn folder(settings: &config::Data) -> Result<PathBuf> {
     std::fs::create_dir_all(&dir).and_then(|()| dir.canonicalize()).map_err(unusable)
 }
 
-/// `recipe` is everything besides the files' content that decides the rows.
-pub fn file_name(sources: &[Source], recipe: Value) -> Result<String> {
-    let hashes = sources.par_iter().map(|source| Ok(format!("{:?} {:x}", source.format, content_hash(source)?)));
-    let key = json!([RULES_VERSION, env!("CARGO_PKG_VERSION"), hashes.collect::<Result<Vec<_>>>()?, recipe]);
+/// `settings_key` describes everything besides the files' content that decides the rows.
+pub fn file_name(sources: &[Source], settings_key: Value) -> Result<String> {
+    let hash_source = |source: &Source| Ok(format!("{:?} {:x}", source.format, content_hash(source)?));
+    let hashes: Vec<String> = sources.par_iter().map(hash_source).collect::<Result<_>>()?;
+    let key = json!([RULES_VERSION, env!("CARGO_PKG_VERSION"), hashes, settings_key]);
     Ok(format!("{:032x}.h5", xxh3_128(key.to_string().as_bytes())))
 }
 
 fn content_hash(Source { path, format }: &Source) -> Result<u128> {
-    let (file, mut hash) = (File::open(path).in_file(path)?, Xxh3::new());
+    let file = File::open(path).in_file(path)?;
+    let mut hash = Xxh3::new();
     if *format == Format::Hdf5 {
         store::hash_linked_arrays(path, &mut hash)?;
     }
@@ -37,10 +39,16 @@ fn content_hash(Source { path, format }: &Source) -> Result<u128> {
     Ok(hash.digest128())
 }
 
-/// Changes when the file does.
-pub fn stamp(source: &Source) -> Option<(u64, SystemTime)> {
-    let found = std::fs::metadata(&source.path).ok()?;
-    Some((found.len(), found.modified().ok()?))
+/// A file's size and modification time, which are compared to notice that it has changed.
+#[derive(PartialEq)]
+pub struct FileStamp {
+    bytes: u64,
+    modified: SystemTime,
+}
+
+pub fn stamp(source: &Source) -> Option<FileStamp> {
+    let metadata = std::fs::metadata(&source.path).ok()?;
+    Some(FileStamp { bytes: metadata.len(), modified: metadata.modified().ok()? })
 }
 
 /// Opens a cached file, and checks its rows against the fingerprint that was stored with them.

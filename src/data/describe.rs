@@ -1,23 +1,26 @@
 //! What `meshtune prepare` prints.
 
+use std::ops::Range;
+
+use super::summary::LengthStats;
 use super::{Dataset, Prepared, Row};
 use crate::error::Result;
 use crate::hub::{ModelFolder, Tokenizer};
 
 const ROWS_SHOWN: usize = 3;
-/// Of a longer run of trained or untrained text, only the two ends are shown.
-const LONGEST_RUN: usize = 600;
+/// A run of trained or untrained text with more characters than this is shown by its two ends.
+const MAX_RUN_CHARS: usize = 600;
 
 /// Counts, lengths, and the first rows with their trained tokens marked. Does not end in a newline.
 pub fn describe(prepared: &Prepared, model: &ModelFolder) -> Result<String> {
     let Prepared { rows, tokens, summary, .. } = prepared;
     let label_tokens = summary.label_tokens;
-    let [least, median, high, most] = summary.lengths;
-    let share = 100.0 * label_tokens as f64 / *tokens as f64;
+    let LengthStats { min, median, p95, max } = summary.length_stats();
+    let percent = 100.0 * label_tokens as f64 / *tokens as f64;
     let mut lines = vec![
         format!("rows: {rows} of {} read", summary.rows_read),
-        format!("tokens: {tokens}, of which {label_tokens} ({share:.1}%) are trained"),
-        format!("lengths: least {least}, median {median}, 95th percentile {high}, most {most}"),
+        format!("tokens: {tokens}, of which {label_tokens} ({percent:.1}%) are trained"),
+        format!("lengths: min {min}, median {median}, 95th percentile {p95}, max {max}"),
     ];
     lines.extend(summary.omissions());
     // Token rows need no tokenizer, and are shown as ids without one.
@@ -31,36 +34,47 @@ pub fn describe(prepared: &Prepared, model: &ModelFolder) -> Result<String> {
     Ok(lines.join("\n"))
 }
 
+/// The row's text, with each run of trained tokens in ⟦brackets⟧.
 pub(super) fn marked(row: &Row, tokenizer: Option<&Tokenizer>) -> String {
-    let (mut text, mut start) = (String::new(), 0);
+    let mut text = String::new();
+    let mut start = 0;
     for run in row.mask.chunk_by(|a, b| a == b) {
         let end = start + run.len();
-        let piece = match tokenizer {
-            Some(tokenizer) => {
-                // A decoder may strip the space off its first token, so it gets the one before, too.
-                let from = start.saturating_sub(1);
-                let (before, both) =
-                    (tokenizer.decode(&row.tokens[from..start]), tokenizer.decode(&row.tokens[from..end]));
-                both.strip_prefix(&before).map_or_else(|| tokenizer.decode(&row.tokens[start..end]), str::to_owned)
-            }
+        let decoded = match tokenizer {
+            Some(tokenizer) => decode_run(tokenizer, &row.tokens, start..end),
             None => format!("{:?}", &row.tokens[start..end]),
         };
-        let piece = printable(&piece);
-        text += &if run[0] == 1 { format!("⟦{piece}⟧") } else { piece };
+        let shown = printable(&decoded);
+        text += &if run[0] == 1 { format!("⟦{shown}⟧") } else { shown };
         start = end;
     }
     text
 }
 
+/// A decoder may strip the space off its first token, so the run is decoded together with the token before it.
+fn decode_run(tokenizer: &Tokenizer, tokens: &[u32], run: Range<usize>) -> String {
+    let previous = run.start.saturating_sub(1);
+    let before = tokenizer.decode(&tokens[previous..run.start]);
+    let together = tokenizer.decode(&tokens[previous..run.end]);
+    match together.strip_prefix(&before) {
+        Some(text) => text.to_owned(),
+        None => tokenizer.decode(&tokens[run]),
+    }
+}
+
 /// Shortens the text, and keeps its control characters from reaching the terminal.
 fn printable(text: &str) -> String {
-    let mut letters: Vec<char> = text.chars().collect();
-    if letters.len() > LONGEST_RUN {
-        letters.splice(LONGEST_RUN / 2..letters.len() - LONGEST_RUN / 2, " […] ".chars());
+    let mut characters: Vec<char> = text.chars().collect();
+    if characters.len() > MAX_RUN_CHARS {
+        characters.splice(MAX_RUN_CHARS / 2..characters.len() - MAX_RUN_CHARS / 2, " […] ".chars());
     }
-    let is_safe = |letter: char| !letter.is_control() || "\n\t".contains(letter);
-    letters
-        .into_iter()
-        .map(|letter| if is_safe(letter) { letter.into() } else { letter.escape_debug().to_string() })
-        .collect()
+    let mut escaped = String::new();
+    for character in characters {
+        if character.is_control() && !"\n\t".contains(character) {
+            escaped.extend(character.escape_debug());
+        } else {
+            escaped.push(character);
+        }
+    }
+    escaped
 }

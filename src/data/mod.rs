@@ -1,4 +1,8 @@
-//! Users' files become rows of tokens and labels: read, render, tokenize, cut to length, store.
+//! The data pipeline.
+//!
+//! `prepare` turns users' files into rows of tokens and labels: it reads, renders, tokenizes and truncates each row,
+//! and stores the result in a cache. In training, `order` picks each step's rows and `packing` makes micro-batches of
+//! them.
 
 mod cache;
 mod describe;
@@ -29,8 +33,8 @@ pub use read::sources;
 pub use store::Dataset;
 pub use summary::Summary;
 
-/// The version of the rules by which a row becomes tokens and labels. Raise it whenever the same input would come to give
-/// other rows: it is part of the cache's key, and lets a resume tell corrected rules from edited data.
+/// The version of the rules by which a row becomes tokens and labels. Raise it whenever the same input would come to
+/// give other rows: it is part of the cache's key, and lets a resume tell corrected rules from edited data.
 pub const RULES_VERSION: u32 = 2;
 const DEFAULT_MAX_LENGTH: usize = 4096;
 
@@ -77,21 +81,21 @@ impl Split {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Row {
     pub tokens: Vec<u32>,
-    /// 1 on label tokens.
+    /// The loss mask: 1 on label tokens, and 0 on the others.
     pub mask: Vec<u8>,
 }
 
 /// A data set in the cache.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Prepared {
-    /// Absolute.
+    /// The path is absolute.
     pub path: PathBuf,
     pub rows: usize,
     pub tokens: u64,
     pub summary: Summary,
 }
 
-/// The most tokens that a row keeps.
+/// The maximum number of tokens that a row keeps.
 pub fn max_length(settings: &config::Data, limits: ModelLimits) -> Result<usize> {
     match settings.max_length {
         Some(length) if length > limits.max_positions => Err(Error::config(

@@ -18,23 +18,31 @@ pub struct Position {
 #[derive(Clone)]
 pub struct Order {
     rows: usize,
-    batch: usize,
+    batch_size: usize,
     drop_last: bool,
     shuffle: Option<Key>,
-    /// An epoch and its order.
-    current: Option<(u64, Vec<usize>)>,
+    /// Kept so that the rows are shuffled once for each epoch, and not for each step.
+    current: Option<ShuffledEpoch>,
+}
+
+#[derive(Clone)]
+struct ShuffledEpoch {
+    epoch: u64,
+    rows: Vec<usize>,
 }
 
 impl Order {
     pub fn new(config: &Config, rows: usize) -> Result<Self> {
-        let (batch, drop_last) = (config.train.global_batch_size, config.data.drop_last);
-        if drop_last && rows < batch {
-            let problem = format!("leaves no steps: the data has {rows} rows, and train.global_batch_size is {batch}");
+        let batch_size = config.train.global_batch_size;
+        let drop_last = config.data.drop_last;
+        if drop_last && rows < batch_size {
+            let problem =
+                format!("leaves no steps: the data has {rows} rows, and train.global_batch_size is {batch_size}");
             return Err(Error::config("data.drop_last", problem));
         }
         Ok(Self {
             rows,
-            batch,
+            batch_size,
             drop_last,
             shuffle: config.data.shuffle.then(|| Key::new(config.train.seed, "order")),
             current: None,
@@ -42,47 +50,54 @@ impl Order {
     }
 
     /// Every row, unshuffled.
-    pub fn as_in_file(rows: usize, batch: usize) -> Self {
-        Self { rows, batch, drop_last: false, shuffle: None, current: None }
+    pub fn as_in_file(rows: usize, batch_size: usize) -> Self {
+        Self { rows, batch_size, drop_last: false, shuffle: None, current: None }
     }
 
     /// The run's last step, for a run that has done `step` steps and reached `position`.
     pub fn total_steps(&self, train: &Train, step: u64, position: Position) -> u64 {
         let by_epochs = train.epoch_limit().map(|epochs| step.saturating_add(self.steps_left(position, epochs)));
-        by_epochs.into_iter().chain(train.max_steps).min().expect("a run has a limit on its epochs or its steps")
+        match (by_epochs, train.max_steps) {
+            (Some(by_epochs), Some(max_steps)) => by_epochs.min(max_steps),
+            (Some(limit), None) | (None, Some(limit)) => limit,
+            (None, None) => unreachable!("a run has a limit on its epochs or its steps"),
+        }
     }
 
     fn steps_in(&self, rows: usize) -> u64 {
-        (if self.drop_last { rows / self.batch } else { rows.div_ceil(self.batch) }) as u64
+        (if self.drop_last { rows / self.batch_size } else { rows.div_ceil(self.batch_size) }) as u64
     }
 
     /// The steps from `position` to the end of `epochs` epochs.
     pub fn steps_left(&self, position: Position, epochs: u64) -> u64 {
         let Some(later_epochs) = epochs.checked_sub(position.epochs + 1) else { return 0 };
-        later_epochs
-            .saturating_mul(self.steps_in(self.rows))
-            .saturating_add(self.steps_in(self.rows.saturating_sub(position.rows)))
+        let in_this_epoch = self.steps_in(self.rows.saturating_sub(position.rows));
+        later_epochs.saturating_mul(self.steps_in(self.rows)).saturating_add(in_this_epoch)
     }
 
     /// Moves a position that has no step left in its epoch to the start of the next.
-    fn settled(&self, position: Position) -> Position {
+    fn normalized(&self, position: Position) -> Position {
         let exhausted = self.steps_in(self.rows.saturating_sub(position.rows)) == 0;
         if exhausted { Position { epochs: position.epochs + 1, rows: 0 } } else { position }
     }
 
     /// The rows of the step at `position`, and the position after it.
     pub fn take(&mut self, position: Position) -> (Vec<usize>, Position) {
-        let Position { epochs, rows: start } = self.settled(position);
-        let end = self.rows.min(start.saturating_add(self.batch));
-        let after = self.settled(Position { epochs, rows: end });
+        let Position { epochs, rows: start } = self.normalized(position);
+        let end = self.rows.min(start.saturating_add(self.batch_size));
+        let after = self.normalized(Position { epochs, rows: end });
         let Some(key) = self.shuffle else { return ((start..end).collect(), after) };
-        self.current.take_if(|(epoch, _)| *epoch != epochs);
-        let (_, order) = self.current.get_or_insert_with(|| (epochs, permutation(self.rows, key.with(epochs))));
-        (order[start..end].to_vec(), after)
+        if self.current.as_ref().is_some_and(|current| current.epoch != epochs) {
+            self.current = None;
+        }
+        let shuffle = || ShuffledEpoch { epoch: epochs, rows: permutation(self.rows, key.with(epochs)) };
+        let current = self.current.get_or_insert_with(shuffle);
+        (current.rows[start..end].to_vec(), after)
     }
 }
 
-/// Fisher and Yates's shuffle. Not a library's, whose order could change between releases, under a resumed run.
+/// The Fisher-Yates shuffle. It is written out here because a library's order could change between releases, and a
+/// resumed run must see the same order.
 fn permutation(length: usize, key: Key) -> Vec<usize> {
     let mut order: Vec<_> = (0..length).collect();
     for last in (1..length).rev() {
@@ -100,11 +115,15 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(3);
         for _ in 0..300 {
             let mut config = Config::default();
-            let (rows, batch) = (random.usize(9..40), random.usize(1..10));
-            (config.train.global_batch_size, config.data.shuffle, config.data.drop_last) =
-                (batch, random.bool(), random.bool());
-            let (mut order, mut position) = (Order::new(&config, rows).unwrap(), Position::default());
-            let (mut epochs, total) = (vec![Vec::new(); 3], order.steps_left(position, 3));
+            let rows = random.usize(9..40);
+            let batch_size = random.usize(1..10);
+            config.train.global_batch_size = batch_size;
+            config.data.shuffle = random.bool();
+            config.data.drop_last = random.bool();
+            let mut order = Order::new(&config, rows).unwrap();
+            let mut position = Position::default();
+            let mut epochs = vec![Vec::new(); 3];
+            let total = order.steps_left(position, 3);
             for step in 0..total {
                 assert_eq!(order.steps_left(position, 3), total - step);
                 let (taken, after) = order.take(position);
@@ -117,7 +136,7 @@ mod tests {
             for mut taken in epochs {
                 taken.sort_unstable();
                 taken.dedup();
-                assert_eq!(taken.len(), if config.data.drop_last { rows - rows % batch } else { rows });
+                assert_eq!(taken.len(), if config.data.drop_last { rows - rows % batch_size } else { rows });
             }
         }
     }

@@ -1,25 +1,25 @@
-//! What happened to the rows. It is stored with them, so a cache hit has the same story to tell.
+//! What happened to the rows. It is stored with them, so that a cache hit reports the same counts and warnings.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
 use super::Row;
-use super::truncate::Fate;
+use super::truncate::RowOutcome;
 use crate::hub::TrainedTemplate;
 
-/// Some warnings name a field, and a file could have a new one in every row.
+/// Bounds the number of different warnings. Some name a field, and a file could have a new field in every row.
 const MAX_WARNINGS: usize = 50;
 
 /// What the user should hear about one row.
 #[derive(Debug, Default, PartialEq)]
-pub struct Remarks {
+pub struct Diagnostics {
     /// The kinds of things that the chat template left out.
     pub left_out: BTreeSet<String>,
     pub warnings: BTreeSet<String>,
 }
 
-impl Remarks {
+impl Diagnostics {
     pub fn warn(&mut self, warning: impl Into<String>) {
         self.warnings.insert(warning.into());
     }
@@ -32,14 +32,15 @@ pub struct Summary {
     pub rows_read: u64,
     pub truncated: u64,
     pub too_long: u64,
+    /// Rows that truncation left with no label.
     pub labels_cut: u64,
     pub unlabelled: u64,
     pub label_tokens: u64,
-    /// Of the rows kept: the least, the median, the 95th percentile and the most.
+    /// The stored form of [`Self::length_stats`].
     pub lengths: [usize; 4],
-    /// What the chat template left out, and of how many rows.
+    /// What the chat template left out, and from how many rows.
     pub left_out: BTreeMap<String, u64>,
-    /// Each warning, and of how many rows.
+    /// Each warning, and the number of rows that it applies to.
     pub warnings: BTreeMap<String, u64>,
     /// None if no row is a conversation.
     pub template: Option<TrainedTemplate>,
@@ -49,7 +50,29 @@ pub struct Summary {
     pub fingerprint: String,
 }
 
+/// The lengths, in tokens, of the rows that were kept.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LengthStats {
+    pub min: usize,
+    pub median: usize,
+    /// The 95th percentile.
+    pub p95: usize,
+    pub max: usize,
+}
+
+impl LengthStats {
+    /// The form that [`Summary::lengths`] has.
+    pub fn stored(self) -> [usize; 4] {
+        [self.min, self.median, self.p95, self.max]
+    }
+}
+
 impl Summary {
+    pub fn length_stats(&self) -> LengthStats {
+        let [min, median, p95, max] = self.lengths;
+        LengthStats { min, median, p95, max }
+    }
+
     /// Each reason for which rows were dropped, with their count.
     pub fn dropped(&self) -> Vec<String> {
         let limit = format!("data.max_length = {}", self.max_length);
@@ -61,51 +84,61 @@ impl Summary {
         reasons.iter().filter(|(count, _)| *count > 0).map(|(count, reason)| format!("{count} {reason}")).collect()
     }
 
-    /// All that did not reach the model as it was written.
+    /// A line for each way in which rows did not reach the model as they were written.
     pub fn omissions(&self) -> Vec<String> {
-        let truncated =
-            (self.truncated > 0).then(|| format!("truncated: {} to {} tokens", self.truncated, self.max_length));
-        let dropped = self.dropped().into_iter().map(|reason| format!("dropped: {reason}"));
-        truncated.into_iter().chain(dropped).chain(self.remarks()).collect()
+        let mut lines = Vec::new();
+        if self.truncated > 0 {
+            lines.push(format!("truncated: {} to {} tokens", self.truncated, self.max_length));
+        }
+        for reason in self.dropped() {
+            lines.push(format!("dropped: {reason}"));
+        }
+        lines.extend(self.diagnostics());
+        lines
     }
 
-    pub fn remarks(&self) -> Vec<String> {
-        let left_out =
-            self.left_out.iter().map(|(what, rows)| format!("the chat template drops {what} in {rows} of the rows"));
-        let warnings = self.warnings.iter().map(|(warning, rows)| format!("in {rows} of the rows, {warning}"));
-        left_out.chain(warnings).collect()
+    /// A line for each kind of thing that the chat template left out, and for each warning.
+    pub fn diagnostics(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        for (what, rows) in &self.left_out {
+            lines.push(format!("the chat template drops {what} in {rows} of the rows"));
+        }
+        for (warning, rows) in &self.warnings {
+            lines.push(format!("in {rows} of the rows, {warning}"));
+        }
+        lines
     }
 }
 
-fn count_each(remarks: BTreeSet<String>, counts: &mut BTreeMap<String, u64>) {
-    for remark in remarks {
-        if counts.len() < MAX_WARNINGS || counts.contains_key(&remark) {
-            *counts.entry(remark).or_default() += 1;
+fn count_each(messages: BTreeSet<String>, counts: &mut BTreeMap<String, u64>) {
+    for message in messages {
+        if counts.len() < MAX_WARNINGS || counts.contains_key(&message) {
+            *counts.entry(message).or_default() += 1;
         }
     }
 }
 
 #[derive(Default)]
-pub struct Tally {
+pub struct SummaryBuilder {
     pub summary: Summary,
     rows_of_length: BTreeMap<usize, u64>,
 }
 
-impl Tally {
-    /// Counts a row, and hands it back if it is kept.
-    pub fn count(&mut self, fate: Fate, remarks: Remarks) -> Option<Row> {
+impl SummaryBuilder {
+    /// Counts a row, and returns it if it is kept.
+    pub fn count(&mut self, outcome: RowOutcome, diagnostics: Diagnostics) -> Option<Row> {
         let summary = &mut self.summary;
         summary.rows_read += 1;
-        count_each(remarks.left_out, &mut summary.left_out);
-        count_each(remarks.warnings, &mut summary.warnings);
-        match fate {
-            Fate::Kept(_) => {}
-            Fate::Truncated(_) => summary.truncated += 1,
-            Fate::TooLong => summary.too_long += 1,
-            Fate::LabelsCut => summary.labels_cut += 1,
-            Fate::Unlabelled => summary.unlabelled += 1,
+        count_each(diagnostics.left_out, &mut summary.left_out);
+        count_each(diagnostics.warnings, &mut summary.warnings);
+        match outcome {
+            RowOutcome::Kept(_) => {}
+            RowOutcome::Truncated(_) => summary.truncated += 1,
+            RowOutcome::TooLong => summary.too_long += 1,
+            RowOutcome::LabelsCut => summary.labels_cut += 1,
+            RowOutcome::Unlabelled => summary.unlabelled += 1,
         }
-        let (Fate::Kept(row) | Fate::Truncated(row)) = fate else { return None };
+        let (RowOutcome::Kept(row) | RowOutcome::Truncated(row)) = outcome else { return None };
         summary.label_tokens += row.mask.iter().map(|&label| u64::from(label)).sum::<u64>();
         *self.rows_of_length.entry(row.tokens.len()).or_default() += 1;
         Some(row)
@@ -116,14 +149,24 @@ impl Tally {
     }
 
     pub fn finish(self) -> Summary {
-        let percentile = |percent: u64| {
-            let (rank, mut seen) = ((self.rows_kept() * percent).div_ceil(100), 0);
-            let mut lengths = self.rows_of_length.iter().skip_while(|(_, rows)| {
-                seen += **rows;
-                seen < rank
-            });
-            lengths.next().map_or(0, |(length, _)| *length)
+        let stats = LengthStats {
+            min: self.length_percentile(0),
+            median: self.length_percentile(50),
+            p95: self.length_percentile(95),
+            max: self.length_percentile(100),
         };
-        Summary { lengths: [0, 50, 95, 100].map(percentile), ..self.summary }
+        Summary { lengths: stats.stored(), ..self.summary }
+    }
+
+    fn length_percentile(&self, percent: u64) -> usize {
+        let rows_to_cover = (self.rows_kept() * percent).div_ceil(100);
+        let mut covered = 0;
+        for (&length, &rows) in &self.rows_of_length {
+            covered += rows;
+            if covered >= rows_to_cover {
+                return length;
+            }
+        }
+        0
     }
 }

@@ -6,38 +6,42 @@ use std::io::{self, BufRead, BufReader, Read};
 use csv::{ByteRecord, ReaderBuilder};
 use serde_json::Value;
 
-use super::{Content, MAX_ROW_BYTES, NOT_UTF8, Place, Record, Sink, Source, too_many_bytes};
+use super::{Content, Location, MAX_ROW_BYTES, NOT_UTF8, Record, Sink, Source, too_many_bytes};
 use crate::error::{Error, Result};
 use crate::files;
 
-/// A line that we add after the file's last. The parser takes an open quote at the end as closed, and that shows as
-/// this line being swallowed.
-const END: &str = "\u{fdd0}";
-const BUFFER: usize = 1 << 16;
+/// A sentinel line that is added after the file's last. The parser silently closes a quote that is still open at the
+/// end of the file, and we detect that by finding this line inside a cell.
+const SENTINEL: &str = "\u{fdd0}";
+const BUFFER_BYTES: usize = 1 << 16;
 
 pub fn read(source: &Source, text: impl Read, sink: Sink) -> Result<()> {
     let in_header = |problem| Error::input(format!("{}, header", source.path.display()), problem);
     let row_bytes = Cell::new(0);
-    let mut text = BufReader::new(Limited { text, row_bytes: &row_bytes });
-    let (delimiter, first_line) = delimiter(&mut text).map_err(|error| in_header(files::read_problem(&error)))?;
-    let ending = format!("\n{END}\n");
+    let mut text = BufReader::new(RowLimitedReader { text, row_bytes: &row_bytes });
+    let (delimiter, first_line) =
+        detect_delimiter(&mut text).map_err(|error| in_header(files::read_problem(&error)))?;
+    let ending = format!("\n{SENTINEL}\n");
     let mut table = ReaderBuilder::new()
         .delimiter(delimiter)
         .has_headers(false)
         .flexible(true)
-        .buffer_capacity(BUFFER)
+        .buffer_capacity(BUFFER_BYTES)
         .from_reader(first_line.as_slice().chain(text).chain(ending.as_bytes()));
-    let (mut record, mut header, mut number) = (ByteRecord::new(), None::<Vec<String>>, 0);
+    let mut record = ByteRecord::new();
+    let mut header: Option<Vec<String>> = None;
+    // The header is row 0.
+    let mut number = 0;
+    // Whether the header has a space after each separator.
     let mut is_spaced = false;
     loop {
         let refuse = |problem: String| match number {
             0 => in_header(problem),
-            _ => source.error(Place::Row(number), problem),
+            _ => source.error(Location::Row(number), problem),
         };
         row_bytes.set(0);
-        if !table.read_byte_record(&mut record).map_err(|error| refuse(problem(&error)))?
-            || record.as_slice() == END.as_bytes()
-        {
+        let has_record = table.read_byte_record(&mut record).map_err(|error| refuse(problem(&error)))?;
+        if !has_record || record.as_slice() == SENTINEL.as_bytes() {
             return Ok(());
         }
         if record.as_slice().ends_with(ending.as_bytes()) {
@@ -51,22 +55,24 @@ pub fn read(source: &Source, text: impl Read, sink: Sink) -> Result<()> {
         match &header {
             None => {
                 is_spaced = cells.iter().skip(1).all(|name| name.starts_with(' '));
-                header = Some(names(cells).map_err(refuse)?);
+                header = Some(column_names(cells).map_err(refuse)?);
             }
             Some(names) => {
                 if is_spaced {
                     remove_spacing(&mut cells).map_err(refuse)?;
                 }
                 if cells.len() < names.len() || cells[names.len()..].iter().any(|cell| !cell.is_empty()) {
-                    let (found, delimiter) = (cells.len(), char::from(delimiter));
+                    let found = cells.len();
+                    let delimiter = char::from(delimiter);
                     return Err(refuse(format!(
                         "has {found} cells, but the header is {names:?}. The header must be the first line, and a cell \
                          with {delimiter:?} or a line break in it needs quotes"
                     )));
                 }
-                let content =
-                    Content::Fields(names.iter().cloned().zip(cells.into_iter().map(Value::String)).collect());
-                if sink(Record { place: Place::Row(number), bytes: record.as_slice().len(), content }).is_break() {
+                let values = cells.into_iter().map(Value::String);
+                let content = Content::Fields(names.iter().cloned().zip(values).collect());
+                if sink(Record { location: Location::Row(number), bytes: record.as_slice().len(), content }).is_break()
+                {
                     return Ok(());
                 }
             }
@@ -82,8 +88,9 @@ fn problem(error: &csv::Error) -> String {
     }
 }
 
-/// The separator, from Excel's `sep=;` line or else from the header, and what was read that is still to be parsed.
-fn delimiter(text: &mut impl BufRead) -> io::Result<(u8, Vec<u8>)> {
+/// Finds the separator, from Excel's `sep=;` line or else from the header. Also returns the bytes that this consumed
+/// and that the parser still needs.
+fn detect_delimiter(text: &mut impl BufRead) -> io::Result<(u8, Vec<u8>)> {
     let mut line = Vec::new();
     while text.read_until(b'\n', &mut line)? > 0 && line.trim_ascii().is_empty() {
         line.clear();
@@ -95,12 +102,12 @@ fn delimiter(text: &mut impl BufRead) -> io::Result<(u8, Vec<u8>)> {
     }
     let header = line.trim_ascii_start().split(|&byte| byte == b'\r').next().unwrap_or_default();
     let unquoted = || header.split(|&byte| byte == b'"').step_by(2).flatten();
-    // The last of equals wins, so a header of one column is read with commas.
+    // The last candidate wins a tie, so a header of one column is read with commas.
     let most_used = b"|\t;,".iter().max_by_key(|&delimiter| unquoted().filter(|&byte| byte == delimiter).count());
     Ok((*most_used.unwrap_or(&b','), line))
 }
 
-/// For a file that has, like its header, a space after each separator.
+/// Removes the space after each separator, in a file whose header has such spaces.
 fn remove_spacing(cells: &mut [String]) -> Result<(), String> {
     for cell in cells.iter_mut().skip(1).filter(|cell| cell.starts_with(' ')) {
         cell.remove(0);
@@ -111,7 +118,7 @@ fn remove_spacing(cells: &mut [String]) -> Result<(), String> {
     Ok(())
 }
 
-fn names(cells: Vec<String>) -> Result<Vec<String>, String> {
+fn column_names(cells: Vec<String>) -> Result<Vec<String>, String> {
     let names: Vec<_> = cells.iter().map(|name| name.trim().to_owned()).collect();
     let mut seen = std::collections::HashSet::new();
     match names.iter().find(|name| !name.is_empty() && !seen.insert(*name)) {
@@ -120,13 +127,13 @@ fn names(cells: Vec<String>) -> Result<Vec<String>, String> {
     }
 }
 
-/// Fails once a row has taken too much, so that a stray quote cannot draw a whole file into memory.
-struct Limited<'a, R> {
+/// A reader that fails once a row exceeds the size limit, so that a stray quote cannot draw a whole file into memory.
+struct RowLimitedReader<'a, R> {
     text: R,
     row_bytes: &'a Cell<usize>,
 }
 
-impl<R: Read> Read for Limited<'_, R> {
+impl<R: Read> Read for RowLimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.row_bytes.get() > MAX_ROW_BYTES {
             return Err(io::Error::other(format!("{}, or it has a quote that is never closed", too_many_bytes())));

@@ -4,25 +4,28 @@ use std::ops::Range;
 
 use indicatif::ProgressBar;
 
-use super::{MAX_ROW_TOKENS, Place, Record, Sink, Source, token_id, too_many_tokens};
+use super::{Location, MAX_ROW_TOKENS, Record, Sink, Source, token_id, too_many_tokens};
 use crate::data::Row;
 use crate::data::store::{self, BLOCK, MASK, OFFSETS, TOKENS};
 use crate::error::{Error, Result};
 
 pub fn read(source: &Source, bar: &ProgressBar, sink: Sink) -> Result<()> {
     let file = store::open_file(&source.path)?;
-    let window = |name| store::array(&file, &source.path, name).map(Window::new);
-    let mask = file.link_exists(MASK).then(|| window(MASK)).transpose()?;
-    if let Some(other) = file.member_names().unwrap_or_default().iter().find(|name| mask.is_none() && is_mask(name)) {
+    let reader = |name| store::array(&file, &source.path, name).map(BlockReader::new);
+    let mask = file.link_exists(MASK).then(|| reader(MASK)).transpose()?;
+    if mask.is_none()
+        && let Some(other) = file.member_names().unwrap_or_default().iter().find(|name| is_mask(name))
+    {
         let problem = format!("has /{other} and no /{MASK}, which is the only array that says what to train");
         return Err(Error::input(source.path.display(), problem));
     }
-    let (tokens, offsets) = (window(TOKENS)?, window(OFFSETS)?);
-    let mut arrays = Arrays { stand_in: store::stand_in_value(&tokens.array), tokens, offsets, mask };
+    let tokens = reader(TOKENS)?;
+    let offsets = reader(OFFSETS)?;
+    let mut arrays = Arrays { fill_value: store::virtual_fill_value(&tokens.array), tokens, offsets, mask };
     let rows = arrays.count_rows().map_err(|problem| Error::input(source.path.display(), problem))?;
     bar.set_length(rows as u64);
     for (number, index) in (1..).zip(0..rows) {
-        let row = arrays.row(index).map_err(|problem| source.error(Place::Row(number), problem))?;
+        let row = arrays.row(index).map_err(|problem| source.error(Location::Row(number), problem))?;
         bar.inc(1);
         if sink(Record::tokens(number, row)).is_break() {
             break;
@@ -37,21 +40,24 @@ fn is_mask(name: &str) -> bool {
 }
 
 struct Arrays {
-    tokens: Window,
-    offsets: Window,
-    mask: Option<Window>,
-    /// A row of nothing but this token comes from no file.
-    stand_in: Option<i64>,
+    tokens: BlockReader,
+    offsets: BlockReader,
+    mask: Option<BlockReader>,
+    /// Set if the tokens are a virtual array. A row of nothing but this value means that a source file is missing.
+    fill_value: Option<i64>,
 }
 
 impl Arrays {
     fn count_rows(&mut self) -> Result<usize, String> {
         let length = self.tokens.length;
-        if let Some(mask) = self.mask.as_ref().filter(|mask| mask.length != length) {
+        if let Some(mask) = &self.mask
+            && mask.length != length
+        {
             return Err(format!("/{MASK} has {} values, but /{TOKENS} has {length}", mask.length));
         }
         let rows = self.offsets.length.checked_sub(1).ok_or(format!("/{OFFSETS} is empty"))?;
-        let (last, first) = (self.offsets.get(rows..rows + 1)?[0], self.offsets.get(0..1)?[0]);
+        let last = self.offsets.get(rows..rows + 1)?[0];
+        let first = self.offsets.get(0..1)?[0];
         if first != 0 || last != length as i64 {
             return Err(format!(
                 "/{OFFSETS} must run from 0 to {length}, the length of /{TOKENS}, not from {first} to {last}"
@@ -62,7 +68,8 @@ impl Arrays {
 
     fn row(&mut self, index: usize) -> Result<Row, String> {
         let bounds = self.offsets.get(index..index + 2)?;
-        let (start, end) = (bounds[0], bounds[1]);
+        let start = bounds[0];
+        let end = bounds[1];
         if end < start || end > self.tokens.length as i64 {
             return Err(format!("/{OFFSETS} must rise to {}, but goes from {start} to {end}", self.tokens.length));
         }
@@ -79,7 +86,7 @@ impl Arrays {
             None => vec![1; span.len()],
         };
         let ids = self.tokens.get(span)?;
-        if ids.len() > 1 && ids.iter().all(|&id| Some(id) == self.stand_in) {
+        if ids.len() > 1 && ids.iter().all(|&id| Some(id) == self.fill_value) {
             return Err(format!("the virtual /{TOKENS} has only its fill value here; is one of its sources missing?"));
         }
         Ok(Row { tokens: ids.iter().map(|&id| token_id(id)).collect::<Result<_, _>>()?, mask })
@@ -87,7 +94,7 @@ impl Arrays {
 }
 
 /// Reads an array of any integer type a block at a time.
-struct Window {
+struct BlockReader {
     array: hdf5::Dataset,
     length: usize,
     block: usize,
@@ -95,7 +102,7 @@ struct Window {
     values: Vec<i64>,
 }
 
-impl Window {
+impl BlockReader {
     fn new(array: hdf5::Dataset) -> Self {
         // A compressed chunk that outgrows HDF5's cache is unpacked anew for each read, so reads must be large.
         let block = array.chunk().map_or(BLOCK, |shape| BLOCK.max(shape[0] / 8));
@@ -119,13 +126,14 @@ mod tests {
 
     #[test]
     fn a_large_chunk_takes_few_reads() {
-        let (dir, length) = (tempfile::tempdir().unwrap(), 64 * BLOCK);
+        let dir = tempfile::tempdir().unwrap();
+        let length = 64 * BLOCK;
         let file = hdf5::File::create(dir.path().join("a.h5")).unwrap();
-        let mut window = Window::new(file.new_dataset::<u8>().chunk(length).shape(length).create(TOKENS).unwrap());
+        let mut reader = BlockReader::new(file.new_dataset::<u8>().chunk(length).shape(length).create(TOKENS).unwrap());
         let mut reads = std::collections::HashSet::new();
         for start in (0..length).step_by(1024) {
-            assert_eq!(window.get(start..start + 1024).unwrap().len(), 1024);
-            reads.insert(window.start);
+            assert_eq!(reader.get(start..start + 1024).unwrap().len(), 1024);
+            reads.insert(reader.start);
         }
         assert_eq!(reads.len(), 8);
     }

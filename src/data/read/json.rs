@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read};
 
-use super::{Content, Fields, MAX_ROW_BYTES, NOT_UTF8, Place, Record, Sink, Source, too_many_bytes};
+use super::{Content, Fields, Location, MAX_ROW_BYTES, NOT_UTF8, Record, Sink, Source, too_many_bytes};
 use crate::error::Result;
 use crate::files;
 
@@ -20,18 +20,21 @@ pub fn parse(text: &[u8]) -> Result<Fields, String> {
 }
 
 pub fn read(source: &Source, text: impl Read, sink: Sink) -> Result<()> {
-    let (mut text, mut splitter) = (BufReader::with_capacity(1 << 16, text), Splitter::default());
+    let mut text = BufReader::with_capacity(1 << 16, text);
+    let mut splitter = Splitter::default();
     loop {
         let block = text
             .fill_buf()
-            .map_err(|error| source.error(splitter.place_of_next_byte(), files::read_problem(&error)))?;
+            .map_err(|error| source.error(splitter.location_of_next_byte(), files::read_problem(&error)))?;
         if block.is_empty() {
-            return splitter.finish().map_err(|problem| source.error(splitter.place(), problem));
+            return splitter.finish().map_err(|problem| source.error(splitter.location(), problem));
         }
         for &byte in block {
-            if splitter.push(byte).map_err(|problem| source.error(splitter.place(), problem))? {
+            if splitter.push(byte).map_err(|problem| source.error(splitter.location(), problem))? {
                 let row = std::mem::take(&mut splitter.row);
-                if sink(Record { place: splitter.place(), bytes: row.len(), content: Content::Json(row) }).is_break() {
+                if sink(Record { location: splitter.location(), bytes: row.len(), content: Content::Json(row) })
+                    .is_break()
+                {
                     return Ok(());
                 }
             }
@@ -41,12 +44,13 @@ pub fn read(source: &Source, text: impl Read, sink: Sink) -> Result<()> {
     }
 }
 
+/// Where the splitter is with respect to an array that holds the rows.
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Outer {
+enum OuterArray {
     #[default]
-    Bare,
-    InArray,
-    AfterArray,
+    Absent,
+    Open,
+    Closed,
 }
 
 /// Finds where rows begin and end, which takes only the brackets and the quotes.
@@ -56,23 +60,27 @@ struct Splitter {
     depth: usize,
     in_string: bool,
     escaped: bool,
-    outer: Outer,
+    outer_array: OuterArray,
     newlines: u64,
-    /// The number and first line of the row in hand, or of the byte that should have begun one.
+    /// The number and first line of the current row, or of the byte that should have begun one.
     number: u64,
     line: u64,
 }
 
 impl Splitter {
-    fn place(&self) -> Place {
-        if self.outer == Outer::InArray { Place::RowAtLine(self.number, self.line) } else { Place::Line(self.line) }
+    fn location(&self) -> Location {
+        if self.outer_array == OuterArray::Open {
+            Location::RowAtLine { row: self.number, line: self.line }
+        } else {
+            Location::Line(self.line)
+        }
     }
 
-    fn place_of_next_byte(&self) -> Place {
+    fn location_of_next_byte(&self) -> Location {
         let line = self.newlines + 1;
-        match self.outer {
-            Outer::InArray if self.depth > 0 => Place::RowAtLine(self.number, line),
-            _ => Place::Line(line),
+        match self.outer_array {
+            OuterArray::Open if self.depth > 0 => Location::RowAtLine { row: self.number, line },
+            _ => Location::Line(line),
         }
     }
 
@@ -81,7 +89,8 @@ impl Splitter {
     fn push(&mut self, byte: u8) -> Result<bool, String> {
         self.newlines += u64::from(byte == b'\n');
         if self.depth == 0 {
-            return self.between_rows(byte).map(|()| false);
+            self.between_rows(byte)?;
+            return Ok(false);
         }
         if self.row.len() >= MAX_ROW_BYTES {
             return Err(format!("{}, or it lacks a closing bracket", too_many_bytes()));
@@ -100,13 +109,15 @@ impl Splitter {
             b'"' => self.in_string = true,
             b'{' | b'[' => self.depth += 1,
             b'}' | b']' => self.depth -= 1,
+            // These are the last bytes of `NaN` and `Infinity`.
             b'N' | b'y' => self.nullify_non_number(),
             _ => {}
         }
         Ok(self.depth == 0)
     }
 
-    /// Python's `json` writes these words, which are not JSON, and pandas means "missing" by the first.
+    /// Python's `json` writes `NaN` and `Infinity`, which are not JSON. They become null, since pandas uses `NaN` for a
+    /// missing value.
     fn nullify_non_number(&mut self) {
         if let Some(word) = ["NaN", "-Infinity", "Infinity"].iter().find(|word| self.row.ends_with(word.as_bytes())) {
             self.row.truncate(self.row.len() - word.len());
@@ -115,13 +126,14 @@ impl Splitter {
     }
 
     fn between_rows(&mut self, byte: u8) -> Result<(), String> {
-        match (byte, self.outer) {
+        match (byte, self.outer_array) {
             // Files that were joined with `cat` have their byte-order marks here.
             (b' ' | b'\t' | b'\r' | b'\n' | b',' | 0xef | 0xbb | 0xbf, _) => {}
-            (b'[', Outer::Bare | Outer::AfterArray) => self.outer = Outer::InArray,
-            (b']', Outer::InArray) => self.outer = Outer::AfterArray,
+            (b'[', OuterArray::Absent | OuterArray::Closed) => self.outer_array = OuterArray::Open,
+            (b']', OuterArray::Open) => self.outer_array = OuterArray::Closed,
             _ => {
-                (self.number, self.line) = (self.number + 1, self.newlines + 1);
+                self.number += 1;
+                self.line = self.newlines + 1;
                 if byte != b'{' {
                     return Err(format!("a row must be a JSON object, but this begins with `{}`", byte.escape_ascii()));
                 }
@@ -133,8 +145,8 @@ impl Splitter {
     }
 
     fn finish(&self) -> Result<(), String> {
-        match (self.depth, self.outer) {
-            (0, Outer::InArray) => {
+        match (self.depth, self.outer_array) {
+            (0, OuterArray::Open) => {
                 Err("the file ends after this row, without the array's `]`; is it cut short?".into())
             }
             (0, _) => Ok(()),

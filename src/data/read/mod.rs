@@ -23,6 +23,7 @@ use crate::{config, files};
 
 const MAX_ROW_BYTES: usize = 16 << 20;
 const MAX_ROW_TOKENS: usize = MAX_ROW_BYTES / 4;
+const NOT_UTF8: &str = "is not valid UTF-8; save the file with that encoding";
 
 pub type Fields = Map<String, Value>;
 /// Takes each record in turn, and says whether it wants another.
@@ -43,7 +44,7 @@ pub struct Source {
 }
 
 pub struct Record {
-    pub place: Place,
+    pub location: Location,
     pub content: Content,
     /// Roughly the memory that it takes.
     pub bytes: usize,
@@ -51,26 +52,26 @@ pub struct Record {
 
 #[derive(Debug)]
 pub enum Content {
-    /// Left unparsed, since one thread reads and all threads parse.
+    /// The text is left unparsed, so that the thread pool does that work and not the one reading thread.
     Json(Vec<u8>),
     Fields(Fields),
     Tokens(Row),
 }
 
-/// Counted from 1.
+/// Where a record is in its file. Lines and rows are counted from 1.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Place {
+pub enum Location {
     Line(u64),
     Row(u64),
-    RowAtLine(u64, u64),
+    RowAtLine { row: u64, line: u64 },
 }
 
-impl Display for Place {
+impl Display for Location {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Line(line) => write!(formatter, "line {line}"),
             Self::Row(row) => write!(formatter, "row {row}"),
-            Self::RowAtLine(row, line) => write!(formatter, "row {row} (line {line})"),
+            Self::RowAtLine { row, line } => write!(formatter, "row {row} (line {line})"),
         }
     }
 }
@@ -87,15 +88,16 @@ impl Content {
 
 impl Record {
     fn tokens(number: u64, row: Row) -> Self {
-        Self { place: Place::Row(number), bytes: 5 * row.tokens.len(), content: Content::Tokens(row) }
+        Self { location: Location::Row(number), bytes: 5 * row.tokens.len(), content: Content::Tokens(row) }
     }
 }
 
 /// A split's files: in the order given, and those of a glob by name.
 pub fn sources(settings: &config::Data, split: Split) -> Result<Vec<Source>> {
-    let patterns = split.patterns(settings).filter(|patterns| !patterns.is_empty());
-    let patterns =
-        patterns.ok_or_else(|| Error::config(split.key(), "is required: a file, a list of files or a glob"))?;
+    let patterns = split.patterns(settings).unwrap_or_default();
+    if patterns.is_empty() {
+        return Err(Error::config(split.key(), "is required: a file, a list of files or a glob"));
+    }
     let mut paths = Vec::new();
     for pattern in patterns {
         let found = expand(pattern).map_err(|problem| Error::config(split.key(), format!("{pattern} {problem}")))?;
@@ -115,7 +117,7 @@ fn expand(pattern: &str) -> Result<Vec<PathBuf>, String> {
         Err(error) if !pattern.contains(['*', '?', '[']) => return Err(format!("cannot be read: {error}")),
         Err(_) => {}
     }
-    // As in a shell, `*` passes over hidden files, such as the "._" twins that macOS leaves.
+    // As in a shell, `*` skips hidden files, such as the "._" metadata files that macOS leaves.
     let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
     let found = glob::glob_with(pattern, options).map_err(|error| format!("is not a valid glob: {error}"))?;
     let mut paths = found.collect::<Result<Vec<_>, _>>().map_err(|error| format!("cannot be listed: {error}"))?;
@@ -171,8 +173,8 @@ impl Source {
         Ok(first)
     }
 
-    pub fn error(&self, place: Place, problem: impl Display) -> Error {
-        Error::input(format!("{}, {place}", self.path.display()), problem)
+    pub fn error(&self, location: Location, problem: impl Display) -> Error {
+        Error::input(format!("{}, {location}", self.path.display()), problem)
     }
 
     fn text(&self, bar: &ProgressBar) -> Result<impl Read> {
@@ -194,9 +196,7 @@ fn too_many_tokens() -> String {
     format!("the row is longer than the limit of {MAX_ROW_TOKENS} tokens")
 }
 
-const NOT_UTF8: &str = "is not valid UTF-8; save the file with that encoding";
-
-/// The model's own vocabulary is checked later.
+/// Checks only that the id fits in 32 bits. It is checked against the model's vocabulary later.
 pub fn token_id(id: i64) -> Result<u32, String> {
     id.try_into().map_err(|_| format!("token id {id} is outside the model's vocabulary"))
 }

@@ -12,7 +12,7 @@ use parquet::record::{Field, Row};
 use parquet::schema::types::Type;
 use serde_json::Value;
 
-use super::{Content, Fields, MAX_ROW_BYTES, Place, Record, Sink, Source, too_many_bytes};
+use super::{Content, Fields, Location, MAX_ROW_BYTES, Record, Sink, Source, too_many_bytes};
 use crate::error::{Error, FileContext, Result};
 
 /// How many values of each column are decoded ahead.
@@ -21,34 +21,35 @@ const READ_AHEAD: usize = 256;
 pub fn read(source: &Source, bar: &ProgressBar, sink: Sink) -> Result<()> {
     let path = &source.path;
     let file = SerializedFileReader::new(File::open(path).in_file(path)?).in_file(path)?;
-    let about = file.metadata().file_metadata();
+    let metadata = file.metadata().file_metadata();
     // The library's row reader panics on this type.
     if let Some(column) =
-        about.schema_descr().columns().iter().find(|column| column.converted_type() == ConvertedType::INTERVAL)
+        metadata.schema_descr().columns().iter().find(|column| column.converted_type() == ConvertedType::INTERVAL)
     {
         return Err(Error::input(
             path.display(),
             format!("the interval column {} cannot be read; drop it", column.path()),
         ));
     }
-    let json_columns = JsonValues::in_group(about.schema());
-    bar.set_length(about.num_rows().unsigned_abs());
+    let json_columns = JsonValues::in_group(metadata.schema());
+    bar.set_length(metadata.num_rows().unsigned_abs());
     for (number, row) in (1..).zip(RowIter::from_file_into(Box::new(file)).with_batch_size(READ_AHEAD)) {
-        let (place, mut bytes) = (Place::Row(number), 0);
-        let row = row.map_err(|error| source.error(place, error))?;
+        let location = Location::Row(number);
+        let row = row.map_err(|error| source.error(location, error))?;
         for (name, _) in row.get_column_iter().filter(|(_, field)| is_undecodable(field)) {
-            warn_once(source, name, place);
+            warn_once(source, name, location);
         }
+        let mut bytes = 0;
         let mut fields = fields(&row, &mut bytes);
         if bytes > MAX_ROW_BYTES {
-            return Err(source.error(place, too_many_bytes()));
+            return Err(source.error(location, too_many_bytes()));
         }
         for (name, values) in &json_columns {
             let problem = |error| format!("column {name} has Parquet's JSON type, but is not valid JSON: {error}");
-            values.decode(&mut fields[name]).map_err(|error| source.error(place, problem(error)))?;
+            values.decode(&mut fields[name]).map_err(|error| source.error(location, problem(error)))?;
         }
         bar.inc(1);
-        if sink(Record { place, content: Content::Fields(fields), bytes }).is_break() {
+        if sink(Record { location, content: Content::Fields(fields), bytes }).is_break() {
             break;
         }
     }
@@ -58,6 +59,7 @@ pub fn read(source: &Source, bar: &ProgressBar, sink: Sink) -> Result<()> {
 /// Where a column has values of Parquet's JSON type, which the row reader gives as text.
 enum JsonValues {
     Here,
+    /// In these fields of a struct, by name.
     InFields(Vec<(String, JsonValues)>),
     /// In each item of a list, or each value of a map.
     InItems(Box<JsonValues>),
@@ -74,17 +76,20 @@ impl JsonValues {
         Some(if is_repeated { Self::InItems(Box::new(found)) } else { found })
     }
 
+    /// As [`Self::of`], but for one occurrence of a field that may be repeated.
     fn of_one(field: &Type) -> Option<Self> {
         let kind = field.get_basic_info().converted_type();
         if field.is_primitive() {
             return (kind == ConvertedType::JSON).then_some(Self::Here);
         }
         if let ConvertedType::LIST | ConvertedType::MAP | ConvertedType::MAP_KEY_VALUE = kind {
-            // The repeated group between holds a list's item, or a map's key and value. Old lists have no such group.
+            // Parquet nests a repeated group in here, which holds a list's item, or a map's key and value. Lists in the
+            // legacy layouts have no such group.
             let repeated = field.get_fields().first()?;
-            let item = match repeated.is_group().then(|| repeated.get_fields()) {
-                Some([item]) if repeated.name() != "array" && !repeated.name().ends_with("_tuple") => Self::of(item),
-                Some([_, value]) if kind != ConvertedType::LIST => Self::of(value),
+            let children = if repeated.is_group() { repeated.get_fields() } else { &[] };
+            let item = match children {
+                [item] if repeated.name() != "array" && !repeated.name().ends_with("_tuple") => Self::of(item),
+                [_, value] if kind != ConvertedType::LIST => Self::of(value),
                 _ => Self::of_one(repeated),
             };
             return item.map(|item| Self::InItems(Box::new(item)));
@@ -96,14 +101,24 @@ impl JsonValues {
     fn decode(&self, value: &mut Value) -> serde_json::Result<()> {
         match (self, &mut *value) {
             (Self::Here, Value::String(text)) => *value = serde_json::from_str(text)?,
-            (Self::InFields(places), Value::Object(fields)) => {
-                for (name, place) in places {
-                    fields.get_mut(name).map_or(Ok(()), |field| place.decode(field))?;
+            (Self::InFields(by_name), Value::Object(fields)) => {
+                for (name, inner) in by_name {
+                    if let Some(field) = fields.get_mut(name) {
+                        inner.decode(field)?;
+                    }
                 }
                 fields.retain(|_, field| !field.is_null());
             }
-            (Self::InItems(place), Value::Array(items)) => items.iter_mut().try_for_each(|item| place.decode(item))?,
-            (Self::InItems(place), Value::Object(map)) => map.values_mut().try_for_each(|item| place.decode(item))?,
+            (Self::InItems(inner), Value::Array(items)) => {
+                for item in items {
+                    inner.decode(item)?;
+                }
+            }
+            (Self::InItems(inner), Value::Object(map)) => {
+                for item in map.values_mut() {
+                    inner.decode(item)?;
+                }
+            }
             _ => {}
         }
         Ok(())
@@ -119,12 +134,13 @@ fn is_undecodable(field: &Field) -> bool {
     }
 }
 
-/// An image that nothing uses does no harm, but text in another encoding would be lost.
-fn warn_once(source: &Source, column: &str, place: Place) {
+/// Bytes that are not UTF-8 draw a warning and not an error. They may be an image that nothing uses, but they may also
+/// be text in another encoding, which would be lost.
+fn warn_once(source: &Source, column: &str, location: Location) {
     static WARNED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     if WARNED.lock().expect("a panic ends the job").insert(column.into()) {
         let file = source.path.display();
-        log::warn!("{file}, {place}: column {column} has bytes that are not UTF-8 text; all such count as missing");
+        log::warn!("{file}, {location}: column {column} has bytes that are not UTF-8 text; all such count as missing");
     }
 }
 
@@ -132,7 +148,7 @@ fn fields(row: &Row, bytes: &mut usize) -> Fields {
     row.get_column_iter().map(|(name, field)| (name.clone(), value(field, bytes))).collect()
 }
 
-/// Adds the value's size to `bytes`.
+/// Converts a field to JSON, and adds its size to `bytes`.
 fn value(field: &Field, bytes: &mut usize) -> Value {
     *bytes += 4;
     let mut text = |text: &str| {
@@ -150,7 +166,7 @@ fn value(field: &Field, bytes: &mut usize) -> Value {
         Field::UShort(value) => (*value).into(),
         Field::UInt(value) => (*value).into(),
         Field::ULong(value) => (*value).into(),
-        // By way of its digits, so that 0.1 does not become 0.10000000149.
+        // It is converted through its decimal digits, so that 0.1 does not become 0.10000000149.
         Field::Float(value) => value.to_string().parse::<f64>().ok().into(),
         Field::Double(value) => (*value).into(),
         Field::Str(value) => text(value),

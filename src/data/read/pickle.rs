@@ -1,7 +1,7 @@
 //! A pickled list of lists of token ids.
 //!
 //! This follows only the instructions that build such a list. So it never runs code from the file, and unlike a general
-//! unpickler it can hand rows on as they come.
+//! unpickler it can stream the rows.
 
 use std::collections::{HashMap, HashSet};
 use std::io::{BufRead, BufReader, ErrorKind};
@@ -9,7 +9,7 @@ use std::ops::ControlFlow;
 
 use indicatif::ProgressBar;
 
-use super::{MAX_ROW_TOKENS, Place, Record, Sink, Source, open, token_id, too_many_tokens};
+use super::{Location, MAX_ROW_TOKENS, Record, Sink, Source, open, token_id, too_many_tokens};
 use crate::data::Row;
 use crate::error::Result;
 use crate::pickle::{Items, Op, next_op};
@@ -17,18 +17,9 @@ use crate::pickle::{Items, Op, next_op};
 const WRONG_SHAPE: &str = "a .pkl file must be a list of lists of plain integers (use .tolist() on arrays and tensors)";
 
 pub fn read(source: &Source, bar: &ProgressBar, sink: Sink) -> Result<()> {
-    // A row that is in the list twice is written once and then recalled. A first pass finds which rows to hold on to.
-    let mut recalled = HashSet::new();
-    let mut input = BufReader::new(open(&source.path, &ProgressBar::hidden())?);
-    loop {
-        match next_op(&mut input) {
-            Ok(Op::Recall(slot)) => drop(recalled.insert(slot)),
-            Ok(Op::Stop | Op::Unknown(_)) | Err(_) => break,
-            Ok(_) => {}
-        }
-    }
-    let (stack, memo) = (Vec::new(), HashMap::new());
-    let mut machine = Machine { recalled, sink, stack, memo, slots: 0, rows: 0 };
+    let recalled = recalled_memo_keys(source)?;
+    let mut unpickler =
+        Unpickler { recalled, sink, stack: Vec::new(), memo: HashMap::new(), next_memo_key: 0, rows: 0 };
     let mut input = BufReader::new(open(&source.path, bar)?);
     loop {
         let step = next_op(&mut input).map_err(|error| match error.kind() {
@@ -36,17 +27,31 @@ pub fn read(source: &Source, bar: &ProgressBar, sink: Sink) -> Result<()> {
             ErrorKind::InvalidData => WRONG_SHAPE.into(),
             _ => error.to_string(),
         });
-        match step.and_then(|op| machine.apply(op)) {
+        match step.and_then(|op| unpickler.apply(op)) {
             Ok(ControlFlow::Continue(())) => {}
-            Ok(ControlFlow::Break(()))
-                if machine.stack.is_empty() && input.fill_buf().is_ok_and(|rest| !rest.is_empty()) =>
-            {
-                return Err(
-                    source.error(Place::Row(machine.rows + 1), "another pickle follows the first; write one list")
-                );
+            Ok(ControlFlow::Break(())) => break,
+            Err(problem) => return Err(source.error(Location::Row(unpickler.current_row()), problem)),
+        }
+    }
+    // The stack is empty only if the pickle has ended, and not if the sink wanted no more rows.
+    if unpickler.stack.is_empty() && input.fill_buf().is_ok_and(|rest| !rest.is_empty()) {
+        return Err(source.error(Location::Row(unpickler.rows + 1), "another pickle follows the first; write one list"));
+    }
+    Ok(())
+}
+
+/// A row that is in the list twice is written once, and then recalled from pickle's memo. This first pass finds the
+/// keys that are recalled, so that only those rows are kept in memory.
+fn recalled_memo_keys(source: &Source) -> Result<HashSet<usize>> {
+    let mut recalled = HashSet::new();
+    let mut input = BufReader::new(open(&source.path, &ProgressBar::hidden())?);
+    loop {
+        match next_op(&mut input) {
+            Ok(Op::Recall(key)) => {
+                recalled.insert(key);
             }
-            Ok(ControlFlow::Break(())) => return Ok(()),
-            Err(problem) => return Err(source.error(Place::Row(machine.row_in_hand()), problem)),
+            Ok(Op::Stop | Op::Unknown(_)) | Err(_) => return Ok(recalled),
+            Ok(_) => {}
         }
     }
 }
@@ -54,27 +59,32 @@ pub fn read(source: &Source, bar: &ProgressBar, sink: Sink) -> Result<()> {
 enum Item {
     Mark,
     Id(u32),
-    /// With the slot that it is remembered in. The outer list, at the bottom of the stack, stays empty.
-    List(Vec<u32>, Option<usize>),
+    /// The outer list, at the bottom of the stack, stays empty: its rows go to the sink.
+    List {
+        ids: Vec<u32>,
+        memo_key: Option<usize>,
+    },
 }
 
 /// A row that will be recalled.
-enum Kept {
-    /// It is at this height of the stack, and may still grow.
-    Waiting(usize),
-    Done(Vec<u32>),
+enum MemoEntry {
+    /// The row is at this index of the stack, and may still grow.
+    OnStack(usize),
+    Complete(Vec<u32>),
 }
 
-struct Machine<'a> {
+/// Pickle's stack machine, for the few instructions that a list of lists needs.
+struct Unpickler<'a> {
     recalled: HashSet<usize>,
     sink: Sink<'a>,
     stack: Vec<Item>,
-    memo: HashMap<usize, Kept>,
-    slots: usize,
+    memo: HashMap<usize, MemoEntry>,
+    next_memo_key: usize,
+    /// How many rows have gone to the sink.
     rows: u64,
 }
 
-impl Machine<'_> {
+impl Unpickler<'_> {
     fn apply(&mut self, op: Op) -> Result<ControlFlow<()>, String> {
         match op {
             Op::Nothing => {}
@@ -83,33 +93,37 @@ impl Machine<'_> {
             Op::Mark => self.stack.push(Item::Mark),
             Op::Collect(items) => {
                 let items = self.pop(items)?;
-                self.stack.push(Item::List(Vec::new(), None));
+                self.stack.push(Item::List { ids: Vec::new(), memo_key: None });
                 return self.append(items);
             }
-            Op::Append(items) => return self.pop(items).and_then(|items| self.append(items)),
-            Op::Remember(slot) => {
-                let (slot, height) = (slot.unwrap_or(self.slots), self.stack.len());
-                if let Some(Item::List(_, remembered)) = self.stack.last_mut()
-                    && self.recalled.contains(&slot)
-                {
-                    *remembered = Some(slot);
-                    self.memo.insert(slot, Kept::Waiting(height - 1));
-                }
-                self.slots += 1;
+            Op::Append(items) => {
+                let items = self.pop(items)?;
+                return self.append(items);
             }
-            Op::Recall(slot) => {
-                let ids = match self.memo.get(&slot).ok_or(WRONG_SHAPE)? {
-                    Kept::Done(ids) => ids.clone(),
-                    Kept::Waiting(height) => match self.stack.get(*height) {
-                        Some(Item::List(ids, remembered)) if *remembered == Some(slot) => ids.clone(),
+            Op::Remember(key) => {
+                let key = key.unwrap_or(self.next_memo_key);
+                if let Some(Item::List { memo_key, .. }) = self.stack.last_mut()
+                    && self.recalled.contains(&key)
+                {
+                    *memo_key = Some(key);
+                    self.memo.insert(key, MemoEntry::OnStack(self.stack.len() - 1));
+                }
+                self.next_memo_key += 1;
+            }
+            Op::Recall(key) => {
+                let ids = match self.memo.get(&key).ok_or(WRONG_SHAPE)? {
+                    MemoEntry::Complete(ids) => ids.clone(),
+                    MemoEntry::OnStack(index) => match self.stack.get(*index) {
+                        Some(Item::List { ids, memo_key }) if *memo_key == Some(key) => ids.clone(),
                         _ => return Err(WRONG_SHAPE.into()),
                     },
                 };
-                self.stack.push(Item::List(ids, None));
+                self.stack.push(Item::List { ids, memo_key: None });
             }
             Op::Stop => {
-                let is_whole = matches!(std::mem::take(&mut self.stack)[..], [Item::List(..)]);
-                return if is_whole { Ok(ControlFlow::Break(())) } else { Err(WRONG_SHAPE.into()) };
+                let is_one_list = matches!(self.stack[..], [Item::List { .. }]);
+                self.stack.clear();
+                return if is_one_list { Ok(ControlFlow::Break(())) } else { Err(WRONG_SHAPE.into()) };
             }
             _ => return Err(WRONG_SHAPE.into()),
         }
@@ -118,7 +132,8 @@ impl Machine<'_> {
 
     fn pop(&mut self, items: Items) -> Result<Vec<Item>, String> {
         if let Items::Top(count) = items {
-            return Ok(self.stack.split_off(self.stack.len().checked_sub(count).ok_or(WRONG_SHAPE)?));
+            let start = self.stack.len().checked_sub(count).ok_or(WRONG_SHAPE)?;
+            return Ok(self.stack.split_off(start));
         }
         let mark = self.stack.iter().rposition(|item| matches!(item, Item::Mark)).ok_or(WRONG_SHAPE)?;
         Ok(self.stack.drain(mark..).skip(1).collect())
@@ -127,24 +142,30 @@ impl Machine<'_> {
     fn append(&mut self, items: Vec<Item>) -> Result<ControlFlow<()>, String> {
         for item in items {
             match (&mut self.stack[..], item) {
-                ([Item::List(..)], Item::List(tokens, slot)) => {
-                    self.memo.extend(slot.map(|slot| (slot, Kept::Done(tokens.clone()))));
+                // A list that is appended to the outer list is a finished row.
+                ([Item::List { .. }], Item::List { ids, memo_key }) => {
+                    if let Some(key) = memo_key {
+                        self.memo.insert(key, MemoEntry::Complete(ids.clone()));
+                    }
                     self.rows += 1;
-                    if (self.sink)(Record::tokens(self.rows, Row { mask: vec![1; tokens.len()], tokens })).is_break() {
+                    let row = Row { mask: vec![1; ids.len()], tokens: ids };
+                    if (self.sink)(Record::tokens(self.rows, row)).is_break() {
                         return Ok(ControlFlow::Break(()));
                     }
                 }
-                ([_, .., Item::List(ids, _)], Item::Id(_)) if ids.len() == MAX_ROW_TOKENS => {
+                ([_, .., Item::List { ids, .. }], Item::Id(_)) if ids.len() == MAX_ROW_TOKENS => {
                     return Err(too_many_tokens());
                 }
-                ([_, .., Item::List(ids, _)], Item::Id(id)) => ids.push(id),
+                ([_, .., Item::List { ids, .. }], Item::Id(id)) => ids.push(id),
                 _ => return Err(WRONG_SHAPE.into()),
             }
         }
         Ok(ControlFlow::Continue(()))
     }
 
-    fn row_in_hand(&self) -> u64 {
-        self.rows + self.stack.iter().skip(1).filter(|item| matches!(item, Item::List(..))).count().max(1) as u64
+    /// The number of the row that is being read. Rows may wait on the stack before they are appended to the outer list.
+    fn current_row(&self) -> u64 {
+        let on_stack = self.stack.iter().skip(1).filter(|item| matches!(item, Item::List { .. })).count();
+        self.rows + on_stack.max(1) as u64
     }
 }

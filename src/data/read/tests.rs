@@ -2,22 +2,25 @@ use serde_json::json;
 
 use super::*;
 
-/// Each record as JSON, with its place.
-fn read_path(path: PathBuf) -> Result<Vec<(Place, Value)>, String> {
-    let (source, mut records) = (Source::new(path).map_err(|error| error.to_string())?, Vec::new());
+/// Each record as JSON, with its location.
+fn read_path(path: PathBuf) -> Result<Vec<(Location, Value)>, String> {
+    let source = Source::new(path).map_err(|error| error.to_string())?;
+    let mut records = Vec::new();
     let read = source.read(&ProgressBar::hidden(), &mut |record| {
         records.push(record);
         ControlFlow::Continue(())
     });
-    let value = |record: Record| match record.content {
-        Content::Tokens(row) => Ok((record.place, json!(row.tokens))),
-        content => content
-            .into_fields()
-            .map(|fields| (record.place, fields.into()))
-            .map_err(|problem| source.error(record.place, problem)),
-    };
-    let values = records.into_iter().map(value).collect::<Result<Vec<_>>>();
-    values.and_then(|values| read.map(|()| values)).map_err(|error| error.to_string())
+    let mut values = Vec::new();
+    for Record { location, content, .. } in records {
+        let value = match content {
+            Content::Tokens(row) => json!(row.tokens),
+            content => content.into_fields().map_err(|problem| source.error(location, problem).to_string())?.into(),
+        };
+        values.push((location, value));
+    }
+    // As in `prepare`, a bad record comes before the error that ended the reading.
+    read.map_err(|error| error.to_string())?;
+    Ok(values)
 }
 
 fn read(name: &str, bytes: impl AsRef<[u8]>) -> Result<Value, String> {
@@ -58,7 +61,7 @@ fn json_in_any_layout_gives_the_same_rows() {
 #[test]
 fn malformed_utf16_is_located_and_a_real_replacement_character_is_kept() {
     for to_bytes in [u16::to_le_bytes, u16::to_be_bytes] {
-        // The unit takes the place of the `?`.
+        // The code unit replaces the `?`.
         let encoded = |text: &str, unit: u16| -> Vec<u8> {
             let units = format!("\u{feff}{text}").encode_utf16().collect::<Vec<_>>();
             units.into_iter().map(|old| if old == u16::from(b'?') { unit } else { old }).flat_map(to_bytes).collect()
@@ -96,7 +99,9 @@ fn csv_in_any_dialect_gives_the_same_rows() {
             (0..3).map(|row| [format!("{row}{}", awkward_text(&mut random)), awkward_text(&mut random)]).collect();
         let mut writer = ::csv::WriterBuilder::new().delimiter(b",;\t"[random.usize(..3)]).from_writer(Vec::new());
         writer.write_record(["q", "a "]).unwrap();
-        rows.iter().for_each(|row| writer.write_record(row).unwrap());
+        for row in &rows {
+            writer.write_record(row).unwrap();
+        }
         let plain = String::from_utf8(writer.into_inner().unwrap()).unwrap();
         let expected: Value = rows.iter().map(|[q, a]| json!({"q": q, "a": a})).collect();
         for text in [format!("\u{feff}\n{plain}\n").replace('\n', "\r\n"), plain.strip_suffix('\n').unwrap().into()] {
@@ -160,11 +165,13 @@ fn a_users_hdf5_is_checked() {
         let file = ::hdf5::File::create(dir.path().join("a.h5")).unwrap();
         file.new_dataset_builder().with_data(tokens).create("tokens").unwrap();
         file.new_dataset_builder().with_data(offsets).create("offsets").unwrap();
-        mask.map(|mask| file.new_dataset_builder().with_data(mask).create("loss_mask").unwrap());
+        if let Some(mask) = mask {
+            file.new_dataset_builder().with_data(mask).create("loss_mask").unwrap();
+        }
         file.close().unwrap();
         read_path(dir.path().join("a.h5"))
     };
-    let rows = [(1, json!([5, 6])), (2, json!([])), (3, json!([7]))].map(|(row, ids)| (Place::Row(row), ids));
+    let rows = [(1, json!([5, 6])), (2, json!([])), (3, json!([7]))].map(|(row, ids)| (Location::Row(row), ids));
     assert_eq!(read(&[5, 6, 7], &[0, 2, 2, 3], None), Ok(rows.into()));
     assert!(read(&[5, 6, 7], &[0, 2], None).unwrap_err().contains("from 0 to 3"));
     assert!(read(&[5, 6, 7], &[0, 2, 1, 3], None).unwrap_err().contains("row 2: /offsets must rise"));
@@ -181,8 +188,10 @@ fn files_come_in_the_order_given_and_a_glob_in_that_of_their_names() {
         let patterns = patterns.iter().map(|pattern| format!("{}/{pattern}", dir.path().display())).collect();
         let settings = config::Data { train: Some(config::OneOrMany::Many(patterns)), ..Default::default() };
         let name = |source: &Source| source.path.file_name().unwrap().display().to_string();
-        sources(&settings, Split::Train)
-            .map_or_else(|error| error.to_string(), |found| found.iter().map(name).collect::<Vec<_>>().join(" "))
+        match sources(&settings, Split::Train) {
+            Ok(found) => found.iter().map(name).collect::<Vec<_>>().join(" "),
+            Err(error) => error.to_string(),
+        }
     };
     assert_eq!(find(&["c[1].json", "*.csv"]), "c[1].json a.csv b.csv");
     for (patterns, words) in [

@@ -1,4 +1,5 @@
-//! The labels under a template that has `{% generation %}` blocks: what they write, except in turns that are context.
+//! Finds the labels where a template has `{% generation %}` blocks. What those blocks write is trained, except in turns
+//! that are only context.
 
 use std::ops::Range;
 
@@ -6,7 +7,7 @@ use super::conversation::Conversation;
 use super::message::Message;
 use super::template::Rendered;
 
-/// The bytes of `whole` to train. `render` renders so many messages.
+/// The byte ranges of `whole` to train. `render(count)` renders the first `count` messages.
 pub fn trained_spans(
     conversation: &Conversation,
     whole: &Rendered,
@@ -22,15 +23,19 @@ pub fn trained_spans(
         }
         let position = |count| position_after(count, &conversation.messages, whole, &render);
         let context = position(messages.start)?..position(messages.end)?;
-        // A block may run on over several messages.
-        let outside =
-            |span: &Range<usize>| [span.start..span.end.min(context.start), span.start.max(context.end)..span.end];
-        spans = spans.iter().flat_map(outside).filter(|span| !span.is_empty()).collect();
+        // A block may run on over several messages, so its parts before and after the context are kept.
+        let mut outside = Vec::new();
+        for span in &spans {
+            outside.push(span.start..span.end.min(context.start));
+            outside.push(span.start.max(context.end)..span.end);
+        }
+        outside.retain(|span| !span.is_empty());
+        spans = outside;
     }
     Ok(spans)
 }
 
-/// A place in `whole` that has the blocks of the first `count` messages before it, and those of the others after it.
+/// An offset in `whole` that has the blocks of the first `count` messages before it, and those of the others after it.
 fn position_after(
     count: usize,
     messages: &[Message],
@@ -49,7 +54,8 @@ fn position_after(
     if whole.text.starts_with(&shorter.text) {
         return Ok(shorter.text.len());
     }
-    // The template writes a turn otherwise when more follow it, so only counting the blocks can tell.
+    // The template writes a turn differently when more follow it, so the blocks must be counted. It may write the same
+    // number of blocks for each answer.
     let per_answer = whole.marked.len() / answers(messages);
     if per_answer > 0
         && whole.marked.len() == per_answer * answers(messages)
@@ -58,9 +64,10 @@ fn position_after(
         return Ok(whole.marked[shorter.marked.len() - 1].end);
     }
     // Or it has a block for each answer, and one more that ends the conversation.
-    let shared = (shorter.marked.iter().zip(&whole.marked))
-        .take_while(|(own, other)| own == other && whole.text.starts_with(&shorter.text[..own.end]));
-    if shared.count() == answers_before
+    let is_unchanged = |block: &Range<usize>| whole.text.starts_with(&shorter.text[..block.end]);
+    let blocks = shorter.marked.iter().zip(&whole.marked);
+    let shared_blocks = blocks.take_while(|(block, in_whole)| block == in_whole && is_unchanged(block)).count();
+    if shared_blocks == answers_before
         && shorter.marked.len() <= answers_before + 1
         && whole.marked.len() <= answers(messages) + 1
     {

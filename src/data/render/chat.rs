@@ -6,15 +6,15 @@ use chrono::NaiveDate;
 use regex::Regex;
 use serde_json::{Value, json};
 
-use super::choice::{self, Chosen};
+use super::choice::{self, ChosenTemplates};
 use super::conversation::Conversation;
-use super::dialect::Dialect;
 use super::message::{self, MAX_MESSAGES};
 use super::template::{Template, Variable};
-use super::turns::Layout;
+use super::tool_format::ToolFormat;
+use super::turns::TurnLayout;
 use super::{blocks, jinja, roles};
 use crate::config;
-use crate::data::summary::Remarks;
+use crate::data::summary::Diagnostics;
 use crate::data::{Row, Target};
 use crate::error::{Error, Result};
 use crate::hub::{DEFAULT_TEMPLATE, Tokenizer, TrainedTemplate};
@@ -22,27 +22,27 @@ use crate::hub::{DEFAULT_TEMPLATE, Tokenizer, TrainedTemplate};
 /// The name under which a model may keep a template for rows that have tools.
 const TOOL_TEMPLATE: &str = "tool_use";
 /// meshtune gives these to the template, row by row.
-const OWN_VARIABLES: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
+const RESERVED_VARIABLES: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
 /// Among a row's arguments these would go to transformers' `apply_chat_template` itself, and not to the template.
 const OPTIONS_OF_TRANSFORMERS: [&str; 4] = ["chat_template", "continue_final_message", "truncation", "max_length"];
 
 pub struct Chat {
-    chosen: Chosen,
-    usual: Studied,
-    with_tools: Option<Studied>,
+    chosen: ChosenTemplates,
+    default: ProbedTemplate,
+    with_tools: Option<ProbedTemplate>,
     /// The names of `data.template_args`, which win over a row's own arguments.
-    set_arguments: Vec<String>,
+    configured_arguments: Vec<String>,
     /// Finds the tokenizer's special tokens in a text. None if it has none.
     special_tokens: Option<Regex>,
     /// Set only if a template asks for the date.
     today: Option<NaiveDate>,
 }
 
-/// A template, and what was learnt of its habits.
-struct Studied {
+/// A template, and what rendering test conversations has shown about its output.
+struct ProbedTemplate {
     template: Template,
-    layout: Layout,
-    dialect: Dialect,
+    layout: TurnLayout,
+    tool_format: ToolFormat,
 }
 
 impl Chat {
@@ -53,33 +53,37 @@ impl Chat {
         let origin = &chosen.origin;
         let mut variables: Vec<_> =
             tokenizer.named_tokens.iter().map(|(name, token)| (name.clone(), token.into())).collect();
-        let mut set_arguments = Vec::new();
-        for (name, value) in settings.template_args.iter().flatten() {
+        let mut configured_arguments = Vec::new();
+        let no_arguments = Default::default();
+        for (name, value) in settings.template_args.as_ref().unwrap_or(&no_arguments) {
             let refuse = |problem| Err(Error::config(format!("data.template_args.{name}"), problem));
-            if OWN_VARIABLES.contains(&&**name) {
+            if RESERVED_VARIABLES.contains(&&**name) {
                 return refuse("is given to the template by meshtune, row by row".into());
             }
-            if !chosen.mention(name) {
+            if !chosen.mentions(name) {
                 return refuse(format!("would have no effect: {origin} does not use it"));
             }
-            let value = value.as_datetime().map_or_else(|| jinja::value(value), |date| date.to_string().into());
+            let value = match value.as_datetime() {
+                Some(date) => date.to_string().into(),
+                None => jinja::value(value),
+            };
             variables.push((name.clone(), value));
-            set_arguments.push(name.clone());
+            configured_arguments.push(name.clone());
         }
-        let study = |source: &String| {
+        let probe = |source: &String| {
             let template = Template::new(source, &variables, today)?;
-            let layout = Layout::learn(&template, &[], tokenizer)?;
-            Ok(Studied { dialect: Dialect::learn(&template), template, layout })
+            let layout = TurnLayout::detect(&template, &[], tokenizer)?;
+            Ok(ProbedTemplate { tool_format: ToolFormat::detect(&template), template, layout })
         };
         let named = |name| {
-            chosen.sources.get(name).map(study).transpose().map_err(|problem: String| Error::input(origin, problem))
+            chosen.sources.get(name).map(probe).transpose().map_err(|problem: String| Error::input(origin, problem))
         };
-        let usual = named(DEFAULT_TEMPLATE)?.ok_or_else(|| {
+        let default = named(DEFAULT_TEMPLATE)?.ok_or_else(|| {
             let problem = format!("is needed: the model has several templates, and none is {DEFAULT_TEMPLATE:?}");
             Error::config(choice::KEY, problem)
         })?;
         let with_tools = named(TOOL_TEMPLATE)?;
-        match (&usual.layout.last_end, &usual.layout.inner_end) {
+        match (&default.layout.last_end, &default.layout.inner_end) {
             (None, None) => log::warn!(
                 "{origin} ends a turn with none of the tokenizer's special tokens, so the model will not learn to stop"
             ),
@@ -91,20 +95,27 @@ impl Chat {
             (Some(_), _) => {}
         }
         let specials: Vec<_> = tokenizer.special_tokens().iter().map(|token| regex::escape(token)).collect();
-        let special_tokens = (!specials.is_empty()).then(|| Regex::new(&specials.join("|"))).and_then(Result::ok);
-        let today = chosen.mention("strftime_now").then_some(today);
-        Ok(Self { chosen, usual, with_tools, set_arguments, special_tokens, today })
+        let special_tokens = if specials.is_empty() { None } else { Regex::new(&specials.join("|")).ok() };
+        let today = chosen.mentions("strftime_now").then_some(today);
+        Ok(Self { chosen, default, with_tools, configured_arguments, special_tokens, today })
     }
 
+    /// The templates' part of the cache key.
     pub fn identity(&self) -> Value {
         json!([self.chosen.sources, self.today.map(|today| today.to_string())])
     }
 
     pub fn trained(&self) -> TrainedTemplate {
-        let layouts = std::iter::once(&self.usual).chain(&self.with_tools).map(|studied| &studied.layout);
-        let ends = layouts.filter_map(|layout| layout.last_end.as_ref().or(layout.inner_end.as_ref()));
-        let mut stop_tokens: Vec<_> = ends.map(|end| end.id).collect();
-        stop_tokens.dedup();
+        let mut stop_tokens = Vec::new();
+        if let Some(id) = self.default.layout.stop_token() {
+            stop_tokens.push(id);
+        }
+        if let Some(with_tools) = &self.with_tools
+            && let Some(id) = with_tools.layout.stop_token()
+            && !stop_tokens.contains(&id)
+        {
+            stop_tokens.push(id);
+        }
         TrainedTemplate { sources: self.chosen.sources.clone(), stop_tokens }
     }
 
@@ -112,24 +123,25 @@ impl Chat {
         &self,
         mut conversation: Conversation,
         tokenizer: &Tokenizer,
-        remarks: &mut Remarks,
+        diagnostics: &mut Diagnostics,
     ) -> Result<Row, String> {
         match conversation.messages.len() {
             0 => return Ok(Row::default()),
             count if count > MAX_MESSAGES => return Err(message::too_many(count)),
             _ => {}
         }
-        let Studied { template, layout, dialect } =
-            self.with_tools.as_ref().filter(|_| !conversation.tools.is_empty()).unwrap_or(&self.usual);
+        let ProbedTemplate { template, layout, tool_format } = match &self.with_tools {
+            Some(with_tools) if !conversation.tools.is_empty() => with_tools,
+            _ => &self.default,
+        };
         self.refuse_misspelt_roles(&conversation)?;
-        self.warn_of_quoted_tokens(&conversation, remarks);
-        dialect.adapt(&mut conversation)?;
-        leave_empty_answers_untrained(&mut conversation, dialect, remarks);
+        self.warn_of_quoted_tokens(&conversation, diagnostics);
+        tool_format.adapt(&mut conversation)?;
+        leave_empty_answers_untrained(&mut conversation, tool_format, diagnostics);
 
-        let mut variables = self.row_arguments(&conversation, remarks)?;
+        let mut variables = self.row_arguments(&conversation, diagnostics)?;
         // The arguments may change the generation prompt, as `enable_thinking` does.
-        let own_layout = (!variables.is_empty()).then(|| Layout::learn(template, &variables, tokenizer)).transpose()?;
-        let layout = own_layout.as_ref().unwrap_or(layout);
+        let layout = if variables.is_empty() { layout } else { &TurnLayout::detect(template, &variables, tokenizer)? };
         // An empty list would make some templates announce tools.
         if !conversation.tools.is_empty() {
             variables.push(("tools".into(), jinja::value(&conversation.tools)));
@@ -137,30 +149,34 @@ impl Chat {
         let messages: Vec<_> = conversation.messages.iter().map(|message| jinja::value(&message.body)).collect();
         let render = |count: usize, prompt| template.render(&messages[..count], &variables, prompt);
         let whole = render(messages.len(), false)?;
-        let trained = if layout.marks_itself {
+        let trained = if layout.has_generation_blocks {
             blocks::trained_spans(&conversation, &whole, |count| render(count, false))?
         } else {
             layout.trained_spans(&conversation, &whole.text, |count, prompt| Ok(render(count, prompt)?.text))?
         };
-        remarks.left_out = conversation.left_out_of(&whole.text);
+        diagnostics.left_out = conversation.left_out_of(&whole.text);
         let encoded = tokenizer.encode(&whole.text)?;
         Ok(Row { mask: mask(&encoded.spans, &trained), tokens: encoded.ids })
     }
 
-    fn row_arguments(&self, conversation: &Conversation, remarks: &mut Remarks) -> Result<Vec<Variable>, String> {
+    fn row_arguments(
+        &self,
+        conversation: &Conversation,
+        diagnostics: &mut Diagnostics,
+    ) -> Result<Vec<Variable>, String> {
         let mut variables = Vec::new();
         for (name, value) in &conversation.arguments {
-            if OWN_VARIABLES.contains(&&**name) || OPTIONS_OF_TRANSFORMERS.contains(&&**name) {
-                // False is what each of the switches among them is for a row in training.
+            if RESERVED_VARIABLES.contains(&&**name) || OPTIONS_OF_TRANSFORMERS.contains(&&**name) {
+                // Each switch among these is false in training, so a row that says so changes nothing.
                 if value != false {
                     return Err(format!("`chat_template_kwargs` has `{name}`, which a row cannot set"));
                 }
-            } else if self.set_arguments.contains(name) {
-                remarks.warn(format!("the row's own `{name}` gives way to data.template_args"));
-            } else if self.chosen.mention(name) {
+            } else if self.configured_arguments.contains(name) {
+                diagnostics.warn(format!("the row's own `{name}` gives way to data.template_args"));
+            } else if self.chosen.mentions(name) {
                 variables.push((name.clone(), jinja::value(value)));
             } else {
-                remarks.warn(format!("the chat template has no use for the row's `{name:.40}`"));
+                diagnostics.warn(format!("the chat template has no use for the row's `{name:.40}`"));
             }
         }
         Ok(variables)
@@ -169,33 +185,40 @@ impl Chat {
     fn refuse_misspelt_roles(&self, conversation: &Conversation) -> Result<(), String> {
         for (number, message) in (1..).zip(&conversation.messages) {
             let role = message.role();
-            let is_the_templates =
-                || ['\'', '"'].iter().any(|quote| self.chosen.mention(&format!("{quote}{role}{quote}")));
-            if let Some(meant) = roles::meant_by(role).filter(|_| !is_the_templates()) {
+            // A role that the template names is one of its own, however much it looks like a misspelling.
+            let is_in_template =
+                || ['\'', '"'].iter().any(|quote| self.chosen.mentions(&format!("{quote}{role}{quote}")));
+            if let Some(meant) = roles::meant_by(role)
+                && !is_in_template()
+            {
                 return Err(format!("message {number}: the role is {role:?}, and should be {meant:?}"));
             }
         }
         Ok(())
     }
 
-    fn warn_of_quoted_tokens(&self, conversation: &Conversation, remarks: &mut Remarks) {
+    fn warn_of_quoted_tokens(&self, conversation: &Conversation, diagnostics: &mut Diagnostics) {
         let Some(special_tokens) = &self.special_tokens else { return };
         if let Some(token) = conversation.texts().find_map(|text| special_tokens.find(text)) {
-            remarks.warn(format!("a message quotes {}, which becomes that control token", token.as_str()));
+            diagnostics.warn(format!("a message quotes {}, which becomes that control token", token.as_str()));
         }
     }
 }
 
-/// Training such a turn would teach the model to end its turn at once.
-fn leave_empty_answers_untrained(conversation: &mut Conversation, dialect: &Dialect, remarks: &mut Remarks) {
+/// Training an empty answer would teach the model to end its turn at once.
+fn leave_empty_answers_untrained(
+    conversation: &mut Conversation,
+    tool_format: &ToolFormat,
+    diagnostics: &mut Diagnostics,
+) {
     for message in &mut conversation.messages {
-        if !message.is_assistant() || message.is_context || message.says_something() {
+        if !message.is_assistant() || message.is_context || message.has_content() {
             continue;
         }
         if message.calls().is_empty() {
-            remarks.warn("an answer is empty, and is not trained");
-        } else if dialect.ignores_calls {
-            remarks.warn(
+            diagnostics.warn("an answer is empty, and is not trained");
+        } else if tool_format.ignores_calls {
+            diagnostics.warn(
                 "a turn of tool calls is not trained, since the chat template writes no calls (for a ChatML model, \
                  data.chat_template = \"chatml_tools\" does)",
             );
@@ -206,7 +229,7 @@ fn leave_empty_answers_untrained(conversation: &mut Conversation, dialect: &Dial
     }
 }
 
-/// 1 for each token that has a byte in one of the `trained` ranges, which are in order.
+/// The loss mask: 1 for each token that has a byte in one of the `trained` ranges, which are in order.
 fn mask(tokens: &[Range<usize>], trained: &[Range<usize>]) -> Vec<u8> {
     let mut trained = trained.iter().filter(|span| !span.is_empty()).peekable();
     let is_label = |token: &Range<usize>| {

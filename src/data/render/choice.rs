@@ -28,13 +28,13 @@ const BUILT_IN: [BuiltIn; 3] = [
     BuiltIn { name: "chatml_tools", tokens: CHATML_TOKENS, source: include_str!("chatml_tools.jinja") },
 ];
 
-pub struct Chosen {
+pub struct ChosenTemplates {
     /// What to call the templates in a message.
     pub origin: String,
     pub sources: Templates,
 }
 
-impl Chosen {
+impl ChosenTemplates {
     fn one(name: &str, source: &str) -> Self {
         Self { origin: format!("the chat template {name}"), sources: [(DEFAULT_TEMPLATE.into(), source.into())].into() }
     }
@@ -45,16 +45,17 @@ impl Chosen {
         Ok(has_one.then(|| Self { origin: format!("the chat template in {}", folder.dir.display()), sources }))
     }
 
-    pub fn mention(&self, word: &str) -> bool {
+    /// Whether the source of any of the templates contains `word`.
+    pub fn mentions(&self, word: &str) -> bool {
         self.sources.values().any(|source| source.contains(word))
     }
 }
 
-pub fn choose(setting: Option<&str>, target: &Target, tokenizer: &Tokenizer) -> Result<Chosen> {
+pub fn choose(setting: Option<&str>, target: &Target, tokenizer: &Tokenizer) -> Result<ChosenTemplates> {
     if let Some(setting) = setting {
         return match BUILT_IN.iter().find(|built_in| built_in.name == setting) {
-            Some(built_in) => Ok(Chosen::one(built_in.name, built_in.source)),
-            None if Path::new(setting).is_file() => Ok(Chosen::one(setting, &read_text(Path::new(setting))?)),
+            Some(built_in) => Ok(ChosenTemplates::one(built_in.name, built_in.source)),
+            None if Path::new(setting).is_file() => Ok(ChosenTemplates::one(setting, &read_text(Path::new(setting))?)),
             None => {
                 let names = BUILT_IN.map(|built_in| built_in.name);
                 Err(Error::config(KEY, format!("{setting:.80} is not a file, or one of {names:?}")))
@@ -62,12 +63,12 @@ pub fn choose(setting: Option<&str>, target: &Target, tokenizer: &Tokenizer) -> 
         };
     }
     if let Some(adapter) = target.adapter
-        && let Some(chosen) = Chosen::in_folder(adapter)?
+        && let Some(chosen) = ChosenTemplates::in_folder(adapter)?
     {
         require_same_named_tokens(adapter, &chosen, tokenizer)?;
         return Ok(chosen);
     }
-    if let Some(chosen) = Chosen::in_folder(target.model)? {
+    if let Some(chosen) = ChosenTemplates::in_folder(target.model)? {
         return Ok(chosen);
     }
     let fits = BUILT_IN.iter().find(|built_in| built_in.tokens.iter().all(|token| tokenizer.id(token).is_some()));
@@ -75,14 +76,16 @@ pub fn choose(setting: Option<&str>, target: &Target, tokenizer: &Tokenizer) -> 
                    nor \"chatml\". Name a Jinja file, or train on plain text with data.raw or data.text";
     let built_in = fits.ok_or_else(|| Error::config(KEY, problem))?;
     log::info!("the model has no chat template; using {}, whose tokens its tokenizer has", built_in.name);
-    Ok(Chosen::one(built_in.name, built_in.source))
+    Ok(ChosenTemplates::one(built_in.name, built_in.source))
 }
 
-/// The base's tokenizer is the one in use, so the adapter's template would come out otherwise than it was trained.
-fn require_same_named_tokens(adapter: &ModelFolder, chosen: &Chosen, tokenizer: &Tokenizer) -> Result<()> {
-    for name in ["bos_token", "eos_token"].into_iter().filter(|name| chosen.mention(name)) {
-        let own = adapter.named_token(name)?;
-        if let Some(own) = own.filter(|own| tokenizer.named_tokens.get(name) != Some(own)) {
+/// Refuses an adapter whose template writes a BOS or EOS token that differs from its base model's. The base's tokenizer
+/// is the one in use, so the template would give other text than the adapter was trained on.
+fn require_same_named_tokens(adapter: &ModelFolder, chosen: &ChosenTemplates, tokenizer: &Tokenizer) -> Result<()> {
+    for name in ["bos_token", "eos_token"].into_iter().filter(|name| chosen.mentions(name)) {
+        if let Some(own) = adapter.named_token(name)?
+            && tokenizer.named_tokens.get(name) != Some(&own)
+        {
             let problem = format!(
                 "{} writes {name}, which is {own:?} for the adapter and not for its base. Set {KEY} to a copy that \
                  spells the token out",

@@ -7,17 +7,18 @@ use super::fields::{as_flag, as_list, as_object, as_text, is_filled, take_filled
 use super::message::{self, Message};
 use super::{token_row, tools};
 use crate::data::read::Fields;
-use crate::data::summary::Remarks;
+use crate::data::summary::Diagnostics;
 
 const SYSTEM: [&str; 2] = ["system", "system_prompt"];
 const HISTORY: &str = "history";
-/// The second is OpenAI's older name.
-const TOOLS: [&str; 2] = ["tools", "functions"];
+const TOOLS: &str = "tools";
+/// `functions` is OpenAI's older name.
+const TOOL_COLUMNS: [&str; 2] = [TOOLS, "functions"];
 const TEMPLATE_ARGUMENTS: &str = "chat_template_kwargs";
 /// verl keeps this one template argument in a column of its own.
 const ENABLE_THINKING: &str = "enable_thinking";
-/// False in a row whose answer is an example of what not to say, as in data for KTO.
-const VERDICTS: [&str; 2] = ["label", "kto_tag"];
+/// These are false in a row whose answer is an example of what not to say, as in data for KTO.
+const QUALITY_LABELS: [&str; 2] = ["label", "kto_tag"];
 /// Where files keep an answer apart from the conversation that leads to it.
 const ANSWERS: [&str; 4] = ["completion", "response", "output", "chosen"];
 const REJECTED: [&str; 3] = ["rejected", "rejected_response", "rejected_messages"];
@@ -25,11 +26,11 @@ const MEDIA: [&str; 7] = ["image", "images", "video", "videos", "audio", "audios
 
 /// The columns that only a chat template can put into a row.
 fn chat_columns() -> impl Iterator<Item = &'static str> {
-    SYSTEM.into_iter().chain(TOOLS).chain([HISTORY, TEMPLATE_ARGUMENTS, ENABLE_THINKING])
+    SYSTEM.into_iter().chain(TOOL_COLUMNS).chain([HISTORY, TEMPLATE_ARGUMENTS, ENABLE_THINKING])
 }
 
 pub fn names() -> impl Iterator<Item = &'static str> {
-    chat_columns().chain(VERDICTS).chain(ANSWERS).chain(REJECTED).chain(MEDIA).chain(token_row::columns())
+    chat_columns().chain(QUALITY_LABELS).chain(ANSWERS).chain(REJECTED).chain(MEDIA).chain(token_row::columns())
 }
 
 fn first_filled(fields: &Fields, names: impl IntoIterator<Item = &'static str>) -> Option<&'static str> {
@@ -40,8 +41,8 @@ pub fn answer(fields: &Fields) -> Option<&'static str> {
     first_filled(fields, ANSWERS)
 }
 
-/// For the error in a column that may have its name by chance.
-fn or_rename(problem: String) -> String {
+/// Adds advice to an error, for a column that may have its name by chance and mean something else.
+fn suggest_renaming(problem: String) -> String {
     format!("{problem}. If the column means something else, rename it, or set data.prompt and data.response")
 }
 
@@ -49,17 +50,19 @@ fn or_rename(problem: String) -> String {
 pub fn conversation(
     mut messages: Vec<Message>,
     fields: &mut Fields,
-    remarks: &mut Remarks,
+    diagnostics: &mut Diagnostics,
 ) -> Result<Conversation, String> {
     let has_system = messages.first().is_some_and(Message::is_system);
     if let Some(history) = take_filled(fields, HISTORY) {
-        let history = as_list(history, HISTORY).and_then(|list| message::read_all(list, HISTORY)).map_err(or_rename)?;
-        let at = usize::from(has_system && !history.first().is_some_and(Message::is_system));
+        let history =
+            as_list(history, HISTORY).and_then(|list| message::read_all(list, HISTORY)).map_err(suggest_renaming)?;
+        // The history goes after the conversation's system message, unless it has one of its own.
+        let start = usize::from(has_system && !history.first().is_some_and(Message::is_system));
         // Some files keep the column beside the whole conversation that was made from it.
-        let is_repeated = messages.len() > at + history.len()
-            && history.iter().zip(&messages[at..]).all(|(earlier, message)| earlier.body == message.body);
+        let is_repeated = messages.len() > start + history.len()
+            && history.iter().zip(&messages[start..]).all(|(earlier, message)| earlier.body == message.body);
         if !is_repeated {
-            messages.splice(at..at, history);
+            messages.splice(start..start, history);
         }
     }
     if let Some(name) = first_filled(fields, SYSTEM) {
@@ -67,15 +70,15 @@ pub fn conversation(
         match messages.first().filter(|first| first.is_system()) {
             None => messages.insert(0, Message::text("system", system)),
             Some(own) if own.body["content"] == *system => {}
-            Some(_) => remarks.warn(format!("`{name}` gives way to the conversation's own system message")),
+            Some(_) => diagnostics.warn(format!("`{name}` gives way to the conversation's own system message")),
         }
     }
     let mut arguments = template_arguments(fields)?;
     // As in TRL, tools among the arguments win over the column.
-    let tools = match arguments.shift_remove(TOOLS[0]).filter(is_filled) {
-        Some(tools) => tools::definitions(tools, TOOLS[0])?,
-        None => match first_filled(fields, TOOLS) {
-            Some(name) => tools::definitions(fields[name].take(), name).map_err(or_rename)?,
+    let tools = match arguments.shift_remove(TOOLS).filter(is_filled) {
+        Some(tools) => tools::definitions(tools, TOOLS)?,
+        None => match first_filled(fields, TOOL_COLUMNS) {
+            Some(name) => tools::definitions(fields[name].take(), name).map_err(suggest_renaming)?,
             None => Vec::new(),
         },
     };
@@ -89,9 +92,9 @@ fn template_arguments(fields: &mut Fields) -> Result<Fields, String> {
     };
     // A table gives every row the same keys, and fills with null those that a row did not have.
     arguments.retain(|_, value| !value.is_null());
-    if let Some(thinks) = take_filled(fields, ENABLE_THINKING) {
-        let thinks = as_flag(&thinks).ok_or_else(|| format!("`{ENABLE_THINKING}` must be true or false"))?;
-        if arguments.insert(ENABLE_THINKING.into(), thinks.into()).is_some_and(|other| other != thinks) {
+    if let Some(enabled) = take_filled(fields, ENABLE_THINKING) {
+        let enabled = as_flag(&enabled).ok_or_else(|| format!("`{ENABLE_THINKING}` must be true or false"))?;
+        if arguments.insert(ENABLE_THINKING.into(), enabled.into()).is_some_and(|other| other != enabled) {
             return Err(format!("`{ENABLE_THINKING}` and `{TEMPLATE_ARGUMENTS}` disagree"));
         }
     }
@@ -99,30 +102,30 @@ fn template_arguments(fields: &mut Fields) -> Result<Fields, String> {
 }
 
 /// Whether the row says that its answer is a bad one.
-pub fn is_marked_bad(fields: &Fields, remarks: &mut Remarks) -> Result<bool, String> {
-    let Some(name) = VERDICTS.into_iter().find(|name| fields.get(*name).and_then(as_flag) == Some(false)) else {
+pub fn is_marked_bad(fields: &Fields, diagnostics: &mut Diagnostics) -> Result<bool, String> {
+    let Some(name) = QUALITY_LABELS.into_iter().find(|name| fields.get(*name).and_then(as_flag) == Some(false)) else {
         return Ok(false);
     };
-    let verdict = &fields[name];
-    if verdict.is_number() || verdict.as_str().is_some_and(|text| text.contains('0')) {
+    let label = &fields[name];
+    if label.is_number() || label.as_str().is_some_and(|text| text.contains('0')) {
         return Err(format!(
             "`{name}` is 0, which may mark a bad answer or be a class's number. Write false to have such rows \
              dropped, or rename the column to train on them"
         ));
     }
-    remarks.warn(format!("`{name}` marks the answer as bad, so it is not trained"));
+    diagnostics.warn(format!("`{name}` marks the answer as bad, so it is not trained"));
     Ok(true)
 }
 
-pub fn warn_of_rejected_answer(fields: &Fields, remarks: &mut Remarks) {
+pub fn warn_of_rejected_answer(fields: &Fields, diagnostics: &mut Diagnostics) {
     if let Some(name) = first_filled(fields, REJECTED) {
-        remarks.warn(format!("`{name}` is for preference training, and is not used"));
+        diagnostics.warn(format!("`{name}` is for preference training, and is not used"));
     }
 }
 
 fn holds_media(value: &Value) -> bool {
     match value {
-        // Parquet's pictures arrive as empty objects, since their bytes are no text.
+        // Parquet's pictures arrive as empty objects, since their bytes are not UTF-8 and count as null.
         Value::Object(_) => true,
         Value::Array(items) => items.iter().any(holds_media),
         other => is_filled(other) && as_flag(other) != Some(false),
@@ -139,7 +142,8 @@ pub fn refuse_media(fields: &Fields) -> Result<(), String> {
     }
 }
 
-/// For a plain `text`. A column that the text was made from is in it already.
+/// Refuses a system prompt or a history beside a plain `text`, where it would be lost. If the text was made from that
+/// column, it contains the column's words, and the row is accepted.
 pub fn refuse_context_outside(text: &str, fields: &Fields) -> Result<(), String> {
     let is_outside = |name: &&str| {
         let parts = match fields.get(*name) {
@@ -177,16 +181,16 @@ pub fn refuse_chat_columns_when_raw(fields: &Fields) -> Result<(), String> {
     }
 }
 
-/// For a row whose setting in the config decides what is read, and so wins over these columns.
-pub fn warn_of_unread(fields: &Fields, is_read: impl Fn(&str) -> bool, setting: &str, remarks: &mut Remarks) {
+/// Warns of each column that would have had an effect, but is ignored because `setting` decides what is read.
+pub fn warn_of_unread(fields: &Fields, is_read: impl Fn(&str) -> bool, setting: &str, diagnostics: &mut Diagnostics) {
     for (name, value) in fields {
         let is_one_of = |known: &str| known.eq_ignore_ascii_case(name.trim());
-        let would_matter = (VERDICTS.into_iter().any(is_one_of) && as_flag(value) == Some(false))
+        let would_matter = (QUALITY_LABELS.into_iter().any(is_one_of) && as_flag(value) == Some(false))
             || (MEDIA.into_iter().any(is_one_of) && holds_media(value))
             || (token_row::label_columns().any(is_one_of) && token_row::is_per_token(value))
             || (chat_columns().chain([token_row::IDS]).any(is_one_of) && is_filled(value));
         if would_matter && !is_read(name) {
-            remarks.warn(format!("`{name}` is not used, since {setting} says what to read"));
+            diagnostics.warn(format!("`{name}` is not used, since {setting} says what to read"));
         }
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 
 use super::fields::texts_in;
-use super::message::{Message, REASONING_KEYS, TEMPLATES_OWN_KEYS};
+use super::message::{Message, REASONING, TEMPLATE_SPECIFIC_KEYS};
 use super::tools::FUNCTION;
 use crate::data::read::Fields;
 
@@ -24,7 +24,7 @@ impl Conversation {
         self.messages.iter().enumerate().filter(move |(_, message)| is_trained(message)).map(|(index, _)| index)
     }
 
-    /// All the texts that the row hands to the template.
+    /// All the texts that the row gives to the template.
     pub fn texts(&self) -> impl Iterator<Item = &str> {
         self.messages.iter().map(|message| &message.body).chain(&self.tools).flat_map(texts_in)
     }
@@ -39,15 +39,15 @@ impl Conversation {
         let mut kinds = BTreeSet::new();
         for message in &self.messages {
             let content = message.body["content"].as_str().unwrap_or_default();
-            let (thought, said) = content.rsplit_once("</think>").unwrap_or(("", content));
-            let thought = thought.rsplit("<think>").next().unwrap_or(thought);
-            if lacks(thought) || message.body[REASONING_KEYS[0]].as_str().is_some_and(lacks) {
+            let (reasoning, answer) = content.rsplit_once("</think>").unwrap_or(("", content));
+            let reasoning = reasoning.rsplit("<think>").next().unwrap_or(reasoning);
+            if lacks(reasoning) || message.body[REASONING].as_str().is_some_and(lacks) {
                 kinds.insert("reasoning".into());
             }
-            if lacks(said) {
+            if lacks(answer) {
                 kinds.insert(format!("the text of {:?} messages", message.role()));
             }
-            for key in TEMPLATES_OWN_KEYS {
+            for key in TEMPLATE_SPECIFIC_KEYS {
                 if message.body[key].as_str().is_some_and(lacks) {
                     kinds.insert(format!("`{key}`"));
                 }

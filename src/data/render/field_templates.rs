@@ -7,7 +7,7 @@ use minijinja::syntax::SyntaxConfig;
 use regex::{Captures, Regex};
 use serde_json::Value;
 
-use super::fields::{inventory, not_json};
+use super::fields::{field_list, not_json};
 use super::jinja;
 use crate::config;
 use crate::data::read::Fields;
@@ -17,7 +17,7 @@ pub const SYSTEM: &str = "data.system";
 pub const PROMPT: &str = "data.prompt";
 pub const RESPONSE: &str = "data.response";
 pub const TEXT: &str = "data.text";
-/// The whole row, for fields whose names are not identifiers.
+/// The variable that holds the whole row, for fields whose names are not identifiers.
 const WHOLE_ROW: &str = "row";
 
 pub fn template_settings(settings: &config::Data) -> impl Iterator<Item = (&'static str, &String)> {
@@ -37,7 +37,7 @@ pub struct FieldTemplates {
     /// The fields that a template loops over or reaches into.
     collections: BTreeSet<String>,
     /// The fields that go through `tojson`, which takes a text as well as a collection.
-    dumped: BTreeSet<String>,
+    tojson_fields: BTreeSet<String>,
 }
 
 impl FieldTemplates {
@@ -47,9 +47,11 @@ impl FieldTemplates {
             .set_syntax(SyntaxConfig::builder().keep_trailing_newline(true).build().expect("the usual delimiters"));
         // An optional field may be tested with `if`, but a missing one is never printed as nothing.
         environment.set_undefined_behavior(UndefinedBehavior::SemiStrict);
-        environment.set_formatter(|output, state, value| match value.is_none() {
-            true => Err(jinja::failure("a null cannot be printed")),
-            false => jinja::print(output, state, value),
+        environment.set_formatter(|output, state, value| {
+            if value.is_none() {
+                return Err(jinja::failure("a null cannot be printed"));
+            }
+            jinja::print(output, state, value)
         });
         jinja::refuse_repr(&mut environment);
         let mut programs = HashMap::new();
@@ -65,41 +67,61 @@ impl FieldTemplates {
             .map(|tag| tag.as_str())
             .collect();
         let collections = used_as_collections(&code);
-        let dumped = fields_in(&code, &filtered_by("tojson"));
-        let words = code.split(|letter: char| !letter.is_alphanumeric() && letter != '_').map(str::to_owned).collect();
-        Ok(Self { programs, words, collections, dumped })
+        let tojson_fields = fields_in(&code, &filtered_by("tojson"));
+        let words =
+            code.split(|character: char| !character.is_alphanumeric() && character != '_').map(str::to_owned).collect();
+        Ok(Self { programs, words, collections, tojson_fields })
     }
 
-    pub fn mention(&self, field: &str) -> bool {
+    /// Whether any of the templates may read this field.
+    pub fn mentions(&self, field: &str) -> bool {
         self.words.contains(field.trim())
     }
 
-    /// Each key's text, which is empty for a key that is not set. `is_csv`: a list or an object can only be JSON text.
-    pub fn render<const N: usize>(
-        &self,
-        keys: [&str; N],
-        mut fields: Fields,
-        is_csv: bool,
-    ) -> Result<[String; N], String> {
-        for name in self.collections.iter().chain(self.dumped.iter().filter(|_| is_csv)) {
-            fields.get_mut(name).map_or(Ok(()), |value| decode_collection(value, name))?;
+    /// Makes a row's fields ready for rendering.
+    pub fn bind(&self, mut fields: Fields, is_csv: bool) -> Result<BoundRow<'_>, String> {
+        decode_collections(&mut fields, &self.collections)?;
+        // A CSV file can hold a list or an object only as JSON text. Elsewhere, text given to `tojson` is meant as
+        // text.
+        if is_csv {
+            decode_collections(&mut fields, &self.tojson_fields)?;
         }
         drop_nulls(&mut fields);
         let row = jinja::value(&fields);
         let context = minijinja::value::merge_maps([minijinja::Value::from_pairs([(WHOLE_ROW, row.clone())]), row]);
-        let mut texts = [const { String::new() }; N];
-        for (key, text) in keys.into_iter().zip(&mut texts) {
-            let Some(program) = self.programs.get(key) else { continue };
-            *text = program.render(context.clone()).map_err(|error| {
-                let cause = jinja::cause(&error).replace("is undefined", "is missing or null");
-                format!("{key} = {:?}: {cause}. {}", program.source(), inventory(&fields))
-            })?;
-        }
-        Ok(texts)
+        Ok(BoundRow { templates: self, fields, context })
     }
 }
 
-/// Jinja would go through JSON text letter by letter. Other text in brackets, such as "[deleted]", stays what it is.
+/// The templates together with one row.
+pub struct BoundRow<'a> {
+    templates: &'a FieldTemplates,
+    fields: Fields,
+    context: minijinja::Value,
+}
+
+impl BoundRow<'_> {
+    /// Renders the setting `key`. The text is empty if that key is not set.
+    pub fn render(&self, key: &str) -> Result<String, String> {
+        let Some(program) = self.templates.programs.get(key) else { return Ok(String::new()) };
+        program.render(self.context.clone()).map_err(|error| {
+            let cause = jinja::cause(&error).replace("is undefined", "is missing or null");
+            format!("{key} = {:?}: {cause}. {}", program.source(), field_list(&self.fields))
+        })
+    }
+}
+
+fn decode_collections(fields: &mut Fields, names: &BTreeSet<String>) -> Result<(), String> {
+    for name in names {
+        if let Some(value) = fields.get_mut(name) {
+            decode_collection(value, name)?;
+        }
+    }
+    Ok(())
+}
+
+/// Decodes the JSON text of a list or an object, which Jinja would otherwise loop over character by character. Other
+/// text in brackets, such as "[deleted]", stays text.
 fn decode_collection(value: &mut Value, name: &str) -> Result<(), String> {
     let is_bracketed = |text: &&str| text.starts_with(['[', '{']) && text.ends_with([']', '}']);
     let Some(text) = value.as_str().map(str::trim).filter(is_bracketed) else { return Ok(()) };
@@ -131,7 +153,7 @@ fn fields_in(code: &str, pattern: &str) -> BTreeSet<String> {
 fn used_as_collections(code: &str) -> BTreeSet<String> {
     let uses = [
         format!(r"\bfor\b[^%]*?\bin\s+\(?{FIELD}\s*(?:-?%\}}|if\b|or\b|\[|\|)"),
-        // An index or a key, but not a slice, and an attribute, but not a method of strings.
+        // These two match an index, a key or an attribute. They leave out slices and methods, which strings also have.
         format!(r"{FIELD}\[[^:\]]+\]"),
         format!(r"{FIELD}\.(?:(?:items|keys|values|get)\(|\w+\b(?:[^(]|$))"),
         filtered_by(
@@ -142,15 +164,21 @@ fn used_as_collections(code: &str) -> BTreeSet<String> {
     uses.iter().flat_map(|pattern| fields_in(code, pattern)).collect()
 }
 
-/// A null field then counts as missing, wherever a template uses it.
+/// Removes null fields at any depth, so that they count as missing wherever a template uses it.
 fn drop_nulls(fields: &mut Fields) {
     fn visit(value: &mut Value) {
         match value {
             Value::Object(fields) => drop_nulls(fields),
-            Value::Array(items) => items.iter_mut().for_each(visit),
+            Value::Array(items) => {
+                for item in items {
+                    visit(item);
+                }
+            }
             _ => {}
         }
     }
     fields.retain(|_, value| !value.is_null());
-    fields.values_mut().for_each(visit);
+    for value in fields.values_mut() {
+        visit(value);
+    }
 }

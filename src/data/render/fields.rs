@@ -5,17 +5,19 @@ use serde_json::Value;
 use super::jinja;
 use crate::data::read::Fields;
 
-pub fn inventory(fields: &Fields) -> String {
+/// A sentence for error messages that lists the row's fields.
+pub fn field_list(fields: &Fields) -> String {
     let names: Vec<_> = fields.iter().filter(|(_, value)| !value.is_null()).map(|(name, _)| name).take(20).collect();
     format!("The row has {names:?}")
 }
 
-/// Gives a field whose name is a known one in another letter case that name, unless another field holds a value under it.
+/// Renames each field whose name differs from a known one only by letter case or surrounding spaces, unless the known
+/// name already has a value.
 pub fn fold_case<Names: Iterator<Item = &'static str>>(fields: &mut Fields, known: impl Fn() -> Names) {
-    let is_odd = |name: &&String| name.bytes().any(|byte| byte.is_ascii_uppercase() || byte == b' ');
+    let may_need_folding = |name: &&String| name.bytes().any(|byte| byte.is_ascii_uppercase() || byte == b' ');
     let usual_name = |name: &String| known().find(|known| known.eq_ignore_ascii_case(name.trim()));
     let renames: Vec<_> =
-        fields.keys().filter(is_odd).filter_map(|name| Some((name.clone(), usual_name(name)?))).collect();
+        fields.keys().filter(may_need_folding).filter_map(|name| Some((name.clone(), usual_name(name)?))).collect();
     for (name, usual) in renames {
         if !fields.get(usual).is_some_and(is_filled) {
             let value = fields.shift_remove(&name).unwrap_or_default();
@@ -26,16 +28,17 @@ pub fn fold_case<Names: Iterator<Item = &'static str>>(fields: &mut Fields, know
 
 /// Removes the field `name`, which may be a path such as "info.dialog".
 pub fn take(fields: &mut Fields, name: &str) -> Result<Value, String> {
-    let found = match (fields.contains_key(name), name.split_once('.')) {
-        (false, Some((first, rest))) => {
+    let found = match name.split_once('.') {
+        Some((first, rest)) if !fields.contains_key(name) => {
             fields.get_mut(first).and_then(|outer| rest.split('.').try_fold(outer, |outer, part| outer.get_mut(part)))
         }
         _ => fields.get_mut(name),
     };
     let value = found.map(Value::take).filter(|value| !value.is_null());
-    value.ok_or_else(|| format!("the field `{name}` is missing or null. {}", inventory(fields)))
+    value.ok_or_else(|| format!("the field `{name}` is missing or null. {}", field_list(fields)))
 }
 
+/// Removes a field, and returns it unless it is null or the empty string.
 pub fn take_optional(fields: &mut Fields, name: &str) -> Option<Value> {
     fields.get_mut(name).map(Value::take).filter(|value| !value.is_null() && value != "")
 }
@@ -45,7 +48,7 @@ pub fn take_filled(fields: &mut Fields, name: &str) -> Option<Value> {
     fields.get_mut(name).map(Value::take).filter(is_filled)
 }
 
-/// False for all the ways in which a table says that it has nothing here, as a value or as its JSON text.
+/// False for null, blank text, an empty list and an empty object, and for the texts "null", "[]" and "{}".
 pub fn is_filled(value: &Value) -> bool {
     match value {
         Value::String(text) => !["", "[]", "{}", "null"].contains(&text.trim()),
@@ -56,7 +59,7 @@ pub fn is_filled(value: &Value) -> bool {
 }
 
 /// Whether a value is anything but null or blank text.
-pub fn says_something(value: &Value) -> bool {
+pub fn has_content(value: &Value) -> bool {
     value.as_str().map_or(!value.is_null(), |text| !text.trim().is_empty())
 }
 
@@ -70,7 +73,7 @@ pub fn as_text(value: Value, name: &str) -> Result<String, String> {
     }
 }
 
-/// True or false, or 1 or 0, as a value or as the text of a CSV cell.
+/// Reads true or false, or 1 or 0, given as a value or as the text of a CSV cell.
 pub fn as_flag(value: &Value) -> Option<bool> {
     let of_number = |number: f64| (number == 0.0 || number == 1.0).then_some(number == 1.0);
     match value {

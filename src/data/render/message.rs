@@ -2,16 +2,19 @@
 
 use serde_json::{Value, json};
 
-use super::fields::{as_flag, as_text, decode_json, fold_case, is_filled, says_something};
+use super::fields::{as_flag, as_text, decode_json, fold_case, has_content, is_filled};
 use super::roles::{self, ASSISTANT};
 use super::tools;
 use crate::data::read::Fields;
 
 /// Finding the labels renders each prefix of a conversation, so the work grows with the square of its length.
 pub const MAX_MESSAGES: usize = 2000;
-pub const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
-/// OLMo's templates take a turn's calls as text from the first, and Cohere's its reasoning from the second.
-pub const TEMPLATES_OWN_KEYS: [&str; 2] = ["function_calls", "tool_plan"];
+pub const REASONING: &str = "reasoning_content";
+const THINKING: &str = "thinking";
+/// The keys under which a file may have a turn's reasoning.
+const REASONING_KEYS: [&str; 3] = [REASONING, THINKING, "reasoning"];
+/// OLMo's templates take a turn's calls as text from `function_calls`, and Cohere's its reasoning from `tool_plan`.
+pub const TEMPLATE_SPECIFIC_KEYS: [&str; 2] = ["function_calls", "tool_plan"];
 pub const CALLS: &str = "tool_calls";
 /// Each is 0 or false on a turn that is only context. The names are OpenAI's, Axolotl's, ms-swift's, verl's and
 /// LLaMA-Factory's.
@@ -27,7 +30,7 @@ const OTHER_KEYS: [&str; 6] = ["role", "content", "from", "value", CALLS, "funct
 pub struct Message {
     /// An object with a `role`. Its `content` is text, except in a tool's result. Only a turn of calls may have none.
     pub body: Value,
-    /// The model sees it, and is not trained to write it.
+    /// Whether the message is only context: the model sees it, but is not trained to write it.
     pub is_context: bool,
 }
 
@@ -41,7 +44,7 @@ impl Message {
     }
 
     pub fn is_system(&self) -> bool {
-        roles::SYSTEM.contains(&self.role())
+        roles::SYSTEM_NAMES.contains(&self.role())
     }
 
     pub fn is_assistant(&self) -> bool {
@@ -49,7 +52,7 @@ impl Message {
     }
 
     pub fn is_result(&self) -> bool {
-        roles::TOOL.contains(&self.role())
+        roles::TOOL_NAMES.contains(&self.role())
     }
 
     pub fn calls(&self) -> &[Value] {
@@ -57,8 +60,8 @@ impl Message {
     }
 
     /// Whether it has any text, apart from its calls.
-    pub fn says_something(&self) -> bool {
-        ["content", REASONING_KEYS[0]].into_iter().chain(TEMPLATES_OWN_KEYS).any(|key| says_something(&self.body[key]))
+    pub fn has_content(&self) -> bool {
+        ["content", REASONING].into_iter().chain(TEMPLATE_SPECIFIC_KEYS).any(|key| has_content(&self.body[key]))
     }
 }
 
@@ -80,26 +83,28 @@ pub fn too_many(count: usize) -> String {
 
 /// Whether a value that was decoded from text is a message, and not other data that has a key named `role`.
 pub fn is_message(value: &Value) -> bool {
-    let field = |key: &str| Some(value.as_object()?.iter().find(|(name, _)| name.eq_ignore_ascii_case(key))?.1);
+    let Some(fields) = value.as_object() else { return false };
+    let field = |key: &str| fields.iter().find(|(name, _)| name.eq_ignore_ascii_case(key)).map(|(_, value)| value);
     let role = ["role", "from"].into_iter().find_map(|key| field(key)?.as_str());
     role.is_some_and(roles::is_usual)
         && ["content", "value", CALLS, "function_call"].into_iter().any(|key| field(key).is_some())
 }
 
+/// Reads one item of a list of messages. It may add two messages, or extend the last one.
 fn append(item: Value, messages: &mut Vec<Message>) -> Result<(), String> {
-    let mut pair = |prompt, response| {
+    let mut push_pair = |prompt, response| {
         messages.push(Message::text("user", as_text(prompt, "the prompt")?));
         messages.push(Message::text(ASSISTANT, as_text(response, "the response")?));
         Ok(())
     };
     let item = if item.as_str().is_some_and(|text| text.starts_with('{')) { decode_json(item, "it")? } else { item };
     let mut fields = match item {
-        // LLaMA-Factory's history, and ms-swift's conversations.
-        Value::Array(mut sides) if sides.len() == 2 => return pair(sides[0].take(), sides[1].take()),
-        Value::Object(mut sides)
-            if sides.len() == 2 && sides.contains_key("human") && sides.contains_key(ASSISTANT) =>
+        // LLaMA-Factory's history and ms-swift's conversations hold a prompt and its response in one item.
+        Value::Array(mut items) if items.len() == 2 => return push_pair(items[0].take(), items[1].take()),
+        Value::Object(mut items)
+            if items.len() == 2 && items.contains_key("human") && items.contains_key(ASSISTANT) =>
         {
-            return pair(sides["human"].take(), sides[ASSISTANT].take());
+            return push_pair(items["human"].take(), items[ASSISTANT].take());
         }
         Value::Object(fields) => fields,
         _ => return Err("must be an object with a `role` and a `content`".into()),
@@ -107,14 +112,17 @@ fn append(item: Value, messages: &mut Vec<Message>) -> Result<(), String> {
     fields.retain(|_, value| !value.is_null());
     fold_case(&mut fields, || OTHER_KEYS.into_iter().chain(TRAINED_MARKS).chain(RANGE_MARKS).chain(REASONING_KEYS));
     // ms-swift gives each of a turn's calls a message of its own.
-    let continues_turn = fields.get("role").and_then(Value::as_str).is_some_and(|role| roles::CALL.contains(&role));
+    let continues_turn =
+        fields.get("role").and_then(Value::as_str).is_some_and(|role| roles::CALL_NAMES.contains(&role));
     let message = read(fields)?;
-    match messages.last_mut().filter(|last| continues_turn && last.is_assistant()) {
-        Some(last) if last.is_context != message.is_context => {
-            return Err("is part of the turn before it, but only one of the two is marked as context".into());
+    match messages.last_mut() {
+        Some(last) if continues_turn && last.is_assistant() => {
+            if last.is_context != message.is_context {
+                return Err("is part of the turn before it, but only one of the two is marked as context".into());
+            }
+            last.body[CALLS] = [last.calls(), message.calls()].concat().into();
         }
-        Some(last) => last.body[CALLS] = [last.calls(), message.calls()].concat().into(),
-        None => messages.push(message),
+        _ => messages.push(message),
     }
     Ok(())
 }
@@ -129,13 +137,13 @@ fn read(mut fields: Fields) -> Result<Message, String> {
             return Err("the field `value` is missing or null".into());
         }
     }
-    let role = fields.get("role").filter(|role| says_something(role)).and_then(Value::as_str);
+    let role = fields.get("role").filter(|role| has_content(role)).and_then(Value::as_str);
     let role = role.ok_or("the field `role` is missing or null")?.to_owned();
-    // Such a turn would silently go untrained.
+    // A turn under a misspelling of "assistant", or under another name for it, would silently go untrained.
     if roles::meant_by(&role) == Some(ASSISTANT) {
         return Err(format!("the role of the turns to train must be \"assistant\", not {role:?}"));
     }
-    let is_answer = role == ASSISTANT || roles::CALL.contains(&&*role);
+    let is_answer = role == ASSISTANT || roles::CALL_NAMES.contains(&&*role);
     let is_context = is_context(&fields, is_answer)?;
     read_content(&mut fields, &role, is_answer && !is_context)?;
     read_calls(&mut fields, &role)?;
@@ -155,18 +163,23 @@ fn read_reasoning(fields: &mut Fields, is_trained: bool) -> Result<(), String> {
         }
     }
     let given = || REASONING_KEYS.iter().filter_map(|key| fields.get(*key));
-    if let Some(reasoning) = given().find(|text| says_something(text)).or(given().next()).cloned() {
-        for key in &REASONING_KEYS[..2] {
-            if !fields.get(*key).is_some_and(says_something) {
-                fields.insert((*key).into(), reasoning.clone());
+    if let Some(reasoning) = given().find(|text| has_content(text)).or(given().next()).cloned() {
+        for key in [REASONING, THINKING] {
+            if !fields.get(key).is_some_and(has_content) {
+                fields.insert(key.into(), reasoning.clone());
             }
         }
     }
     Ok(())
 }
 
-/// Each mark of a message or of a part of one, and whether it asks for training.
-fn marks(fields: &Fields) -> Result<Vec<(&'static str, bool)>, String> {
+/// A field that says whether a message, or a part of one, is to be trained.
+struct Mark {
+    name: &'static str,
+    is_trained: bool,
+}
+
+fn marks(fields: &Fields) -> Result<Vec<Mark>, String> {
     if let Some(name) = RANGE_MARKS.into_iter().find(|name| fields.get(*name).is_some_and(is_filled)) {
         return Err(format!(
             "`{name}` trains part of a turn, and meshtune trains whole turns. Give the row as `input_ids` and `labels`"
@@ -181,14 +194,15 @@ fn marks(fields: &Fields) -> Result<Vec<(&'static str, bool)>, String> {
                 value.to_string()
             )
         })?;
-        marks.push((name, flag != (name == MASKED)));
+        let is_trained = if name == MASKED { !flag } else { flag };
+        marks.push(Mark { name, is_trained });
     }
     Ok(marks)
 }
 
 fn is_context(fields: &Fields, is_answer: bool) -> Result<bool, String> {
     let marks = marks(fields)?;
-    let first = |wanted| marks.iter().find(|(_, trains)| *trains == wanted).map(|(name, _)| name);
+    let first = |is_trained| marks.iter().find(|mark| mark.is_trained == is_trained).map(|mark| mark.name);
     match (first(true), first(false)) {
         (Some(trains), Some(skips)) => Err(format!("`{trains}` and `{skips}` disagree on whether it is trained")),
         (Some(trains), None) if !is_answer => Err(format!(
@@ -199,19 +213,19 @@ fn is_context(fields: &Fields, is_answer: bool) -> Result<bool, String> {
     }
 }
 
-/// Text models' templates take only a string, and some render anything else as nothing.
+/// Makes `content` a string, since text models' templates take only that, and some render anything else as nothing.
 fn read_content(fields: &mut Fields, role: &str, is_trained: bool) -> Result<(), String> {
     if let Some(name) = ["audio", "image", "images"].into_iter().find(|name| fields.get(*name).is_some_and(is_filled)) {
         return Err(format!("`{name}` is not text, and meshtune trains on text alone"));
     }
-    if !fields.get("content").is_some_and(says_something)
+    if !fields.get("content").is_some_and(has_content)
         && let Some(refusal) = fields.get("refusal").filter(|refusal| refusal.is_string()).cloned()
     {
         fields.insert("content".into(), refusal);
     }
     let Some(content) = fields.get_mut("content") else { return Ok(()) };
-    // A result or a call may be any data, so only a list that says that it is one of parts is taken for that.
-    let is_data = roles::TOOL.contains(&role) || roles::CALL.contains(&role);
+    // A result or a call may be any data, so its list counts as content parts only if every item looks like one.
+    let is_data = roles::TOOL_NAMES.contains(&role) || roles::CALL_NAMES.contains(&role);
     let is_typed_part = |part: &Value| {
         let is_media = |kind: &str| ["image", "image_url", "audio", "input_audio", "video"].contains(&kind);
         match part["type"].as_str() {
@@ -224,7 +238,7 @@ fn read_content(fields: &mut Fields, role: &str, is_trained: bool) -> Result<(),
             let Parts { text, reasoning } = join_parts(&parts, "content", is_trained)?;
             *content = text.into();
             if !reasoning.is_empty() {
-                fields.insert(REASONING_KEYS[0].into(), reasoning.into());
+                fields.insert(REASONING.into(), reasoning.into());
             }
         }
         data if is_data => *content = data,
@@ -248,7 +262,7 @@ fn join_parts(parts: &[Value], key: &str, is_trained: bool) -> Result<Parts, Str
     let mut joined = Parts::default();
     for part in parts {
         if let Some(fields) = part.as_object()
-            && let Some((name, _)) = marks(fields)?.into_iter().find(|(_, trains)| *trains != is_trained)
+            && let Some(Mark { name, .. }) = marks(fields)?.into_iter().find(|mark| mark.is_trained != is_trained)
         {
             return Err(format!(
                 "a part of `{key}` has its own `{name}`, and meshtune trains whole turns. Mark the message, or give \
@@ -270,14 +284,17 @@ fn join_parts(parts: &[Value], key: &str, is_trained: bool) -> Result<Parts, Str
 /// Leaves `tool_calls` only where there is a call, since some templates ask only whether the key is there.
 fn read_calls(fields: &mut Fields, role: &str) -> Result<(), String> {
     let mut calls = Vec::new();
-    if roles::CALL.contains(&role) {
+    if roles::CALL_NAMES.contains(&role) {
         let content = fields.insert("content".into(), "".into()).ok_or("the field `content` is missing or null")?;
         calls = tools::calls(content, role)?;
         fields.insert("role".into(), ASSISTANT.into());
     }
-    // The second is OpenAI's older key, which some files repeat beside the newer one.
+    // `function_call` is OpenAI's older key, which some files repeat beside the newer one.
     for key in [CALLS, "function_call"] {
-        if let Some(found) = fields.shift_remove(key).filter(|found| calls.is_empty() && is_filled(found)) {
+        if let Some(found) = fields.shift_remove(key)
+            && calls.is_empty()
+            && is_filled(&found)
+        {
             calls = tools::calls(found, key)?;
         }
     }

@@ -2,13 +2,18 @@
 
 use super::shape::Segment;
 use crate::data::Row;
-use crate::data::summary::Remarks;
+use crate::data::summary::Diagnostics;
 use crate::hub::Tokenizer;
 
-/// A text with the tokenizer's own special tokens and an EOS, trained from the byte `trained_from` on.
-pub fn encode(text: &str, trained_from: usize, tokenizer: &Tokenizer, remarks: &mut Remarks) -> Result<Row, String> {
+/// Tokenizes a text with the tokenizer's own special tokens and an EOS. It is trained from the byte `trained_from` on.
+pub fn encode(
+    text: &str,
+    trained_from: usize,
+    tokenizer: &Tokenizer,
+    diagnostics: &mut Diagnostics,
+) -> Result<Row, String> {
     if text[trained_from..].trim().is_empty() {
-        remarks.warn("the text to train is empty");
+        diagnostics.warn("the text to train is empty");
         return Ok(Row::default());
     }
     let document = tokenizer.encode_document(text)?;
@@ -16,7 +21,7 @@ pub fn encode(text: &str, trained_from: usize, tokenizer: &Tokenizer, remarks: &
         && text.starts_with(bos)
         && document.ids.starts_with(&[tokenizer.id(bos).unwrap_or_default(); 2])
     {
-        remarks.warn(format!("the text begins with {bos}, and the tokenizer puts another before it"));
+        diagnostics.warn(format!("the text begins with {bos}, and the tokenizer puts another before it"));
     }
     let mask = document.spans.iter().map(|token| u8::from(trained_from == 0 || token.end > trained_from)).collect();
     Ok(Row { tokens: document.ids, mask })

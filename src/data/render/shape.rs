@@ -7,28 +7,30 @@ use super::field_templates::{FieldTemplates, PROMPT, RESPONSE, SYSTEM, TEXT};
 use super::fields::{self, as_flag, as_list, as_text, is_filled, take, take_optional};
 use super::message::{self, Message};
 use super::roles::ASSISTANT;
-use super::{columns, slips, token_row};
+use super::{columns, mistakes, token_row};
 use crate::config;
 use crate::data::Row;
 use crate::data::read::{Fields, Format, Source};
-use crate::data::summary::Remarks;
+use crate::data::summary::Diagnostics;
 use crate::error::Result;
 
 /// How the rows of one file are read.
 pub struct Shape {
     form: Form,
-    /// A setting chose the form, and not the names of the fields.
-    is_chosen: bool,
+    /// Whether a setting chose the form. Otherwise it was recognised by the names of the fields.
+    is_configured: bool,
     token_ids: TokenIds,
+    /// Whether `data.raw` applies, so that a prompt and its response go through no chat template.
     is_raw: bool,
-    /// Every value is text, so an empty one is a missing one.
+    /// In CSV every value is text, so an empty one counts as missing.
     is_csv: bool,
 }
 
 #[derive(Clone, PartialEq)]
 enum Form {
     Messages(String),
-    Exchange {
+    /// The names of the two fields.
+    PromptResponse {
         prompt: &'static str,
         response: &'static str,
     },
@@ -37,19 +39,20 @@ enum Form {
     /// Axolotl's pieces of plain text, each of which says whether it is trained.
     Segments,
     Tokens(String),
-    /// By `data.prompt` and `data.response`.
-    TemplatedExchange,
-    /// By `data.text`.
+    /// Rendered by the Jinja of `data.prompt` and `data.response`.
+    TemplatedPromptResponse,
+    /// Rendered by the Jinja of `data.text`.
     TemplatedText,
 }
 
-/// What becomes of `input_ids` with their labels, where they stand beside the text that they were made from.
+/// Whether `input_ids` and their labels are used, in a row that also has the text that they were made from.
 #[derive(Clone, Copy, PartialEq)]
 enum TokenIds {
     /// The first row has them, so every row must.
     Required,
+    /// They are used in the rows that have them.
     Preferred,
-    /// A setting says how to read the text.
+    /// The text is used, because a setting says how to read it.
     Unused,
 }
 
@@ -57,7 +60,7 @@ enum TokenIds {
 pub enum Kind {
     Conversation,
     /// A prompt and its response, under `data.raw`.
-    RawExchange,
+    RawPromptResponse,
     Text,
     Tokens,
 }
@@ -71,7 +74,7 @@ pub enum Example {
     },
     Segments(Vec<Segment>),
     Tokens(Row),
-    /// The row has nothing to train, and the remarks say why.
+    /// The row has nothing to train, and the diagnostics say why.
     Nothing,
 }
 
@@ -80,54 +83,69 @@ pub struct Segment {
     pub is_trained: bool,
 }
 
-/// The fields of each form that needs no setting. A file gets the first form that its first row fits.
-fn usual_forms() -> [(&'static [&'static str], Form); 10] {
-    let exchange = |prompt, response| Form::Exchange { prompt, response };
+/// A form that needs no setting, and the fields by which it is recognised.
+struct UsualForm {
+    fields: &'static [&'static str],
+    form: Form,
+}
+
+/// A file gets the first of these that its first row fits.
+fn usual_forms() -> [UsualForm; 10] {
+    let messages = |name: &str| Form::Messages(name.into());
+    let prompt_response = |prompt, response| Form::PromptResponse { prompt, response };
     [
-        (&["messages"], Form::Messages("messages".into())),
-        (&["conversations"], Form::Messages("conversations".into())),
-        (&["prompt", "completion"], exchange("prompt", "completion")),
-        (&["prompt", "response"], exchange("prompt", "response")),
-        (&["instruction", "output"], Form::Alpaca),
-        (&["text"], Form::Text),
-        (&[token_row::IDS], Form::Tokens(token_row::IDS.into())),
-        (&["conversation"], Form::Messages("conversation".into())),
-        (&["query", "response"], exchange("query", "response")),
-        (&["segments"], Form::Segments),
+        UsualForm { fields: &["messages"], form: messages("messages") },
+        UsualForm { fields: &["conversations"], form: messages("conversations") },
+        UsualForm { fields: &["prompt", "completion"], form: prompt_response("prompt", "completion") },
+        UsualForm { fields: &["prompt", "response"], form: prompt_response("prompt", "response") },
+        UsualForm { fields: &["instruction", "output"], form: Form::Alpaca },
+        UsualForm { fields: &["text"], form: Form::Text },
+        UsualForm { fields: &[token_row::IDS], form: Form::Tokens(token_row::IDS.into()) },
+        UsualForm { fields: &["conversation"], form: messages("conversation") },
+        UsualForm { fields: &["query", "response"], form: prompt_response("query", "response") },
+        UsualForm { fields: &["segments"], form: Form::Segments },
     ]
 }
 
 fn fold_case(fields: &mut Fields) {
-    let names = || usual_forms().into_iter().flat_map(|(names, _)| names.iter().copied());
+    let names = || usual_forms().into_iter().flat_map(|usual| usual.fields.iter().copied());
     fields::fold_case(fields, || names().chain(["input"]).chain(columns::names()));
 }
 
 impl Form {
-    fn chosen(settings: &config::Data) -> Option<Self> {
-        (settings.messages.clone().map(Self::Messages))
-            .or(settings.tokens.clone().map(Self::Tokens))
-            .or(settings.prompt.as_ref().map(|_| Self::TemplatedExchange))
-            .or(settings.text.as_ref().map(|_| Self::TemplatedText))
+    fn configured(settings: &config::Data) -> Option<Self> {
+        if let Some(name) = &settings.messages {
+            Some(Self::Messages(name.clone()))
+        } else if let Some(name) = &settings.tokens {
+            Some(Self::Tokens(name.clone()))
+        } else if settings.prompt.is_some() {
+            Some(Self::TemplatedPromptResponse)
+        } else if settings.text.is_some() {
+            Some(Self::TemplatedText)
+        } else {
+            None
+        }
     }
 
     fn recognised(fields: &Fields) -> Option<Self> {
-        // These say more than the `messages` that they may have been split from: the prompt is not to be trained.
+        // A `prompt` of messages wins over the `messages` that it may have been split from, since it also says which
+        // turns are not to be trained.
         if fields.get("prompt").is_some_and(holds_messages)
             && let Some(response) =
                 ["completion", "response"].into_iter().find(|name| fields.get(*name).is_some_and(is_filled))
         {
-            return Some(Self::Exchange { prompt: "prompt", response });
+            return Some(Self::PromptResponse { prompt: "prompt", response });
         }
         let fits = |names: &[&str]| names.iter().all(|name| fields.contains_key(*name));
-        usual_forms().into_iter().find(|(names, _)| fits(names)).map(|(_, form)| form)
+        usual_forms().into_iter().find(|usual| fits(usual.fields)).map(|usual| usual.form)
     }
 
-    fn is_exchange(&self) -> bool {
-        matches!(self, Self::Exchange { .. } | Self::Alpaca | Self::TemplatedExchange)
+    fn is_prompt_response(&self) -> bool {
+        matches!(self, Self::PromptResponse { .. } | Self::Alpaca | Self::TemplatedPromptResponse)
     }
 
     fn has_answers(&self) -> bool {
-        self.is_exchange() || matches!(self, Self::Messages(_))
+        self.is_prompt_response() || matches!(self, Self::Messages(_))
     }
 }
 
@@ -139,22 +157,22 @@ impl Shape {
             return Ok(None);
         }
         let is_csv = source.format == Format::Csv;
-        let chosen = Form::chosen(settings).map(|form| {
-            let is_raw = settings.raw && form.is_exchange();
-            Self { form, is_chosen: true, token_ids: TokenIds::Unused, is_raw, is_csv }
+        let configured = Form::configured(settings).map(|form| {
+            let is_raw = settings.raw && form.is_prompt_response();
+            Self { form, is_configured: true, token_ids: TokenIds::Unused, is_raw, is_csv }
         });
-        let Some(record) = source.first_record()? else { return Ok(chosen) };
-        let mut first = record.content.into_fields().map_err(|problem| source.error(record.place, problem))?;
-        if chosen.is_some() {
-            slips::check_field_templates(settings, &first)?;
-            return Ok(chosen);
+        let Some(record) = source.first_record()? else { return Ok(configured) };
+        let mut first = record.content.into_fields().map_err(|problem| source.error(record.location, problem))?;
+        if configured.is_some() {
+            mistakes::check_field_templates(settings, &first)?;
+            return Ok(configured);
         }
         let as_spelt = Form::recognised(&first);
-        let inventory = fields::inventory(&first);
+        let field_list = fields::field_list(&first);
         fold_case(&mut first);
         let form = as_spelt.or_else(|| Form::recognised(&first));
-        let form = form.ok_or_else(|| source.error(record.place, no_usual_fields(&first, &inventory)))?;
-        let is_raw = settings.raw && form.is_exchange();
+        let form = form.ok_or_else(|| source.error(record.location, no_usual_fields(&first, &field_list)))?;
+        let is_raw = settings.raw && form.is_prompt_response();
         let has_template_setting = settings.chat_template.is_some() || settings.template_args.is_some();
         let token_ids = if is_raw || (has_template_setting && form.has_answers()) {
             TokenIds::Unused
@@ -163,14 +181,16 @@ impl Shape {
         } else {
             TokenIds::Preferred
         };
-        Ok(Some(Self { form, is_chosen: false, token_ids, is_raw, is_csv }))
+        Ok(Some(Self { form, is_configured: false, token_ids, is_raw, is_csv }))
     }
 
     pub fn kind(&self) -> Kind {
         match self.form {
             _ if self.token_ids == TokenIds::Required => Kind::Tokens,
-            _ if self.is_raw => Kind::RawExchange,
-            Form::Messages(_) | Form::Exchange { .. } | Form::Alpaca | Form::TemplatedExchange => Kind::Conversation,
+            _ if self.is_raw => Kind::RawPromptResponse,
+            Form::Messages(_) | Form::PromptResponse { .. } | Form::Alpaca | Form::TemplatedPromptResponse => {
+                Kind::Conversation
+            }
             Form::Text | Form::Segments | Form::TemplatedText => Kind::Text,
             Form::Tokens(_) => Kind::Tokens,
         }
@@ -180,35 +200,37 @@ impl Shape {
         &self,
         mut fields: Fields,
         templates: &FieldTemplates,
-        remarks: &mut Remarks,
+        diagnostics: &mut Diagnostics,
     ) -> Result<Example, String> {
-        if !self.is_chosen {
+        if !self.is_configured {
             fold_case(&mut fields);
             columns::refuse_media(&fields)?;
             let has_answers = self.form.has_answers() || has_labelled_ids(&fields);
-            if has_answers && columns::is_marked_bad(&fields, remarks)? {
+            if has_answers && columns::is_marked_bad(&fields, diagnostics)? {
                 return Ok(Example::Nothing);
             }
-            if self.reads_token_ids(&fields, remarks)? {
+            if self.reads_token_ids(&fields, diagnostics)? {
                 return token_row::read(fields, token_row::IDS).map(Example::Tokens);
             }
-            columns::warn_of_rejected_answer(&fields, remarks);
+            columns::warn_of_rejected_answer(&fields, diagnostics);
         }
         match &self.form {
-            Form::Messages(name) => self.messages(fields, name, remarks),
-            Form::Exchange { prompt, response } => {
-                let prompt = self.side(&mut fields, prompt, "user")?;
-                let response = self.side(&mut fields, response, ASSISTANT)?;
-                self.exchange(prompt, response, fields, remarks)
+            Form::Messages(name) => self.messages(fields, name, diagnostics),
+            Form::PromptResponse { prompt, response } => {
+                let prompt = self.text_or_messages(&mut fields, prompt, "user")?;
+                let response = self.text_or_messages(&mut fields, response, ASSISTANT)?;
+                self.prompt_response(prompt, response, fields, diagnostics)
             }
             Form::Alpaca => {
                 let mut prompt = self.text(&mut fields, "instruction")?;
-                let input = take_optional(&mut fields, "input").map(|input| as_text(input, "input")).transpose()?;
-                if let Some(input) = input.filter(|input| !input.trim().is_empty()) {
-                    prompt += &format!("\n\n{input}");
+                if let Some(input) = take_optional(&mut fields, "input") {
+                    let input = as_text(input, "input")?;
+                    if !input.trim().is_empty() {
+                        prompt += &format!("\n\n{input}");
+                    }
                 }
                 let response = self.text(&mut fields, "output")?;
-                self.exchange(Side::Text(prompt), Side::Text(response), fields, remarks)
+                self.prompt_response(TextOrMessages::Text(prompt), TextOrMessages::Text(response), fields, diagnostics)
             }
             Form::Text => {
                 let text = self.text(&mut fields, "text")?;
@@ -226,51 +248,60 @@ impl Shape {
                 fields.insert(name.clone(), ids);
                 token_row::read(fields, name).map(Example::Tokens)
             }
-            Form::TemplatedExchange => {
-                columns::warn_of_unread(&fields, |name| templates.mention(name), PROMPT, remarks);
-                let [system, prompt, response] = templates.render([SYSTEM, PROMPT, RESPONSE], fields, self.is_csv)?;
-                let prompt = Side::Text(self.filled(prompt, PROMPT)?);
-                let response = Side::Text(self.filled(response, RESPONSE)?);
-                self.exchange(prompt, response, Fields::from_iter([("system".into(), system.into())]), remarks)
+            Form::TemplatedPromptResponse => {
+                columns::warn_of_unread(&fields, |name| templates.mentions(name), PROMPT, diagnostics);
+                let row = templates.bind(fields, self.is_csv)?;
+                let system = row.render(SYSTEM)?;
+                let prompt = row.render(PROMPT)?;
+                let response = row.render(RESPONSE)?;
+                let prompt = TextOrMessages::Text(self.require_filled(prompt, PROMPT)?);
+                let response = TextOrMessages::Text(self.require_filled(response, RESPONSE)?);
+                self.prompt_response(
+                    prompt,
+                    response,
+                    Fields::from_iter([("system".into(), system.into())]),
+                    diagnostics,
+                )
             }
             Form::TemplatedText => {
-                let [text] = templates.render([TEXT], fields, self.is_csv)?;
-                Ok(Example::Text { text: self.filled(text, TEXT)?, trained_from: 0 })
+                let text = templates.bind(fields, self.is_csv)?.render(TEXT)?;
+                Ok(Example::Text { text: self.require_filled(text, TEXT)?, trained_from: 0 })
             }
         }
     }
 
     /// Whether the row's `input_ids` are trained, and not its text.
-    fn reads_token_ids(&self, fields: &Fields, remarks: &mut Remarks) -> Result<bool, String> {
+    fn reads_token_ids(&self, fields: &Fields, diagnostics: &mut Diagnostics) -> Result<bool, String> {
         if matches!(self.form, Form::Tokens(_)) || self.token_ids == TokenIds::Required {
             if self.token_ids == TokenIds::Required && token_row::label_column(fields).is_none() {
-                remarks.warn("the file's first row has labels or a mask, and a row with neither is trained whole");
+                diagnostics.warn("the file's first row has labels or a mask, and a row with neither is trained whole");
             }
             return Ok(true);
         }
-        match (token_row::has_ids(fields), token_row::label_column(fields), self.token_ids) {
-            (true, _, TokenIds::Unused) => {
-                remarks.warn("`input_ids` are not used, since the config says how to read text")
-            }
-            (true, Some(_), _) => return Ok(true),
-            (true, None, _) => remarks.warn("`input_ids` have no `labels`, so the text beside them is trained"),
-            (false, Some(name), _) => {
+        let label_column = token_row::label_column(fields);
+        if !token_row::has_ids(fields) {
+            if let Some(name) = label_column {
                 return Err(format!(
                     "`{name}` says which tokens to train, but there are no `input_ids` for it. Add them, or say what \
                      to read with data.messages, data.text, data.tokens, or data.prompt and data.response"
                 ));
             }
-            (false, None, _) => {}
+        } else if self.token_ids == TokenIds::Unused {
+            diagnostics.warn("`input_ids` are not used, since the config says how to read text");
+        } else if label_column.is_some() {
+            return Ok(true);
+        } else {
+            diagnostics.warn("`input_ids` have no `labels`, so the text beside them is trained");
         }
         Ok(false)
     }
 
-    fn messages(&self, mut fields: Fields, name: &str, remarks: &mut Remarks) -> Result<Example, String> {
+    fn messages(&self, mut fields: Fields, name: &str, diagnostics: &mut Diagnostics) -> Result<Example, String> {
         let messages = message::read_all(as_list(take(&mut fields, name)?, name)?, name)?;
-        if self.is_chosen {
+        if self.is_configured {
             fold_case(&mut fields);
-            // A verdict that is ambiguous gets a warning below.
-            if columns::is_marked_bad(&fields, remarks).unwrap_or(false) {
+            // A `label` of 0 is ambiguous. It is no error here, and `warn_of_unread` reports it below.
+            if columns::is_marked_bad(&fields, diagnostics).unwrap_or(false) {
                 return Ok(Example::Nothing);
             }
         }
@@ -278,27 +309,27 @@ impl Shape {
             && let Some(answer) = columns::answer(&fields)
         {
             let problem = format!("`{name}` ends without an answer, and `{answer}` would not be trained");
-            if !self.is_chosen {
+            if !self.is_configured {
                 return Err(format!("{problem}. To train it, name the two `prompt` and `completion`"));
             }
-            remarks.warn(problem);
+            diagnostics.warn(problem);
         }
-        let conversation = columns::conversation(messages, &mut fields, remarks)?;
-        if self.is_chosen {
-            columns::warn_of_unread(&fields, |_| false, "data.messages", remarks);
+        let conversation = columns::conversation(messages, &mut fields, diagnostics)?;
+        if self.is_configured {
+            columns::warn_of_unread(&fields, |_| false, "data.messages", diagnostics);
         }
         Ok(Example::Conversation(conversation))
     }
 
-    fn exchange(
+    fn prompt_response(
         &self,
-        prompt: Side,
-        response: Side,
+        prompt: TextOrMessages,
+        response: TextOrMessages,
         mut fields: Fields,
-        remarks: &mut Remarks,
+        diagnostics: &mut Diagnostics,
     ) -> Result<Example, String> {
         if self.is_raw {
-            let (Side::Text(prompt), Side::Text(response)) = (prompt, response) else {
+            let (TextOrMessages::Text(prompt), TextOrMessages::Text(response)) = (prompt, response) else {
                 return Err(
                     "holds a list of messages, and data.raw is for a prompt and a response that are text".into()
                 );
@@ -307,43 +338,47 @@ impl Shape {
             return Ok(Example::Text { trained_from: prompt.len(), text: prompt + &response });
         }
         let mut messages = prompt.into_messages("user");
-        messages.iter_mut().for_each(|message| message.is_context = true);
+        for message in &mut messages {
+            message.is_context = true;
+        }
         messages.extend(response.into_messages(ASSISTANT));
-        columns::conversation(messages, &mut fields, remarks).map(Example::Conversation)
+        columns::conversation(messages, &mut fields, diagnostics).map(Example::Conversation)
     }
 
     /// A prompt or a response: text, a message, or a list of messages, which may itself be JSON text.
-    fn side(&self, fields: &mut Fields, name: &str, role: &str) -> Result<Side, String> {
+    fn text_or_messages(&self, fields: &mut Fields, name: &str, role: &str) -> Result<TextOrMessages, String> {
         let items = match take(fields, name)? {
             Value::Array(items) => items,
             one if message::is_message(&one) => vec![one],
             other => {
-                let text = self.filled(as_text(other, name)?, name)?;
-                match slips::messages_in(&text, name, self.is_csv)? {
+                let text = self.require_filled(as_text(other, name)?, name)?;
+                match mistakes::messages_in(&text, name, self.is_csv)? {
                     // An answer may be the JSON of a whole dialogue, which the model is to write.
                     Some(items) if role != ASSISTANT || continues_prompt(&items) => items,
-                    _ => return Ok(Side::Text(text)),
+                    _ => return Ok(TextOrMessages::Text(text)),
                 }
             }
         };
-        message::read_all(items, name).map(Side::Messages)
+        message::read_all(items, name).map(TextOrMessages::Messages)
     }
 
     fn text(&self, fields: &mut Fields, name: &str) -> Result<String, String> {
-        self.filled(as_text(take(fields, name)?, name)?, name)
+        self.require_filled(as_text(take(fields, name)?, name)?, name)
     }
 
-    fn filled(&self, text: String, name: &str) -> Result<String, String> {
+    /// Refuses an empty cell of a CSV file.
+    fn require_filled(&self, text: String, name: &str) -> Result<String, String> {
         if self.is_csv && text.trim().is_empty() { Err(format!("`{name}` is empty")) } else { Ok(text) }
     }
 }
 
-enum Side {
+/// A prompt or a response.
+enum TextOrMessages {
     Text(String),
     Messages(Vec<Message>),
 }
 
-impl Side {
+impl TextOrMessages {
     fn into_messages(self, role: &str) -> Vec<Message> {
         match self {
             Self::Text(text) => vec![Message::text(role, text)],
@@ -353,13 +388,16 @@ impl Side {
 }
 
 fn holds_messages(value: &Value) -> bool {
-    value.is_array() || value.as_str().is_some_and(|text| matches!(slips::messages_in(text, "", false), Ok(Some(_))))
+    value.is_array() || value.as_str().is_some_and(|text| matches!(mistakes::messages_in(text, "", false), Ok(Some(_))))
 }
 
 /// Whether a list goes on from a prompt, with an answer or with the result of the prompt's last call.
 fn continues_prompt(items: &[Value]) -> bool {
-    // A first message that cannot be read is to be refused, and not trained as text.
-    message::read_all(items[..1].to_vec(), "").map_or(true, |first| first[0].is_assistant() || first[0].is_result())
+    match message::read_all(items[..1].to_vec(), "") {
+        Ok(first) => first[0].is_assistant() || first[0].is_result(),
+        // The caller then reads the list and refuses it, which is better than training it as text.
+        Err(_) => true,
+    }
 }
 
 fn has_labelled_ids(fields: &Fields) -> bool {
@@ -373,15 +411,15 @@ fn segment(item: &Value) -> Result<Segment, String> {
     }
 }
 
-fn no_usual_fields(fields: &Fields, inventory: &str) -> String {
+fn no_usual_fields(fields: &Fields, field_list: &str) -> String {
     let is_pair = ["chosen", "preferred_output"].iter().any(|name| fields.contains_key(*name));
-    let (problem, purpose) = match is_pair {
-        true => {
-            ("the row is a preference pair, and meshtune has no preference training", " to train on the good answers")
-        }
-        false => ("no usual set of fields is here", ""),
-    };
-    format!(
-        "{problem}. {inventory}. Set data.prompt and data.response, data.messages, data.text or data.tokens{purpose}"
-    )
+    let advice = "Set data.prompt and data.response, data.messages, data.text or data.tokens";
+    if is_pair {
+        format!(
+            "the row is a preference pair, and meshtune has no preference training. {field_list}. {advice} to train on \
+             the good answers"
+        )
+    } else {
+        format!("no usual set of fields is here. {field_list}. {advice}")
+    }
 }

@@ -10,18 +10,20 @@ use regex::Regex;
 
 use super::jinja;
 
-/// Stands on both sides of what a `{% generation %}` block wrote. It is made of Unicode's noncharacters.
+/// This is written on both sides of a `{% generation %}` block's text. It is made of Unicode's noncharacters.
 const MARK: &str = "\u{fdd0}\u{fdef}\u{fdd1}";
 
 /// A name that a template may use, and its value.
 pub type Variable = (String, Value);
 
-pub struct Template(jinja::Program);
+pub struct Template {
+    program: jinja::Program,
+}
 
 #[derive(Default)]
 pub struct Rendered {
     pub text: String,
-    /// What the template's `{% generation %}` blocks wrote.
+    /// The byte ranges that the template's `{% generation %}` blocks wrote.
     pub marked: Vec<Range<usize>>,
 }
 
@@ -34,20 +36,25 @@ impl Template {
         );
         environment.add_global("tools", Value::from(()));
         environment.add_global("documents", Value::from(()));
-        variables.iter().for_each(|(name, value)| environment.add_global(name.clone(), value.clone()));
+        for (name, value) in variables {
+            environment.add_global(name.clone(), value.clone());
+        }
         environment.add_function("strftime_now", move |format: &str| {
             let mut text = String::new();
             let written = write!(text, "{}", today.and_time(chrono::NaiveTime::MIN).format(format));
             written.map(|()| text).map_err(|_| jinja::failure(format!("strftime_now cannot format {format:?}")))
         });
-        // A filter block takes the same white space control as the tag that it stands in for.
+        // minijinja has no `{% generation %}` tag. It becomes a filter block, which takes the same white space control.
         environment.add_filter("generation", |text: &str| format!("{MARK}{text}{MARK}"));
         let tags = Regex::new(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})").expect("a valid pattern");
         let source = source.replace("\r\n", "\n");
         let source = tags.replace_all(&source, |tag: &regex::Captures| {
-            format!("{}{}{}", &tag[1], if tag.get(2).is_some() { "endfilter" } else { "filter generation" }, &tag[3])
+            let keyword = if tag.get(2).is_some() { "endfilter" } else { "filter generation" };
+            format!("{}{keyword}{}", &tag[1], &tag[3])
         });
-        jinja::Program::compile(environment, &source).map(Self).map_err(|error| explain("is not valid Jinja", &error))
+        let program =
+            jinja::Program::compile(environment, &source).map_err(|error| explain("is not valid Jinja", &error))?;
+        Ok(Self { program })
     }
 
     /// `variables` are a row's own: its tools and its arguments.
@@ -60,11 +67,11 @@ impl Template {
         let given = [("messages", messages.to_vec().into()), ("add_generation_prompt", add_generation_prompt.into())];
         let variables = variables.iter().map(|(name, value)| (name.as_str(), value.clone()));
         let context = Value::from_pairs(variables.chain(given));
-        let text = self.0.render(context).map_err(|error| explain("the chat template fails", &error))?;
+        let text = self.program.render(context).map_err(|error| explain("the chat template fails", &error))?;
         let mut rendered = Rendered::default();
-        for (index, piece) in text.split(MARK).enumerate() {
+        for (index, part) in text.split(MARK).enumerate() {
             let start = rendered.text.len();
-            rendered.text.push_str(piece);
+            rendered.text.push_str(part);
             if index % 2 == 1 {
                 rendered.marked.push(start..rendered.text.len());
             }

@@ -10,7 +10,7 @@ pub const IDS: &str = "input_ids";
 const LABELS: &str = "labels";
 /// transformers' default collator takes this for `labels`.
 const LABEL_IDS: &str = "label_ids";
-const NOT_TRAINED: i64 = -100;
+const IGNORE_INDEX: i64 = -100;
 /// Each has 1 for a token to train and 0 for another. The names are TRL's, transformers', verl's, ms-swift's and
 /// LLaMA-Factory's.
 const MASKS: [&str; 8] = [
@@ -36,7 +36,7 @@ pub fn label_columns() -> impl Iterator<Item = &'static str> {
     [LABELS, LABEL_IDS, SHIFTED_LABELS].into_iter().chain(MASKS)
 }
 
-/// Whether a column may have a value for each token. A single value is a class.
+/// Whether a column may have a value for each token. A single value is taken for a class label.
 pub fn is_per_token(value: &Value) -> bool {
     match value {
         Value::Array(items) => items.first().is_some_and(|first| first.is_number() || first.is_boolean()),
@@ -70,25 +70,26 @@ pub fn read(mut fields: Fields, ids_name: &str) -> Result<Row, String> {
     for name in [LABELS, LABEL_IDS] {
         let Some(labels) = columns.take(name)? else { continue };
         let labels = integers(labels.into(), name)?;
-        for &at in &kept {
-            if labels[at] != ids[at] && labels[at] != NOT_TRAINED {
+        for &index in &kept {
+            if labels[index] != ids[index] && labels[index] != IGNORE_INDEX {
                 return Err(format!(
                     "`{name}` has {} where `{ids_name}` has {}; a label is its own token or -100, and is not shifted",
-                    labels[at], ids[at]
+                    labels[index], ids[index]
                 ));
             }
-            is_trained[at] &= labels[at] == ids[at];
+            is_trained[index] &= labels[index] == ids[index];
         }
     }
     for name in MASKS {
-        for (is_trained, value) in is_trained.iter_mut().zip(columns.take(name)?.unwrap_or_default()) {
+        let Some(mask) = columns.take(name)? else { continue };
+        for (is_trained, value) in is_trained.iter_mut().zip(mask) {
             *is_trained &= as_flag(&value)
                 .ok_or_else(|| format!("`{name}` must hold only 0 and 1, not {:.40}", value.to_string()))?;
         }
     }
     Ok(Row {
-        tokens: kept.iter().map(|&at| token_id(ids[at])).collect::<Result<_, _>>()?,
-        mask: kept.iter().map(|&at| u8::from(is_trained[at])).collect(),
+        tokens: kept.iter().map(|&index| token_id(ids[index])).collect::<Result<_, _>>()?,
+        mask: kept.iter().map(|&index| u8::from(is_trained[index])).collect(),
     })
 }
 
@@ -100,7 +101,7 @@ struct Columns<'a> {
 }
 
 impl Columns<'_> {
-    /// A column with one value for each token.
+    /// Removes a column, and checks that it has one value for each token.
     fn take(&mut self, name: &str) -> Result<Option<Vec<Value>>, String> {
         let Some(column) = self.fields.get_mut(name).map(Value::take).filter(|value| !is_blank(value)) else {
             return Ok(None);
@@ -112,7 +113,7 @@ impl Columns<'_> {
         Ok(Some(values))
     }
 
-    /// Otherwise a row that lost its labels would train all its tokens.
+    /// Refuses a row whose label columns are all null. It has lost its labels, and would otherwise train every token.
     fn refuse_null_labels(&self) -> Result<(), String> {
         let present: Vec<_> = label_columns().filter(|name| self.fields.contains_key(*name)).collect();
         match present.first() {
@@ -123,7 +124,7 @@ impl Columns<'_> {
         }
     }
 
-    /// Where the tokens that are not padding stand. They must be one example, since each attends to all before it.
+    /// The indices of the tokens that are not padding. They must be one example, since each attends to all before it.
     fn unpadded_positions(&mut self) -> Result<Vec<usize>, String> {
         let packed = |name: &str| {
             format!(
@@ -136,10 +137,10 @@ impl Columns<'_> {
             // Axolotl and LLaMA-Factory number the examples of a packed row in this mask.
             let attended: Option<Vec<_>> = attended.iter().map(as_flag).collect();
             let attended = attended.ok_or_else(|| packed(ATTENTION_MASK))?;
-            kept.retain(|&at| attended[at]);
+            kept.retain(|&index| attended[index]);
         }
         if let Some(positions) = self.take(POSITIONS)?
-            && kept.iter().enumerate().any(|(position, &at)| positions[at] != position)
+            && kept.iter().enumerate().any(|(position, &index)| positions[index] != position)
         {
             return Err(packed(POSITIONS));
         }

@@ -26,13 +26,13 @@ fn objects(value: Value, name: &str) -> Result<Vec<Fields>, String> {
 }
 
 fn definition(tool: Fields) -> Result<Value, String> {
-    // Such as a server's own code interpreter, which has only a type.
+    // A tool that is no function stays as it is. A server's own code interpreter, for example, has only a type.
     if !tool.contains_key(FUNCTION) && !tool.contains_key("name") {
         return Ok(tool.into());
     }
     let mut tool = wrapped(tool)?;
     let function = tool[FUNCTION].as_object_mut().expect("a wrapper holds an object");
-    // Anthropic's name for the parameters, and the Model Context Protocol's.
+    // These are Anthropic's name for the parameters, and the Model Context Protocol's.
     rename(function, &["input_schema", "inputSchema"], "parameters");
     if let Some(parameters) = function.get_mut("parameters").filter(|parameters| is_filled(parameters)) {
         *parameters = decode_json(parameters.take(), "parameters")?;
@@ -48,7 +48,9 @@ fn definition(tool: Fields) -> Result<Value, String> {
 fn call(mut call: Fields) -> Result<Value, String> {
     let id = if call.contains_key(FUNCTION) { None } else { call.shift_remove("id") };
     let mut call = wrapped(call)?;
-    call.extend(id.map(|id| ("id".into(), id)));
+    if let Some(id) = id {
+        call.insert("id".into(), id);
+    }
     let function = call[FUNCTION].as_object_mut().expect("a wrapper holds an object");
     if !function.get("name").is_some_and(Value::is_string) {
         return Err("a tool call has no `name`".into());
@@ -61,6 +63,7 @@ fn call(mut call: Fields) -> Result<Value, String> {
     Ok(call.into())
 }
 
+/// Puts a bare function into OpenAI's wrapper. One that has a wrapper keeps it.
 fn wrapped(mut item: Fields) -> Result<Fields, String> {
     if let Some(function) = item.get_mut(FUNCTION) {
         *function = as_object(function.take(), FUNCTION)?.into();

@@ -1,4 +1,4 @@
-//! Opens the arrays of a file that any program may have written, with all that HDF5 allows it.
+//! Opens the arrays of a file that another program may have written, so they may be compressed, virtual or linked.
 
 use std::path::Path;
 
@@ -9,7 +9,7 @@ use xxhash_rust::xxh3::Xxh3;
 use super::{MASK, OFFSETS, TOKENS, blocks, open_file, slice};
 use crate::error::{Error, FileContext, Result};
 
-/// One of the three arrays, checked for its shape, its type and that its values can be had.
+/// Opens one of the three arrays, and checks its shape, its type, and that its values can be decompressed.
 pub fn array(file: &hdf5::File, path: &Path, name: &str) -> Result<hdf5::Dataset> {
     let refuse = |problem| Err(Error::input(path.display(), problem));
     if !file.link_exists(name) {
@@ -43,10 +43,14 @@ pub fn array(file: &hdf5::File, path: &Path, name: &str) -> Result<hdf5::Dataset
     }
 }
 
-/// What a virtual array gives, with no error, where HDF5 does not find a source. None for any other array.
-pub fn stand_in_value(array: &hdf5::Dataset) -> Option<i64> {
-    let fill = || array.dcpl().ok()?.fill_value_as();
-    (array.layout() == Layout::Virtual).then(|| fill().unwrap_or(0))
+/// The value that a virtual array silently gives where HDF5 does not find one of its source files. None if the array is
+/// not virtual.
+pub fn virtual_fill_value(array: &hdf5::Dataset) -> Option<i64> {
+    if array.layout() != Layout::Virtual {
+        return None;
+    }
+    let fill_value = array.dcpl().ok().and_then(|properties| properties.fill_value_as());
+    Some(fill_value.unwrap_or(0))
 }
 
 /// Hashes the values that the file at `path` takes from other files, which may change while it stays the same.

@@ -14,7 +14,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::{Row, Summary};
 use crate::error::{Error, FileContext, Result};
-pub use arrays::{array, hash_linked_arrays, stand_in_value};
+pub use arrays::{array, hash_linked_arrays, virtual_fill_value};
 pub use write::Writer;
 
 const FORMAT_VERSION: u32 = 1;
@@ -23,10 +23,10 @@ const SUMMARY_ATTRIBUTE: &str = "meshtune_summary";
 pub const TOKENS: &str = "tokens";
 pub const MASK: &str = "loss_mask";
 pub const OFFSETS: &str = "offsets";
-/// How many values are handled at a time when a whole array is gone through.
+/// How many values are read or written at a time in a pass over a whole array.
 pub const BLOCK: usize = 1 << 16;
 
-/// A prepared file. It holds nothing of the rows in memory.
+/// A prepared file. Its rows are read on demand, and none is kept in memory.
 pub struct Dataset {
     path: PathBuf,
     file: hdf5::File,
@@ -39,8 +39,9 @@ pub struct Dataset {
 impl Dataset {
     pub fn open(path: &Path) -> Result<Self> {
         let file = open_file(path)?;
-        let (tokens, mask, offsets) =
-            (array(&file, path, TOKENS)?, array(&file, path, MASK)?, array(&file, path, OFFSETS)?);
+        let tokens = array(&file, path, TOKENS)?;
+        let mask = array(&file, path, MASK)?;
+        let offsets = array(&file, path, OFFSETS)?;
         Ok(Self { path: path.into(), rows: offsets.size().saturating_sub(1), file, tokens, mask, offsets })
     }
 
@@ -77,11 +78,11 @@ impl Dataset {
         to_le: fn(T) -> T,
         hash: &mut Xxh3,
     ) -> Result<()> {
-        blocks(array.size()).try_for_each(|block| {
+        for block in blocks(array.size()) {
             let values: Vec<T> = self.read(array, block)?.into_iter().map(to_le).collect();
             hash.update(bytemuck::cast_slice(&values));
-            Ok(())
-        })
+        }
+        Ok(())
     }
 
     fn read<T: H5Type>(&self, array: &hdf5::Dataset, span: Range<usize>) -> Result<Vec<T>> {
@@ -94,11 +95,12 @@ fn blocks(length: usize) -> impl Iterator<Item = Range<usize>> {
 }
 
 pub fn slice<T: H5Type>(array: &hdf5::Dataset, span: Range<usize>) -> hdf5::Result<Vec<T>> {
-    Ok(array.read_slice_1d(span)?.into_raw_vec_and_offset().0)
+    let (values, _) = array.read_slice_1d(span)?.into_raw_vec_and_offset();
+    Ok(values)
 }
 
-/// Without locks, which Lustre and NFS often lack and which files that never change do not need. That option is why
-/// HDF5 must be 1.10.7 or later, and not 1.12.0.
+/// Files are opened without locks, which Lustre and NFS often lack and which files that never change do not need. That
+/// option is why HDF5 must be 1.10.7 or later, and not 1.12.0.
 fn file_options() -> hdf5::FileBuilder {
     let mut options = hdf5::File::with_options();
     // A small read-ahead suits rows in random order. The chunk cache serves only users' compressed files.
@@ -120,7 +122,8 @@ pub fn open_file(path: &Path) -> Result<hdf5::File> {
     Ok(file)
 }
 
-/// None in a file that meshtune did not write.
+/// The stored summary. A file that meshtune did not write has none.
 pub fn summary(file: &hdf5::File) -> Option<Summary> {
-    serde_json::from_str(&file.attr(SUMMARY_ATTRIBUTE).ok()?.read_scalar::<VarLenUnicode>().ok()?).ok()
+    let text: VarLenUnicode = file.attr(SUMMARY_ATTRIBUTE).ok()?.read_scalar().ok()?;
+    serde_json::from_str(&text).ok()
 }

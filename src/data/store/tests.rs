@@ -1,8 +1,11 @@
 use super::*;
 
 fn write(dir: &Path, rows: &[Row]) -> PathBuf {
-    let (mut writer, path) = (Writer::new(dir).unwrap(), dir.join("rows.h5"));
-    rows.iter().for_each(|row| writer.push(row).unwrap());
+    let mut writer = Writer::new(dir).unwrap();
+    let path = dir.join("rows.h5");
+    for row in rows {
+        writer.push(row).unwrap();
+    }
     writer.finish(&path, Summary::default()).unwrap();
     path
 }
@@ -14,7 +17,8 @@ fn rows_come_back_in_any_order() {
         let (tokens, mask) = (0..random.usize(2..3000)).map(|_| (random.u32(..), random.u8(0..2))).unzip();
         Row { tokens, mask }
     };
-    let (rows, dir): (Vec<_>, _) = ((0..100).map(&mut row).collect(), tempfile::tempdir().unwrap());
+    let rows: Vec<_> = (0..100).map(&mut row).collect();
+    let dir = tempfile::tempdir().unwrap();
     let dataset = Dataset::open(&write(dir.path(), &rows)).unwrap();
     assert!(dataset.len() == 100 && dataset.token_count() > 2 * BLOCK as u64);
     for index in (0..100).map(|index| index * 37 % 100) {

@@ -1,6 +1,6 @@
 //! Writes a data set whose arrays are contiguous, so that any row is one read of each with no index to walk.
 //!
-//! That layout needs the lengths in advance. Until they are known the rows go to nameless files, which a killed job
+//! That layout needs the lengths in advance. Until they are known the rows go to anonymous files, which a killed job
 //! does not leave behind.
 
 use std::fs::File;
@@ -34,8 +34,9 @@ impl Writer {
     }
 
     pub fn push(&mut self, row: &Row) -> Result<()> {
-        let pushed = self.tokens.push(&row.tokens).and_then(|()| self.mask.push(&row.mask));
-        pushed.and_then(|()| self.offsets.push(&[self.tokens.length as u64])).while_trying("write in", &self.dir)
+        self.tokens.push(&row.tokens).while_trying("write in", &self.dir)?;
+        self.mask.push(&row.mask).while_trying("write in", &self.dir)?;
+        self.offsets.push(&[self.tokens.length as u64]).while_trying("write in", &self.dir)
     }
 
     /// Writes the file, and stores `summary` in it with the rows' fingerprint.
@@ -48,8 +49,8 @@ impl Writer {
             Dataset { path: path.into(), file: file.clone(), rows: offsets.size() - 1, tokens, mask, offsets };
         summary.fingerprint = dataset.fingerprint()?;
         drop(dataset);
-        let text: VarLenUnicode =
-            serde_json::to_string(&summary).while_trying("write", path)?.parse().while_trying("write", path)?;
+        let json = serde_json::to_string(&summary).while_trying("write", path)?;
+        let text: VarLenUnicode = json.parse().while_trying("write", path)?;
         let close = || {
             file.new_attr::<u32>().create(VERSION_ATTRIBUTE)?.write_scalar(&FORMAT_VERSION)?;
             file.new_attr::<VarLenUnicode>().create(SUMMARY_ATTRIBUTE)?.write_scalar(&text)?;
@@ -60,6 +61,7 @@ impl Writer {
     }
 }
 
+/// The values of one array, buffered in a temporary file.
 struct Spool<T> {
     file: BufWriter<File>,
     length: usize,

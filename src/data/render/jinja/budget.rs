@@ -1,22 +1,22 @@
-//! What one rendering may spend. The bounds grow with the row, so that a runaway template is stopped at once on a
-//! small row, and a real one still has room on the largest. `docs/data.md` states them.
+//! The limits on one rendering's work and memory. They grow with the row, so that a runaway template is stopped at once
+//! on a small row, and a real one still has room on the largest. `docs/data.md` states them.
 
 use std::cell::Cell;
 
 use minijinja::value::ValueKind;
 use minijinja::{Error, Value};
 
-use super::{failure, size};
+use super::{failure, pairs, size};
 
-/// The data that one step of work pays for. It is minijinja's own rate.
+/// Reading or building this many bytes counts as one step of work, as it does in minijinja's own accounting.
 pub const BYTES_PER_STEP: usize = 64;
 
 const BASE_STEPS: usize = 10_000_000;
 /// Some templates loop over a text's characters.
 const STEPS_PER_BYTE: usize = 50;
-/// Some look through all messages for each message.
+/// Some templates look through all messages for each message.
 const STEPS_PER_MESSAGE_PAIR: usize = 100;
-/// And some copy all their text so far for each message.
+/// Some templates copy all their text so far for each message.
 const MESSAGES_PER_STEP_AND_BYTE: usize = 4;
 const MAX_COUNTED_MESSAGES: usize = 2000;
 
@@ -24,16 +24,16 @@ const BASE_BYTES: usize = 16 << 20;
 const BYTES_PER_INPUT_BYTE: usize = 16;
 
 thread_local! {
-    /// Of the rendering that this thread is doing. minijinja has no way to hand a filter such figures.
+    /// These belong to the rendering that this thread is doing. minijinja has no way to pass such figures to a filter.
     static MAX_BYTES: Cell<usize> = const { Cell::new(BASE_BYTES) };
     static WRITTEN: Cell<usize> = const { Cell::new(0) };
 }
 
-/// Opens the budget for rendering `context` on this thread, and returns the steps that it may take.
-pub fn open(context: &Value) -> u64 {
+/// Resets this thread's limits for rendering `context`, and returns the steps (minijinja's fuel) that it may take.
+pub fn reset(context: &Value) -> u64 {
     let mut bytes = 0;
     let mut messages = 0;
-    for (_, variable) in context.as_object().and_then(|map| map.try_iter_pairs()).into_iter().flatten() {
+    for (_, variable) in pairs(context) {
         bytes += size::of_input(&variable).bytes;
         if variable.kind() == ValueKind::Seq {
             messages = messages.max(variable.len().unwrap_or(0).min(MAX_COUNTED_MESSAGES));
@@ -62,7 +62,7 @@ pub fn too_large() -> Error {
 }
 
 /// Counts text that goes to the output, or into a macro's result or a `set` block.
-pub fn write(bytes: usize) -> Result<(), Error> {
+pub fn count_output(bytes: usize) -> Result<(), Error> {
     WRITTEN.set(WRITTEN.get() + bytes);
     if WRITTEN.get() > max_bytes() {
         return Err(failure(format!("the template writes more than the limit of {} MiB", max_bytes() >> 20)));

@@ -1,4 +1,4 @@
-//! The filters and operators that minijinja lacks, or that treat text otherwise than Python's.
+//! The filters and operators that minijinja lacks, or that treat text differently from Python's.
 
 use minijinja::value::{Kwargs, Rest, StringInput, ValueKind, ValueOrKwargs, from_args};
 use minijinja::{Environment, Error, State, Value, filters};
@@ -31,7 +31,7 @@ pub fn add_to(environment: &mut Environment) {
         let text = string(state, value)?;
         methods::call(state, &text, "center", &[width.unwrap_or(80).into()])
     });
-    // These are right for a string, but would turn another value into one in minijinja's own way.
+    // These are correct for a string, but would not convert another value to a string as Python does.
     let built_in = [
         ("upper", Value::from_function(filters::upper)),
         ("lower", Value::from_function(filters::lower)),
@@ -49,7 +49,8 @@ pub fn add_to(environment: &mut Environment) {
     }
     environment.add_filter(CONCAT, |state: &State, left: &Value, right: &Value| {
         let both = [text::of(&string(state, left)?), text::of(&string(state, right)?)].concat();
-        budget::check_size(both.len()).map(|()| both)
+        budget::check_size(both.len())?;
+        Ok::<_, Error>(both)
     });
     environment.add_filter(MODULO, modulo);
 }
@@ -71,10 +72,19 @@ fn join(
 pub fn joined(state: &State, items: &Value, separator: &str, attribute: Option<&str>) -> Result<String, Error> {
     let mut joined = String::new();
     for (index, mut item) in filters::list(state, items.clone())?.try_iter()?.enumerate() {
-        for key in attribute.iter().flat_map(|path| path.split('.')) {
-            item = item.get_item(&key.parse::<i64>().map_or_else(|_| key.into(), Value::from))?;
+        if let Some(path) = attribute {
+            for part in path.split('.') {
+                let key = match part.parse::<i64>() {
+                    Ok(position) => Value::from(position),
+                    Err(_) => Value::from(part),
+                };
+                item = item.get_item(&key)?;
+            }
         }
-        joined.extend([if index > 0 { separator } else { "" }, &text::of(&string(state, &item)?)]);
+        if index > 0 {
+            joined.push_str(separator);
+        }
+        joined.push_str(&text::of(&string(state, &item)?));
         budget::check_size(joined.len())?;
     }
     Ok(joined)
@@ -105,8 +115,8 @@ fn modulo(state: &mut State, left: &Value, right: &Value) -> Result<Value, Error
         return format::percent(state, left, arguments);
     }
     // The remainder takes the divisor's sign.
-    let is_real = |value: &Value| value.is_number() && !value.is_integer();
-    let remainder = if is_real(left) || is_real(right) {
+    let is_float = |value: &Value| value.is_number() && !value.is_integer();
+    let remainder = if is_float(left) || is_float(right) {
         let dividend = f64::try_from(left.clone())?;
         let divisor = f64::try_from(right.clone())?;
         let remainder = dividend % divisor;

@@ -4,7 +4,7 @@ use minijinja::formatting::{self, FormatStyle};
 use minijinja::value::{Kwargs, Rest, ValueKind, ValueOrKwargs};
 use minijinja::{Error, State, Value, filters};
 
-use super::{budget, size, text};
+use super::{budget, pairs, size, text};
 
 /// `pattern % arguments`. minijinja checks the widths against the fuel.
 pub fn percent(state: &mut State, pattern: &Value, arguments: Vec<Value>) -> Result<Value, Error> {
@@ -37,7 +37,8 @@ pub fn braces(state: &State, pattern: &str, arguments: &[Value]) -> Result<Strin
     for field in without_literals.split('{').skip(1) {
         let field = field.split_once('}').map_or(field, |(inside, _)| inside);
         let (name, style) = field.split_once(':').unwrap_or((field, ""));
-        let widths = style.split(|letter: char| !letter.is_ascii_digit()).filter_map(|digits| digits.parse().ok());
+        let widths =
+            style.split(|character: char| !character.is_ascii_digit()).filter_map(|digits| digits.parse().ok());
         bytes = widths.fold(bytes.saturating_add(largest), usize::saturating_add);
         names.push(name);
     }
@@ -63,10 +64,10 @@ fn as_text(state: &State, value: &Value) -> Result<Value, Error> {
     if value.is_number() || value.kind() == ValueKind::Bool { Ok(value.clone()) } else { text::string(state, value) }
 }
 
-/// The fields of a dict, or of keyword arguments, with those that the pattern prints made ready for that.
+/// The fields of a dict, or of keyword arguments, with those that the pattern prints converted by [`as_text`].
 fn with_fields_as_text(state: &State, fields: &Value, is_printed: impl Fn(&str) -> bool) -> Result<Value, Error> {
     let mut printable = Vec::new();
-    for (name, value) in fields.as_object().and_then(|map| map.try_iter_pairs()).into_iter().flatten() {
+    for (name, value) in pairs(fields) {
         let name = name.to_string();
         let value = if is_printed(&name) { as_text(state, &value)? } else { value };
         printable.push((name, value));

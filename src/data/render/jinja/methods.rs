@@ -1,11 +1,12 @@
-//! The methods of Python's strings, lists and dicts. minijinja's `pycompat` supplies those that it has right.
+//! The methods of Python's strings, lists and dicts. minijinja's `pycompat` supplies those that it implements
+//! correctly.
 //!
 //! transformers runs templates in a sandbox that forbids changing a list or a dict, so there is no `append` or `pop`.
 
 use std::ops::Range;
 use std::sync::LazyLock;
 
-use minijinja::value::{Kwargs, Tuple, ValueKind, from_args};
+use minijinja::value::{ArgType, Kwargs, Tuple, ValueKind, from_args};
 use minijinja::{Error, State, Value};
 use minijinja_contrib::pycompat;
 use regex::Regex;
@@ -19,7 +20,10 @@ pub fn call(state: &mut State, subject: &Value, method: &str, arguments: &[Value
         (_, ValueKind::Seq | ValueKind::Map, "copy") => Some(subject.clone()),
         _ => None,
     };
-    answer.map_or_else(|| pycompat::unknown_method_callback(state, subject, method, arguments), Ok)
+    match answer {
+        Some(answer) => Ok(answer),
+        None => pycompat::unknown_method_callback(state, subject, method, arguments),
+    }
 }
 
 fn search_list(state: &State, list: &Value, method: &str, arguments: &[Value]) -> Result<Value, Error> {
@@ -33,7 +37,7 @@ fn search_list(state: &State, list: &Value, method: &str, arguments: &[Value]) -
     }
 }
 
-/// `None` leaves the method to `pycompat`.
+/// Returns `None` for a method that is left to `pycompat`.
 fn string_method(state: &State, text: &str, method: &str, arguments: &[Value]) -> Result<Option<Value>, Error> {
     let answer = match method {
         "find" | "rfind" | "index" | "rindex" | "count" | "startswith" | "endswith" => search(text, method, arguments)?,
@@ -42,19 +46,24 @@ fn string_method(state: &State, text: &str, method: &str, arguments: &[Value]) -
         "partition" | "rpartition" => partition(text, method == "rpartition", arguments)?,
         "strip" | "lstrip" | "rstrip" => strip(text, method, arguments)?.into(),
         "center" | "ljust" | "rjust" | "zfill" => pad(text, method, arguments)?.into(),
-        "removeprefix" => text.strip_prefix(from_args::<(&str,)>(arguments)?.0).unwrap_or(text).into(),
-        "removesuffix" => text.strip_suffix(from_args::<(&str,)>(arguments)?.0).unwrap_or(text).into(),
+        "removeprefix" => text.strip_prefix(only_argument::<&str>(arguments)?).unwrap_or(text).into(),
+        "removesuffix" => text.strip_suffix(only_argument::<&str>(arguments)?).unwrap_or(text).into(),
         "title" => title(text).into(),
         "istitle" => (text.chars().any(is_cased) && title(text) == text).into(),
         "swapcase" => recased(text, char::is_lowercase).into(),
         "isspace" => (!text.is_empty() && text.chars().all(is_space)).into(),
         "isdecimal" | "isdigit" => is_digits(text, method == "isdigit").into(),
         "format" => format::braces(state, text, arguments)?.into(),
-        "join" => filters::joined(state, from_args::<(&Value,)>(arguments)?.0, text, None)?.into(),
+        "join" => filters::joined(state, only_argument::<&Value>(arguments)?, text, None)?.into(),
         "replace" => replace(text, arguments)?.into(),
         _ => return Ok(None),
     };
     Ok(Some(answer))
+}
+
+fn only_argument<'a, T: ArgType<'a, Output = T>>(arguments: &'a [Value]) -> Result<T, Error> {
+    let (argument,): (T,) = from_args(arguments)?;
+    Ok(argument)
 }
 
 /// The indices of `[start:end]`. As in Python's searches, a start past the end is not moved back.
@@ -64,12 +73,13 @@ fn slice(start: Option<i64>, end: Option<i64>, length: usize) -> Range<usize> {
     start.map_or(0, resolve)..end.map_or(length, resolve).min(length)
 }
 
-/// Positions count characters, not bytes.
+/// The methods that look for a substring. Their positions count characters, not bytes.
 fn search(text: &str, method: &str, arguments: &[Value]) -> Result<Value, Error> {
     let (wanted, start, end): (&Value, Option<i64>, Option<i64>) = from_args(arguments)?;
-    let as_text = |value: &Value| value.to_str().filter(|_| value.kind() == ValueKind::String);
+    let as_text = |value: &Value| if value.kind() == ValueKind::String { value.to_str() } else { None };
     let not_text = || failure(format!("{method} takes a string"));
     let mut first = 0;
+    // The part of the text to search is None if the start is past the end, where not even "" is found.
     let mut part = Some(text);
     if start.is_some() || end.is_some() {
         let range = slice(start, end, text.chars().count());
@@ -77,7 +87,7 @@ fn search(text: &str, method: &str, arguments: &[Value]) -> Result<Value, Error>
         first = range.start;
         part = (range.start <= range.end).then(|| &text[offset(range.start)..offset(range.end)]);
     }
-    if method.ends_with("with") {
+    if matches!(method, "startswith" | "endswith") {
         let choices = if wanted.kind() == ValueKind::Seq { wanted.try_iter()?.collect() } else { vec![wanted.clone()] };
         let choices: Vec<_> = choices.iter().map(as_text).collect::<Option<_>>().ok_or_else(not_text)?;
         let fits =
@@ -89,25 +99,29 @@ fn search(text: &str, method: &str, arguments: &[Value]) -> Result<Value, Error>
         return Ok(part.map_or(0, |part| part.matches(wanted).count()).into());
     }
     let position = part.and_then(|part| {
-        let offset = if method.starts_with('r') { part.rfind(wanted) } else { part.find(wanted) }?;
+        let offset = if matches!(method, "rfind" | "rindex") { part.rfind(wanted) } else { part.find(wanted) }?;
         Some(first + part[..offset].chars().count())
     });
     match position {
         Some(position) => Ok(position.into()),
-        None if method.ends_with("find") => Ok((-1).into()),
+        None if matches!(method, "find" | "rfind") => Ok((-1).into()),
         None => Err(failure(format!("{method}: substring not found"))),
     }
 }
 
-/// Python also counts the four separator controls.
-fn is_space(letter: char) -> bool {
-    letter.is_whitespace() || ('\x1c'..='\x1f').contains(&letter)
+/// Python counts the four ASCII separator characters as white space, and Rust does not.
+fn is_space(character: char) -> bool {
+    character.is_whitespace() || ('\x1c'..='\x1f').contains(&character)
 }
 
-/// A list of pieces, refused as soon as it has too many.
-fn collect<'a>(pieces: impl Iterator<Item = &'a str>) -> Result<Vec<Value>, Error> {
-    let checked = |(index, piece): (usize, &str)| budget::check_size(index * size::ITEM_BYTES).map(|()| piece.into());
-    pieces.enumerate().map(checked).collect()
+/// Collects the parts into a list, and fails as soon as that passes the size limit.
+fn collect<'a>(parts: impl Iterator<Item = &'a str>) -> Result<Vec<Value>, Error> {
+    let mut list = Vec::new();
+    for part in parts {
+        budget::check_size(list.len() * size::ITEM_BYTES)?;
+        list.push(part.into());
+    }
+    Ok(list)
 }
 
 fn split(text: &str, from_right: bool, arguments: &[Value]) -> Result<Value, Error> {
@@ -115,27 +129,29 @@ fn split(text: &str, from_right: bool, arguments: &[Value]) -> Result<Value, Err
     let separator = separator.or(options.get("sep")?);
     let max_splits = max_splits.or(options.get("maxsplit")?);
     options.assert_all_used()?;
-    let max_pieces = max_splits.and_then(|splits| usize::try_from(splits).ok()).map_or(usize::MAX, |splits| splits + 1);
-    let mut pieces = match separator {
+    let max_parts = max_splits.and_then(|splits| usize::try_from(splits).ok()).map_or(usize::MAX, |splits| splits + 1);
+    let mut parts = match separator {
         Some("") => return Err(failure("split: empty separator")),
-        Some(separator) if from_right => collect(text.rsplitn(max_pieces, separator))?,
-        Some(separator) => collect(text.splitn(max_pieces, separator))?,
-        None => collect(words(text, max_pieces, from_right))?,
+        Some(separator) if from_right => collect(text.rsplitn(max_parts, separator))?,
+        Some(separator) => collect(text.splitn(max_parts, separator))?,
+        None => collect(words(text, max_parts, from_right))?,
     };
     if from_right {
-        pieces.reverse();
+        parts.reverse();
     }
-    Ok(pieces.into())
+    Ok(parts.into())
 }
 
-/// The words from one end. The last of `max_pieces` is all the rest.
-fn words(mut rest: &str, max_pieces: usize, from_right: bool) -> impl Iterator<Item = &str> {
-    (1..=max_pieces).map_while(move |count| {
+/// The words from one end. The last of `max_parts` is all the rest.
+fn words(mut rest: &str, max_parts: usize, from_right: bool) -> impl Iterator<Item = &str> {
+    (1..=max_parts).map_while(move |count| {
         rest = if from_right { rest.trim_end_matches(is_space) } else { rest.trim_start_matches(is_space) };
-        let cut = match from_right {
-            _ if count == max_pieces => None,
-            true => rest.rsplit_once(is_space).map(|(before, word)| (word, before)),
-            false => rest.split_once(is_space),
+        let cut = if count == max_parts {
+            None
+        } else if from_right {
+            rest.rsplit_once(is_space).map(|(before, word)| (word, before))
+        } else {
+            rest.split_once(is_space)
         };
         let (word, others) = cut.unwrap_or((rest, ""));
         rest = others;
@@ -161,11 +177,12 @@ fn split_lines(mut rest: &str, arguments: &[Value]) -> Result<Value, Error> {
 }
 
 fn partition(text: &str, from_right: bool, arguments: &[Value]) -> Result<Value, Error> {
-    let (separator,): (&str,) = from_args(arguments)?;
+    let separator: &str = only_argument(arguments)?;
     if separator.is_empty() {
         return Err(failure("partition: empty separator"));
     }
-    let parts = match if from_right { text.rsplit_once(separator) } else { text.split_once(separator) } {
+    let halves = if from_right { text.rsplit_once(separator) } else { text.split_once(separator) };
+    let parts = match halves {
         Some((before, after)) => [before, separator, after],
         None if from_right => ["", "", text],
         None => [text, "", ""],
@@ -183,13 +200,15 @@ fn replace(text: &str, arguments: &[Value]) -> Result<String, Error> {
 }
 
 fn strip<'a>(text: &'a str, method: &str, arguments: &[Value]) -> Result<&'a str, Error> {
-    let (letters,): (Option<&str>,) = from_args(arguments)?;
-    let letters = letters.map(|letters| letters.chars().collect::<std::collections::BTreeSet<_>>());
-    let goes = |letter| letters.as_ref().map_or_else(|| is_space(letter), |letters| letters.contains(&letter));
+    let characters: Option<&str> = only_argument(arguments)?;
+    let characters = characters.map(|characters| characters.chars().collect::<std::collections::BTreeSet<_>>());
+    let is_stripped = |character| {
+        characters.as_ref().map_or_else(|| is_space(character), |characters| characters.contains(&character))
+    };
     Ok(match method {
-        "lstrip" => text.trim_start_matches(goes),
-        "rstrip" => text.trim_end_matches(goes),
-        _ => text.trim_matches(goes),
+        "lstrip" => text.trim_start_matches(is_stripped),
+        "rstrip" => text.trim_end_matches(is_stripped),
+        _ => text.trim_matches(is_stripped),
     })
 }
 
@@ -205,30 +224,38 @@ fn pad(text: &str, method: &str, arguments: &[Value]) -> Result<String, Error> {
     let left = match method {
         "ljust" => 0,
         "rjust" => missing,
-        // An odd character goes to the left if the width is odd.
+        // As in Python, padding that does not split evenly has its extra character on the left if the width is odd.
         _ => missing / 2 + (missing & width & 1),
     };
     let fill = fill.unwrap_or(' ').to_string();
     Ok([&fill.repeat(left), text, &fill.repeat(missing - left)].concat())
 }
 
-fn is_cased(letter: char) -> bool {
-    letter.is_lowercase() || letter.is_uppercase()
+fn is_cased(character: char) -> bool {
+    character.is_lowercase() || character.is_uppercase()
 }
 
-/// `is_upper` says of each letter in turn which case it gets.
+/// `is_upper` says of each character in turn which case it gets.
 fn recased(text: &str, mut is_upper: impl FnMut(char) -> bool) -> String {
     let mut recased = String::with_capacity(text.len());
-    for letter in text.chars() {
-        if is_upper(letter) { recased.extend(letter.to_uppercase()) } else { recased.extend(letter.to_lowercase()) }
+    for character in text.chars() {
+        if is_upper(character) {
+            recased.extend(character.to_uppercase())
+        } else {
+            recased.extend(character.to_lowercase())
+        }
     }
     recased
 }
 
 /// Unlike Jinja's `title` filter, the method starts a word after anything that has no case.
 fn title(text: &str) -> String {
-    let mut previous = ' ';
-    recased(text, |letter| !is_cased(std::mem::replace(&mut previous, letter)))
+    let mut follows_cased = false;
+    recased(text, |character| {
+        let starts_word = !follows_cased;
+        follows_cased = is_cased(character);
+        starts_word
+    })
 }
 
 fn is_digits(text: &str, with_superscripts: bool) -> bool {

@@ -31,7 +31,7 @@ pub fn environment() -> Environment<'static> {
     environment.add_filter("tojson", json::to_json);
     filters::add_to(&mut environment);
     guards::add_to(&mut environment);
-    // Python's answers, where minijinja's differ.
+    // minijinja's versions of these two tests give other answers than Python's.
     let has_items = |value: &Value| {
         matches!(value.kind(), ValueKind::String | ValueKind::Seq | ValueKind::Map | ValueKind::Undefined)
     };
@@ -44,12 +44,18 @@ pub fn failure(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidOperation, message.into())
 }
 
-/// Data as a template sees it.
+/// A dict's keys and values. Any other value has none.
+fn pairs(dict: &Value) -> impl Iterator<Item = (Value, Value)> + use<> {
+    let pairs = dict.as_object().and_then(|object| object.try_iter_pairs());
+    pairs.unwrap_or_else(|| Box::new(std::iter::empty()))
+}
+
+/// Converts data to a value that a template can use.
 pub fn value(data: impl serde::Serialize) -> Value {
     size::input(Serde(data).into())
 }
 
-/// The error's cause, without the name that the template has in here.
+/// The error's cause, without the internal name of the template that minijinja's own message has.
 pub fn cause(error: &Error) -> String {
     match error.detail() {
         _ if error.kind() == ErrorKind::OutOfFuel => "the template does more work than the limit allows".into(),

@@ -15,7 +15,7 @@ const MAX_SOURCE_BYTES: usize = 1 << 20;
 /// `elif`s, and these two bound that.
 const MAX_TAG_TOKENS: usize = 5000;
 const MAX_ELIFS: usize = 2000;
-/// Enough for the longest such chains, whichever thread asks.
+/// The compiler runs on a thread of its own with this much stack, which is enough for the longest such chains.
 const COMPILER_STACK_BYTES: usize = 64 << 20;
 
 pub struct Program {
@@ -28,8 +28,8 @@ pub struct Program {
 impl Program {
     /// `environment` is [`super::environment`], with the caller's syntax and additions.
     pub fn compile(environment: Environment<'static>, source: &str) -> Result<Self, Error> {
-        // The instructions borrow the text. A process compiles only a few templates.
-        let text: &'static str = screened(source, environment.syntax())?.leak();
+        // The instructions borrow the text, so it is leaked. A process compiles only a few templates.
+        let text: &'static str = preprocess(source, environment.syntax())?.leak();
         let compile = || {
             let tree = machinery::parse(text, NAME, environment.syntax().clone())?;
             let mut generator = CodeGenerator::new(NAME, text);
@@ -55,7 +55,7 @@ impl Program {
 
     pub fn render(&self, context: Value) -> Result<String, Error> {
         let mut environment = self.environment.clone();
-        environment.set_fuel(Some(budget::open(&context)));
+        environment.set_fuel(Some(budget::reset(&context)));
         let mut text = String::new();
         let mut output = machinery::make_string_output(&mut text);
         let evaluate = || {
@@ -71,9 +71,9 @@ impl Program {
 
 /// Refuses a source that is past the limits, and returns the text to compile.
 ///
-/// The compiler works out `[0] * 100000000` and `1e-7 ~ ""` itself, with no budget and in its own way. A filter on the
-/// left operand, which changes nothing, leaves them for the rendering.
-fn screened(source: &str, syntax: &SyntaxConfig) -> Result<String, Error> {
+/// minijinja's compiler folds constant expressions such as `[0] * 100000000` and `1e-7 ~ ""`, with no size limit and
+/// not as Python would. So the left operand gets a filter that changes nothing, which defers them to the rendering.
+fn preprocess(source: &str, syntax: &SyntaxConfig) -> Result<String, Error> {
     if source.len() > MAX_SOURCE_BYTES {
         return Err(failure(format!("the template is longer than the limit of {} MiB", MAX_SOURCE_BYTES >> 20)));
     }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use minijinja::value::{DynObject, Enumerator, Object, ObjectRepr, ValueKind};
 use minijinja::{Error, State, Value};
 
-use super::{budget, failure, text};
+use super::{budget, failure, pairs, text};
 
 /// A row's JSON has at most 127 levels.
 const MAX_DEPTH: usize = 200;
@@ -72,7 +72,7 @@ pub fn of_input(value: &Value) -> Size {
     Walk { visited: 0, max_bytes: usize::MAX }.size(value, 0).unwrap_or_default()
 }
 
-/// The size of a value that a template holds, if it is within the limits. The template pays for the walk.
+/// The size of a value that a template holds, if it is within the limits. The walk is charged as fuel.
 pub fn of(state: &State, value: &Value) -> Result<Size, Error> {
     let mut walk = Walk { visited: 0, max_bytes: budget::max_bytes() };
     let size = walk.size(value, 0)?;
@@ -84,17 +84,16 @@ pub fn of(state: &State, value: &Value) -> Result<Size, Error> {
 ///
 /// minijinja builds sums, slices and repeats of lists lazily, as chains that may grow without end. Here they become
 /// plain lists, as they are in Python.
-pub fn settle(state: &State, value: &Value) -> Result<Value, Error> {
+pub fn materialize(state: &State, value: &Value) -> Result<Value, Error> {
     if let Some(text) = value.as_str() {
-        return budget::check_size(text.len()).map(|()| value.clone());
+        budget::check_size(text.len())?;
+        return Ok(value.clone());
     }
     let size = of(state, value)?;
     let Some(object) = value.as_object().filter(|object| !object.is::<Measured>()) else { return Ok(value.clone()) };
     match value.kind() {
         ValueKind::Seq | ValueKind::Iterable if !value.is_tuple() => Ok(measured(value.try_iter()?.collect(), size)),
-        ValueKind::Map if !is_engine_object(object) => {
-            Ok(measured(Value::from_pairs(object.try_iter_pairs().into_iter().flatten()), size))
-        }
+        ValueKind::Map if !is_engine_object(object) => Ok(measured(Value::from_pairs(pairs(value)), size)),
         _ => Ok(value.clone()),
     }
 }
@@ -113,7 +112,7 @@ fn can_change(object: &DynObject) -> bool {
     name.ends_with("::Namespace") || name.ends_with("::Loop")
 }
 
-/// It looks like a dict, but a copy of its items would not do its job.
+/// A namespace, a loop or a macro looks like a dict, but a copy of its items could not replace it.
 fn is_engine_object(object: &DynObject) -> bool {
     can_change(object) || object.type_name().ends_with("::Macro")
 }
@@ -152,12 +151,20 @@ impl Walk {
         };
         match object.repr() {
             ObjectRepr::Map => {
-                for (key, item) in object.try_iter_pairs().into_iter().flatten() {
-                    add(key)?;
-                    add(item)?;
+                if let Some(pairs) = object.try_iter_pairs() {
+                    for (key, item) in pairs {
+                        add(key)?;
+                        add(item)?;
+                    }
                 }
             }
-            _ => object.try_iter().into_iter().flatten().try_for_each(add)?,
+            _ => {
+                if let Some(items) = object.try_iter() {
+                    for item in items {
+                        add(item)?;
+                    }
+                }
+            }
         }
         Ok(total)
     }

@@ -1,4 +1,4 @@
-//! The bounds. `tests/test_templates.py` compares the language itself with Python's Jinja.
+//! Tests of the limits on a template. `tests/test_templates.py` compares the language itself with Python's Jinja.
 
 use serde_json::json;
 
@@ -10,7 +10,7 @@ fn render(source: &str, context: serde_json::Value) -> Result<String, String> {
 }
 
 fn assert_refused(source: &str, words: &str) {
-    let problem = render(source, json!({})).err().unwrap_or_else(|| panic!("{source:.200} was taken"));
+    let problem = render(source, json!({})).err().unwrap_or_else(|| panic!("{source:.200} was accepted"));
     assert!(problem.contains("template") && problem.contains(words), "{source:.200}: {problem:.200}");
 }
 
@@ -20,7 +20,7 @@ fn repeated(first: &str, next: &str) -> String {
 }
 
 #[test]
-fn tojson_is_pythons() {
+fn tojson_matches_python() {
     let data = json!({"z": "é<b>\n😀", "a": [1, 2.0, 1e-5, 1e16, null, true], "e": {}});
     let render = |call: &str| render(&format!("{{{{ {call} }}}}"), json!({"x": data})).unwrap();
     assert_eq!(render("x | tojson"), r#"{"z": "é<b>\n😀", "a": [1, 2.0, 1e-05, 1e+16, null, true], "e": {}}"#);
@@ -31,7 +31,7 @@ fn tojson_is_pythons() {
 }
 
 #[test]
-fn json_text_is_pythons() {
+fn json_text_matches_python() {
     let data = json!({"z": "é<b>\n", "a": [1, 2.0, 1e-7, null, true, []], "e": {}});
     assert_eq!(json_text(&data), r#"{"z": "é<b>\n", "a": [1, 2.0, 1e-07, null, true, []], "e": {}}"#);
 }
@@ -209,7 +209,7 @@ fn a_chain_compiles_up_to_its_limit() {
 }
 
 #[test]
-fn the_largest_row_has_room() {
+fn the_largest_row_is_within_the_limits() {
     let messages = vec![json!({"role": "user", "content": "x".repeat((16 << 20) / 2000)}); 2000];
     let source = "{% set n = namespace(kept=[], later=0) %}{% for m in messages %}\
         {% set n.kept = n.kept + [m.content] %}{% for other in messages[loop.index:] %}{% endfor %}\

@@ -7,9 +7,9 @@ use minijinja::value::ValueKind;
 use minijinja::{Environment, Error, Output, State, Value};
 use regex::{Captures, Regex};
 
-use super::{budget, failure, size};
+use super::{budget, failure, pairs, size};
 
-/// The characters that `str.isprintable` denies.
+/// The characters for which Python's `str.isprintable` is false.
 const UNPRINTABLE: &str = r"[\p{C}\p{Z}&&[^ ]]";
 /// The global that [`refuse_repr`] sets. A template cannot write this name.
 const REFUSES_REPR: &str = "refuses repr";
@@ -22,7 +22,7 @@ pub fn refuse_repr(environment: &mut Environment) {
 /// The formatter: writes what `{{ value }}` gives, and counts it against the budget.
 pub fn print(output: &mut Output, state: &mut State, value: &Value) -> Result<(), Error> {
     let text = if value.kind() == ValueKind::String { value } else { &string(state, value)? };
-    budget::write(text.as_str().map_or(0, str::len))?;
+    budget::count_output(text.as_str().map_or(0, str::len))?;
     minijinja::escape_formatter(output, state, text)
 }
 
@@ -31,7 +31,10 @@ pub fn string(state: &State, value: &Value) -> Result<Value, Error> {
     match value.kind() {
         // minijinja's filter knows whether an undefined value is an error here, and can name it.
         ValueKind::String | ValueKind::Undefined => minijinja::filters::string(state, value),
-        _ => check_printable(state, value).map(|()| of(value).into()),
+        _ => {
+            check_printable(state, value)?;
+            Ok(of(value).into())
+        }
     }
 }
 
@@ -41,10 +44,9 @@ fn check_printable(state: &State, value: &Value) -> Result<(), Error> {
     if value.as_object().is_none() || state.lookup(REFUSES_REPR).is_none() {
         return Ok(());
     }
-    let (what, advice) = match value.kind() {
-        ValueKind::Map => ("an object", "Print its fields, or write `| tojson`"),
-        _ => ("a list", "Write `| join(\", \")` or `| tojson`"),
-    };
+    let is_map = value.kind() == ValueKind::Map;
+    let what = if is_map { "an object" } else { "a list" };
+    let advice = if is_map { "Print its fields, or write `| tojson`" } else { "Write `| join(\", \")` or `| tojson`" };
     Err(failure(format!("{what} would be printed in Python's notation, as {:.60}. {advice}", repr(value))))
 }
 
@@ -57,7 +59,10 @@ pub fn of(value: &Value) -> Cow<'_, str> {
 }
 
 fn repr(value: &Value) -> String {
-    let items = || value.try_iter().into_iter().flatten().map(|item| repr(&item)).collect::<Vec<_>>().join(", ");
+    let items = || match value.try_iter() {
+        Ok(items) => items.map(|item| repr(&item)).collect::<Vec<_>>().join(", "),
+        Err(_) => String::new(),
+    };
     match value.kind() {
         ValueKind::Undefined => "Undefined".into(),
         ValueKind::String => quoted(value.as_str().unwrap_or_default()),
@@ -66,9 +71,8 @@ fn repr(value: &Value) -> String {
         ValueKind::Seq if value.is_tuple() => format!("({})", items()),
         ValueKind::Seq | ValueKind::Iterable => format!("[{}]", items()),
         ValueKind::Map => {
-            let pairs = value.as_object().and_then(|map| map.try_iter_pairs()).into_iter().flatten();
-            let pairs: Vec<_> = pairs.map(|(key, item)| format!("{}: {}", repr(&key), repr(&item))).collect();
-            format!("{{{}}}", pairs.join(", "))
+            let entries: Vec<_> = pairs(value).map(|(key, item)| format!("{}: {}", repr(&key), repr(&item))).collect();
+            format!("{{{}}}", entries.join(", "))
         }
         _ => value.to_string(),
     }
@@ -80,23 +84,28 @@ fn quoted(text: &str) -> String {
     let quote = if text.contains('\'') && !text.contains('"') { '"' } else { '\'' };
     let escaped = SPECIAL.replace_all(text, |found: &Captures| match found[0].chars().next().unwrap_or_default() {
         '\'' if quote == '"' => "'".into(),
-        letter @ ('\'' | '\\' | '\n' | '\r' | '\t') => letter.escape_default().to_string(),
-        letter @ ..='\u{ff}' => format!("\\x{:02x}", u32::from(letter)),
-        letter @ ..='\u{ffff}' => format!("\\u{:04x}", u32::from(letter)),
-        letter => format!("\\U{:08x}", u32::from(letter)),
+        character @ ('\'' | '\\' | '\n' | '\r' | '\t') => character.escape_default().to_string(),
+        character @ ..='\u{ff}' => format!("\\x{:02x}", u32::from(character)),
+        character @ ..='\u{ffff}' => format!("\\u{:04x}", u32::from(character)),
+        character => format!("\\U{:08x}", u32::from(character)),
     });
     format!("{quote}{escaped}{quote}")
 }
 
 pub fn python_number(number: &serde_json::Number) -> String {
-    number.as_f64().filter(|_| number.is_f64()).map_or_else(|| number.to_string(), float)
+    match number.as_f64() {
+        Some(value) if number.is_f64() => float(value),
+        _ => number.to_string(),
+    }
 }
 
-/// Both languages switch to an exponent at the same sizes, but Python gives it a sign and two digits.
-fn float(real: f64) -> String {
-    let text = format!("{real:?}").to_lowercase();
-    match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
-        Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
-        None => text,
+/// Rust and Python switch to an exponent at the same sizes, but Python gives it a sign and two digits.
+fn float(number: f64) -> String {
+    let text = format!("{number:?}").to_lowercase();
+    if let Some((digits, exponent)) = text.split_once('e')
+        && let Ok(exponent) = exponent.parse::<i32>()
+    {
+        return format!("{digits}e{exponent:+03}");
     }
+    text
 }

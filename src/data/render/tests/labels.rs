@@ -6,20 +6,20 @@ const BLOCKS: &str = "{% for m in messages %}{{ m.role }}={% if m.role == 'assis
     {% generation %}{{ m.content }}</s>{% endgeneration %}{% else %}{{ m.content }}</s>{% endif %}{% endfor %}";
 const ONLY_LAST: &str = "system=S</s>user=q</s>assistant=x</s>user=r</s>assistant=⟦y</s>⟧";
 
-/// Two exchanges, with `marks` on message `index`.
+/// A conversation of two answers, with `marks` on message `index`.
 fn marked_at(index: usize, marks: Value) -> Value {
-    let mut row = two_exchanges();
+    let mut row = two_answers();
     row["messages"][index] = with(row["messages"][index].take(), marks);
     row
 }
 
 #[test]
 fn answers_in_a_prompt_and_turns_marked_as_context_are_not_trained() {
-    let messages = two_exchanges()["messages"].as_array().unwrap().clone();
+    let messages = two_answers()["messages"].as_array().unwrap().clone();
     let split = json!({"prompt": messages[..4], "completion": messages[4..]});
-    assert_eq!(show_csv("", with(two_exchanges(), split.clone())), quietly(ONLY_LAST));
-    let mut rows = vec![with(two_exchanges(), split.clone()), split];
-    rows.push(with(two_exchanges(), json!({"prompt": messages[..4], "response": "y"})));
+    assert_eq!(show_csv("", with(two_answers(), split.clone())), no_warnings(ONLY_LAST));
+    let mut rows = vec![with(two_answers(), split.clone()), split];
+    rows.push(with(two_answers(), json!({"prompt": messages[..4], "response": "y"})));
     for name in ["weight", "train", "training", "loss", "loss_scale", "loss_mask", "loss_weight", "Weight"] {
         rows.extend([json!(0), json!(0.0), json!(false), json!("false")].map(|no| marked_at(2, json!({name: no}))));
     }
@@ -29,7 +29,7 @@ fn answers_in_a_prompt_and_turns_marked_as_context_are_not_trained() {
     rows.push(json!({"conversations": speakers}));
     for row in rows {
         for template in [PLAIN_TEMPLATE, BLOCKS] {
-            assert_eq!(show("", Some(template), row.clone()), quietly(ONLY_LAST), "{row}");
+            assert_eq!(show("", Some(template), row.clone()), no_warnings(ONLY_LAST), "{row}");
         }
     }
 }
@@ -37,8 +37,8 @@ fn answers_in_a_prompt_and_turns_marked_as_context_are_not_trained() {
 #[test]
 fn any_choice_of_context_turns_leaves_exactly_the_others_trained() {
     let mut random = fastrand::Rng::with_seed(11);
-    // It ends the last turn otherwise, so no shorter conversation is a prefix of the whole.
-    let restless = format!("{BLOCKS}.");
+    // It ends the last turn differently, so no shorter conversation is a prefix of the whole.
+    let with_suffix = format!("{BLOCKS}.");
     let with_last_block = format!("{BLOCKS}{{% generation %}}.{{% endgeneration %}}");
     for _ in 0..20 {
         let mut messages = Vec::new();
@@ -47,14 +47,14 @@ fn any_choice_of_context_turns_leaves_exactly_the_others_trained() {
             let is_trained = random.bool();
             messages.push(json!({"role": "user", "content": "q"}));
             messages.push(json!({"role": "assistant", "content": index, "train": is_trained}));
-            let [open, close] = if is_trained { ["⟦", "⟧"] } else { ["", ""] };
-            expected += &format!("user=q</s>assistant={open}{index}</s>{close}");
+            let answer = if is_trained { format!("⟦{index}</s>⟧") } else { format!("{index}</s>") };
+            expected += &format!("user=q</s>assistant={answer}");
         }
-        for template in [PLAIN_TEMPLATE, BLOCKS, &restless] {
-            let (text, _) = show("", Some(template), json!({"messages": messages})).unwrap();
+        for template in [PLAIN_TEMPLATE, BLOCKS, &with_suffix] {
+            let text = show("", Some(template), json!({"messages": messages})).unwrap().text;
             assert_eq!(text.trim_end_matches('.'), expected);
         }
-        let (text, _) = show("", Some(&with_last_block), json!({"messages": messages})).unwrap();
+        let text = show("", Some(&with_last_block), json!({"messages": messages})).unwrap().text;
         assert_eq!(text.replace('.', ""), expected);
     }
 }
@@ -85,20 +85,23 @@ fn reasoning_reaches_the_template_as_text_under_either_key() {
     ] {
         let messages =
             [json!({"role": "user", "content": "q"}), with(json!({"role": "assistant", "content": "x"}), reasoning)];
-        assert_eq!(show("", Some(template), json!({"messages": messages})), quietly("user=q</s>assistant=⟦ttx</s>⟧"));
+        assert_eq!(
+            show("", Some(template), json!({"messages": messages})),
+            no_warnings("user=q</s>assistant=⟦ttx</s>⟧")
+        );
     }
 }
 
 #[test]
 fn bad_and_empty_answers_are_not_trained() {
-    for verdict in [json!({"label": false}), json!({"kto_tag": "False"})] {
-        assert_warned(show("", None, with(two_exchanges(), verdict)), "", "marks the answer as bad");
+    for label in [json!({"label": false}), json!({"kto_tag": "False"})] {
+        assert_warned(show("", None, with(two_answers(), label)), "", "marks the answer as bad");
     }
     let tokens = json!({"input_ids": [5, 6], "labels": [-100, 6], "label": false});
     assert_warned(show("", None, tokens), "", "marks the answer as bad");
-    assert_refused(show("", None, with(two_exchanges(), json!({"label": 0}))), "`label` is 0");
-    // A document's class says nothing of its worth.
-    assert_eq!(show("", None, json!({"text": "x", "label": 0})), quietly("⟦<s>x</s>⟧"));
+    assert_refused(show("", None, with(two_answers(), json!({"label": 0}))), "`label` is 0");
+    // A document's class does not mark it as bad.
+    assert_eq!(show("", None, json!({"text": "x", "label": 0})), no_warnings("⟦<s>x</s>⟧"));
     let pair = json!({"prompt": "q", "response": "x", "rejected_response": "y"});
     assert_warned(show("", None, pair), "user=q</s>assistant=⟦x</s>⟧", "`rejected_response`");
     for template in [PLAIN_TEMPLATE, BLOCKS] {
@@ -116,7 +119,7 @@ fn token_rows_follow_their_labels_and_masks_and_lose_their_padding() {
         json!({"labels": labels}),
         json!({"label_ids": labels}),
         json!({"Labels": labels, "text": "not this"}),
-        json!({"labels": labels, "messages": two_exchanges()["messages"]}),
+        json!({"labels": labels, "messages": two_answers()["messages"]}),
         json!({"completion_mask": [0, 0, 1], "prompt": "q", "completion": "x"}),
         json!({"assistant_masks": [false, false, true]}),
         json!({"labels": [-100, 6, 7], "loss_mask": [1.0, 0.0, 1.0]}),
@@ -124,10 +127,10 @@ fn token_rows_follow_their_labels_and_masks_and_lose_their_padding() {
         json!({"input_ids": [0, 5, 6, 7], "labels": [0, -100, -100, 7], "attention_mask": [0, 1, 1, 1]}),
     ] {
         let row = with(json!({"input_ids": [5, 6, 7]}), more);
-        assert_eq!(show("", None, row.clone()), quietly("[5, 6]⟦[7]⟧"), "{row}");
+        assert_eq!(show("", None, row.clone()), no_warnings("[5, 6]⟦[7]⟧"), "{row}");
     }
     let named = json!({"ids": [5, 6, 7], "completion_mask": [0, 0, 1]});
-    assert_eq!(show("tokens = 'ids'", None, named), quietly("[5, 6]⟦[7]⟧"));
+    assert_eq!(show("tokens = 'ids'", None, named), no_warnings("[5, 6]⟦[7]⟧"));
     assert_warned(show("", None, json!({"text": "x", "input_ids": [5]})), "⟦<s>x</s>⟧", "no `labels`");
 }
 
@@ -149,5 +152,5 @@ fn token_columns_that_cannot_be_obeyed_are_refused() {
 #[test]
 fn segments_say_which_of_them_are_trained() {
     let row = json!({"segments": [{"label": false, "text": "<s>q "}, {"label": true, "text": "ab</s>"}]});
-    assert_eq!(show("", None, row), quietly("<s>q ⟦ab</s>⟧"));
+    assert_eq!(show("", None, row), no_warnings("<s>q ⟦ab</s>⟧"));
 }

@@ -11,10 +11,17 @@ use crate::hub::testing::{MARKERS, VOCAB_SIZE, model_with};
 
 const PLAIN_TEMPLATE: &str = "{% for m in messages %}{{ m.role }}={{ m.content }}</s>{% endfor %}";
 
-/// A row's text with its labels marked, and the remarks on it; or the error.
-type Shown = Result<(String, Vec<String>), String>;
+#[derive(Debug, PartialEq)]
+struct ShownRow {
+    /// The row's text, with its labels in ⟦brackets⟧.
+    text: String,
+    /// What the template left out, and then the warnings.
+    diagnostics: Vec<String>,
+}
 
-/// The first row of a file with this name and content.
+type Shown = Result<ShownRow, String>;
+
+/// Encodes and shows the first row of a file with this name and content.
 fn show_file(settings: &str, template: Option<&str>, name: &str, content: &str) -> Shown {
     let (dir, model) = model_with(&MARKERS);
     let path = dir.path().join(name);
@@ -26,8 +33,11 @@ fn show_file(settings: &str, template: Option<&str>, name: &str, content: &str) 
     let target = Target { model: &model, adapter: None, limits, today: "2024-02-29" };
     let sources = [Source::new(path).unwrap()];
     let encoder = Encoder::new(&config.data, Split::Train, &sources, &target).map_err(|error| error.to_string())?;
-    let (row, remarks) = encoder.encode(0, sources[0].first_record().unwrap().unwrap().content)?;
-    Ok((marked(&row, encoder.tokenizer.as_ref()), remarks.left_out.into_iter().chain(remarks.warnings).collect()))
+    let (row, diagnostics) = encoder.encode(0, sources[0].first_record().unwrap().unwrap().content)?;
+    Ok(ShownRow {
+        text: marked(&row, encoder.tokenizer.as_ref()),
+        diagnostics: diagnostics.left_out.into_iter().chain(diagnostics.warnings).collect(),
+    })
 }
 
 fn show(settings: &str, template: Option<&str>, row: Value) -> Shown {
@@ -43,16 +53,16 @@ fn show_csv(settings: &str, row: Value) -> Shown {
     show_file(settings, None, "rows.csv", &String::from_utf8(file.into_inner().unwrap()).unwrap())
 }
 
-/// What `show` gives for a row that draws no remark.
-fn quietly(text: &str) -> Shown {
-    Ok((text.into(), Vec::new()))
+/// What `show` gives for a row that draws no warning.
+fn no_warnings(text: &str) -> Shown {
+    Ok(ShownRow { text: text.into(), diagnostics: Vec::new() })
 }
 
 #[track_caller]
 fn assert_warned(shown: Shown, text: &str, words: &str) {
-    let (found, remarks) = shown.unwrap();
+    let ShownRow { text: found, diagnostics } = shown.unwrap();
     assert_eq!(found, text);
-    assert!(remarks.iter().any(|remark| remark.contains(words)), "{remarks:?}");
+    assert!(diagnostics.iter().any(|message| message.contains(words)), "{diagnostics:?}");
 }
 
 #[track_caller]
@@ -69,7 +79,7 @@ fn chat(messages: &[(&str, &str)]) -> Value {
     json!({"messages": turns(messages)})
 }
 
-fn two_exchanges() -> Value {
+fn two_answers() -> Value {
     chat(&[("system", "S"), ("user", "q"), ("assistant", "x"), ("user", "r"), ("assistant", "y")])
 }
 

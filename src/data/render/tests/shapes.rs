@@ -3,7 +3,7 @@
 use super::*;
 
 #[test]
-fn every_shape_gives_the_same_exchange() {
+fn every_shape_gives_the_same_prompt_and_response() {
     let part = |text| json!([{"type": "text", "text": text}]);
     for (settings, row) in [
         ("", chat(&[("user", "q"), ("assistant", "18")])),
@@ -26,19 +26,19 @@ fn every_shape_gives_the_same_exchange() {
             json!({"the q": "q", "a": {"b": 18}, "s": null}),
         ),
     ] {
-        assert_eq!(show(settings, None, row.clone()), quietly("user=q</s>assistant=⟦18</s>⟧"), "{row}");
+        assert_eq!(show(settings, None, row.clone()), no_warnings("user=q</s>assistant=⟦18</s>⟧"), "{row}");
     }
     let alpaca = show("", None, json!({"instruction": "q", "input": "r", "output": "x"}));
-    assert_eq!(alpaca.unwrap().0, "user=q\n\nr</s>assistant=⟦x</s>⟧");
-    assert_eq!(show("text = '{{ row }}'", None, json!({"row": "{{ x }}"})).unwrap().0, "⟦<s>{{ x }}</s>⟧");
+    assert_eq!(alpaca.unwrap().text, "user=q\n\nr</s>assistant=⟦x</s>⟧");
+    assert_eq!(show("text = '{{ row }}'", None, json!({"row": "{{ x }}"})).unwrap().text, "⟦<s>{{ x }}</s>⟧");
 }
 
 #[test]
 fn bad_rows_and_settings_are_named() {
-    let exchange = "prompt = '{{ q }}'\nresponse = '{{ a ~ b | trim }}'";
+    let prompt_response = "prompt = '{{ q }}'\nresponse = '{{ a ~ b | trim }}'";
     for (settings, row, words) in [
-        (exchange, json!({"q": "q", "a": "x", "b": null}), "`b` is missing or null"),
-        (exchange, json!({"q": "q", "b": "x"}), "`a` is missing or null"),
+        (prompt_response, json!({"q": "q", "a": "x", "b": null}), "`b` is missing or null"),
+        (prompt_response, json!({"q": "q", "b": "x"}), "`a` is missing or null"),
         ("text = '{{ a[0] }}'", json!({"a": [null]}), "null"),
         ("text = 'a'", json!({"a": "x"}), "{{ a }}"),
         ("text = '{{ a'", json!({"a": "x"}), "data.text: is not valid Jinja"),
@@ -53,8 +53,8 @@ fn bad_rows_and_settings_are_named() {
         ("", json!({"input_ids": [1, 2], "labels": [1]}), "has 1 values"),
         ("", json!({"input_ids": [1.5]}), "1.5"),
         ("chat_template = 'chatml'", json!({"text": "x"}), "data.chat_template: would have no effect"),
-        ("chat_template = 'chatlm'", two_exchanges(), "not a file"),
-        ("template_args.thinking = true", two_exchanges(), "data.template_args.thinking"),
+        ("chat_template = 'chatlm'", two_answers(), "not a file"),
+        ("template_args.thinking = true", two_answers(), "data.template_args.thinking"),
     ] {
         assert_refused(show(settings, None, row), words);
     }
@@ -69,22 +69,22 @@ fn system_and_history_columns_are_part_of_the_conversation() {
         json!({"system": "S", "history": history, "instruction": "r", "output": "y"}),
         json!({"System": "S", "History": history.to_string(), "prompt": "r", "response": "y"}),
         json!({"system_prompt": "S", "history": turns(&[("user", "q"), ("assistant", "x")]), "messages": last}),
-        with(two_exchanges(), json!({"system": "S", "history": history})),
+        with(two_answers(), json!({"system": "S", "history": history})),
     ] {
-        assert_eq!(show("", None, row.clone()), quietly(whole), "{row}");
-        assert_eq!(show_csv("", row.clone()), quietly(whole), "{row}");
+        assert_eq!(show("", None, row.clone()), no_warnings(whole), "{row}");
+        assert_eq!(show_csv("", row.clone()), no_warnings(whole), "{row}");
     }
-    assert_warned(show("", None, with(two_exchanges(), json!({"system": "T"}))), whole, "`system` gives way");
+    assert_warned(show("", None, with(two_answers(), json!({"system": "T"}))), whole, "`system` gives way");
 }
 
 #[test]
 fn a_setting_wins_over_the_columns_and_says_so() {
     let row = json!({"q": "q", "a": "x", "system": "S", "input_ids": [5, 6], "labels": [5, 6]});
-    let exchange = "prompt = '{{ q }}'\nresponse = '{{ a }}'";
+    let prompt_response = "prompt = '{{ q }}'\nresponse = '{{ a }}'";
     for column in ["`system`", "`input_ids`"] {
-        assert_warned(show(exchange, None, row.clone()), "user=q</s>assistant=⟦x</s>⟧", column);
+        assert_warned(show(prompt_response, None, row.clone()), "user=q</s>assistant=⟦x</s>⟧", column);
     }
-    assert_eq!(show("text = '{{ a }}'", None, row), quietly("⟦<s>x</s>⟧"));
+    assert_eq!(show("text = '{{ a }}'", None, row), no_warnings("⟦<s>x</s>⟧"));
 
     let wordy = "prompt = '{{ q }} system label'\nresponse = '{{ a }}'";
     for (name, cell) in [("System", "S"), ("label", "False"), ("kto_tag", "0"), ("loss_mask", "[0, 1]")] {
@@ -105,9 +105,9 @@ fn a_rows_own_arguments_reach_the_template() {
     let plain = "user=q</s>assistant=⟦x</s>⟧";
     let off = json!({"enable_thinking": false});
     for more in [json!({"chat_template_kwargs": off}), json!({"chat_template_kwargs": off.to_string()}), off.clone()] {
-        assert_eq!(show("", more), quietly(&format!("quick {plain}")));
+        assert_eq!(show("", more), no_warnings(&format!("quick {plain}")));
     }
-    assert_eq!(show("", json!({"chat_template_kwargs": {"enable_thinking": null}})), quietly(plain));
+    assert_eq!(show("", json!({"chat_template_kwargs": {"enable_thinking": null}})), no_warnings(plain));
     assert_warned(show("template_args.enable_thinking = true", off), plain, "gives way to data.template_args");
     assert_warned(show("", json!({"chat_template_kwargs": {"effort": "low"}})), plain, "`effort`");
     assert_refused(show("", json!({"chat_template_kwargs": {"add_generation_prompt": true}})), "cannot set");
@@ -115,24 +115,24 @@ fn a_rows_own_arguments_reach_the_template() {
 
 #[test]
 fn columns_that_cannot_be_obeyed_are_refused_by_name() {
-    let exchange = json!({"prompt": "q", "completion": "x"});
+    let prompt_response = json!({"prompt": "q", "completion": "x"});
     for (settings, row, words) in [
-        ("", with(exchange.clone(), json!({"images": ["cat.png"]})), "`images`"),
-        ("", with(exchange.clone(), json!({"labels": [1, -100]})), "no `input_ids`"),
+        ("", with(prompt_response.clone(), json!({"images": ["cat.png"]})), "`images`"),
+        ("", with(prompt_response.clone(), json!({"labels": [1, -100]})), "no `input_ids`"),
         ("", json!({"text": "q x", "system": "S"}), "`system` is not part of `text`"),
         ("", json!({"prompt": "q", "chosen": "x", "rejected": "y"}), "preference pair"),
         ("", with(chat(&[("user", "q")]), json!({"completion": "x"})), "`completion` would not be trained"),
         ("", with(chat(&[("user", "q")]), json!({"chosen": "x", "rejected": "y"})), "`chosen` would not be trained"),
-        ("", with(exchange.clone(), json!({"history": "It was built in 1850."})), "rename it"),
-        ("chat_template = 'chatml'", with(two_exchanges(), json!({"loss_mask": [0, 0, 0, 0, 1]})), "no `input_ids`"),
-        ("raw = true", with(exchange, json!({"system": "S"})), "`system` needs a chat template"),
+        ("", with(prompt_response.clone(), json!({"history": "It was built in 1850."})), "rename it"),
+        ("chat_template = 'chatml'", with(two_answers(), json!({"loss_mask": [0, 0, 0, 0, 1]})), "no `input_ids`"),
+        ("raw = true", with(prompt_response, json!({"system": "S"})), "`system` needs a chat template"),
         ("raw = true", json!({"prompt": turns(&[("user", "q")]), "completion": "x"}), "data.raw"),
-        ("raw = true", two_exchanges(), "data.raw: would have no effect"),
+        ("raw = true", two_answers(), "data.raw: would have no effect"),
     ] {
         assert_refused(show(settings, None, row), words);
     }
     for harmless in [json!({"system": "S"}), json!({"image": false}), json!({"images": [null]})] {
-        assert_eq!(show("", None, with(json!({"text": "S: x"}), harmless)), quietly("⟦<s>S: x</s>⟧"));
+        assert_eq!(show("", None, with(json!({"text": "S: x"}), harmless)), no_warnings("⟦<s>S: x</s>⟧"));
     }
 }
 
@@ -143,21 +143,21 @@ fn raw_rows_are_plain_text_whose_response_is_trained() {
         ("", json!({"instruction": "q", "output": " x"})),
         ("prompt = '{{ a }}'\nresponse = ' {{ b }}'", json!({"a": "q", "b": "x"})),
     ] {
-        assert_eq!(show(&format!("raw = true\n{settings}"), None, row), quietly("<s>q⟦ x</s>⟧"));
+        assert_eq!(show(&format!("raw = true\n{settings}"), None, row), no_warnings("<s>q⟦ x</s>⟧"));
     }
     let straddling = show("raw = true", None, json!({"prompt": "q ", "completion": "ab"}));
-    assert_eq!(straddling, quietly("<s>q⟦ ab</s>⟧"));
+    assert_eq!(straddling, no_warnings("<s>q⟦ ab</s>⟧"));
 }
 
 #[test]
 fn lists_in_cells_are_decoded_where_they_are_meant_as_lists() {
     let row = json!({"prompt": turns(&[("system", "S"), ("user", "q")]), "completion": turns(&[("assistant", "x")])});
-    assert_eq!(show_csv("", row), quietly("system=S</s>user=q</s>assistant=⟦x</s>⟧"));
+    assert_eq!(show_csv("", row), no_warnings("system=S</s>user=q</s>assistant=⟦x</s>⟧"));
     let prompt = json!([{"Role": "context", "Content": "c"}, {"Role": "user", "Content": "q"}]);
     let row = json!({"prompt": prompt, "completion": turns(&[("tool", "2"), ("assistant", "x")])});
-    assert_eq!(show_csv("", row), quietly("context=c</s>user=q</s>tool=2</s>assistant=⟦x</s>⟧"));
+    assert_eq!(show_csv("", row), no_warnings("context=c</s>user=q</s>tool=2</s>assistant=⟦x</s>⟧"));
     let data = json!({"prompt": "q", "completion": [{"role": "chef"}]});
-    assert_eq!(show_csv("", data), quietly("user=q</s>assistant=⟦[{\"role\":\"chef\"}]</s>⟧"));
+    assert_eq!(show_csv("", data), no_warnings("user=q</s>assistant=⟦[{\"role\":\"chef\"}]</s>⟧"));
     let choices = json!({"choices": ["c", "d"], "id": 1});
     for text in [
         "{{ choices | join('/') }}",
@@ -168,20 +168,20 @@ fn lists_in_cells_are_decoded_where_they_are_meant_as_lists() {
         "{% for c in choices | list %}{{ c }}{{ '/' if loop.first }}{% endfor %}",
     ] {
         let setting = format!("text = \"{text}\"");
-        assert_eq!(show_csv(&setting, choices.clone()), quietly("⟦<s>c/d</s>⟧"), "{text}");
-        assert_eq!(show(&setting, None, json!({"choices": r#"["c", "d"]"#})), quietly("⟦<s>c/d</s>⟧"), "{text}");
+        assert_eq!(show_csv(&setting, choices.clone()), no_warnings("⟦<s>c/d</s>⟧"), "{text}");
+        assert_eq!(show(&setting, None, json!({"choices": r#"["c", "d"]"#})), no_warnings("⟦<s>c/d</s>⟧"), "{text}");
     }
     assert_refused(show("text = '{{ a | join }}'", None, json!({"a": "['c', 'd']"})), "Python's repr");
     let dumped = "text = '{{ a | tojson }}'";
-    assert_eq!(show_csv(dumped, json!({"a": [1], "id": 1})), quietly("⟦<s>[1]</s>⟧"));
-    assert_eq!(show_csv(dumped, json!({"a": "[gone]", "id": 1})), quietly("⟦<s>\"[gone]\"</s>⟧"));
-    assert_eq!(show(dumped, None, json!({"a": "[1]"})), quietly("⟦<s>\"[1]\"</s>⟧"));
-    assert_eq!(show_csv("text = '{{ choices }}'", choices), quietly("⟦<s>[\"c\",\"d\"]</s>⟧"));
-    assert_eq!(show_csv("", json!({"input_ids": [5, 6], "loss_mask": [0, 1]})), quietly("[5]⟦[6]⟧"));
+    assert_eq!(show_csv(dumped, json!({"a": [1], "id": 1})), no_warnings("⟦<s>[1]</s>⟧"));
+    assert_eq!(show_csv(dumped, json!({"a": "[gone]", "id": 1})), no_warnings("⟦<s>\"[gone]\"</s>⟧"));
+    assert_eq!(show(dumped, None, json!({"a": "[1]"})), no_warnings("⟦<s>\"[1]\"</s>⟧"));
+    assert_eq!(show_csv("text = '{{ choices }}'", choices), no_warnings("⟦<s>[\"c\",\"d\"]</s>⟧"));
+    assert_eq!(show_csv("", json!({"input_ids": [5, 6], "loss_mask": [0, 1]})), no_warnings("[5]⟦[6]⟧"));
 }
 
 #[test]
-fn slips_are_refused_and_their_lookalikes_are_not() {
+fn common_mistakes_are_refused_and_their_lookalikes_are_not() {
     let row = json!({"question": "q", "choices": ["c", "d"], "info": {"answer": "x"}});
     let text = |source: &str| show(&format!("text = '''{source}'''"), None, row.clone());
     for (source, words) in [
@@ -203,7 +203,7 @@ fn slips_are_refused_and_their_lookalikes_are_not() {
         ("{{ question }} {% raw %}{question}{% endraw %}", "q {question}"),
         ("{{ choices | tojson }}", r#"["c", "d"]"#),
     ] {
-        assert_eq!(text(source), quietly(&format!("⟦<s>{written}</s>⟧")));
+        assert_eq!(text(source), no_warnings(&format!("⟦<s>{written}</s>⟧")));
     }
     let repr = "[{'role': 'user', 'content': 'q'}]";
     assert_refused(show_csv("", json!({"prompt": repr, "completion": "x"})), "Python's repr");
@@ -212,7 +212,7 @@ fn slips_are_refused_and_their_lookalikes_are_not() {
         assert_refused(show("", None, chat(&[(role, "q"), ("assistant", "x")])), &format!("{role:?}"));
     }
     let narrated = show("", None, chat(&[("narrator", "q"), ("assistant", "x")]));
-    assert_eq!(narrated, quietly("narrator=q</s>assistant=⟦x</s>⟧"));
+    assert_eq!(narrated, no_warnings("narrator=q</s>assistant=⟦x</s>⟧"));
 }
 
 #[test]

@@ -9,7 +9,7 @@ fn call(arguments: Value) -> Value {
 }
 
 /// A question, `turn`, its result and an answer.
-fn exchange(turn: Value, result: Value) -> Value {
+fn tool_conversation(turn: Value, result: Value) -> Value {
     json!({"messages": [{"role": "user", "content": "q"}, turn, result, {"role": "assistant", "content": "x"}]})
 }
 
@@ -42,12 +42,12 @@ fn every_spelling_of_a_tool_gives_the_same_text() {
         json!({"tools": [], "functions": [bare]}),
         json!({"chat_template_kwargs": {"tools": [bare]}}),
     ] {
-        assert_eq!(show(CHATML_TOOLS, None, with(row.clone(), tools.clone())), quietly(expected), "{tools}");
+        assert_eq!(show(CHATML_TOOLS, None, with(row.clone(), tools.clone())), no_warnings(expected), "{tools}");
     }
     let announcing = format!("{{{{ 'tools! ' if tools is not none }}}}{PLAIN_TEMPLATE}");
     for none in [json!([]), json!(""), json!("[]"), json!(null), json!([null])] {
         let shown = show("", Some(&announcing), with(row.clone(), json!({"tools": none})));
-        assert_eq!(shown, quietly("user=q</s>assistant=⟦x</s>⟧"));
+        assert_eq!(shown, no_warnings("user=q</s>assistant=⟦x</s>⟧"));
     }
 }
 
@@ -76,8 +76,8 @@ fn every_spelling_of_a_call_gives_the_same_text() {
         json!({"from": "observation", "value": "{\"m\": 2}"}),
     ];
     for (turn, result) in turns.into_iter().zip(results.into_iter().cycle()) {
-        let row = exchange(turn, result);
-        assert_eq!(show(CHATML_TOOLS, None, row.clone()), quietly(expected), "{row}");
+        let row = tool_conversation(turn, result);
+        assert_eq!(show(CHATML_TOOLS, None, row.clone()), no_warnings(expected), "{row}");
     }
 }
 
@@ -102,8 +102,8 @@ fn a_template_gets_calls_and_results_in_the_form_that_it_renders() {
     ] {
         let expected = format!("user=q</s>assistant=⟦{call_text}</s>⟧tool={result_text}</s>assistant=⟦x</s>⟧");
         for arguments in [json!({"n": 1}), json!(r#"{"n": 1}"#)] {
-            let row = exchange(calling(call(arguments)), result(json!({"m": 2})));
-            assert_eq!(show("", Some(&template(call_form, result_form)), row).unwrap().0, expected, "{call_form}");
+            let row = tool_conversation(calling(call(arguments)), result(json!({"m": 2})));
+            assert_eq!(show("", Some(&template(call_form, result_form)), row).unwrap().text, expected, "{call_form}");
         }
     }
 }
@@ -112,20 +112,20 @@ fn a_template_gets_calls_and_results_in_the_form_that_it_renders() {
 fn calls_get_ids_if_only_their_results_need_them() {
     let template = "{% for m in messages %}{{ m.role }}={% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}\
         {% if m.role == 'tool' %}{{ m.tool_call_id or raise_exception('no id') }}{% endif %}{{ m.content }}</s>{% endfor %}";
-    let (text, _) = show("", Some(template), exchange(calling(call(json!({}))), result(" 2".into()))).unwrap();
+    let text = show("", Some(template), tool_conversation(calling(call(json!({}))), result(" 2".into()))).unwrap().text;
     assert!(text.contains("tool=call00001 2"), "{text}");
 }
 
 #[test]
 fn a_call_that_the_template_does_not_write_leaves_no_empty_answer_to_train() {
-    let shown = show("", None, exchange(calling(call(json!({}))), result("2".into())));
+    let shown = show("", None, tool_conversation(calling(call(json!({}))), result("2".into())));
     assert_warned(shown, "user=q</s>assistant=</s>tool=2</s>assistant=⟦x</s>⟧", "chatml_tools");
 }
 
 #[test]
 fn calls_under_another_templates_key_are_reported_as_dropped() {
     let turn = json!({"role": "assistant", "content": "c", "function_calls": "f(n=1)"});
-    let shown = show("", None, exchange(turn, result("2".into())));
+    let shown = show("", None, tool_conversation(turn, result("2".into())));
     assert_warned(shown, "user=q</s>assistant=⟦c</s>⟧tool=2</s>assistant=⟦x</s>⟧", "`function_calls`");
 }
 
@@ -136,7 +136,7 @@ fn broken_calls_are_refused() {
         (call("{\"n\": ".into()), "not valid JSON"),
         (json!({"arguments": {}}), "no `name`"),
     ] {
-        assert_refused(show(CHATML_TOOLS, None, exchange(calling(broken), result("2".into()))), words);
+        assert_refused(show(CHATML_TOOLS, None, tool_conversation(calling(broken), result("2".into()))), words);
     }
 }
 
@@ -147,8 +147,8 @@ fn a_template_sees_tools_parsed_arguments_the_date_and_the_users_arguments() {
     let call = json!({"function": {"name": "f", "arguments": "{\"n\": 1}"}});
     let messages =
         json!([{"role": "user", "content": "q"}, {"role": "assistant", "content": null, "tool_calls": [call]}]);
-    let (text, left_out) =
-        show("template_args.tone = '!'", Some(template), json!({"messages": messages, "tools": "[{\"name\": \"g\"}]"}))
-            .unwrap();
-    assert_eq!((&*text, left_out), ("29 Feb 2024!g|q</s>|⟦2</s>⟧", vec!["tool calls".into()]));
+    let row = json!({"messages": messages, "tools": "[{\"name\": \"g\"}]"});
+    let shown = show("template_args.tone = '!'", Some(template), row).unwrap();
+    assert_eq!(shown.text, "29 Feb 2024!g|q</s>|⟦2</s>⟧");
+    assert_eq!(shown.diagnostics, ["tool calls"]);
 }

@@ -1,11 +1,11 @@
-//! The form in which a template takes tools, calls and results, learnt by rendering made-up conversations.
+//! The form in which a template takes tools, calls and results, detected by rendering test conversations.
 //!
 //! Templates disagree on all of these, and given the wrong form they fail, print Python's repr or print nothing.
 
 use serde_json::{Value, json};
 
 use super::conversation::Conversation;
-use super::fields::{decode_json, is_filled, says_something};
+use super::fields::{decode_json, has_content, is_filled};
 use super::jinja;
 use super::message::{CALLS, Message};
 use super::roles;
@@ -17,6 +17,7 @@ const NAME: &str = "qzname";
 const KEY: &str = "qzkey";
 const WORD: &str = "qzword";
 const NUMBER: u32 = 73519;
+const CONTENT: &str = "qzsaid";
 const UNKNOWN_ROLE: &str = "qzrole";
 
 /// The ways to say that a turn of calls has no text.
@@ -28,49 +29,51 @@ enum NoText {
 }
 
 #[derive(Clone, Default)]
-pub struct Dialect {
+pub struct ToolFormat {
     /// The template takes a function, and not the wrapper around it.
     bare_tools: bool,
     bare_calls: bool,
     arguments_as_text: bool,
     needs_call_type: bool,
     needs_call_ids: bool,
-    /// The ways that the template takes. None are listed if it renders no calls.
+    /// The ways of saying "no text" that the template accepts. It is empty if the template can render no form of call.
     no_text: Vec<NoText>,
     /// The template renders a result of this kind. Otherwise it gets the result's JSON text.
     takes_objects: bool,
     takes_lists: bool,
     takes_numbers: bool,
-    /// The names of roles that the template treats in a way of their own.
+    /// The names of roles that the template renders differently from a role that it does not know.
     known_roles: Vec<&'static str>,
     /// The template writes the same text with and without a turn's calls.
     pub ignores_calls: bool,
 }
 
-impl Dialect {
-    pub fn learn(template: &Template) -> Self {
-        let mut dialect = Self::default();
-        let probe = Probe(template);
+impl ToolFormat {
+    pub fn detect(template: &Template) -> Self {
+        let mut format = Self::default();
+        let probe = Probe { template };
         let shows_tool = |bare_tools| {
-            let dialect = Self { bare_tools, ..Self::default() };
-            probe.render(&dialect, vec![user(), answer()]).is_some_and(|text| text.contains(NAME))
+            let format = Self { bare_tools, ..Self::default() };
+            probe.render(&format, vec![user(), answer()]).is_some_and(|text| text.contains(NAME))
         };
-        dialect.bare_tools = !shows_tool(false) && shows_tool(true);
-        dialect.learn_calls(&probe);
-        dialect.needs_call_ids |= dialect.matches_results_by_id(&probe);
-        dialect.learn_results(&probe);
-        dialect
+        format.bare_tools = !shows_tool(false) && shows_tool(true);
+        format.detect_calls(&probe);
+        format.needs_call_ids |= format.matches_results_by_id(&probe);
+        format.detect_results(&probe);
+        format
     }
 
-    fn learn_calls(&mut self, probe: &Probe) {
+    fn detect_calls(&mut self, probe: &Probe) {
         let ways = [NoText::Absent, NoText::Empty, NoText::Null];
-        for (bare_calls, arguments_as_text) in [(false, false), (false, true), (true, false), (true, true)] {
-            let mut trial = Self { bare_calls, arguments_as_text, ..self.clone() };
-            trial.no_text = ways.into_iter().filter(|&way| probe.shows_call(&trial, call(way))).collect();
-            let Some(&way) = trial.no_text.first() else { continue };
-            let needs = |key| !probe.shows_call(&trial, without(call(way), key));
-            *self = Self { needs_call_type: needs("type"), needs_call_ids: needs("id"), ..trial };
-            return;
+        for bare_calls in [false, true] {
+            for arguments_as_text in [false, true] {
+                let mut trial = Self { bare_calls, arguments_as_text, ..self.clone() };
+                trial.no_text = ways.into_iter().filter(|&way| probe.shows_call(&trial, call(way))).collect();
+                let Some(&way) = trial.no_text.first() else { continue };
+                let needs = |key| !probe.shows_call(&trial, without(call(way), key));
+                *self = Self { needs_call_type: needs("type"), needs_call_ids: needs("id"), ..trial };
+                return;
+            }
         }
         let with_call = probe.render(self, vec![user(), call(NoText::Empty)]);
         let without_call = probe.render(self, vec![user(), Message::text(roles::ASSISTANT, "")]);
@@ -84,29 +87,36 @@ impl Dialect {
     fn matches_results_by_id(&self, probe: &Probe) -> bool {
         let takes_result = |needs_call_ids| {
             let messages =
-                vec![user(), without(call(NoText::Empty), "id"), Message::text(roles::TOOL[0], "Result."), answer()];
+                vec![user(), without(call(NoText::Empty), "id"), Message::text(roles::TOOL, "Result."), answer()];
             probe.render(&Self { needs_call_ids, ..self.clone() }, messages).is_some()
         };
         !takes_result(false) && takes_result(true)
     }
 
-    fn learn_results(&mut self, probe: &Probe) {
+    fn detect_results(&mut self, probe: &Probe) {
         let unchanged = Self { takes_objects: true, takes_lists: true, takes_numbers: true, ..self.clone() };
         let with_result = |role: &str, content: Value| {
             let body = json!({"role": role, "content": content, "name": NAME, "tool_call_id": call_id(1)});
             let result = Message { body, is_context: false };
             probe.render(&unchanged, vec![user(), call(NoText::Empty), result, answer()])
         };
-        let with_system = |role: &str| probe.render(&unchanged, vec![Message::text(role, "qzsaid"), user(), answer()]);
+        let with_system = |role: &str| probe.render(&unchanged, vec![Message::text(role, CONTENT), user(), answer()]);
         let is_known = |role: &str, render: &dyn Fn(&str) -> Option<String>| {
             let as_unknown = render(UNKNOWN_ROLE).map(|text| text.to_lowercase().replace(UNKNOWN_ROLE, role));
-            render(role).is_some_and(|text| text.contains("qzsaid") && Some(text.to_lowercase()) != as_unknown)
+            render(role).is_some_and(|text| text.contains(CONTENT) && Some(text.to_lowercase()) != as_unknown)
         };
-        self.known_roles.extend(roles::SYSTEM.into_iter().filter(|role| is_known(role, &with_system)));
-        let results = roles::TOOL.into_iter().filter(|role| is_known(role, &|role| with_result(role, "qzsaid".into())));
-        self.known_roles.extend(results);
+        for role in roles::SYSTEM_NAMES {
+            if is_known(role, &with_system) {
+                self.known_roles.push(role);
+            }
+        }
+        for role in roles::TOOL_NAMES {
+            if is_known(role, &|role| with_result(role, CONTENT.into())) {
+                self.known_roles.push(role);
+            }
+        }
 
-        let role = self.role_for(roles::TOOL[0]).unwrap_or(roles::TOOL[0]);
+        let role = self.role_for(roles::TOOL).unwrap_or(roles::TOOL);
         let shows = |content| {
             with_result(role, content).is_some_and(|text| text.contains(&NUMBER.to_string()) && !has_repr(&text))
         };
@@ -117,7 +127,7 @@ impl Dialect {
 
     /// The template's own name for a role, if it does not know this one.
     fn role_for(&self, role: &str) -> Option<&'static str> {
-        let names = [&roles::SYSTEM[..], &roles::TOOL].into_iter().find(|names| names.contains(&role))?;
+        let names = [&roles::SYSTEM_NAMES[..], &roles::TOOL_NAMES].into_iter().find(|names| names.contains(&role))?;
         let is_known = |name: &&str| self.known_roles.contains(name);
         if is_known(&role) { None } else { names.iter().copied().find(is_known) }
     }
@@ -125,10 +135,12 @@ impl Dialect {
     /// Puts the conversation's tools, calls and results into the template's form.
     pub fn adapt(&self, conversation: &mut Conversation) -> Result<(), String> {
         if self.bare_tools {
-            conversation.tools.iter_mut().for_each(unwrap_function);
+            for tool in &mut conversation.tools {
+                unwrap_function(tool);
+            }
         }
         if self.needs_call_ids {
-            number_calls(&mut conversation.messages);
+            assign_call_ids(&mut conversation.messages);
         }
         for (number, message) in (1..).zip(&mut conversation.messages) {
             if message.is_result() {
@@ -157,7 +169,8 @@ impl Dialect {
     }
 
     fn adapt_calls(&self, message: &mut Value) -> Result<(), String> {
-        for call in message[CALLS].as_array_mut().into_iter().flatten() {
+        let calls = message[CALLS].as_array_mut().expect("the message has calls");
+        for call in calls {
             let arguments = &mut call[FUNCTION][ARGUMENTS];
             let decoded = decode_json(arguments.clone(), ARGUMENTS)?;
             if !self.arguments_as_text {
@@ -179,10 +192,12 @@ impl Dialect {
         let way = match message.get("content") {
             None => NoText::Absent,
             Some(Value::Null) => NoText::Null,
-            Some(content) if says_something(content) => return Ok(()),
+            Some(content) if has_content(content) => return Ok(()),
             Some(_) => NoText::Empty,
         };
-        if let Some(&usual) = self.no_text.first().filter(|_| !self.no_text.contains(&way)) {
+        if !self.no_text.contains(&way)
+            && let Some(&usual) = self.no_text.first()
+        {
             set_no_text(message, usual);
         }
         Ok(())
@@ -210,7 +225,7 @@ fn call_id(number: usize) -> String {
 }
 
 /// Gives an id to each call that has none. Results that name no call answer the turn's calls in order.
-fn number_calls(messages: &mut [Message]) {
+fn assign_call_ids(messages: &mut [Message]) {
     let mut count = 0;
     let mut unanswered = Vec::new();
     for message in messages {
@@ -231,26 +246,30 @@ fn number_calls(messages: &mut [Message]) {
     }
 }
 
-struct Probe<'a>(&'a Template);
+/// Renders test conversations.
+struct Probe<'a> {
+    template: &'a Template,
+}
 
 impl Probe<'_> {
     /// The text of these messages with one tool, or None if the template refuses them.
-    fn render(&self, dialect: &Dialect, messages: Vec<Message>) -> Option<String> {
+    fn render(&self, format: &ToolFormat, messages: Vec<Message>) -> Option<String> {
         let property = json!({"type": "string", "description": "A word."});
         let parameters = json!({"type": "object", "properties": {"word": property}, "required": ["word"]});
         let function = json!({"name": NAME, "description": "Takes a word.", "parameters": parameters});
         let tools = vec![json!({"type": FUNCTION, FUNCTION: function})];
         let mut conversation = Conversation { messages, tools, ..Conversation::default() };
-        dialect.adapt(&mut conversation).ok()?;
+        format.adapt(&mut conversation).ok()?;
         let messages: Vec<_> = conversation.messages.iter().map(|message| jinja::value(&message.body)).collect();
         let variables = [("tools".into(), jinja::value(&conversation.tools))];
-        Some(self.0.render(&messages, &variables, false).ok()?.text)
+        Some(self.template.render(&messages, &variables, false).ok()?.text)
     }
 
-    fn shows_call(&self, dialect: &Dialect, turn: Message) -> bool {
+    /// Whether the template writes the call's arguments, and writes neither Python's repr nor a stray `None`.
+    fn shows_call(&self, format: &ToolFormat, turn: Message) -> bool {
         let count_none = |text: &str| text.matches("None").count();
-        let plain = self.render(dialect, vec![user(), answer()]).unwrap_or_default();
-        self.render(dialect, vec![user(), turn])
+        let plain = self.render(format, vec![user(), answer()]).unwrap_or_default();
+        self.render(format, vec![user(), turn])
             .is_some_and(|text| text.contains(WORD) && !has_repr(&text) && count_none(&text) == count_none(&plain))
     }
 }

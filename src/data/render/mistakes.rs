@@ -1,4 +1,4 @@
-//! Slips that would otherwise be trained on as text.
+//! Detects common mistakes in settings and data, whose results would otherwise be trained on as text.
 
 use regex::Regex;
 use serde_json::Value;
@@ -13,7 +13,8 @@ use crate::error::{Error, Result};
 pub fn check_field_templates(settings: &config::Data, row: &Fields) -> Result<()> {
     let tags = Regex::new(r"(?s)\{%[-+]?\s*raw\b.*?endraw\s*[-+]?%\}|\{\{.*?\}\}|\{%.*?%\}|\{#.*?#\}");
     let tags = tags.expect("a valid pattern");
-    // The first group takes LaTeX's braces out of the running, as in \boxed{answer} and x^{n}.
+    // The first group matches LaTeX's braces, as in \boxed{answer} and x^{n}, so that the second does not take them for
+    // a field.
     let braces = Regex::new(r"((?:\\[A-Za-z]{2,}|[_^])(?:\{[^{}]*\})+)|\{\s*([\w ]+?)\s*(?:[.\[:!][^{}]*)?\}");
     let braces = braces.expect("a valid pattern");
     let mut uses_row = false;
@@ -44,7 +45,7 @@ pub fn check_field_templates(settings: &config::Data, row: &Fields) -> Result<()
     }
     if !uses_row && (settings.prompt.is_some() || settings.text.is_some()) {
         let key = if settings.text.is_some() { TEXT.into() } else { format!("{PROMPT} and {RESPONSE}") };
-        let advice = format!("Name a field in double braces, as in \"{{{{ name }}}}\". {}", fields::inventory(row));
+        let advice = format!("Name a field in double braces, as in \"{{{{ name }}}}\". {}", fields::field_list(row));
         return Err(Error::config(key, format!("every row would be the same text. {advice}")));
     }
     Ok(())
@@ -53,12 +54,18 @@ pub fn check_field_templates(settings: &config::Data, row: &Fields) -> Result<()
 /// The field of `row` that a whole setting names: bare, after a `$`, in another letter case, or by a path of dots.
 fn field_named_by(source: &str, row: &Fields) -> Option<String> {
     let name = source.trim().trim_start_matches('$');
-    let field = row.keys().find(|field| field.eq_ignore_ascii_case(name)).cloned();
-    field.or_else(|| fields::take(&mut row.clone(), name).is_ok().then(|| name.into())).filter(|_| !name.is_empty())
+    if name.is_empty() {
+        return None;
+    }
+    if let Some(field) = row.keys().find(|field| field.eq_ignore_ascii_case(name)) {
+        return Some(field.clone());
+    }
+    let is_path = fields::take(&mut row.clone(), name).is_ok();
+    is_path.then(|| name.into())
 }
 
-/// The messages that `text` is the JSON of, if it is. Messages that were written out in a way that cannot be read back
-/// are refused. `is_cell`: a spreadsheet may have cut the text short.
+/// The messages in `text`, if it is the JSON of messages. Messages that were written out in a way that cannot be read
+/// back are refused. `is_cell` says that the text is a CSV cell, which a spreadsheet may have cut short.
 pub fn messages_in(text: &str, name: &str, is_cell: bool) -> Result<Option<Vec<Value>>, String> {
     let text = text.trim();
     let Some(first_key) = text.trim_start_matches(['[', ' ', '\n']).strip_prefix('{').map(str::trim_start) else {
