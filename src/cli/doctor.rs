@@ -1,6 +1,7 @@
-//! `meshtune doctor`: what a job finds where it is launched, and whether that works.
+//! `meshtune doctor`: reports the libraries and devices that a job finds, and checks the collectives and kernels on them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::rc::Rc;
 use std::time::Instant;
 
@@ -15,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::ops::Kernels;
 use crate::ops::cases::{self, Inputs};
 
-/// The fp32 values in a timed collective: enough to reach a link's full rate.
+/// The number of fp32 values in a timed collective, which is enough to reach a link's full bandwidth.
 const GPU_ELEMENTS: usize = 1 << 25;
 const CPU_ELEMENTS: usize = 1 << 22;
 const TIMED_CALLS: usize = 5;
@@ -32,13 +33,13 @@ fn settings(overrides: &[String]) -> Result<Config> {
 pub fn run(overrides: &[String]) -> Result<()> {
     // SAFETY: this is the start of the program, before MPI's threads and libtorch's.
     unsafe { network::capture_log() };
-    under_launcher(|world| examine(world, overrides))
+    under_launcher(|world| run_checks(world, overrides))
 }
 
-fn examine(world: &World, overrides: &[String]) -> Result<()> {
+fn run_checks(world: &World, overrides: &[String]) -> Result<()> {
     let Config { train, parallel, .. } = world.together("reading the settings", || settings(overrides))?;
     watchdog::start(parallel.timeout);
-    // First, as they help to explain a launch that is refused.
+    // The versions come first, as they help to explain a launch that is refused.
     print_section(world, "Versions", versions())?;
     let binding = comm::bind(world, train.device, parallel.backend)?;
     print_section(world, "Ranks", ranks(world, &binding))?;
@@ -47,9 +48,12 @@ fn examine(world: &World, overrides: &[String]) -> Result<()> {
         print_section(world, "NCCL's network between nodes", networks(world, &binding))?;
     }
     failures.extend(check_kernels(world, &binding)?);
-    world.together("the verdict", || match failures.is_empty() {
-        true => Ok(()),
-        false => Err(Error::Failed(format!("these checks failed: {}", failures.join("; ")))),
+    world.together("the verdict", || {
+        if failures.is_empty() {
+            Ok(())
+        } else {
+            Err(Error::Failed(format!("these checks failed: {}", failures.join("; "))))
+        }
     })?;
     world.on_rank_zero("printing the verdict", || print("All checks passed."))
 }
@@ -70,6 +74,10 @@ fn cells<const N: usize>(words: [&str; N]) -> Vec<String> {
     words.map(String::from).into()
 }
 
+fn verdict(is_correct: bool) -> &'static str {
+    if is_correct { "ok" } else { "WRONG" }
+}
+
 fn versions() -> Table {
     let mpi = mpi::environment::library_version().unwrap_or_default();
     let (major, minor, patch) = hdf5::library_version();
@@ -79,8 +87,10 @@ fn versions() -> Table {
         Err(_) => "none".into(),
     };
     let nccl = nccl::library().map(|(version, file)| format!("{version} ({})", file.display()));
-    let nvrtc = nvrtc::Compiler::find()
-        .map(|found| format!("{}.{} ({})", found.version.0, found.version.1, found.library.display()));
+    let nvrtc = nvrtc::Compiler::find().map(|found| {
+        let (major, minor) = found.version;
+        format!("{major}.{minor} ({})", found.library.display())
+    });
     vec![
         cells(["meshtune", env!("CARGO_PKG_VERSION")]),
         cells(["PyTorch", &libraries::torch_version()]),
@@ -109,7 +119,7 @@ fn ranks(world: &World, binding: &Binding) -> Table {
     [heading].into_iter().chain(world.gather("listing the ranks", own)).collect()
 }
 
-/// Each network with the hosts that use it. Call it once NCCL has connected.
+/// Lists each network with the hosts that use it. Call it once NCCL has connected.
 fn networks(world: &World, binding: &Binding) -> Table {
     let warnings = world.gather("collecting NCCL's warnings", network::warnings());
     for warning in BTreeSet::from_iter(warnings.into_iter().flatten()) {
@@ -133,6 +143,19 @@ fn networks(world: &World, binding: &Binding) -> Table {
     table
 }
 
+/// A collective whose values are checked, and which is then timed.
+struct Collective<'a> {
+    name: &'static str,
+    /// Starts the call on a buffer that holds this rank's input, and that gets the result.
+    start: &'a dyn Fn(&Tensor) -> Pending,
+    expected: Tensor,
+    /// The elements of the buffer that the call defines.
+    defined: Range<usize>,
+    /// The bytes that cross each rank's link, for each byte of the buffer. It turns a time into the bus bandwidth,
+    /// which can be compared between jobs of any size.
+    bus_factor: f64,
+}
+
 /// Returns the names of the checks that failed on any rank.
 fn check_collectives(world: &World, binding: &Binding) -> Result<Vec<String>> {
     let title = format!("Collectives over {}", binding.backend_name);
@@ -140,56 +163,88 @@ fn check_collectives(world: &World, binding: &Binding) -> Result<Vec<String>> {
         print_section(world, &title, vec![cells(["none with one rank; start several with mpirun or srun"])])?;
         return Ok(Vec::new());
     }
-    let (rank, size, device) = (world.rank, world.size, binding.device);
-    let (members, exposed) = (Vec::from_iter(0..size), Rc::new(Stopwatch::new(device)));
-    // As a pipeline, since messages are checked too.
-    let group = Group::new(&*binding.backend, PIPELINE_GROUP, &members, rank, exposed)?;
+    let World { rank, size, .. } = *world;
+    let device = binding.device;
+    let members = Vec::from_iter(0..size);
+    // It connects as a pipeline group does, since sends and receives are checked too.
+    let group = Group::new(&*binding.backend, PIPELINE_GROUP, &members, rank, Rc::new(Stopwatch::new(device)))?;
     let part = if device.is_cuda() { GPU_ELEMENTS } else { CPU_ELEMENTS } / size;
-    let (whole, own) = (0..part * size, part * rank..part * (rank + 1));
+    let whole = 0..part * size;
+    let own = part * rank..part * (rank + 1);
 
-    // Small whole numbers, which sum exactly, and differ by place and by rank.
-    let places = Tensor::arange(whole.end as i64, (Kind::Int64, device));
-    let pattern = places.remainder(251).fp32();
-    let of_rank = |rank: usize| &pattern + rank as f64;
+    // The inputs are small whole numbers, which sum exactly, and they differ by position and by rank.
+    let positions = Tensor::arange(whole.end as i64, (Kind::Int64, device));
+    let pattern = positions.remainder(251).fp32();
+    let input_of = |rank: usize| &pattern + rank as f64;
     let sum = &pattern * size as f64 + (size * (size - 1) / 2) as f64;
-    let gathered = &pattern + places.floor_divide_scalar(part as i64);
-    let (next, previous, sent) = ((rank + 1) % size, (rank + size - 1) % size, of_rank(rank));
-    let pass_on = |into: &Tensor| group.exchange(&[(next, sent.shallow_clone())], &[(previous, into.shallow_clone())]);
-
-    // The share of the buffer that crosses each rank's link turns a time into a rate that any job size can compare.
+    let owners = positions.floor_divide_scalar(part as i64);
+    let next = (rank + 1) % size;
+    let previous = (rank + size - 1) % size;
+    let sent = input_of(rank);
     let others = (size - 1) as f64 / size as f64;
-    type Start<'a> = &'a dyn Fn(&Tensor) -> Pending;
-    let checks: [(&str, Start, Tensor, _, f64); 4] = [
-        ("all-reduce", &|buffer| group.all_reduce(buffer), sum.shallow_clone(), whole.clone(), 2.0 * others),
-        ("reduce-scatter", &|buffer| group.reduce_scatter(buffer), sum, own, others),
-        ("all-gather", &|buffer| group.all_gather(buffer), gathered, whole.clone(), others),
-        ("send and receive", &pass_on, of_rank(previous), whole.clone(), 1.0),
+    let collectives = [
+        Collective {
+            name: "all-reduce",
+            start: &|buffer| group.all_reduce(buffer),
+            expected: sum.shallow_clone(),
+            defined: whole.clone(),
+            bus_factor: 2.0 * others,
+        },
+        Collective {
+            name: "reduce-scatter",
+            start: &|buffer| group.reduce_scatter(buffer),
+            expected: sum,
+            defined: own.clone(),
+            bus_factor: others,
+        },
+        Collective {
+            name: "all-gather",
+            start: &|buffer| group.all_gather(buffer),
+            expected: &pattern + &owners,
+            defined: whole.clone(),
+            bus_factor: others,
+        },
+        Collective {
+            name: "send and receive",
+            start: &|buffer| group.exchange(&[(next, sent.shallow_clone())], &[(previous, buffer.shallow_clone())]),
+            expected: input_of(previous),
+            defined: whole.clone(),
+            bus_factor: 1.0,
+        },
     ];
-    let bytes = (4 * whole.len()) as f64;
-    let (mut table, mut failures) = (vec![cells(["call", "values", "size", "time", "bus bandwidth"])], Vec::new());
-    for (name, start, expected, defined, crossing) in checks {
-        let buffer = of_rank(rank);
+    let bytes = (size_of::<f32>() * whole.len()) as f64;
+    let mut table = vec![cells(["call", "values", "size", "time", "bus bandwidth"])];
+    let mut failures = Vec::new();
+    for Collective { name, start, expected, defined, bus_factor } in collectives {
+        let buffer = input_of(rank);
         start(&buffer).wait();
-        let right = buffer.rows(defined.clone()).equal(&expected.rows(defined));
-        let right = !world.all_gather("comparing values", right).contains(&false);
+        let is_correct = on_every_rank(world, buffer.rows(defined.clone()).equal(&expected.rows(defined)));
         let own_seconds = seconds_per_call(device, || start(&buffer).wait());
         let seconds = world.all_gather("comparing times", own_seconds).into_iter().fold(0.0, f64::max);
         table.push(cells([
             name,
-            if right { "ok" } else { "WRONG" },
+            verdict(is_correct),
             &format!("{:.0} MB", bytes / 1e6),
             &format!("{:.2} ms", seconds * 1e3),
-            &format!("{:.2} GB/s", bytes * crossing / seconds / 1e9),
+            &format!("{:.2} GB/s", bytes * bus_factor / seconds / 1e9),
         ]));
-        failures.extend((!right).then(|| name.to_string()));
+        if !is_correct {
+            failures.push(name.to_string());
+        }
     }
     print_section(world, &title, table)?;
     Ok(failures)
 }
 
+fn on_every_rank(world: &World, is_correct: bool) -> bool {
+    !world.all_gather("comparing values", is_correct).contains(&false)
+}
+
 fn seconds_per_call(device: Device, call: impl Fn()) -> f64 {
     let start = Instant::now();
-    (0..TIMED_CALLS).for_each(|_| call());
+    for _ in 0..TIMED_CALLS {
+        call();
+    }
     device::synchronize(device);
     start.elapsed().as_secs_f64() / TIMED_CALLS as f64
 }
@@ -198,7 +253,8 @@ fn seconds_per_call(device: Device, call: impl Fn()) -> f64 {
 fn check_kernels(world: &World, binding: &Binding) -> Result<Vec<String>> {
     let device = binding.device;
     let kernels = world.together("building the kernels", || Kernels::new(KernelChoice::Fused, device))?;
-    let (mut table, mut failures) = (vec![cells(["precision", "result", "cases", "largest error"])], Vec::new());
+    let mut table = vec![cells(["precision", "result", "cases", "largest error"])];
+    let mut failures = Vec::new();
     for (precision, kind) in [("fp32", Kind::Float), ("bf16", Kind::BFloat16), ("fp16", Kind::Half)] {
         if kind == Kind::BFloat16 && device.is_cuda() && !binding.has_bf16 {
             table.push(cells([precision, "not on this GPU"]));
@@ -208,16 +264,18 @@ fn check_kernels(world: &World, binding: &Binding) -> Result<Vec<String>> {
             world.together("checking the kernels", || Ok(cases::check(&kernels, Inputs { kind, device })))?;
         let failed = outcomes.iter().filter(|outcome| !outcome.passed);
         let own: Vec<_> = failed.map(|outcome| format!("{} (off by {:.1e})", outcome.name, outcome.error)).collect();
-        let failed =
-            world.all_gather("comparing the kernels", own).into_iter().enumerate().find(|(_, own)| !own.is_empty());
+        let failed_by_rank = world.all_gather("comparing the kernels", own);
+        let failed_rank = failed_by_rank.iter().position(|names| !names.is_empty());
         let worst = outcomes.iter().max_by(|a, b| a.error.total_cmp(&b.error)).expect("there are cases");
         table.push(cells([
             precision,
-            if failed.is_none() { "ok" } else { "WRONG" },
+            verdict(failed_rank.is_none()),
             &outcomes.len().to_string(),
             &format!("{:.1e} in {}", worst.error, worst.name),
         ]));
-        failures.extend(failed.map(|(rank, names)| format!("in {precision} on rank {rank}, {}", names.join(", "))));
+        if let Some(rank) = failed_rank {
+            failures.push(format!("in {precision} on rank {rank}, {}", failed_by_rank[rank].join(", ")));
+        }
     }
     print_section(world, "Fused kernels against their references", table)?;
     Ok(failures)

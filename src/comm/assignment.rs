@@ -1,30 +1,12 @@
-//! Which device each rank gets, worked out from what all of them can see. No I/O.
+//! Chooses each rank's device from what all the ranks can see. It does no I/O.
 
 use std::collections::HashMap;
 
-use serde::{Deserialize, Serialize};
-
+use super::environment::RankEnvironment;
 use super::peers;
 use crate::config::{BackendChoice, DeviceChoice};
 use crate::device::gpu::GpuInfo;
 use crate::error::{Error, Result};
-
-/// What one rank finds where it was started.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Surroundings {
-    pub host: String,
-    pub cpus: Vec<usize>,
-    /// The cards by index, or why none can be used.
-    pub cards: Result<Vec<GpuInfo>, String>,
-    /// The variable by which Slurm says that it granted GPUs.
-    pub grant: Option<String>,
-    /// NCCL takes ranks with different values for ranks on different hosts, and then lets them share a card.
-    pub nccl_host_id: Option<String>,
-    /// Whether NCCL has been told not to reach into other GPUs' memory.
-    pub nccl_p2p_disabled: bool,
-    /// The value of `CUDA_VISIBLE_DEVICES`.
-    pub visible_devices: Option<String>,
-}
 
 /// The GPUs of a job that runs on them.
 #[derive(Debug)]
@@ -34,25 +16,23 @@ pub struct Assignment {
     pub warnings: Vec<String>,
 }
 
-impl Surroundings {
-    pub fn cards(&self) -> &[GpuInfo] {
-        self.cards.as_deref().unwrap_or_default()
-    }
-}
-
 /// The first of Slurm's variables that shows a grant of GPUs, with its value.
 pub fn slurm_grant(variable: impl Fn(&str) -> Option<String>) -> Option<String> {
-    // The first two list indices, where 0 is a card. The others are counts, which may follow a type and a colon.
+    // The first two list indices, where 0 is a GPU. The others are counts, which may follow a type and a colon.
     let lists = ["SLURM_STEP_GPUS", "SLURM_JOB_GPUS"];
     let counts = ["SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_TASK", "SLURM_GPUS_PER_NODE", "SLURM_GPUS"];
-    lists.into_iter().chain(counts).find_map(|name| {
-        let value = variable(name).filter(|value| !value.is_empty())?;
-        (lists.contains(&name) || value.rsplit(':').next() != Some("0")).then(|| format!("{name}={value}"))
-    })
+    for name in lists.into_iter().chain(counts) {
+        let value = variable(name).unwrap_or_default();
+        let is_zero_count = counts.contains(&name) && value.rsplit(':').next() == Some("0");
+        if !value.is_empty() && !is_zero_count {
+            return Some(format!("{name}={value}"));
+        }
+    }
+    None
 }
 
-/// None if the job runs on CPUs.
-pub fn decide(ranks: &[Surroundings], device: DeviceChoice, backend: BackendChoice) -> Result<Option<Assignment>> {
+/// Returns `None` if the job runs on CPUs.
+pub fn decide(ranks: &[RankEnvironment], device: DeviceChoice, backend: BackendChoice) -> Result<Option<Assignment>> {
     if !uses_gpus(ranks, device)? {
         if backend == BackendChoice::Nccl {
             return Err(Error::config(
@@ -64,7 +44,7 @@ pub fn decide(ranks: &[Surroundings], device: DeviceChoice, backend: BackendChoi
     }
     let indices = assign(ranks);
     for (rank, (own, &index)) in ranks.iter().zip(&indices).enumerate() {
-        let GpuInfo { name, capability: (major, minor), is_supported, .. } = &own.cards()[index];
+        let GpuInfo { name, capability: (major, minor), is_supported, .. } = &own.gpus()[index];
         if !is_supported {
             return Err(Error::Refused(format!(
                 "rank {rank} on {} has a {name} (compute capability {major}.{minor}). PyTorch's builds for CUDA 12.8 \
@@ -76,7 +56,9 @@ pub fn decide(ranks: &[Surroundings], device: DeviceChoice, backend: BackendChoi
     }
     let mut warnings = Vec::new();
     if backend != BackendChoice::Mpi && ranks.len() > 1 {
-        warnings.extend(peers::check(ranks, &indices)?);
+        if let Some(warning) = peers::check(ranks, &indices)? {
+            warnings.push(warning);
+        }
         if let Some(rank) = ranks.iter().position(|own| own.cpus.len() == 1) {
             warnings.push(format!(
                 "rank {rank} may use only one CPU, and NCCL's network thread needs another. Give srun \
@@ -87,45 +69,50 @@ pub fn decide(ranks: &[Surroundings], device: DeviceChoice, backend: BackendChoi
     Ok(Some(Assignment { indices, warnings }))
 }
 
-fn uses_gpus(ranks: &[Surroundings], device: DeviceChoice) -> Result<bool> {
+fn uses_gpus(ranks: &[RankEnvironment], device: DeviceChoice) -> Result<bool> {
     if device == DeviceChoice::Cpu {
         return Ok(false);
     }
-    let Some(rank) = ranks.iter().position(|own| own.cards().is_empty()) else { return Ok(true) };
-    let cause = ranks[rank].cards.as_ref().err().map_or("CUDA lists none", String::as_str);
-    let lack = format!("rank {rank} on {} has no GPU: {cause}", ranks[rank].host);
+    let Some(rank) = ranks.iter().position(|own| own.gpus().is_empty()) else { return Ok(true) };
+    let cause = ranks[rank].gpus.as_ref().err().map_or("CUDA lists none", String::as_str);
+    let missing_gpu = format!("rank {rank} on {} has no GPU: {cause}", ranks[rank].host);
     if device == DeviceChoice::Cuda {
-        return Err(Error::config("train.device", format!("is \"cuda\", but {lack}")));
+        return Err(Error::config("train.device", format!("is \"cuda\", but {missing_gpu}")));
     }
-    let granted = ranks.iter().find_map(|own| own.grant.as_ref()).map(|grant| format!("Slurm granted GPUs ({grant})"));
-    let holder = ranks.iter().position(|own| !own.cards().is_empty()).map(|other| format!("rank {other} has a GPU"));
-    match holder.or(granted) {
-        Some(reason) => Err(Error::Refused(format!("{reason}, but {lack}. Set train.device = \"cpu\" to use none."))),
+    let granted =
+        ranks.iter().find_map(|own| own.slurm_grant.as_ref()).map(|grant| format!("Slurm granted GPUs ({grant})"));
+    let other_has_gpu =
+        ranks.iter().position(|own| !own.gpus().is_empty()).map(|other| format!("rank {other} has a GPU"));
+    match other_has_gpu.or(granted) {
+        Some(reason) => {
+            Err(Error::Refused(format!("{reason}, but {missing_gpu}. Set train.device = \"cpu\" to use none.")))
+        }
         None => Ok(false),
     }
 }
 
-/// Each rank takes the first of its GPUs that the fewest have taken, and ranks with less choice go first.
+/// Each rank takes the first of its GPUs that has the fewest ranks so far. Ranks that see fewer GPUs choose first.
 ///
 /// Ranks that see the same GPUs thus take them in order. As GPUs are told apart by bus id, the same rule serves ranks
 /// that each see a GPU of their own as number 0. MIG slices are taken from different GPUs where there is a choice.
-fn assign(ranks: &[Surroundings]) -> Vec<usize> {
+fn assign(ranks: &[RankEnvironment]) -> Vec<usize> {
     let mut order: Vec<_> = (0..ranks.len()).collect();
-    order.sort_by_key(|&rank| ranks[rank].cards().len());
-    let mut takers_by_bus = HashMap::<(&String, &String), usize>::new();
-    let mut takers_by_uuid = HashMap::<&String, usize>::new();
+    order.sort_by_key(|&rank| ranks[rank].gpus().len());
+    let mut ranks_by_bus = HashMap::<(&String, &String), usize>::new();
+    let mut ranks_by_uuid = HashMap::<&String, usize>::new();
     let mut indices = vec![0; ranks.len()];
     for rank in order {
         let host = &ranks[rank].host;
-        let cards = ranks[rank].cards().iter().enumerate();
-        let (index, card) = cards
-            .min_by_key(|(_, card)| {
-                let on_bus = takers_by_bus.get(&(host, &card.bus_id)).copied();
-                (!card.is_supported, on_bus, takers_by_uuid.get(&card.uuid).copied())
+        let candidates = ranks[rank].gpus().iter().enumerate();
+        let (index, gpu) = candidates
+            .min_by_key(|(_, gpu)| {
+                let ranks_on_bus = ranks_by_bus.get(&(host, &gpu.bus_id)).copied().unwrap_or(0);
+                let ranks_on_gpu = ranks_by_uuid.get(&gpu.uuid).copied().unwrap_or(0);
+                (!gpu.is_supported, ranks_on_bus, ranks_on_gpu)
             })
             .expect("every rank has a GPU");
-        *takers_by_bus.entry((host, &card.bus_id)).or_default() += 1;
-        *takers_by_uuid.entry(&card.uuid).or_default() += 1;
+        *ranks_by_bus.entry((host, &gpu.bus_id)).or_default() += 1;
+        *ranks_by_uuid.entry(&gpu.uuid).or_default() += 1;
         indices[rank] = index;
     }
     indices
@@ -138,13 +125,13 @@ mod tests {
 
     use super::*;
 
-    /// A word for each rank, with a letter for each GPU that it sees, and a digit for its NCCL_HOSTID.
+    /// Builds ranks from a word each, which has a letter for each GPU that the rank sees and a digit for its NCCL_HOSTID.
     ///
     /// `o` is an old GPU. `m` and `n` are MIG slices of one GPU, and `p` is a slice of another. `-` stands for no
     /// driver, `!` for a grant from Slurm, `@` for a second host, `=` for a CUDA_VISIBLE_DEVICES that lists the GPUs,
     /// `~` for NCCL_P2P_DISABLE and `.` for a single CPU.
-    fn ranks(words: &str) -> Vec<Surroundings> {
-        let card = |letter: char| GpuInfo {
+    fn ranks(words: &str) -> Vec<RankEnvironment> {
+        let gpu = |letter: char| GpuInfo {
             uuid: letter.into(),
             bus_id: match letter {
                 'n' => "m".into(),
@@ -153,19 +140,20 @@ mod tests {
                 'Y' => "B".into(),
                 other => other.into(),
             },
-            name: if "mnp".contains(letter) { "card MIG 1g" } else { "card" }.into(),
+            name: if "mnp".contains(letter) { "Tesla MIG 1g" } else { "Tesla" }.into(),
             capability: if letter == 'o' { (7, 0) } else { (9, 0) },
             is_supported: letter != 'o',
             memory_bytes: 1,
         };
-        let rank = |word: &str| Surroundings {
+        let rank = |word: &str| RankEnvironment {
             host: if word.contains('@') { "other" } else { "node" }.into(),
             cpus: if word.contains('.') { vec![0] } else { vec![0, 1] },
-            cards: match word.contains('-') {
-                true => Err("no driver".into()),
-                false => Ok(word.chars().filter(char::is_ascii_alphabetic).map(card).collect()),
+            gpus: if word.contains('-') {
+                Err("no driver".into())
+            } else {
+                Ok(word.chars().filter(char::is_ascii_alphabetic).map(gpu).collect())
             },
-            grant: word.contains('!').then(|| "SLURM_GPUS=1".into()),
+            slurm_grant: word.contains('!').then(|| "SLURM_GPUS=1".into()),
             nccl_host_id: word.chars().find(char::is_ascii_digit).map(String::from),
             nccl_p2p_disabled: word.contains('~'),
             visible_devices: word.contains('=').then(|| word.into()),
@@ -174,17 +162,17 @@ mod tests {
     }
 
     #[test]
-    fn ranks_get_the_cards_that_the_launch_meant() {
+    fn ranks_get_the_gpus_that_the_launch_meant() {
         for (launch, words, device, backend, expected) in [
             ("--gpus-per-node", "AB! AB! XY@! XY@!", Auto, Any, Some(vec![0, 1, 0, 1])),
-            ("ranks dealt round the nodes", "AB XY@ AB XY@", Cuda, Nccl, Some(vec![0, 0, 1, 1])),
+            ("ranks placed round-robin on the nodes", "AB XY@ AB XY@", Cuda, Nccl, Some(vec![0, 0, 1, 1])),
             ("--gpus-per-task with a rank on each node", "A! X@!", Auto, Any, Some(vec![0, 0])),
             ("--gpus-per-task without peer access", "A~! B~!", Auto, Any, Some(vec![0, 0])),
             ("--gpu-bind=closest over MPI", "AB AB CD CD", Auto, Mpi, Some(vec![0, 1, 0, 1])),
             ("CUDA_VISIBLE_DEVICES rotated for each rank", "ABC= BCA= CAB=", Auto, Any, Some(vec![0, 0, 0])),
             ("one rank with less choice", "AB A", Auto, Mpi, Some(vec![1, 0])),
-            ("cards to spare", "ABCD ABCD", Auto, Any, Some(vec![0, 1])),
-            ("an old card for the display", "oA", Auto, Any, Some(vec![1])),
+            ("GPUs to spare", "ABCD ABCD", Auto, Any, Some(vec![0, 1])),
+            ("an old GPU for the display", "oA", Auto, Any, Some(vec![1])),
             ("sharing over MPI", "AB AB AB AB AB", Auto, Mpi, Some(vec![0, 1, 0, 1, 0])),
             ("sharing as two hosts", "A1 A2", Cuda, Nccl, Some(vec![0, 0])),
             ("slices of two GPUs", "m p", Auto, Any, Some(vec![0, 0])),
@@ -201,7 +189,7 @@ mod tests {
     }
 
     #[test]
-    fn launches_that_may_fail_or_crawl_get_one_warning() {
+    fn launches_that_may_fail_or_be_slow_get_one_warning() {
         for (words, expected) in [
             ("A= B= C=", "ranks 0 and 1 on node cannot see each other's GPUs"),
             ("AB AB.", "rank 1 may use only one CPU"),
@@ -214,20 +202,20 @@ mod tests {
     #[test]
     fn launches_that_cannot_work_are_explained() {
         for (words, device, backend, expected) in [
-            ("AB AB AB", Auto, Any, "ranks 0 and 2 on node would share one GPU (card, UUID A)"),
+            ("AB AB AB", Auto, Any, "ranks 0 and 2 on node would share one GPU (Tesla, UUID A)"),
             ("A1 A2 A1", Auto, Nccl, "ranks 0 and 2 on node would share"),
             ("A! B!", Auto, Any, "ranks 0 and 1 on node cannot see each other's GPUs"),
             ("AB AB CD CD", Auto, Nccl, "--gpu-bind=none"),
             ("AB AB X@ Y@", Auto, Any, "ranks 2 and 3 on other cannot see"),
             ("AB A", Auto, Any, "cannot see"),
-            ("m n", Auto, Any, "ranks 0 and 1 on node have MIG slices of one GPU (card MIG 1g, bus id m)"),
+            ("m n", Auto, Any, "ranks 0 and 1 on node have MIG slices of one GPU (Tesla MIG 1g, bus id m)"),
             ("A -", Cuda, Any, "train.device: is \"cuda\", but rank 1 on node has no GPU: no driver"),
             ("- A", Auto, Mpi, "rank 1 has a GPU, but rank 0 on node has no GPU"),
             ("-! -!", Auto, Any, "Slurm granted GPUs (SLURM_GPUS=1), but rank 0"),
             ("!", Auto, Any, "CUDA lists none"),
             ("-", Auto, Nccl, "parallel.backend: \"nccl\" needs GPUs"),
             ("A B", Cpu, Nccl, "parallel.backend: \"nccl\" needs GPUs"),
-            ("A o", Auto, Any, "rank 1 on node has a card (compute capability 7.0)"),
+            ("A o", Auto, Any, "rank 1 on node has a Tesla (compute capability 7.0)"),
         ] {
             let error = decide(&ranks(words), device, backend).unwrap_err();
             assert!(error.to_string().contains(expected) && error.exit_code() == 2, "{words}: {error}");
@@ -235,7 +223,7 @@ mod tests {
     }
 
     #[test]
-    fn ranks_that_see_the_same_cards_in_any_order_load_them_evenly() {
+    fn ranks_that_see_the_same_gpus_in_any_order_load_them_evenly() {
         let mut random = fastrand::Rng::with_seed(3);
         for _ in 0..200 {
             let mut letters: Vec<_> = ('A'..).take(random.usize(1..9)).collect();
@@ -244,9 +232,9 @@ mod tests {
                 String::from_iter(&letters)
             });
             let ranks = ranks(&words.collect::<Vec<_>>().join(" "));
-            let taken: Vec<_> = ranks.iter().zip(assign(&ranks)).map(|(own, index)| &own.cards()[index].uuid).collect();
-            let takers = |uuid| taken.iter().filter(|&other| other == uuid).count();
-            assert_eq!(taken.iter().map(takers).max(), Some(ranks.len().div_ceil(letters.len())));
+            let taken: Vec<_> = ranks.iter().zip(assign(&ranks)).map(|(own, index)| &own.gpus()[index].uuid).collect();
+            let users = |uuid| taken.iter().filter(|&other| other == uuid).count();
+            assert_eq!(taken.iter().map(users).max(), Some(ranks.len().div_ceil(letters.len())));
         }
     }
 

@@ -1,12 +1,15 @@
-//! Putting each rank on its device, with its share of the CPUs and a back end for its tensors.
+//! Binds each rank to its device, gives it its part of the node's CPUs, and chooses the back end for its tensors.
 
 use std::env;
 
 use tch::Device;
 
-use super::assignment::{self, Assignment, Surroundings};
+use super::assignment::{self, Assignment};
+use super::environment::RankEnvironment;
+use super::mpi::MpiBackend;
 use super::nccl::NcclBackend;
-use super::{Backend, MpiBackend, World};
+use super::transport::Backend;
+use super::world::World;
 use crate::config::{BackendChoice, DeviceChoice};
 use crate::device::gpu::{self, AMPERE, GpuInfo};
 use crate::device::{cuda, driver, threads};
@@ -17,7 +20,7 @@ pub struct Binding {
     pub host: String,
     pub backend: Box<dyn Backend>,
     pub backend_name: &'static str,
-    /// The ranks that share this rank's memory, itself included: those on its card, or on CPUs those on its host.
+    /// How many ranks share this rank's memory, itself included: those on its GPU or, in a CPU job, those on its host.
     pub ranks_on_device: usize,
     /// Whether every rank's device has bf16, so that all choose the same precision.
     pub has_bf16: bool,
@@ -25,8 +28,8 @@ pub struct Binding {
 
 /// All ranks call this together, before any tensor is made on a GPU.
 pub fn bind(world: &World, choice: DeviceChoice, backend: BackendChoice) -> Result<Binding> {
-    // Starting the driver can take a minute on a node whose cards are asleep.
-    let own = world.together("looking for GPUs", || Ok(look_around(choice)))?;
+    // Starting the driver can take a minute on a node whose GPUs are idle.
+    let own = world.together("looking for GPUs", || Ok(inspect_environment(choice)))?;
     let ranks = world.all_gather("comparing devices", own.clone());
     let assignment = world.together("choosing devices", || {
         let assignment = assignment::decide(&ranks, choice, backend)?;
@@ -36,28 +39,32 @@ pub fn bind(world: &World, choice: DeviceChoice, backend: BackendChoice) -> Resu
         Ok(assignment)
     })?;
 
-    let neighbours: Vec<_> = ranks.iter().filter(|other| other.host == own.host).map(|other| &other.cpus[..]).collect();
-    threads::take_share(&own.cpus, &neighbours);
+    let cpus_of_local_ranks: Vec<_> =
+        ranks.iter().filter(|other| other.host == own.host).map(|other| &other.cpus[..]).collect();
+    threads::take_share(&own.cpus, &cpus_of_local_ranks);
     let mut binding = Binding {
         device: Device::Cpu,
         host: own.host.clone(),
         backend: Box::new(MpiBackend),
         backend_name: "mpi",
-        ranks_on_device: neighbours.len(),
+        ranks_on_device: cpus_of_local_ranks.len(),
         has_bf16: false,
     };
     if let Some(Assignment { indices, warnings }) = assignment {
         if world.is_rank_zero() {
-            warnings.iter().for_each(|warning| log::warn!("{warning}"));
+            for warning in &warnings {
+                log::warn!("{warning}");
+            }
         }
-        let cards: Vec<&GpuInfo> = ranks.iter().zip(&indices).map(|(rank, &index)| &rank.cards()[index]).collect();
+        let gpus: Vec<&GpuInfo> = ranks.iter().zip(&indices).map(|(rank, &index)| &rank.gpus()[index]).collect();
         binding.device = Device::Cuda(indices[world.rank]);
-        binding.ranks_on_device = cards.iter().filter(|card| card.uuid == cards[world.rank].uuid).count();
-        binding.has_bf16 = cards.iter().all(|card| card.capability >= AMPERE);
+        binding.ranks_on_device = gpus.iter().filter(|gpu| gpu.uuid == gpus[world.rank].uuid).count();
+        binding.has_bf16 = gpus.iter().all(|gpu| gpu.capability >= AMPERE);
         if backend != BackendChoice::Mpi {
-            (binding.backend, binding.backend_name) = (Box::new(NcclBackend), "nccl");
+            binding.backend = Box::new(NcclBackend);
+            binding.backend_name = "nccl";
         }
-    } else if let Err(cause) = &own.cards
+    } else if let Err(cause) = &own.gpus
         && choice == DeviceChoice::Auto
         && world.is_rank_zero()
         && driver::is_present()
@@ -71,12 +78,12 @@ pub fn host_name() -> String {
     std::fs::read_to_string("/proc/sys/kernel/hostname").expect("Linux names its host").trim().into()
 }
 
-fn look_around(choice: DeviceChoice) -> Surroundings {
-    Surroundings {
+fn inspect_environment(choice: DeviceChoice) -> RankEnvironment {
+    RankEnvironment {
         host: host_name(),
         cpus: threads::allowed_cpus(),
-        cards: if choice == DeviceChoice::Cpu { Ok(Vec::new()) } else { gpu::visible() },
-        grant: assignment::slurm_grant(|name| env::var(name).ok()),
+        gpus: if choice == DeviceChoice::Cpu { Ok(Vec::new()) } else { gpu::visible() },
+        slurm_grant: assignment::slurm_grant(|name| env::var(name).ok()),
         nccl_host_id: env::var("NCCL_HOSTID").ok(),
         nccl_p2p_disabled: env::var("NCCL_P2P_DISABLE").is_ok_and(|value| value == "1")
             || env::var("NCCL_P2P_LEVEL").is_ok_and(|level| level == "LOC" || level == "0"),

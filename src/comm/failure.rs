@@ -1,4 +1,4 @@
-//! Ending the whole job from one rank, with the first cause printed once.
+//! Ends the whole job from one rank, with the first cause printed once.
 
 use std::cell::Cell;
 use std::panic::AssertUnwindSafe;
@@ -14,8 +14,8 @@ use super::network;
 use crate::device::memory;
 use crate::error::EXIT_FAILED;
 
-/// Longer than a launcher takes to kill a job's other ranks.
-const DEFERENCE: Duration = Duration::from_secs(5);
+/// How long a failing rank waits for another to report first. A launcher kills a job's other ranks in less time.
+const REPORT_DELAY: Duration = Duration::from_secs(5);
 
 static RANK: AtomicUsize = AtomicUsize::new(0);
 static MEMORY_ADVICE: OnceLock<String> = OnceLock::new();
@@ -29,12 +29,12 @@ pub(super) fn set_rank(rank: usize) {
     RANK.store(rank, Ordering::Relaxed);
 }
 
-/// Names a folder that does not exist yet. Of the ranks that fail, the one that creates it speaks.
+/// Names a folder that does not exist yet. Of the ranks that fail, the one that creates it prints the error.
 pub fn set_marker(folder: PathBuf) {
     *MARKER.lock().expect("nothing panics with the marker locked") = Some(folder);
 }
 
-/// What to add to the message if memory runs out.
+/// Sets the advice to add to the message if memory runs out.
 pub fn set_memory_advice(advice: String) {
     MEMORY_ADVICE.get_or_init(|| advice);
 }
@@ -57,7 +57,7 @@ pub fn abort_on_panic() {
             _ if memory::is_out_of_memory(message) => {
                 format!("out of memory. {}\n{message}", MEMORY_ADVICE.get().map_or("", String::as_str))
             }
-            Some(place) => format!("internal error at {place}: {message}"),
+            Some(location) => format!("internal error at {location}: {message}"),
             None => format!("internal error: {message}"),
         };
         log::debug!("{}", std::backtrace::Backtrace::force_capture());
@@ -65,7 +65,7 @@ pub fn abort_on_panic() {
     }));
 }
 
-/// For a library that panics on some of users' input. `None` if it did, and the job goes on.
+/// Runs `work` in a library that panics on some user input. A panic gives `None` and does not end the job.
 pub fn catch_panic<T>(work: impl FnOnce() -> T) -> Option<T> {
     let outer = CATCHES_PANICS.replace(true);
     let result = std::panic::catch_unwind(AssertUnwindSafe(work));
@@ -73,20 +73,24 @@ pub fn catch_panic<T>(work: impl FnOnce() -> T) -> Option<T> {
     result.ok()
 }
 
-/// Prints `cause` and ends every rank. For failures that the other ranks cannot be told of.
+/// Prints `cause` and ends every rank. Use it for a failure that the other ranks cannot be told of.
 pub fn abort(cause: &str, code: u8) -> ! {
     static ABORTING: AtomicBool = AtomicBool::new(false);
     if ABORTING.swap(true, Ordering::SeqCst) {
-        // Another thread of this rank is already at it.
-        std::thread::sleep(3 * DEFERENCE);
+        // Another thread of this rank is already aborting.
+        std::thread::sleep(3 * REPORT_DELAY);
     }
     let rank = RANK.load(Ordering::Relaxed);
     // Where NCCL's log is captured, its warnings would otherwise be lost with the process.
     let cause = [vec![cause.to_owned()], network::warnings()].concat().join("\n");
     if mpi::environment::is_initialized() && !mpi::environment::is_finalized() {
         let marker = MARKER.lock().ok().and_then(|marker| marker.clone());
-        if !marker.map_or(rank == 0, |marker| std::fs::create_dir(marker).is_ok()) {
-            std::thread::sleep(DEFERENCE);
+        let reports_first = match marker {
+            Some(marker) => std::fs::create_dir(marker).is_ok(),
+            None => rank == 0,
+        };
+        if !reports_first {
+            std::thread::sleep(REPORT_DELAY);
         }
         log::error!("rank {rank}: {cause}");
         // SAFETY: sets a timer, whose signal ends this process should MPI hang on the way out.

@@ -1,7 +1,7 @@
 //! Tensors over MPI.
 //!
 //! Each call is done when it returns: MPI libraries make progress only inside their own calls, so a call left in
-//! flight would overlap nothing and hold up its peers. Tensors pass through host buffers a piece at a time, which
+//! flight would overlap nothing and hold up its peers. Tensors pass through host buffers a chunk at a time, which
 //! serves GPU tensors too, bounds the memory, and keeps each count below MPI's limit of 2^31.
 
 use mpi::collective::SystemOperation;
@@ -9,15 +9,16 @@ use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives, Destination, Group, Source};
 use tch::{Device, Kind, Tensor};
 
-use super::{Backend, Completion, Message, Transport, watchdog};
+use super::transport::{Backend, Completion, Message, Transport};
+use super::watchdog;
 use crate::device::host::{bytes, bytes_mut, slice, slice_mut};
 use crate::device::{TensorExt, staging};
 use crate::error::Result;
 use crate::mesh::runs;
 
-/// Elements in a piece of a collective: small enough to stay in cache between the copy and the call.
-const PIECE: usize = 1 << 20;
-const MESSAGE_PIECE_BYTES: usize = 1 << 30;
+/// The elements in one chunk of a collective. A chunk is small enough to stay in cache between the copy and the call.
+const CHUNK_ELEMENTS: usize = 1 << 20;
+const MESSAGE_CHUNK_BYTES: usize = 1 << 30;
 
 pub struct MpiBackend;
 
@@ -29,7 +30,8 @@ impl Backend for MpiBackend {
 
 pub(super) fn communicator_of(name: &'static str, members: &[usize]) -> SimpleCommunicator {
     let _watch = watchdog::watch("connecting", name);
-    let (world, ranks) = (SimpleCommunicator::world(), members.iter().map(|&rank| rank as i32).collect::<Vec<_>>());
+    let world = SimpleCommunicator::world();
+    let ranks: Vec<_> = members.iter().map(|&rank| rank as i32).collect();
     world.split_by_subgroup(&world.group().include(&ranks)).expect("only members connect")
 }
 
@@ -42,7 +44,7 @@ fn host_like(tensor: &Tensor) -> Tensor {
     staging(tensor.numel(), tensor.kind(), tensor.device()).view_as(tensor)
 }
 
-/// The tensor itself if it is contiguous host memory; else a buffer to stand in for it, filled if `outgoing`.
+/// Returns the tensor itself if it is contiguous host memory, or else a staging buffer, which is filled if `outgoing`.
 fn on_host(tensor: &Tensor, outgoing: bool) -> Tensor {
     if tensor.device() == Device::Cpu && tensor.is_contiguous() {
         return tensor.shallow_clone();
@@ -55,39 +57,42 @@ fn on_host(tensor: &Tensor, outgoing: bool) -> Tensor {
 }
 
 impl MpiGroup {
-    /// `buffer` as one row for each member, in pieces of whole columns.
-    fn pieces(&self, buffer: &Tensor) -> impl Iterator<Item = Tensor> {
+    /// Views `buffer` as one row for each member, and cuts it into chunks of whole columns.
+    fn chunks(&self, buffer: &Tensor) -> impl Iterator<Item = Tensor> {
         let members = self.communicator.size() as usize;
         let parts = buffer.view([members as i64, (buffer.numel() / members) as i64]);
-        runs(parts.column_count(), PIECE.div_ceil(members)).map(move |columns| parts.columns(columns))
+        runs(parts.column_count(), CHUNK_ELEMENTS.div_ceil(members)).map(move |columns| parts.columns(columns))
     }
 
-    fn own_part(&self, piece: &Tensor) -> Tensor {
-        piece.get(self.communicator.rank().into())
+    fn own_part(&self, chunk: &Tensor) -> Tensor {
+        chunk.get(self.communicator.rank().into())
     }
 }
 
 impl Transport for MpiGroup {
     fn all_reduce(&self, buffer: &Tensor) -> Completion {
         let flat = buffer.view([-1]);
-        for piece in runs(flat.numel(), PIECE).map(|elements| flat.rows(elements)) {
-            let (input, mut sum, add) = (on_host(&piece, true), host_like(&piece), SystemOperation::sum());
+        for chunk in runs(flat.numel(), CHUNK_ELEMENTS).map(|elements| flat.rows(elements)) {
+            let input = on_host(&chunk, true);
+            let mut sum = host_like(&chunk);
+            let add = SystemOperation::sum();
             let _watch = watchdog::watch("all-reduce", self.name);
-            match piece.kind() {
+            match chunk.kind() {
                 Kind::Double => {
                     self.communicator.all_reduce_into(slice::<f64>(&input), slice_mut::<f64>(&mut sum), add)
                 }
                 _ => self.communicator.all_reduce_into(slice::<f32>(&input), slice_mut::<f32>(&mut sum), add),
             }
-            piece.assign(&sum);
+            chunk.assign(&sum);
         }
         Box::new(|| ())
     }
 
     fn reduce_scatter(&self, buffer: &Tensor) -> Completion {
-        for piece in self.pieces(buffer) {
-            let own = self.own_part(&piece);
-            let (input, mut sum) = (on_host(&piece, true), host_like(&own));
+        for chunk in self.chunks(buffer) {
+            let own = self.own_part(&chunk);
+            let input = on_host(&chunk, true);
+            let mut sum = host_like(&own);
             let _watch = watchdog::watch("reduce-scatter", self.name);
             self.communicator.reduce_scatter_block_into(
                 slice::<f32>(&input),
@@ -100,11 +105,12 @@ impl Transport for MpiGroup {
     }
 
     fn all_gather(&self, buffer: &Tensor) -> Completion {
-        for piece in self.pieces(buffer) {
-            let (own, mut all) = (on_host(&self.own_part(&piece), true), host_like(&piece));
+        for chunk in self.chunks(buffer) {
+            let own = on_host(&self.own_part(&chunk), true);
+            let mut all = host_like(&chunk);
             let _watch = watchdog::watch("all-gather", self.name);
             self.communicator.all_gather_into(bytes(&own), bytes_mut(&mut all));
-            piece.assign(&all);
+            chunk.assign(&all);
         }
         Box::new(|| ())
     }
@@ -117,18 +123,23 @@ impl Transport for MpiGroup {
         mpi::request::scope(|scope| {
             let mut requests = Vec::new();
             for (from, tensor) in &mut incoming {
-                let pieces = bytes_mut(tensor).chunks_mut(MESSAGE_PIECE_BYTES);
-                requests.extend(pieces.map(|piece| peer(*from).immediate_receive_into(scope, piece)));
+                for chunk in bytes_mut(tensor).chunks_mut(MESSAGE_CHUNK_BYTES) {
+                    requests.push(peer(*from).immediate_receive_into(scope, chunk));
+                }
             }
             for (to, tensor) in &outgoing {
-                requests.extend(
-                    bytes(tensor).chunks(MESSAGE_PIECE_BYTES).map(|piece| peer(*to).immediate_send(scope, piece)),
-                );
+                for chunk in bytes(tensor).chunks(MESSAGE_CHUNK_BYTES) {
+                    requests.push(peer(*to).immediate_send(scope, chunk));
+                }
             }
-            requests.into_iter().for_each(|request| request.wait_without_status());
+            for request in requests {
+                request.wait_without_status();
+            }
         });
-        // Copying a tensor onto itself costs nothing.
-        receives.iter().zip(incoming).for_each(|((_, tensor), (_, host))| tensor.assign(&host));
+        // Where no staging buffer was needed this copies a tensor onto itself, which costs nothing.
+        for ((_, tensor), (_, host)) in receives.iter().zip(incoming) {
+            tensor.assign(&host);
+        }
         Box::new(|| ())
     }
 }

@@ -18,13 +18,14 @@ use cudarc::nccl::sys::{self, ncclComm_t, ncclResult_t, ncclUniqueId};
 use mpi::traits::{Communicator as _, Root};
 use tch::{Device, Kind, Tensor};
 
-use super::watchdog::{self, Follower, Progress};
-use super::{Backend, Completion, Message, PIPELINE_GROUP, Transport, failure};
+use super::failure;
+use super::transport::{Backend, Completion, Message, PIPELINE_GROUP, Transport};
+use super::watchdog::{self, Progress, StreamMonitor};
 use crate::device::{cuda, libraries, zeros};
 use crate::error::{EXIT_FAILED, Error, Result};
 
 /// CUDA clamps this to its highest priority. A collective then starts as soon as a running kernel makes room.
-const URGENT: i32 = -100;
+const HIGHEST_PRIORITY: i32 = -100;
 
 /// Makes the GPU start the calls of all communicators in the program's order, which is what rules out deadlock. Calls
 /// still run side by side, but one that is queued behind another of its group holds up the later calls of every group.
@@ -39,7 +40,7 @@ pub(super) unsafe fn order_launches() {
     }
 }
 
-/// The version and the file of the NCCL that calls go to. None if PyTorch was built without it.
+/// The version and the file of the NCCL that calls go to, or `None` if PyTorch was built without it.
 pub fn library() -> Option<(String, PathBuf)> {
     libraries::open_cuda_half().ok()?;
     // SAFETY: only looks the name up. `device::libraries` sees to it that cudarc finds a library.
@@ -49,7 +50,7 @@ pub fn library() -> Option<(String, PathBuf)> {
 }
 
 /// Ends the job if NCCL has failed.
-fn require<T>(operation: &str, group: &str, outcome: Result<T, NcclError>) -> T {
+fn or_abort<T>(operation: &str, group: &str, outcome: Result<T, NcclError>) -> T {
     outcome.unwrap_or_else(|error| {
         let cause = format!("{operation} in the {group} group failed: {}", describe(error));
         failure::abort(&cause, EXIT_FAILED)
@@ -57,11 +58,10 @@ fn require<T>(operation: &str, group: &str, outcome: Result<T, NcclError>) -> T 
 }
 
 fn describe(NcclError(code): NcclError) -> String {
-    // SAFETY: both return static strings, and the second ignores its communicator.
-    let [kind, detail] = unsafe {
-        [sys::ncclGetErrorString(code), sys::ncclGetLastError(std::ptr::null_mut())]
-            .map(|text| CStr::from_ptr(text).to_string_lossy())
-    };
+    // SAFETY: the call returns a static string.
+    let kind = unsafe { CStr::from_ptr(sys::ncclGetErrorString(code)) }.to_string_lossy();
+    // SAFETY: as above, and the call ignores its communicator.
+    let detail = unsafe { CStr::from_ptr(sys::ncclGetLastError(std::ptr::null_mut())) }.to_string_lossy();
     format!("NCCL reports {kind}. {detail}").trim_end().into()
 }
 
@@ -72,7 +72,7 @@ struct Communicator(ncclComm_t);
 unsafe impl Send for Communicator {}
 
 impl Communicator {
-    /// What NCCL's own threads have met, such as a lost connection.
+    /// Returns any error that NCCL's own threads have met, such as a lost connection.
     fn async_error(self) -> Result<NcclStatus, NcclError> {
         let mut state = ncclResult_t::ncclSuccess;
         // SAFETY: the communicator is never destroyed, and the call writes one value.
@@ -84,24 +84,31 @@ pub struct NcclBackend;
 
 impl Backend for NcclBackend {
     fn connect(&self, name: &'static str, members: &[usize]) -> Result<Box<dyn Transport>> {
-        // A call would return before it is queued, and the compute stream would go on without its result.
+        // With this setting a call would return before it is queued, and the compute stream would go on without its result.
         if std::env::var("NCCL_COMM_BLOCKING").is_ok_and(|value| value == "0") {
             return Err(Error::Refused("NCCL_COMM_BLOCKING=0 is not supported; unset it".into()));
         }
         let bootstrap = super::mpi::communicator_of(name, members);
-        let (size, index, _watch) = (bootstrap.size(), bootstrap.rank(), watchdog::watch("connecting", name));
+        let size = bootstrap.size();
+        let index = bootstrap.rank();
+        let _watch = watchdog::watch("connecting", name);
         let mut id = match index {
-            0 => require("connecting", name, result::get_uniqueid()),
+            0 => or_abort("connecting", name, result::get_uniqueid()),
             _ => ncclUniqueId { internal: [0; 128] },
         };
         bootstrap.process_at_rank(0).broadcast_into(bytemuck::cast_slice_mut::<c_char, u8>(&mut id.internal));
-        let stream = cuda::context().new_stream_with_priority(URGENT).expect("cannot create a CUDA stream");
+        let stream = cuda::context().new_stream_with_priority(HIGHEST_PRIORITY).expect("cannot create a CUDA stream");
         let mut handle = std::ptr::null_mut();
         // SAFETY: this rank's GPU is the current one, and the call writes one pointer.
-        require("connecting", name, unsafe { result::comm_init_rank(&mut handle, size, id, index) });
-        let (size, index) = (size as usize, index as usize);
-        let group =
-            NcclGroup { name, size, index, communicator: Communicator(handle), stream, follower: Follower::new(name) };
+        or_abort("connecting", name, unsafe { result::comm_init_rank(&mut handle, size, id, index) });
+        let group = NcclGroup {
+            name,
+            size: size as usize,
+            index: index as usize,
+            communicator: Communicator(handle),
+            stream,
+            monitor: StreamMonitor::new(name),
+        };
         if name == PIPELINE_GROUP {
             group.connect_neighbours();
         }
@@ -115,10 +122,10 @@ struct NcclGroup {
     index: usize,
     communicator: Communicator,
     stream: Arc<CudaStream>,
-    follower: Follower,
+    monitor: StreamMonitor,
 }
 
-/// Keeps a call's tensors from libtorch's allocator until the compute stream is ordered after the call.
+/// Holds a call's tensors, so that libtorch's allocator cannot reuse them, until the compute stream waits for the call.
 struct InFlight {
     done: Arc<CudaEvent>,
     _tensors: Vec<Tensor>,
@@ -132,7 +139,8 @@ impl Drop for InFlight {
     }
 }
 
-/// cudarc's `is_complete` would take a GPU that has failed for one that is busy, and the call would never be timed.
+/// Whether the GPU has reached `event`. cudarc's `is_complete` would mistake a GPU that has failed for one that is busy,
+/// and the call would never time out.
 fn is_reached(event: &CudaEvent) -> bool {
     let reached = event.context().bind_to_thread().and_then(|()| event.try_is_complete());
     reached.unwrap_or_else(|error| failure::abort(&format!("work on the GPU has failed: {error}"), EXIT_FAILED))
@@ -151,13 +159,14 @@ fn sum_type(tensor: &Tensor) -> ncclDataType_t {
 }
 
 impl NcclGroup {
-    /// The first message between two members blocks the host until the other's host arrives, and with it the rest of
-    /// that exchange. A schedule may count on that rest to progress, so these first messages go now.
+    /// NCCL connects two members at their first message. That blocks the host, and so the batch's other messages, until
+    /// the peer's host arrives. A pipeline schedule may need those other messages to progress, so neighbours connect here.
     fn connect_neighbours(&self) {
         let options = (Kind::Float, Device::Cuda(cuda::context().ordinal()));
-        let message = |steps: usize| [((self.index + steps) % self.size, zeros([1], options))];
-        for steps in [1, self.size - 1] {
-            self.exchange(&message(steps), &message(self.size - steps))();
+        let message = |distance: usize| [((self.index + distance) % self.size, zeros([1], options))];
+        for distance in [1, self.size - 1] {
+            let complete = self.exchange(&message(distance), &message(self.size - distance));
+            complete();
         }
     }
 
@@ -170,28 +179,33 @@ impl NcclGroup {
         let tensors: Vec<_> = tensors.into_iter().map(Tensor::shallow_clone).collect();
         let usable = |tensor: &Tensor| tensor.device().is_cuda() && tensor.is_contiguous();
         assert!(tensors.iter().all(usable), "{operation} over NCCL needs contiguous GPU tensors");
-        let mark = |stream: &CudaStream| stream.record_event(None).expect("cannot record a CUDA event");
-        self.stream.wait(&mark(&cuda::compute_stream())).expect("cannot wait for a CUDA event");
-        let (begun, communicator, name) = (mark(&self.stream), self.communicator, self.name);
+        let record_event = |stream: &CudaStream| stream.record_event(None).expect("cannot record a CUDA event");
+        self.stream.wait(&record_event(&cuda::compute_stream())).expect("cannot wait for a CUDA event");
+        let begun = record_event(&self.stream);
+        let communicator = self.communicator;
+        let name = self.name;
         {
             // NCCL connects on first use, and then the host does wait for other ranks.
             let _watch = watchdog::watch(operation, name);
-            require(operation, name, call(communicator.0, self.stream.cu_stream().cast()));
+            or_abort(operation, name, call(communicator.0, self.stream.cu_stream().cast()));
         }
-        let in_flight = InFlight { done: Arc::new(mark(&self.stream)), _tensors: tensors };
+        let in_flight = InFlight { done: Arc::new(record_event(&self.stream)), _tensors: tensors };
         let done = in_flight.done.clone();
-        self.follower.follow(operation, move || {
-            require(operation, name, communicator.async_error());
-            match (is_reached(&begun), is_reached(&done)) {
-                (_, true) => Progress::Done,
-                (true, false) => Progress::Running,
-                (false, false) => Progress::Queued,
+        self.monitor.track(operation, move || {
+            or_abort(operation, name, communicator.async_error());
+            let has_begun = is_reached(&begun);
+            if is_reached(&done) {
+                Progress::Done
+            } else if has_begun {
+                Progress::Running
+            } else {
+                Progress::Queued
             }
         });
         Box::new(move || drop(in_flight))
     }
 
-    /// The address of this member's part. NCCL works in place when one of its two buffers is just that.
+    /// The address of this member's part. NCCL works in place when its smaller buffer is this part of its larger one.
     fn own_part(&self, buffer: &Tensor) -> *mut c_void {
         assert!(buffer.numel().is_multiple_of(self.size));
         buffer.data_ptr().wrapping_byte_add(byte_count(buffer) / self.size * self.index)
@@ -200,7 +214,8 @@ impl NcclGroup {
 
 impl Transport for NcclGroup {
     fn all_reduce(&self, buffer: &Tensor) -> Completion {
-        let (all, count) = (buffer.data_ptr(), buffer.numel());
+        let all = buffer.data_ptr();
+        let count = buffer.numel();
         // SAFETY: `start` checks the tensor, and keeps it alive for as long as NCCL uses it.
         self.start("all-reduce", [buffer], |communicator, stream| unsafe {
             result::all_reduce(all, all, count, sum_type(buffer), ncclSum, communicator, stream)
@@ -208,7 +223,9 @@ impl Transport for NcclGroup {
     }
 
     fn reduce_scatter(&self, buffer: &Tensor) -> Completion {
-        let (all, own, count) = (buffer.data_ptr(), self.own_part(buffer), buffer.numel() / self.size);
+        let all = buffer.data_ptr();
+        let own = self.own_part(buffer);
+        let count = buffer.numel() / self.size;
         // SAFETY: as in `all_reduce`.
         self.start("reduce-scatter", [buffer], |communicator, stream| unsafe {
             result::reduce_scatter(all, own, count, sum_type(buffer), ncclSum, communicator, stream)
@@ -216,7 +233,9 @@ impl Transport for NcclGroup {
     }
 
     fn all_gather(&self, buffer: &Tensor) -> Completion {
-        let (all, own, bytes) = (buffer.data_ptr(), self.own_part(buffer), byte_count(buffer) / self.size);
+        let all = buffer.data_ptr();
+        let own = self.own_part(buffer);
+        let bytes = byte_count(buffer) / self.size;
         // SAFETY: as in `all_reduce`.
         self.start("all-gather", [buffer], |communicator, stream| unsafe {
             result::all_gather(own, all, bytes, ncclUint8, communicator, stream)

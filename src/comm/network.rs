@@ -1,4 +1,4 @@
-//! Which network NCCL has chosen between nodes. No call tells, so it is read from NCCL's log.
+//! Finds which network NCCL has chosen between nodes. NCCL has no call for that, so it is read from NCCL's log.
 
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
@@ -18,14 +18,14 @@ pub struct Network {
 }
 
 impl Network {
-    /// NCCL and libfabric both take TCP in silence where they find nothing better.
+    /// NCCL and libfabric both fall back to TCP without a warning where they find nothing better.
     pub fn is_tcp(&self) -> bool {
         self.name == "Socket" || matches!(self.provider.as_deref(), Some("tcp" | "sockets"))
     }
 
     fn in_log(log: &str) -> Option<Self> {
         let name = texts_after(log, "NCCL INFO Using network ").next()?;
-        // The plugin's releases differ in the case of this word. It may pick a provider and still be passed over.
+        // The plugin's releases differ in the case of this word. It may log a provider even when NCCL does not use it.
         let provider = texts_after(log, "NET/OFI Selected Provider is ")
             .chain(texts_after(log, "NET/OFI Selected provider is "))
             .find_map(|text| text.split([' ', ',', ';']).next())
@@ -73,7 +73,7 @@ pub fn chosen() -> Result<Network, String> {
     Network::in_log(&read_log()?).ok_or("NCCL's log names none".into())
 }
 
-/// NCCL's warnings so far, if its log is captured. They often say why a plugin or an adapter was passed over.
+/// NCCL's warnings so far, if its log is captured. They often say why a plugin or an adapter was not used.
 pub fn warnings() -> Vec<String> {
     let log = read_log().unwrap_or_default();
     texts_after(&log, "NCCL WARN ").map(|warning| format!("NCCL says: {warning}")).collect()
@@ -91,7 +91,7 @@ fn read_log() -> Result<String, String> {
 
 /// The rest of each line that has the marker.
 fn texts_after<'a>(log: &'a str, marker: &'a str) -> impl Iterator<Item = &'a str> {
-    log.lines().filter_map(move |line| Some(line.split_once(marker)?.1.trim()))
+    log.lines().filter_map(move |line| line.split_once(marker)).map(|(_, rest)| rest.trim())
 }
 
 #[cfg(test)]

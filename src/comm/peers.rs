@@ -1,27 +1,27 @@
-//! Whether NCCL can join the GPUs that a job's ranks have taken. No I/O.
+//! Checks that NCCL can connect the GPUs that a job's ranks have taken. It does no I/O.
 
 use std::collections::HashMap;
 
-use super::assignment::Surroundings;
+use super::environment::RankEnvironment;
 use crate::device::gpu::GpuInfo;
 use crate::error::{Error, Result};
 
 /// A rank with the GPU that it has taken.
 struct Peer<'a> {
     rank: usize,
-    surroundings: &'a Surroundings,
+    environment: &'a RankEnvironment,
     gpu: &'a GpuInfo,
 }
 
 /// Refuses a launch that NCCL would abort, and returns a warning about one that it might.
 ///
 /// `indices` has each rank's index among its own GPUs.
-pub fn check(ranks: &[Surroundings], indices: &[usize]) -> Result<Option<String>> {
+pub fn check(ranks: &[RankEnvironment], indices: &[usize]) -> Result<Option<String>> {
     let mut earlier_by_node = HashMap::<&str, Vec<Peer>>::new();
     let mut warning = None;
-    for (rank, (surroundings, &index)) in ranks.iter().zip(indices).enumerate() {
-        let peer = Peer { rank, surroundings, gpu: &surroundings.cards()[index] };
-        let node = surroundings.nccl_host_id.as_ref().unwrap_or(&surroundings.host);
+    for (rank, (environment, &index)) in ranks.iter().zip(indices).enumerate() {
+        let peer = Peer { rank, environment, gpu: &environment.gpus()[index] };
+        let node = environment.nccl_host_id.as_ref().unwrap_or(&environment.host);
         let earlier = earlier_by_node.entry(node).or_default();
         for other in earlier.iter() {
             check_distinct(other, &peer)?;
@@ -34,8 +34,8 @@ pub fn check(ranks: &[Surroundings], indices: &[usize]) -> Result<Option<String>
     Ok(warning)
 }
 
-fn name_both(first: &Peer, second: &Peer) -> String {
-    format!("ranks {} and {} on {}", first.rank, second.rank, second.surroundings.host)
+fn describe_pair(first: &Peer, second: &Peer) -> String {
+    format!("ranks {} and {} on {}", first.rank, second.rank, second.environment.host)
 }
 
 /// NCCL tells a node's GPUs apart by bus id, which the MIG slices of one GPU have in common.
@@ -44,14 +44,14 @@ fn check_distinct(first: &Peer, second: &Peer) -> Result<()> {
     if first.gpu.bus_id != *bus_id {
         return Ok(());
     }
-    let ranks = name_both(first, second);
+    let ranks = describe_pair(first, second);
     Err(Error::Refused(if first.gpu.uuid == *uuid {
         format!(
             "{ranks} would share one GPU ({name}, UUID {uuid}), which NCCL does not allow. Rank {} sees {} GPU(s). \
              Start one rank for each GPU, and check CUDA_VISIBLE_DEVICES and Slurm's --gpus-per-node; or set \
              parallel.backend = \"mpi\" to share the GPU.",
             second.rank,
-            second.surroundings.cards().len()
+            second.environment.gpus().len()
         )
     } else {
         format!(
@@ -63,14 +63,14 @@ fn check_distinct(first: &Peer, second: &Peer) -> Result<()> {
 
 /// NCCL chooses peer access even to a GPU that a cgroup hides, and then aborts in its first collective.
 fn check_visible(first: &Peer, second: &Peer) -> Result<Option<String>> {
-    let sees = |viewer: &Peer, other: &Peer| viewer.surroundings.cards().iter().any(|gpu| gpu.uuid == other.gpu.uuid);
-    let may_use_peer_access = |peer: &Peer| !peer.surroundings.nccl_p2p_disabled && !peer.gpu.is_mig_slice();
+    let sees = |viewer: &Peer, other: &Peer| viewer.environment.gpus().iter().any(|gpu| gpu.uuid == other.gpu.uuid);
+    let may_use_peer_access = |peer: &Peer| !peer.environment.nccl_p2p_disabled && !peer.gpu.is_mig_slice();
     if (sees(first, second) && sees(second, first)) || !(may_use_peer_access(first) || may_use_peer_access(second)) {
         return Ok(None);
     }
-    let ranks = name_both(first, second);
-    // The same list gives other GPUs only where the system itself shows each process its own.
-    if first.surroundings.visible_devices == second.surroundings.visible_devices {
+    let ranks = describe_pair(first, second);
+    // If CUDA_VISIBLE_DEVICES is the same and the GPUs still differ, a cgroup must be hiding some.
+    if first.environment.visible_devices == second.environment.visible_devices {
         return Err(Error::Refused(format!(
             "{ranks} cannot see each other's GPUs, as under Slurm's --gpus-per-task, and NCCL would abort in its \
              first collective. Give srun --gpu-bind=none, or ask with --gpus-per-node. NCCL_P2P_DISABLE=1 also \

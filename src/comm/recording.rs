@@ -1,4 +1,4 @@
-//! A back end that moves no data and notes each call, and a check of such notes against NCCL's rules.
+//! A back end for tests that moves no data and records each call, and a replay that checks the records for deadlock.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use tch::{Kind, Tensor};
 
-use super::{Backend, Completion, Message, Transport};
+use super::transport::{Backend, Completion, Message, Transport};
 use crate::error::Result;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -26,7 +26,7 @@ pub type Log = Vec<Vec<Call>>;
 #[derive(Default)]
 pub struct Recorder {
     pub log: Rc<RefCell<Log>>,
-    /// Calls that were started and never waited for.
+    /// How many calls were started and never waited for.
     pub in_flight: Rc<RefCell<usize>>,
 }
 
@@ -40,7 +40,8 @@ impl Backend for Recorder {
     fn connect(&self, name: &'static str, members: &[usize]) -> Result<Box<dyn Transport>> {
         let recorder = Recorder { log: self.log.clone(), in_flight: self.in_flight.clone() };
         let group = RecordedGroup { recorder, name, members: members.to_vec() };
-        group.collective("connect", &Tensor::from(0_f32))();
+        let complete = group.collective("connect", &Tensor::from(0_f32));
+        complete();
         Ok(Box::new(group))
     }
 }
@@ -48,7 +49,8 @@ impl Backend for Recorder {
 impl RecordedGroup {
     fn call(&self, operation: &'static str, peer: Option<usize>, tensor: &Tensor) -> Call {
         assert!(tensor.is_contiguous() && tensor.numel() > 0, "{operation} of {tensor:?}");
-        let (members, peer) = (self.members.clone(), peer.map(|index| self.members[index]));
+        let members = self.members.clone();
+        let peer = peer.map(|index| self.members[index]);
         Call { group: self.name, members, operation, peer, elements: tensor.numel(), kind: tensor.kind() }
     }
 
@@ -82,9 +84,8 @@ impl Transport for RecordedGroup {
 
     fn exchange(&self, sends: &[Message], receives: &[Message]) -> Completion {
         let sends = sends.iter().map(|(peer, tensor)| self.call("send", Some(*peer), tensor));
-        self.record(
-            sends.chain(receives.iter().map(|(peer, tensor)| self.call("receive", Some(*peer), tensor))).collect(),
-        )
+        let receives = receives.iter().map(|(peer, tensor)| self.call("receive", Some(*peer), tensor));
+        self.record(sends.chain(receives).collect())
     }
 }
 
@@ -101,38 +102,54 @@ pub fn play(logs: Vec<Log>) -> Result<(), String> {
             }
         }
     }
-    let stuck: Vec<_> =
-        queues.iter().enumerate().filter_map(|(rank, queue)| Some(format!("{rank}: {:?}", queue.front()?))).collect();
+    let mut stuck = Vec::new();
+    for (rank, queue) in queues.iter().enumerate() {
+        if let Some(current) = queue.front() {
+            stuck.push(format!("{rank}: {current:?}"));
+        }
+    }
     if stuck.is_empty() { Ok(()) } else { Err(stuck.join("\n")) }
 }
 
+/// Finds a send or a collective that `rank` is making and whose partners are all ready. Returns each one's rank and call.
 fn find_match(queues: &[VecDeque<Vec<Call>>], rank: usize) -> Option<Vec<(usize, Call)>> {
-    queues[rank].front()?.iter().filter(|call| call.operation != "receive").find_map(|call| {
+    let is_making = |rank: usize, call: &Call| queues[rank].front().is_some_and(|current| current.contains(call));
+    for call in queues[rank].front()?.iter().filter(|call| call.operation != "receive") {
         let needed = match call.peer {
             Some(peer) => {
-                vec![(rank, call.clone()), (peer, Call { operation: "receive", peer: Some(rank), ..call.clone() })]
+                let receive = Call { operation: "receive", peer: Some(rank), ..call.clone() };
+                vec![(rank, call.clone()), (peer, receive)]
             }
             None => call.members.iter().map(|&member| (member, call.clone())).collect(),
         };
-        needed
-            .iter()
-            .all(|(rank, call)| queues[*rank].front().is_some_and(|current| current.contains(call)))
-            .then_some(needed)
-    })
+        if needed.iter().all(|(rank, call)| is_making(*rank, call)) {
+            return Some(needed);
+        }
+    }
+    None
 }
 
-#[test]
-fn crossed_sends_and_unequal_sizes_are_caught() {
-    let call = |operation, peer, elements| Call {
-        group: "pair",
-        members: vec![0, 1],
-        operation,
-        peer,
-        elements,
-        kind: Kind::Float,
-    };
-    let both_ways = |peer| [call("send", Some(peer), 4), call("receive", Some(peer), 4)];
-    assert!(play([1, 0].map(|peer| vec![both_ways(peer).to_vec()]).to_vec()).is_ok());
-    assert!(play([1, 0].map(|peer| both_ways(peer).map(|call| vec![call]).to_vec()).to_vec()).is_err());
-    assert!(play([4, 5].map(|elements| vec![vec![call("all-reduce", None, elements)]]).to_vec()).is_err());
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn crossed_sends_and_unequal_sizes_are_caught() {
+        let call = |operation, peer, elements| Call {
+            group: "pair",
+            members: vec![0, 1],
+            operation,
+            peer,
+            elements,
+            kind: Kind::Float,
+        };
+        let send = |peer| call("send", Some(peer), 4);
+        let receive = |peer| call("receive", Some(peer), 4);
+        let batched = |peer| vec![vec![send(peer), receive(peer)]];
+        assert!(play(vec![batched(1), batched(0)]).is_ok());
+        let send_then_receive = |peer| vec![vec![send(peer)], vec![receive(peer)]];
+        assert!(play(vec![send_then_receive(1), send_then_receive(0)]).is_err());
+        let all_reduce = |elements| vec![vec![call("all-reduce", None, elements)]];
+        assert!(play(vec![all_reduce(4), all_reduce(5)]).is_err());
+    }
 }

@@ -13,10 +13,11 @@ use crate::error::EXIT_FAILED;
 const TICK: Duration = Duration::from_millis(200);
 const POLL: Duration = Duration::from_millis(20);
 
+#[derive(Clone, Copy)]
 struct Call {
     operation: &'static str,
     group: &'static str,
-    /// Counted in ticks and not by the clock, so that a job that is suspended as a whole can go on afterwards.
+    /// This is counted in ticks and not by the clock, so that a job that is suspended as a whole can go on afterwards.
     waited: Duration,
 }
 
@@ -26,82 +27,106 @@ fn calls() -> MutexGuard<'static, BTreeMap<u64, Call>> {
     CALLS.lock().expect("nothing panics with the calls locked")
 }
 
-/// A call that is timed until this is dropped.
-pub struct Watch(u64);
+/// The watchdog times a call for as long as this guard lives.
+pub struct Watch {
+    id: u64,
+}
 
 pub fn watch(operation: &'static str, group: &'static str) -> Watch {
     static NEXT: AtomicU64 = AtomicU64::new(0);
     let id = NEXT.fetch_add(1, Ordering::Relaxed);
     calls().insert(id, Call { operation, group, waited: Duration::ZERO });
-    Watch(id)
+    Watch { id }
 }
 
 impl Drop for Watch {
     fn drop(&mut self) {
-        calls().remove(&self.0);
+        calls().remove(&self.id);
     }
 }
 
 /// How far a GPU has come with a call.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Progress {
-    /// It waits for this rank's own earlier work, which is no stall however long it takes.
+    /// The call waits for this rank's own earlier work, which is not a stall however long it takes.
     Queued,
     Running,
     Done,
 }
 
-type Followed = (&'static str, Box<dyn FnMut() -> Progress + Send>);
+struct TrackedCall {
+    operation: &'static str,
+    progress: Box<dyn FnMut() -> Progress + Send>,
+}
 
-/// Times one group's calls that a GPU runs, in order, after the host has moved on. Dropping it waits for them.
+/// Times the calls on one group's stream, which the GPU runs in order after the host has moved on. Dropping it waits
+/// for them.
 ///
-/// It asks from a thread of its own: a stuck GPU can block the question too, and the watchdog must stay awake.
-pub struct Follower(Option<(mpsc::Sender<Followed>, JoinHandle<()>)>);
+/// It polls from a thread of its own, because a stuck GPU can block the poll too, and the watchdog must keep running.
+pub struct StreamMonitor {
+    /// Only `drop` leaves this empty.
+    worker: Option<Worker>,
+}
 
-impl Follower {
+struct Worker {
+    calls: mpsc::Sender<TrackedCall>,
+    thread: JoinHandle<()>,
+}
+
+impl StreamMonitor {
     pub fn new(group: &'static str) -> Self {
-        let (sender, followed) = mpsc::channel::<Followed>();
+        let (calls, tracked) = mpsc::channel();
         let thread = std::thread::spawn(move || {
-            for (operation, mut progress) in followed {
-                let mut timed = watch(operation, group);
+            for TrackedCall { operation, mut progress } in tracked {
+                let mut timer = watch(operation, group);
                 loop {
                     match progress() {
-                        Progress::Queued => timed = watch(operation, group),
+                        // The timeout counts from when the call runs, so the timer starts again.
+                        Progress::Queued => timer = watch(operation, group),
                         Progress::Running => (),
                         Progress::Done => break,
                     }
                     std::thread::sleep(POLL);
                 }
-                drop(timed);
+                drop(timer);
             }
         });
-        Self(Some((sender, thread)))
+        Self { worker: Some(Worker { calls, thread }) }
     }
 
-    pub fn follow(&self, operation: &'static str, progress: impl FnMut() -> Progress + Send + 'static) {
-        let (sender, _) = self.0.as_ref().expect("only `drop` takes it");
-        sender.send((operation, Box::new(progress))).expect("work on the GPU has failed");
+    pub fn track(&self, operation: &'static str, progress: impl FnMut() -> Progress + Send + 'static) {
+        let worker = self.worker.as_ref().expect("only `drop` takes it");
+        worker.calls.send(TrackedCall { operation, progress: Box::new(progress) }).expect("work on the GPU has failed");
     }
 }
 
-impl Drop for Follower {
+impl Drop for StreamMonitor {
     fn drop(&mut self) {
-        if let Some((sender, thread)) = self.0.take().filter(|_| !std::thread::panicking()) {
-            drop(sender);
+        if let Some(Worker { calls, thread }) = self.worker.take()
+            && !std::thread::panicking()
+        {
+            drop(calls);
             thread.join().expect("work on the GPU has failed");
         }
     }
+}
+
+/// Adds a tick to each call's wait. Stops at the first call that has waited longer than `timeout`, and returns it.
+fn tick(timeout: Duration) -> Option<Call> {
+    for call in calls().values_mut() {
+        call.waited += TICK;
+        if call.waited > timeout {
+            return Some(*call);
+        }
+    }
+    None
 }
 
 pub fn start(timeout: Period) {
     std::thread::spawn(move || {
         loop {
             std::thread::sleep(TICK);
-            let overdue = calls().values_mut().find_map(|call| {
-                call.waited += TICK;
-                (call.waited > timeout.0).then_some((call.operation, call.group))
-            });
-            if let Some((operation, group)) = overdue {
+            if let Some(Call { operation, group, .. }) = tick(timeout.0) {
                 let cause = format!(
                     "{operation} in the {group} group took longer than parallel.timeout ({timeout}); \
                      another rank has stalled or died"
@@ -119,18 +144,19 @@ mod tests {
 
     #[test]
     fn a_queued_call_is_timed_only_from_when_it_runs() {
-        let (follower, (report, waits)) = (Follower::new("followed"), mpsc::channel());
+        let monitor = StreamMonitor::new("tracked");
+        let (report, waits) = mpsc::channel();
         let mut states = [Queued, Queued, Running, Running, Done].into_iter();
-        // Each question also does what a tick of the watchdog would.
-        follower.follow("all-reduce", move || {
-            for call in calls().values_mut().filter(|call| call.group == "followed") {
+        // Each poll also does what a tick of the watchdog would.
+        monitor.track("all-reduce", move || {
+            for call in calls().values_mut().filter(|call| call.group == "tracked") {
                 call.waited += TICK;
                 report.send(call.waited).unwrap();
             }
             states.next().unwrap()
         });
-        drop(follower);
+        drop(monitor);
         assert_eq!(waits.try_iter().collect::<Vec<_>>(), [1, 1, 1, 2, 3].map(|ticks| ticks * TICK));
-        assert!(calls().values().all(|call| call.group != "followed"));
+        assert!(calls().values().all(|call| call.group != "tracked"));
     }
 }

@@ -1,0 +1,75 @@
+//! A process group: the handle through which the rest of the program calls collectives.
+
+use std::rc::Rc;
+
+use tch::Tensor;
+
+use super::transport::{Backend, Completion, Message, Transport};
+use crate::device::Stopwatch;
+use crate::error::Result;
+
+/// Some ranks and their transport. A group of one has no transport, as it has nothing to communicate.
+pub struct Group {
+    pub size: usize,
+    /// This rank's index among the members.
+    pub index: usize,
+    transport: Option<Box<dyn Transport>>,
+    /// Measures exposed communication: the time that the device spends on it with no computation to overlap it.
+    exposed: Rc<Stopwatch>,
+}
+
+/// A call in flight. Its tensors must not be touched until it has been waited for. The default is already complete.
+#[must_use]
+#[derive(Default)]
+pub struct Pending {
+    call: Option<StartedCall>,
+}
+
+struct StartedCall {
+    complete: Completion,
+    exposed: Rc<Stopwatch>,
+}
+
+impl Pending {
+    pub fn wait(self) {
+        if let Some(StartedCall { complete, exposed }) = self.call {
+            exposed.time(complete);
+        }
+    }
+}
+
+impl Group {
+    pub fn new(
+        backend: &dyn Backend,
+        name: &'static str,
+        members: &[usize],
+        rank: usize,
+        exposed: Rc<Stopwatch>,
+    ) -> Result<Self> {
+        let index = members.iter().position(|&member| member == rank).expect("a rank is in its own groups");
+        let transport = if members.len() > 1 { Some(backend.connect(name, members)?) } else { None };
+        Ok(Self { size: members.len(), index, transport, exposed })
+    }
+
+    fn start(&self, call: impl FnOnce(&dyn Transport) -> Completion) -> Pending {
+        let Some(transport) = self.transport.as_deref() else { return Pending::default() };
+        let complete = self.exposed.time(|| call(transport));
+        Pending { call: Some(StartedCall { complete, exposed: self.exposed.clone() }) }
+    }
+
+    pub fn all_reduce(&self, buffer: &Tensor) -> Pending {
+        self.start(|transport| transport.all_reduce(buffer))
+    }
+
+    pub fn reduce_scatter(&self, buffer: &Tensor) -> Pending {
+        self.start(|transport| transport.reduce_scatter(buffer))
+    }
+
+    pub fn all_gather(&self, buffer: &Tensor) -> Pending {
+        self.start(|transport| transport.all_gather(buffer))
+    }
+
+    pub fn exchange(&self, sends: &[Message], receives: &[Message]) -> Pending {
+        self.start(|transport| transport.exchange(sends, receives))
+    }
+}
