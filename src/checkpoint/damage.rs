@@ -1,19 +1,19 @@
-//! Telling a damaged checkpoint from one that cannot be read just now.
+//! Tells a damaged checkpoint from one that cannot be read just now.
 //!
-//! Damage is what the file system answers: a file is missing, has another size, or fails its checksum. It is reported
-//! as [`Error::Refused`]. An error of the file system says nothing about the checkpoint, and is an [`Error::Failed`].
+//! A checkpoint is damaged if a file is missing, has the wrong size, or fails its checksum. That is reported as
+//! [`Error::Refused`]. An I/O error says nothing about the checkpoint itself, and is an [`Error::Failed`].
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
-use super::{Checkpoint, set_aside};
 use crate::comm::World;
 use crate::error::{Error, FileContext, Result};
 use crate::files::retrying;
 
-/// Opens one of a checkpoint's files, and hands it to `read`.
+/// Opens one of a checkpoint's files, and passes it to `read`.
 pub(super) fn read_stored<T>(path: &Path, read: impl Fn(File) -> io::Result<T>) -> Result<T> {
+    // The inner error is damage. The outer one is an I/O error, which is retried.
     let attempt = || match File::open(path).and_then(&read) {
         Err(error) if is_missing(path) => Ok(Err(error)),
         outcome => outcome.map(Ok),
@@ -21,7 +21,7 @@ pub(super) fn read_stored<T>(path: &Path, read: impl Fn(File) -> io::Result<T>) 
     retrying(attempt).while_trying("read", path)?.in_file(path)
 }
 
-/// Judged by listing the folder, since NFS may go on denying a file that it once failed to find.
+/// This lists the folder, since NFS may keep reporting a file as missing after it has once failed to find it.
 fn is_missing(path: &Path) -> bool {
     let (Some(folder), Some(name)) = (path.parent(), path.file_name()) else { return false };
     match fs::read_dir(Path::new(".").join(folder)) {
@@ -32,34 +32,19 @@ fn is_missing(path: &Path) -> bool {
 }
 
 /// All ranks call this with what they found wrong with the checkpoint in `folder`, and get the same first damage.
-/// It fails if a rank could not read the checkpoint, since passing over a good one would throw work away.
-pub fn agree_on_damage(world: &World, folder: &Path, own_fault: Option<&Error>) -> Result<Option<String>> {
+/// It fails if a rank could not read the checkpoint, since skipping a good one would throw work away.
+pub fn agree_on_damage(world: &World, folder: &Path, own_error: Option<&Error>) -> Result<Option<String>> {
     const OPERATION: &str = "checking a checkpoint";
-    world.together(OPERATION, || match own_fault {
+    world.together(OPERATION, || match own_error {
         // A rank that cannot see the folder at all has lost its file system.
-        Some(fault) if matches!(fault, Error::Failed(_)) || !folder.exists() => Err(Error::Failed(format!(
-            "{fault}. The checkpoint may well be good, so run the same command again. \
+        Some(error) if matches!(error, Error::Failed(_)) || !folder.exists() => Err(Error::Failed(format!(
+            "{error}. The checkpoint may well be good, so run the same command again. \
              If it stays unreadable, move {} away to go on from the one before",
             folder.display()
         ))),
         _ => Ok(()),
     })?;
-    Ok(world.first_fault(OPERATION, own_fault))
-}
-
-/// Whether a checkpoint that this job saved or loaded still has all its files. What is left of one that does not is
-/// set aside, which frees its name.
-pub fn is_still_whole(folder: &Path) -> Result<bool> {
-    match Checkpoint::open(folder).and_then(|checkpoint| checkpoint.verify_files(0, 1)) {
-        Err(Error::Refused(damage)) => {
-            if folder.exists() {
-                log::warn!("setting a damaged checkpoint aside: {damage}");
-                set_aside(folder, "damaged")?;
-            }
-            Ok(false)
-        }
-        verified => verified.map(|()| true),
-    }
+    Ok(world.first_fault(OPERATION, own_error))
 }
 
 #[cfg(test)]
@@ -71,7 +56,8 @@ mod tests {
     #[test]
     fn only_a_file_that_is_not_listed_counts_as_missing() {
         let folder = tempfile::tempdir().unwrap();
-        let (file, read) = (folder.path().join("file"), |mut file: File| file.read(&mut [0]));
+        let file = folder.path().join("file");
+        let read = |mut file: File| file.read(&mut [0]);
         fs::write(&file, "x").unwrap();
         assert_eq!(read_stored(&file, read).unwrap(), 1);
         for missing in ["other", "gone/file", "file/file"] {

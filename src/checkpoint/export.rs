@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use serde_json::{Map, Value, json};
 use tch::{Kind, Tensor};
 
-use super::Checkpoint;
-use super::folder::{file_names, sync_folder};
+use super::disk::{file_names, sync_folder};
+use super::reader::Checkpoint;
 use crate::comm::World;
 use crate::config::{Config, Dtype, Init};
 use crate::device::{TensorExt, host};

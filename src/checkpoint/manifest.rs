@@ -1,4 +1,5 @@
-//! `manifest.json`. These types are a released format: add to them only what has a default.
+//! `manifest.json`. These types are a released format: a new field needs a default, and a renamed one
+//! needs `#[serde(rename)]`.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -9,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use super::damage::read_stored;
-use super::shard;
+use super::names::{MANIFEST_FILE, shard_file};
 use crate::config::Dtype;
 use crate::data::Position;
 use crate::error::{Error, FileContext, Result};
@@ -19,7 +20,6 @@ use crate::model::Lora;
 use crate::optim::LossScale;
 use crate::parallel::zero::State;
 
-pub const FILE: &str = "manifest.json";
 const VERSION: u32 = 1;
 /// Stands in for the manifest's own checksum while that is computed.
 const BLANK_CHECKSUM: &str = "0000000000000000";
@@ -30,9 +30,9 @@ pub struct Manifest {
     checksum: String,
     #[serde(flatten)]
     pub progress: Progress,
-    /// The shards by rank, then the other files.
+    /// The shards come first, by rank, and then the other files.
     pub files: Vec<StoredFile>,
-    pub tensors: BTreeMap<String, StoredBoxes>,
+    pub tensors: BTreeMap<String, TensorEntry>,
 }
 
 /// The fields that every version will have.
@@ -42,7 +42,13 @@ struct Envelope {
     checksum: String,
 }
 
-/// All that a resume needs beside the tensors and the config.
+/// The text of a manifest of any version that has passed its checksum.
+struct VerifiedText {
+    version: u32,
+    text: String,
+}
+
+/// All that a resume needs besides the tensors and the config.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Progress {
     pub step: u64,
@@ -52,7 +58,7 @@ pub struct Progress {
     pub setting: Provenance,
 }
 
-/// What stays the same throughout a job.
+/// What the checkpoint was trained from and on. It stays the same throughout a job.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Provenance {
     pub mesh: Axes,
@@ -60,7 +66,7 @@ pub struct Provenance {
     /// The date that chat templates see.
     pub today: String,
     pub data_fingerprint: String,
-    /// The version of the rules by which the data became the tokens behind the fingerprint.
+    /// The version of the rules by which rows became the tokens that the fingerprint covers.
     #[serde(default = "first_data_rules")]
     pub data_rules: u32,
     pub base: Base,
@@ -80,24 +86,26 @@ pub struct Base {
 pub struct StoredFile {
     pub name: String,
     pub bytes: u64,
-    /// How much of its start the checksum covers: a shard's header, or all of any other file.
+    /// How many bytes the checksum covers, from the start: a shard's header, or all of any other file.
     pub checked_bytes: u64,
     pub checksum: String,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct StoredBoxes {
+pub struct TensorEntry {
     pub shape: Vec<usize>,
-    pub boxes: Vec<StoredBox>,
+    #[serde(rename = "boxes")]
+    pub slices: Vec<StoredSlice>,
 }
 
-/// A box of a global tensor in a rank's shard: its weights, then its two moments, each in fp32.
+/// A slice of a global tensor in a rank's shard: its weights, then its two moments, each in fp32.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct StoredBox {
+pub struct StoredSlice {
     pub rank: usize,
     #[serde(flatten)]
     pub slice: Slice,
     pub offset: u64,
+    /// There is one for each [`State`], in the order of `State::ALL`.
     pub checksums: [String; 3],
 }
 
@@ -121,13 +129,14 @@ impl Manifest {
     }
 
     pub fn write(&self, folder: &Path) -> Result<()> {
-        let path = folder.join(FILE);
-        self.check_cover(&path).map_err(|error| Error::Failed(error.to_string()))?;
+        let path = folder.join(MANIFEST_FILE);
+        self.check_coverage(&path).map_err(|error| Error::Failed(error.to_string()))?;
         let text = serde_json::to_string(self).while_trying("write", &path)?;
-        Staged::write(&path, text.replacen(BLANK_CHECKSUM, &hex(xxh3_64(text.as_bytes())), 1).as_bytes())
+        let checksum = hex(xxh3_64(text.as_bytes()));
+        Staged::write(&path, text.replacen(BLANK_CHECKSUM, &checksum, 1).as_bytes())
     }
 
-    fn read_text(path: &Path) -> Result<(u32, String)> {
+    fn read_text(path: &Path) -> Result<VerifiedText> {
         let bytes = read_stored(path, |mut file| {
             let mut bytes = Vec::new();
             file.read_to_end(&mut bytes).map(|_| bytes)
@@ -137,12 +146,12 @@ impl Manifest {
         if hex(xxh3_64(text.replacen(&checksum, BLANK_CHECKSUM, 1).as_bytes())) != checksum {
             return Err(Error::input(path.display(), "fails its checksum"));
         }
-        Ok((version, text))
+        Ok(VerifiedText { version, text })
     }
 
     pub fn refuse_if_newer(folder: &Path) -> Result<()> {
-        match Self::read_text(&folder.join(FILE)) {
-            Ok((version, _)) if version > VERSION => Err(Error::input(
+        match Self::read_text(&folder.join(MANIFEST_FILE)) {
+            Ok(VerifiedText { version, .. }) if version > VERSION => Err(Error::input(
                 folder.display(),
                 format!("has format version {version}, which needs a newer meshtune"),
             )),
@@ -153,27 +162,26 @@ impl Manifest {
 
     pub fn read(folder: &Path) -> Result<Self> {
         Self::refuse_if_newer(folder)?;
-        let path = folder.join(FILE);
-        let manifest: Self = serde_json::from_str(&Self::read_text(&path)?.1).in_file(&path)?;
-        manifest.check_cover(&path).map(|()| manifest)
+        let path = folder.join(MANIFEST_FILE);
+        let manifest: Self = serde_json::from_str(&Self::read_text(&path)?.text).in_file(&path)?;
+        manifest.check_coverage(&path)?;
+        Ok(manifest)
     }
 
-    /// Each with its tensor's name, in the same order on every rank.
-    pub fn boxes(&self) -> impl Iterator<Item = (&str, &StoredBox)> {
-        self.tensors.iter().flat_map(|(name, tensor)| tensor.boxes.iter().map(move |stored| (name.as_str(), stored)))
+    /// Every stored slice with its tensor's name, in the same order on every rank.
+    pub fn slices(&self) -> impl Iterator<Item = (&str, &StoredSlice)> {
+        self.tensors.iter().flat_map(|(name, tensor)| tensor.slices.iter().map(move |stored| (name.as_str(), stored)))
     }
 
-    fn check_cover(&self, path: &Path) -> Result<()> {
-        let is_covered = |tensor: &StoredBoxes| {
+    fn check_coverage(&self, path: &Path) -> Result<()> {
+        for (name, tensor) in &self.tensors {
             let whole = Slice::whole(&tensor.shape);
-            tensor.boxes.iter().map(|stored| stored.slice.overlap(&whole).len()).sum::<usize>() == whole.len()
-        };
-        match self.tensors.iter().find(|(_, tensor)| !is_covered(tensor)) {
-            Some((name, _)) => {
-                Err(Error::input(path.display(), format!("the boxes of {name} do not add up to the tensor")))
+            let covered: usize = tensor.slices.iter().map(|stored| stored.slice.overlap(&whole).len()).sum();
+            if covered != whole.len() {
+                return Err(Error::input(path.display(), format!("the slices of {name} do not add up to the tensor")));
             }
-            None => Ok(()),
         }
+        Ok(())
     }
 }
 
@@ -194,7 +202,7 @@ impl StoredFile {
     }
 }
 
-impl StoredBox {
+impl StoredSlice {
     pub fn state_bytes(slice: &Slice) -> u64 {
         (slice.len() * size_of::<f32>()) as u64
     }
@@ -204,13 +212,13 @@ impl StoredBox {
     }
 
     pub fn verify(&self, folder: &Path, tensor: &str) -> Result<()> {
-        let path = folder.join(shard::file_name(self.rank));
+        let path = folder.join(shard_file(self.rank));
         let checksums: Vec<String> = read_stored(&path, |mut file| {
             file.seek(SeekFrom::Start(self.offset))?;
             State::ALL.iter().map(|_| checksum_of_next(&mut file, Self::state_bytes(&self.slice))).collect()
         })?;
         if checksums != self.checksums {
-            return Err(Error::input(path.display(), format!("a box of {tensor} fails its checksum")));
+            return Err(Error::input(path.display(), format!("a slice of {tensor} fails its checksum")));
         }
         Ok(())
     }

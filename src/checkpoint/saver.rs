@@ -1,7 +1,8 @@
-//! Saving beside training. Each rank writes its shard on a thread; when all have, rank 0 commits on one.
+//! Saves checkpoints while training goes on. Each rank writes its shard on a thread. When all have finished, rank 0
+//! commits the checkpoint on another thread.
 //!
-//! A save that fails is owed, and the run makes another: the fault may have passed, or someone may have deleted the
-//! folder that it was going to. A second failure in a row ends the job.
+//! A save that fails is made again: the error may have been temporary, or someone may have deleted the folder that it
+//! was going to. A second failure in a row ends the job.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -10,10 +11,12 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::folder::sync_folder;
-use super::manifest::{Manifest, StoredBoxes, StoredFile};
-use super::shard::{Index, Snapshot};
-use super::{BASE_FOLDER, CONFIG_FILE, Checkpoints, Progress, is_still_whole};
+use super::disk::sync_folder;
+use super::folder::Checkpoints;
+use super::manifest::{Manifest, Progress, StoredFile, TensorEntry};
+use super::names::{BASE_FOLDER, CONFIG_FILE};
+use super::reader::is_still_whole;
+use super::shard::{IndexEntry, ShardIndex, Snapshot};
 use crate::comm::World;
 use crate::config::Config;
 use crate::error::{FileContext, Result};
@@ -21,7 +24,7 @@ use crate::files::{self, Staged};
 use crate::hub::SideFiles;
 use crate::parallel::zero::Store;
 
-/// What the run adds to a commit. Called on rank 0, on any thread.
+/// What the run adds to a commit. The hooks are called on rank 0, from any thread.
 pub trait Hooks: Send + Sync {
     /// Fails if the run's folder is no longer this job's, which ends the job.
     fn may_write(&self) -> Result<()>;
@@ -34,10 +37,10 @@ pub struct Saver<'a> {
     world: &'a World,
     committer: Arc<Committer>,
     phase: Phase,
-    /// Closes when the writer has read the optimizer's own buffers.
-    reading_live: Option<Receiver<()>>,
-    /// Tells the writer to stop sparing the cores: training is waiting for it, or has no use for them.
-    hurry: Arc<AtomicBool>,
+    /// This channel closes when the writer has read the optimizer's own buffers.
+    buffers_released: Option<Receiver<()>>,
+    /// Tells the writer to go at full speed, because training is waiting for it or does not need the cores.
+    urgent: Arc<AtomicBool>,
     longest_write: Option<Duration>,
     longest_commit: Option<Duration>,
     last_failed: bool,
@@ -46,9 +49,9 @@ pub struct Saver<'a> {
 /// The longest that each part of a save has taken, once it has been timed.
 #[derive(Clone, Copy, Default)]
 pub struct SaveTimes {
-    /// Of this rank's shard.
+    /// The time to write this rank's shard.
     pub write: Option<Duration>,
-    /// With all that follows it: removing old checkpoints, and the export.
+    /// The time to commit, including the removal of old checkpoints and the export.
     pub commit: Option<Duration>,
     /// Whether a save is under way, which the next must wait for.
     pub under_way: bool,
@@ -56,15 +59,26 @@ pub struct SaveTimes {
 
 enum Phase {
     Idle,
-    Writing(Box<Progress>, JoinHandle<Result<(Index, Duration)>>),
-    /// With the step. Only rank 0 has a thread.
-    Committing(u64, Option<JoinHandle<Result<Duration>>>),
+    Writing {
+        progress: Box<Progress>,
+        thread: JoinHandle<Result<WrittenShard>>,
+    },
+    /// Only rank 0 has a thread.
+    Committing {
+        step: u64,
+        thread: Option<JoinHandle<Result<Duration>>>,
+    },
+}
+
+struct WrittenShard {
+    index: ShardIndex,
+    took: Duration,
 }
 
 struct Committer {
     checkpoints: Checkpoints,
     config: Config,
-    /// Read once, so that no save depends on the base's folder. Empty on all ranks but rank 0.
+    /// These are read once, so that no save depends on the base model's folder. Only rank 0 has any.
     base: SideFiles,
     hooks: Arc<dyn Hooks>,
 }
@@ -87,8 +101,8 @@ impl<'a> Saver<'a> {
             world,
             committer,
             phase: Phase::Idle,
-            reading_live: None,
-            hurry: Arc::default(),
+            buffers_released: None,
+            urgent: Arc::default(),
             longest_write: None,
             longest_commit: None,
             last_failed: false,
@@ -108,7 +122,7 @@ impl<'a> Saver<'a> {
         self.last_failed && self.is_idle()
     }
 
-    /// Finishes the save under way, and then looks on the disk for a whole checkpoint of `step`.
+    /// Finishes the save under way, and then looks on the disk for an intact checkpoint of `step`.
     pub fn has_checkpoint(&mut self, step: u64) -> Result<bool> {
         self.finish()?;
         let Committer { checkpoints, hooks, .. } = &*self.committer;
@@ -122,26 +136,34 @@ impl<'a> Saver<'a> {
     pub fn begin(&mut self, progress: Progress, store: &Store) -> Result<()> {
         self.finish()?;
         let started = Instant::now();
-        let (snapshot, (reading, released)) = (Snapshot::of(store), mpsc::channel::<()>());
-        self.reading_live = snapshot.is_live.then_some(released);
-        let (checkpoints, step, rank) = (self.committer.checkpoints.clone(), progress.step, self.world.rank);
-        // Beside a GPU the cores are free, so the writer need not spare them.
-        self.hurry.store(!snapshot.is_live, Ordering::Relaxed);
-        let hurry = self.hurry.clone();
+        let snapshot = Snapshot::of(store);
+        let (reading, released) = mpsc::channel::<()>();
+        self.buffers_released = snapshot.aliases_optimizer.then_some(released);
+        let checkpoints = self.committer.checkpoints.clone();
+        let step = progress.step;
+        let rank = self.world.rank;
+        // When the optimizer runs on a GPU the cores are free, so the writer can go at full speed from the start.
+        self.urgent.store(!snapshot.aliases_optimizer, Ordering::Relaxed);
+        let urgent = self.urgent.clone();
         let write = move || {
-            let index = snapshot.write(&checkpoints.create_partial(step)?, rank, &hurry, || drop(reading))?;
-            Ok((index, started.elapsed()))
+            let index = snapshot.write(&checkpoints.create_partial(step)?, rank, &urgent, || drop(reading))?;
+            Ok(WrittenShard { index, took: started.elapsed() })
         };
-        self.phase = Phase::Writing(Box::new(progress), std::thread::spawn(write));
+        self.phase = Phase::Writing { progress: Box::new(progress), thread: std::thread::spawn(write) };
         Ok(())
     }
 
     /// Returns when the weights and moments may change again.
     pub fn wait_for_buffers(&mut self) {
-        self.hurry.store(true, Ordering::Relaxed);
-        let released = self.reading_live.take();
-        if matches!(self.phase, Phase::Writing(..)) {
-            self.world.patiently("waiting for a checkpoint's writer", || released.map(|released| released.recv()));
+        self.urgent.store(true, Ordering::Relaxed);
+        let released = self.buffers_released.take();
+        if matches!(self.phase, Phase::Writing { .. }) {
+            self.world.patiently("waiting for a checkpoint's writer", || {
+                if let Some(released) = released {
+                    // Nothing is sent, so this returns when the channel closes.
+                    released.recv().ok();
+                }
+            });
         }
     }
 
@@ -149,8 +171,8 @@ impl<'a> Saver<'a> {
     pub fn is_ready(&self) -> bool {
         match &self.phase {
             Phase::Idle => false,
-            Phase::Writing(_, thread) => thread.is_finished(),
-            Phase::Committing(_, thread) => thread.as_ref().is_none_or(JoinHandle::is_finished),
+            Phase::Writing { thread, .. } => thread.is_finished(),
+            Phase::Committing { thread, .. } => thread.as_ref().is_none_or(JoinHandle::is_finished),
         }
     }
 
@@ -158,25 +180,29 @@ impl<'a> Saver<'a> {
     pub fn advance(&mut self) -> Result<()> {
         match std::mem::replace(&mut self.phase, Phase::Idle) {
             Phase::Idle => {}
-            Phase::Writing(progress, thread) => {
-                self.hurry.store(true, Ordering::Relaxed);
+            Phase::Writing { progress, thread } => {
+                self.urgent.store(true, Ordering::Relaxed);
                 let step = progress.step;
-                let Some((index, took)) = self.settle("writing a checkpoint", step, || join(thread))? else {
+                let Some(WrittenShard { index, took }) =
+                    self.wait_for_phase("writing a checkpoint", step, || join(thread))?
+                else {
                     return Ok(());
                 };
                 self.longest_write = self.longest_write.max(Some(took));
-                let (shards, committer) =
-                    (self.world.gather("listing a checkpoint's boxes", index), self.committer.clone());
+                let shards = self.world.gather("listing a checkpoint's slices", index);
+                let committer = self.committer.clone();
                 let commit = move || {
                     let started = Instant::now();
                     committer.commit(*progress, shards).map(|()| started.elapsed())
                 };
-                self.phase = Phase::Committing(step, self.world.is_rank_zero().then(|| std::thread::spawn(commit)));
+                let thread = self.world.is_rank_zero().then(|| std::thread::spawn(commit));
+                self.phase = Phase::Committing { step, thread };
             }
-            Phase::Committing(step, thread) => {
+            Phase::Committing { step, thread } => {
                 const OPERATION: &str = "committing a checkpoint";
-                if let Some(took) = self.settle(OPERATION, step, || thread.map(join).transpose())? {
-                    self.longest_commit = self.longest_commit.max(self.world.all_gather(OPERATION, took)[0]);
+                if let Some(took) = self.wait_for_phase(OPERATION, step, || thread.map(join).transpose())? {
+                    let took_on_rank_zero = self.world.all_gather(OPERATION, took)[0];
+                    self.longest_commit = self.longest_commit.max(took_on_rank_zero);
                     self.last_failed = false;
                 }
             }
@@ -184,17 +210,24 @@ impl<'a> Saver<'a> {
         Ok(())
     }
 
-    /// Waits for a phase of the save of `step` on all ranks. `None` if it failed on any, and another save is owed.
-    fn settle<T>(&mut self, operation: &'static str, step: u64, wait: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
+    /// Waits for a phase of the save of `step` on all ranks. Returns `None` if it failed on any rank and the save
+    /// has to be made again.
+    fn wait_for_phase<T>(
+        &mut self,
+        operation: &'static str,
+        step: u64,
+        wait: impl FnOnce() -> Result<T>,
+    ) -> Result<Option<T>> {
         let world = self.world;
         let outcome = world.patiently(operation, wait);
-        let Some(fault) = world.first_fault(operation, outcome.as_ref().err()) else { return outcome.map(Some) };
+        let Some(error) = world.first_fault(operation, outcome.as_ref().err()) else { return outcome.map(Some) };
         let is_committed = world.on_rank_zero(operation, || self.committer.clear_failed_save(step))?;
-        // If the checkpoint is whole, what failed is its export, and another save would not help.
-        if is_committed || std::mem::replace(&mut self.last_failed, true) {
+        // If the checkpoint is intact, what failed is its export, and another save would not help.
+        if is_committed || self.last_failed {
             return world.together(operation, || outcome).map(Some);
         }
-        log::warn!("the save of step {step} failed, and will be made again: {fault}");
+        self.last_failed = true;
+        log::warn!("the save of step {step} failed, and will be made again: {error}");
         Ok(None)
     }
 
@@ -207,18 +240,18 @@ impl<'a> Saver<'a> {
 }
 
 impl Committer {
-    /// Gives a failed save's space back. Returns whether it had been committed, and is whole, all the same.
+    /// Deletes what a failed save left. Returns whether the checkpoint was committed despite the failure, and is intact.
     fn clear_failed_save(&self, step: u64) -> Result<bool> {
         self.hooks.may_write()?;
         files::discard(&self.checkpoints.partial(step));
         is_still_whole(&self.checkpoints.folder(step))
     }
 
-    fn commit(&self, progress: Progress, shards: Vec<Index>) -> Result<()> {
+    fn commit(&self, progress: Progress, shards: Vec<ShardIndex>) -> Result<()> {
         let step = progress.step;
         self.hooks.may_write()?;
         self.hooks.before_commit()?;
-        self.complete(progress, shards)?;
+        self.write_metadata(progress, shards)?;
         self.checkpoints.commit(step)?;
         let folder = self.checkpoints.folder(step);
         log::info!("saved {}", folder.display());
@@ -226,14 +259,15 @@ impl Committer {
         self.hooks.after_commit(&folder)
     }
 
-    /// Adds all but the shards, the manifest last.
-    fn complete(&self, progress: Progress, shards: Vec<Index>) -> Result<()> {
+    /// Writes the files other than the shards. The manifest comes last.
+    fn write_metadata(&self, progress: Progress, shards: Vec<ShardIndex>) -> Result<()> {
         let folder = self.checkpoints.partial(progress.step);
         let mut manifest = Manifest::new(progress);
-        for Index { file, boxes } in shards {
+        for ShardIndex { file, slices } in shards {
             manifest.files.push(file);
-            for (name, shape, stored) in boxes {
-                manifest.tensors.entry(name).or_insert(StoredBoxes { shape, boxes: Vec::new() }).boxes.push(stored);
+            for IndexEntry { name, shape, stored } in slices {
+                let tensor = manifest.tensors.entry(name).or_insert(TensorEntry { shape, slices: Vec::new() });
+                tensor.slices.push(stored);
             }
         }
         let config = self.config.to_table().to_string().into_bytes();
@@ -245,6 +279,9 @@ impl Committer {
         sync_folder(&folder.join(BASE_FOLDER))?;
         manifest.write(&folder)?;
         // A file that rank 0 cannot see went to a folder that is not shared, or has been deleted since.
-        manifest.files.iter().try_for_each(|file| file.verify(&folder)).while_trying("commit", &folder)
+        for file in &manifest.files {
+            file.verify(&folder).while_trying("commit", &folder)?;
+        }
+        Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! One rank's file: the boxes that it answers for.
+//! Writes one rank's file, with the slices of the global tensors that the rank owns.
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::manifest::{StoredBox, StoredFile, hex};
+use super::manifest::{StoredFile, StoredSlice, hex};
+use super::names::shard_file;
 use super::writer::Writer;
 use crate::device::host;
 use crate::error::{FileContext, Result};
@@ -16,82 +17,91 @@ use crate::hub::weights::safetensors;
 use crate::mesh::Slice;
 use crate::parallel::zero::{State, Store};
 
-/// Small enough that what was hashed is still in cache when it is written.
+/// A write is small enough that what was hashed is still in cache when it is written.
 const WRITE_BYTES: usize = 128 << 10;
+/// The name of each [`State`] in the file, in the order of `State::ALL`.
 const STATE_NAMES: [&str; 3] = ["weight", "exp_avg", "exp_avg_sq"];
 
-pub fn file_name(rank: usize) -> String {
-    format!("rank-{rank:05}.safetensors")
-}
-
-/// The boxes to write, in host memory.
+/// The slices to write, in host memory.
 pub struct Snapshot {
-    boxes: Vec<HostBox>,
-    /// They are the optimizer's own buffers, so no update may run until they are written.
-    pub is_live: bool,
+    slices: Vec<HostSlice>,
+    /// Whether they are the optimizer's own buffers and not copies. If so, no update may run until they are written.
+    pub aliases_optimizer: bool,
 }
 
-struct HostBox {
+struct HostSlice {
     name: String,
     shape: Vec<usize>,
     slice: Slice,
+    /// There is one for each [`State`], in the order of `State::ALL`.
     states: [Tensor; 3],
 }
 
-/// A shard's entries for the manifest: its file, and each box with its tensor's name and shape.
+/// A shard's entries for the manifest: its file and its slices.
 #[derive(Serialize, Deserialize)]
-pub struct Index {
+pub struct ShardIndex {
     pub file: StoredFile,
-    pub boxes: Vec<(String, Vec<usize>, StoredBox)>,
+    pub slices: Vec<IndexEntry>,
+}
+
+/// A stored slice, with the name and shape of its global tensor.
+#[derive(Serialize, Deserialize)]
+pub struct IndexEntry {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub stored: StoredSlice,
 }
 
 impl Snapshot {
     /// Copies nothing that is in host memory already.
     pub fn of(store: &Store) -> Self {
-        let boxes = store.owned().flat_map(|(bucket, span)| {
-            Vec::from_iter(span.boxes().map(|(slice, place)| HostBox {
-                name: span.piece.name.clone(),
-                shape: span.piece.shape.clone(),
-                slice,
-                states: State::ALL.map(|state| bucket.at(&bucket.state(state), &place).to_device(Device::Cpu)),
-            }))
-        });
-        Self {
-            boxes: boxes.collect(),
-            is_live: store.trained_buckets().any(|bucket| bucket.trained().master.device() == Device::Cpu),
+        let mut slices = Vec::new();
+        for (bucket, span) in store.owned() {
+            for (slice, place) in span.boxes() {
+                slices.push(HostSlice {
+                    name: span.piece.name.clone(),
+                    shape: span.piece.shape.clone(),
+                    slice,
+                    states: State::ALL.map(|state| bucket.at(&bucket.state(state), &place).to_device(Device::Cpu)),
+                });
+            }
         }
+        let aliases_optimizer = store.trained_buckets().any(|bucket| bucket.trained().master.device() == Device::Cpu);
+        Self { slices, aliases_optimizer }
     }
 
     /// Calls `release` once the buffers have been read, and returns once the file is on disk.
-    pub fn write(self, folder: &Path, rank: usize, hurry: &AtomicBool, release: impl FnOnce()) -> Result<Index> {
-        let path = folder.join(file_name(rank));
-        let write = || -> io::Result<Index> {
-            let mut file = Writer::create(&path, hurry)?;
+    pub fn write(self, folder: &Path, rank: usize, urgent: &AtomicBool, release: impl FnOnce()) -> Result<ShardIndex> {
+        let path = folder.join(shard_file(rank));
+        let write = || -> io::Result<ShardIndex> {
+            let mut file = Writer::create(&path, urgent)?;
             let index = self.write_to(&mut file, rank)?;
             release();
-            file.finish().map(|()| index)
+            file.finish()?;
+            Ok(index)
         };
         write().while_trying("write", &path)
     }
 
-    fn write_to(self, file: &mut Writer, rank: usize) -> io::Result<Index> {
-        let entries = self.boxes.iter().flat_map(|HostBox { name, slice: Slice { rows, columns }, .. }| {
+    fn write_to(self, file: &mut Writer, rank: usize) -> io::Result<ShardIndex> {
+        let entries = self.slices.iter().flat_map(|HostSlice { name, slice: Slice { rows, columns }, .. }| {
             STATE_NAMES.map(|state| {
                 (format!("{state}/{name}/{},{}", rows.start, columns.start), vec![rows.len(), columns.len()])
             })
         });
         let header = safetensors::header(entries, Kind::Float);
         file.write_all(&header)?;
-        let (mut offset, mut boxes) = (header.len() as u64, Vec::new());
-        for HostBox { name, shape, slice, states } in self.boxes {
+        let mut offset = header.len() as u64;
+        let mut slices = Vec::new();
+        for HostSlice { name, shape, slice, states } in self.slices {
             let [weight, mean, variance] = &states;
             let checksums = [write_hashed(file, weight)?, write_hashed(file, mean)?, write_hashed(file, variance)?];
-            let bytes = states.len() as u64 * StoredBox::state_bytes(&slice);
-            boxes.push((name, shape, StoredBox { rank, slice, offset, checksums }));
+            let bytes = states.len() as u64 * StoredSlice::state_bytes(&slice);
+            slices.push(IndexEntry { name, shape, stored: StoredSlice { rank, slice, offset, checksums } });
             offset += bytes;
         }
-        let file = StoredFile { bytes: offset, ..StoredFile::of(file_name(rank), &header) };
-        Ok(Index { file, boxes })
+        let file = StoredFile { bytes: offset, ..StoredFile::of(shard_file(rank), &header) };
+        Ok(ShardIndex { file, slices })
     }
 }
 

@@ -1,8 +1,8 @@
-//! Writes a file beside training on the same cores, at little cost to it.
+//! Writes a file while training runs on the same cores, at little cost to the training.
 //!
-//! Filling the page cache takes several times the processor time of handing the same bytes to the disk, and a training
-//! thread that loses its core holds up all the others. So blocks go past the cache until the writer is told to
-//! hurry. Then the rest goes into the cache, which is quicker than any disk.
+//! Filling the page cache takes several times the processor time of a direct write of the same bytes, and a training
+//! thread that loses its core holds up all the others. So blocks bypass the cache until the write becomes urgent. The
+//! rest then goes into the cache, which is quicker than any disk.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -11,28 +11,28 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 const BLOCK_BYTES: usize = 8 << 20;
-/// What direct writes ask of an address, on any page size.
+/// A direct write needs an aligned buffer, and this is enough for any page size.
 const ALIGNMENT: usize = 64 << 10;
 
 pub struct Writer<'a> {
     file: File,
-    /// Absent where the file system has no direct writes.
+    /// The same file, opened for direct writes. It is `None` if the file system has none, and after any cached write.
     direct: Option<File>,
-    hurry: &'a AtomicBool,
-    /// Padding up to `start`, and then the next block so far.
+    urgent: &'a AtomicBool,
+    /// Holds padding up to `start`, for the alignment, and then what there is of the next block.
     buffer: Vec<u8>,
     start: usize,
     written: u64,
 }
 
 impl<'a> Writer<'a> {
-    pub fn create(path: &Path, hurry: &'a AtomicBool) -> io::Result<Self> {
+    pub fn create(path: &Path, urgent: &'a AtomicBool) -> io::Result<Self> {
         let file = File::create(path)?;
         let direct = File::options().write(true).custom_flags(libc::O_DIRECT).open(path).ok();
         let mut buffer = Vec::<u8>::with_capacity(ALIGNMENT + BLOCK_BYTES);
         let start = buffer.as_ptr().align_offset(ALIGNMENT);
         buffer.resize(start, 0);
-        Ok(Self { file, direct, hurry, buffer, start, written: 0 })
+        Ok(Self { file, direct, urgent, buffer, start, written: 0 })
     }
 
     /// Returns once the file is on disk.
@@ -54,10 +54,12 @@ impl Write for Writer<'_> {
 
     fn flush(&mut self) -> io::Result<()> {
         let block = &self.buffer[self.start..];
-        let may_go_direct = block.len() == BLOCK_BYTES && !self.hurry.load(Ordering::Relaxed);
-        // A real fault, such as a full disk, shows again in the plain write.
-        self.direct = self.direct.take().filter(|file| may_go_direct && file.write_all_at(block, self.written).is_ok());
-        if self.direct.is_none() {
+        let may_go_direct = block.len() == BLOCK_BYTES && !self.urgent.load(Ordering::Relaxed);
+        // The error of a direct write is ignored. A real one, such as a full disk, shows again in the cached write.
+        let went_direct =
+            may_go_direct && self.direct.as_ref().is_some_and(|file| file.write_all_at(block, self.written).is_ok());
+        if !went_direct {
+            self.direct = None;
             self.file.write_all_at(block, self.written)?;
         }
         self.written += block.len() as u64;
@@ -71,15 +73,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_file_is_whole_whenever_the_hurry_starts() {
-        let (folder, mut random) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(2));
+    fn the_file_is_complete_whenever_the_write_becomes_urgent() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut random = fastrand::Rng::with_seed(2);
         let mut bytes = vec![0; 3 * BLOCK_BYTES + 5];
         random.fill(&mut bytes);
-        for (length, hurried_from) in [(0, 0), (2 * BLOCK_BYTES, usize::MAX), (bytes.len(), 0), (bytes.len(), 12)] {
-            let (path, hurry) = (folder.path().join("file"), AtomicBool::new(false));
-            let mut writer = Writer::create(&path, &hurry).unwrap();
+        for (length, urgent_from) in [(0, 0), (2 * BLOCK_BYTES, usize::MAX), (bytes.len(), 0), (bytes.len(), 12)] {
+            let path = folder.path().join("file");
+            let urgent = AtomicBool::new(false);
+            let mut writer = Writer::create(&path, &urgent).unwrap();
             for (index, part) in bytes[..length].chunks(1_000_003).enumerate() {
-                hurry.store(index >= hurried_from, Ordering::Relaxed);
+                urgent.store(index >= urgent_from, Ordering::Relaxed);
                 writer.write_all(part).unwrap();
             }
             writer.finish().unwrap();
