@@ -11,7 +11,7 @@ use crate::files::{Staged, retrying};
 
 pub struct Journal {
     pub path: PathBuf,
-    /// It follows a file that is moved, and keeps a deleted one readable.
+    /// The open handle still reaches the file after it has been moved or deleted.
     pub file: File,
 }
 
@@ -34,12 +34,15 @@ impl Journal {
         Ok(())
     }
 
+    /// Whether the path still names the file that is open.
     pub fn is_in_place(&self) -> bool {
-        let identity = |file: io::Result<fs::Metadata>| file.ok().map(|file| (file.dev(), file.ino()));
-        identity(self.file.metadata()).is_some_and(|own| Some(own) == identity(fs::metadata(&self.path)))
+        let Ok(open) = self.file.metadata() else { return false };
+        let Ok(named) = fs::metadata(&self.path) else { return false };
+        open.dev() == named.dev() && open.ino() == named.ino()
     }
 
-    /// Unless the file is in place, goes on in a copy under its name. A file that has taken the name is kept too.
+    /// If the file is no longer at its path, copies it back there and continues in the copy. Any other file that has
+    /// taken the path is set aside.
     pub fn restore(&mut self) -> Result<()> {
         if self.is_in_place() {
             return Ok(());

@@ -48,27 +48,30 @@ pub struct Metrics {
     events: EventFile,
     total_steps: u64,
     bar: ProgressBar,
-    /// Smoothed, for the time left.
+    /// A moving average of the steps' time, from which the time left is estimated.
     step_seconds: Option<f64>,
     /// Whether the file has the validation of the step that the job starts from.
     pub starts_validated: bool,
 }
 
 impl Metrics {
-    /// Cuts the file back to the step that the job resumes after, so that each step stands in it once.
+    /// Cuts the file back to the step that the job resumes after, so that each step appears in it once.
     pub fn open(run: &Path, resumed_after: Option<u64>, total_steps: u64) -> Result<Self> {
         let path = run.join(FILE);
         let lines = Journal::open(&path)?;
-        let (mut reader, mut line) = (BufReader::new(&lines.file), Vec::new());
-        let (mut kept_bytes, mut starts_validated) = (0, false);
+        let mut reader = BufReader::new(&lines.file);
+        let mut line = Vec::new();
+        let mut kept_bytes = 0;
+        let mut starts_validated = false;
         while reader.read_until(b'\n', &mut line).while_trying("read", &path)? > 0 {
             let record: Value = serde_json::from_slice(&line).unwrap_or_default();
-            let step = record["step"].as_u64();
-            if !line.ends_with(b"\n") || step.is_none() || step > resumed_after {
+            let Some(step) = record["step"].as_u64() else { break };
+            if !line.ends_with(b"\n") || resumed_after.is_none_or(|last_kept| step > last_kept) {
                 break;
             }
-            kept_bytes += std::mem::take(&mut line).len() as u64;
-            starts_validated |= step == resumed_after && record.get("val_loss").is_some();
+            kept_bytes += line.len() as u64;
+            line.clear();
+            starts_validated |= Some(step) == resumed_after && record.get("val_loss").is_some();
         }
         lines.file.set_len(kept_bytes).while_trying("write", &path)?;
 
@@ -89,28 +92,34 @@ impl Metrics {
     pub fn step(&mut self, record: &StepRecord) -> Result<()> {
         let fields = serde_json::to_value(record).expect("a record is plain data");
         self.append(&fields)?;
-        let curves = fields.as_object().into_iter().flatten().filter(|(name, _)| *name != "step");
-        let curves: Vec<_> =
-            curves.filter_map(|(name, value)| Some((format!("train/{name}"), value.as_f64()?))).collect();
-        self.events.scalars(record.step, &Vec::from_iter(curves.iter().map(|(tag, value)| (tag.as_str(), *value))))?;
+        let mut curves = Vec::new();
+        for (name, value) in fields.as_object().expect("a record is a JSON object") {
+            if let Some(value) = value.as_f64()
+                && name != "step"
+            {
+                curves.push((format!("train/{name}"), value));
+            }
+        }
+        self.events.scalars(record.step, &curves)?;
         self.show(record);
         Ok(())
     }
 
     fn show(&mut self, &StepRecord { step, loss, grad_norm, lr, tokens, seconds, .. }: &StepRecord) {
-        let smoothed =
-            *self.step_seconds.insert(self.step_seconds.map_or(seconds, |smoothed| 0.8 * smoothed + 0.2 * seconds));
-        let left =
-            humantime::format_duration(Duration::from_secs((smoothed * (self.total_steps - step) as f64) as u64));
-        let pace = format!("{:.0} tokens/s  {left} left", tokens as f64 / seconds);
+        let smoothed = self.step_seconds.map_or(seconds, |earlier| 0.8 * earlier + 0.2 * seconds);
+        self.step_seconds = Some(smoothed);
+        let seconds_left = smoothed * (self.total_steps - step) as f64;
+        let left = humantime::format_duration(Duration::from_secs(seconds_left as u64));
+        let speed = format!("{:.0} tokens/s  {left} left", tokens as f64 / seconds);
         let line =
-            format!("step {step}/{}  loss {loss:.4}  grad norm {grad_norm:.3}  lr {lr:.2e}  {pace}", self.total_steps);
+            format!("step {step}/{}  loss {loss:.4}  grad norm {grad_norm:.3}  lr {lr:.2e}  {speed}", self.total_steps);
         if self.bar.is_hidden() {
-            return log::info!("{line}");
+            log::info!("{line}");
+            return;
         }
         logging::write_to_file_only(&line);
         self.bar.set_position(step);
-        self.bar.set_message(format!("loss {loss:.4}  {pace}"));
+        self.bar.set_message(format!("loss {loss:.4}  {speed}"));
     }
 
     pub fn validation(&mut self, step: u64, Validation { val_loss, val_accuracy }: Validation) -> Result<()> {

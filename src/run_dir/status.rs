@@ -14,7 +14,7 @@ const VERSION: u32 = 1;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum RunState {
-    /// Also what a killed job leaves behind: only the lock's heartbeat tells the two apart.
+    /// A killed job leaves this state behind too. Only the lock's heartbeat tells it from a live one.
     Running,
     Stopped,
     Finished,
@@ -39,7 +39,7 @@ impl RunStatus {
         Staged::write(&dir.join(FILE), format!("{text}\n").as_bytes())
     }
 
-    /// `None` if no job has come far enough to write one.
+    /// Returns `None` if no job has come far enough to write one.
     pub fn read(dir: &Path) -> Result<Option<Self>> {
         #[derive(Deserialize)]
         struct Versioned {

@@ -11,8 +11,8 @@ use super::journal::Journal;
 use crate::error::{FileContext, Result};
 
 pub const FOLDER: &str = "tensorboard";
-const NAME_START: &str = "events.out.tfevents.";
-const NAME_END: &str = ".meshtune";
+const NAME_PREFIX: &str = "events.out.tfevents.";
+const NAME_SUFFIX: &str = ".meshtune";
 /// A record's length and that length's checksum come before its payload, and the payload's checksum after.
 const HEADER_BYTES: usize = 12;
 const FOOTER_BYTES: usize = 4;
@@ -43,7 +43,7 @@ struct Summary {
 struct Scalar {
     #[prost(string, tag = "1")]
     tag: String,
-    /// Optional, so that a zero is written too.
+    /// This is optional so that a zero is written too. Protobuf leaves out a plain field that has its default value.
     #[prost(float, optional, tag = "2")]
     value: Option<f32>,
 }
@@ -67,10 +67,10 @@ impl EventFile {
         let mut stamp = now().as_secs();
         for (earlier, path) in earlier_files(dir).while_trying("list", dir)? {
             stamp = stamp.max(earlier.saturating_add(1));
-            // TensorBoard's default loader takes no notice of a restart's marker, so the steps have to go.
-            cut_from(&path, first_step).while_trying("shorten", &path)?;
+            // TensorBoard's default loader ignores a restart marker, so the repeated steps must be removed.
+            truncate_from(&path, first_step).while_trying("shorten", &path)?;
         }
-        let path = dir.join(format!("{NAME_START}{stamp:010}{NAME_END}"));
+        let path = dir.join(format!("{NAME_PREFIX}{stamp:010}{NAME_SUFFIX}"));
         let mut events = Self { journal: Journal::open(&path)? };
         events.write(Event { file_version: Some("brain.Event:2".into()), ..Event::default() })?;
         // This marker is for a reader that is already running, and has the dropped steps in memory.
@@ -79,9 +79,10 @@ impl EventFile {
         Ok(events)
     }
 
-    /// Writes through to the file. `step` must not be below that of an earlier call.
-    pub fn scalars(&mut self, step: u64, values: &[(&str, f64)]) -> Result<()> {
-        let values = values.iter().map(|&(tag, value)| Scalar { tag: tag.into(), value: Some(value as f32) }).collect();
+    /// Writes to the file without buffering. `step` must not be below that of an earlier call.
+    pub fn scalars(&mut self, step: u64, values: &[(impl AsRef<str>, f64)]) -> Result<()> {
+        let values =
+            values.iter().map(|(tag, value)| Scalar { tag: tag.as_ref().into(), value: Some(*value as f32) }).collect();
         self.write(Event { step, summary: Some(Summary { values }), ..Event::default() })
     }
 
@@ -104,52 +105,63 @@ fn checksum(bytes: &[u8]) -> [u8; 4] {
 
 /// Our own files in `dir`, each with the time in its name.
 fn earlier_files(dir: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
-    let stamp = |name: &str| name.strip_prefix(NAME_START)?.strip_suffix(NAME_END)?.parse().ok();
+    let stamp = |name: &str| name.strip_prefix(NAME_PREFIX)?.strip_suffix(NAME_SUFFIX)?.parse().ok();
     let mut files = Vec::new();
     for entry in fs::read_dir(dir)? {
         let entry = entry?;
-        files.extend(entry.file_name().to_str().and_then(stamp).map(|stamp| (stamp, entry.path())));
+        if let Some(stamp) = entry.file_name().to_str().and_then(stamp) {
+            files.push((stamp, entry.path()));
+        }
     }
     Ok(files)
 }
 
-/// Ends a file before its first event from `step` on, or before a record that a killed job left torn.
-fn cut_from(path: &Path, step: u64) -> io::Result<()> {
+/// Truncates a file before its first event from `step` on, or before a record that a killed job left incomplete.
+fn truncate_from(path: &Path, step: u64) -> io::Result<()> {
     let file = File::options().read(true).write(true).open(path)?;
     let mut reader = BufReader::new(&file);
     let mut kept = 0;
-    // A restart's marker may come before the validation of the step that it resumed after.
-    while let Some((_, bytes)) = next_event(&mut reader)?
-        .filter(|(event, _)| event.step < step || (event.step == step && event.session_log.is_some()))
-    {
+    while let Some(Record { event, bytes }) = next_record(&mut reader)? {
+        // A restart marker for `step` is kept, since the validation of the step before it may follow the marker.
+        let is_kept = event.step < step || (event.step == step && event.session_log.is_some());
+        if !is_kept {
+            break;
+        }
         kept += bytes;
     }
     if kept < file.metadata()?.len() { file.set_len(kept) } else { Ok(()) }
 }
 
-/// The next whole event, and the size of its record.
-fn next_event(reader: &mut impl Read) -> io::Result<Option<(Event, u64)>> {
+/// An event, and the size that it takes in its file.
+struct Record {
+    event: Event,
+    bytes: u64,
+}
+
+/// Returns `None` at the end of the file, and at a record that is incomplete or damaged.
+fn next_record(reader: &mut impl Read) -> io::Result<Option<Record>> {
     let mut read = |count: u64| {
         let mut bytes = Vec::new();
         reader.by_ref().take(count).read_to_end(&mut bytes).map(|_| bytes)
     };
     let header = read(HEADER_BYTES as u64)?;
-    let Some((length, _)) = header.split_first_chunk().filter(|(length, sum)| **sum == checksum(*length)) else {
+    let Some((length, length_checksum)) = header.split_first_chunk() else { return Ok(None) };
+    if length_checksum != checksum(length) {
         return Ok(None);
-    };
+    }
     let payload = read(u64::from_le_bytes(*length))?;
     if read(FOOTER_BYTES as u64)? != checksum(&payload) {
         return Ok(None);
     }
     let bytes = (HEADER_BYTES + payload.len() + FOOTER_BYTES) as u64;
-    Ok(Event::decode(payload.as_slice()).ok().map(|event| (event, bytes)))
+    Ok(Event::decode(payload.as_slice()).ok().map(|event| Record { event, bytes }))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// Every step and value, as a reader sees them that goes by name and knows nothing of restarts.
+    /// Every step and value that a reader sees if it takes the files in name order and ignores restart markers.
     fn shown(dir: &Path) -> Vec<(u64, f32)> {
         let mut paths: Vec<_> = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()).collect();
         paths.sort();
@@ -158,9 +170,10 @@ mod tests {
             let bytes = fs::read(path).unwrap();
             let mut rest = bytes.as_slice();
             while !rest.is_empty() {
-                let (event, _) = next_event(&mut rest).unwrap().expect("no record is torn");
-                let values = event.summary.into_iter().flat_map(|summary| summary.values);
-                points.extend(values.map(|scalar| (event.step, scalar.value.unwrap())));
+                let event = next_record(&mut rest).unwrap().expect("every record is complete").event;
+                if let Some(summary) = event.summary {
+                    points.extend(summary.values.iter().map(|scalar| (event.step, scalar.value.unwrap())));
+                }
             }
         }
         points
@@ -168,7 +181,7 @@ mod tests {
 
     #[test]
     fn the_encoding_is_tensorboards() {
-        // Both are what the tensorboard package gives.
+        // Both expected values are what the tensorboard package gives.
         let summary = Some(Summary { values: vec![Scalar { tag: "a".into(), value: Some(0.0) }] });
         let payload = Event { step: 3, summary, ..Event::default() }.encode_to_vec();
         assert_eq!(payload, b"\x10\x03\x2a\x0a\x0a\x08\x0a\x01a\x15\0\0\0\0");
@@ -182,7 +195,10 @@ mod tests {
         let dir = folder.path().join("tensorboard");
         let mut expected: Vec<(u64, f32)> = Vec::new();
         for job in 0..60u8 {
-            let resumed_after = expected.last().filter(|_| job % 9 != 0).map(|&(last, _)| random.u64(last / 2..=last));
+            let resumed_after = match expected.last() {
+                Some(&(last, _)) if job % 9 != 0 => Some(random.u64(last / 2..=last)),
+                _ => None,
+            };
             let first = resumed_after.map_or(0, |step| step + 1);
             expected.truncate(first as usize);
             let mut events = EventFile::create(&dir, resumed_after).unwrap();

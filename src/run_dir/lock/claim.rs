@@ -1,4 +1,4 @@
-//! One job's hold on a run's folder: taking the lock, keeping it alive, and noticing that it is gone.
+//! One job's claim on a run's folder: taking the lock, keeping it alive, and noticing that it is gone.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
@@ -8,8 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant, SystemTime};
 
-use super::owner::Owner;
-use super::{LOCK, OWNER, POLL, STALE_AFTER};
+use super::owner::{OWNER_FILE, Owner};
 use crate::checkpoint::CONFIG_FILE;
 use crate::comm::failure;
 use crate::error::{Error, FileContext, Result};
@@ -17,10 +16,17 @@ use crate::files::{discard, retrying};
 use crate::run_dir::metrics;
 use crate::run_dir::status::{self, RunStatus};
 
+const LOCK_FOLDER: &str = "lock";
+/// A job whose lock has had no heartbeat for this long is dead.
+const STALE_AFTER: Duration = Duration::from_secs(60);
+pub(super) const POLL: Duration = Duration::from_millis(200);
 const HEARTBEAT: Duration = Duration::from_secs(3);
-/// A file that goes missing may be the first that `rm -r` reached, which would fail if we put it back at once.
+/// How long to wait before putting a missing file back. Someone may be running `rm -r` on the folder, which would fail
+/// if the file came back at once.
 pub const DELETION_GRACE: Duration = Duration::from_secs(1);
+/// Marks the folder of a lock that is being written, before it is renamed into place.
 const DRAFT: &str = "new";
+/// Marks the folder of a lock that has been released or replaced.
 const DEAD: &str = "dead";
 
 /// Proof of ownership, which any thread can check.
@@ -28,13 +34,13 @@ const DEAD: &str = "dead";
 pub struct Claim {
     run: PathBuf,
     pub(super) owner: Owner,
-    /// When `run.json` was written, by this job or before it. Every job that trains writes that file, so another time
-    /// shows that one has been here, even after it has released its lock.
+    /// When `run.json` was written, by this job or before it. Every job that trains writes that file, so a different
+    /// time shows that another job has used the folder, even after it has released its lock.
     status_time: Arc<Mutex<Option<SystemTime>>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Standing {
+enum LockState {
     Held,
     /// The lock alone was removed or garbled, and may be put back.
     Removed,
@@ -48,7 +54,7 @@ pub struct Heartbeat {
     thread: Option<JoinHandle<()>>,
 }
 
-/// `None` for a missing file. Opening it makes NFS fetch its attributes afresh.
+/// Returns `None` for a missing file. Opening the file makes NFS fetch its attributes afresh.
 fn modified(path: &Path) -> io::Result<Option<SystemTime>> {
     match File::open(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
@@ -56,26 +62,36 @@ fn modified(path: &Path) -> io::Result<Option<SystemTime>> {
     }
 }
 
-/// Whether reading an owner failed for what the file holds. It is put in place whole, so that is no other job's doing.
+/// Whether reading an owner failed because of the file's content. Jobs put that file in place atomically, so this never
+/// means that another job is writing it.
 fn is_garbled(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::InvalidData | ErrorKind::UnexpectedEof)
 }
 
 fn last_heartbeat(lock: &Path) -> Option<SystemTime> {
-    modified(&lock.join(OWNER)).ok()?
+    modified(&lock.join(OWNER_FILE)).ok()?
 }
 
-/// Watches for a heartbeat until the last is stale. Nodes' clocks may differ, so even an old one gets a few beats.
+/// Whether a live job has the run's lock, judged by its heartbeat alone.
+pub fn is_held(run: &Path) -> bool {
+    let heartbeat = fs::metadata(run.join(LOCK_FOLDER).join(OWNER_FILE)).and_then(|file| file.modified());
+    // A heartbeat in the future comes from a host whose clock is ahead of ours.
+    heartbeat.is_ok_and(|time| time.elapsed().unwrap_or_default() <= STALE_AFTER)
+}
+
+/// Waits for a new heartbeat until the last one is stale. Nodes' clocks may differ, so it waits for a few beats even
+/// if the last one looks old.
 fn has_heartbeat(lock: &Path) -> bool {
-    let (last, watching) = (last_heartbeat(lock), Instant::now());
+    let last = last_heartbeat(lock);
+    let started = Instant::now();
     let age = last.map_or(STALE_AFTER, |beat| beat.elapsed().unwrap_or_default());
-    let patience = STALE_AFTER.saturating_sub(age).max(3 * HEARTBEAT);
+    let max_wait = STALE_AFTER.saturating_sub(age).max(3 * HEARTBEAT);
     log::info!(
-        "{} is held from another node; waiting up to {} s for a sign of life",
+        "{} is held from another node; waiting up to {} s for its heartbeat",
         lock.display(),
-        patience.as_secs()
+        max_wait.as_secs()
     );
-    while watching.elapsed() < patience && last_heartbeat(lock) == last {
+    while started.elapsed() < max_wait && last_heartbeat(lock) == last {
         std::thread::sleep(POLL);
     }
     last_heartbeat(lock).is_some_and(|beat| Some(beat) != last)
@@ -87,11 +103,11 @@ impl Claim {
     }
 
     pub(super) fn lock(&self) -> PathBuf {
-        self.run.join(LOCK)
+        self.run.join(LOCK_FOLDER)
     }
 
     fn beside_lock(&self, role: &str, tag: &str) -> PathBuf {
-        self.run.join(format!(".{LOCK}-{role}-{tag}"))
+        self.run.join(format!(".{LOCK_FOLDER}-{role}-{tag}"))
     }
 
     fn status_time(&self) -> MutexGuard<'_, Option<SystemTime>> {
@@ -107,156 +123,163 @@ impl Claim {
         Owner::read(&self.lock()).is_ok_and(|holder| holder == self.owner)
     }
 
-    fn standing(&self, status_time: Option<SystemTime>) -> io::Result<Standing> {
+    fn state(&self, status_time: Option<SystemTime>) -> io::Result<LockState> {
         match Owner::read(&self.lock()) {
-            Ok(holder) if holder == self.owner => return Ok(Standing::Held),
-            Ok(_) => return Ok(Standing::TakenOver),
+            Ok(holder) if holder == self.owner => return Ok(LockState::Held),
+            Ok(_) => return Ok(LockState::TakenOver),
             Err(error) if error.kind() == ErrorKind::NotFound || is_garbled(&error) => {}
             Err(error) => return Err(error),
         }
         if let Some(time) = modified(&self.run.join(status::FILE))? {
-            return Ok(if Some(time) == status_time { Standing::Removed } else { Standing::TakenOver });
+            return Ok(if Some(time) == status_time { LockState::Removed } else { LockState::TakenOver });
         }
-        // The folder itself proves nothing once the run has begun: a save under way may have kept it from going.
+        // Once the run has begun, the folder may exist even though it was deleted: a save under way can keep `rm -r` from
+        // removing it. So the run's files are looked for instead.
         let remains = match status_time {
             Some(_) => self.run.join(CONFIG_FILE).try_exists()? || self.run.join(metrics::FILE).try_exists()?,
             None => self.run.try_exists()?,
         };
-        Ok(if remains { Standing::Removed } else { Standing::FolderDeleted })
+        Ok(if remains { LockState::Removed } else { LockState::FolderDeleted })
     }
 
-    fn refuse_if_lost(&self, standing: Standing) -> Result<()> {
+    fn refuse_if_lost(&self, state: LockState) -> Result<()> {
         let run = self.run.display();
-        match standing {
-            Standing::Held | Standing::Removed => Ok(()),
-            Standing::TakenOver => Err(Error::Failed(format!("another job has taken over {run}"))),
-            Standing::FolderDeleted => {
+        match state {
+            LockState::Held | LockState::Removed => Ok(()),
+            LockState::TakenOver => Err(Error::Failed(format!("another job has taken over {run}"))),
+            LockState::FolderDeleted => {
                 Err(Error::Failed(format!("output.dir: {run} was deleted or moved while the job was running")))
             }
         }
     }
 
     /// Fails if the folder is gone, or if another job has taken it over, as it may after this one was frozen for a
-    /// minute. Puts a lock back that was merely removed.
+    /// minute. If the lock was only removed, this puts it back.
     pub fn check(&self) -> Result<()> {
-        self.check_against(*self.status_time())
+        self.check_with_status_time(*self.status_time())
     }
 
-    fn check_against(&self, status_time: Option<SystemTime>) -> Result<()> {
-        let standing = || retrying(|| self.standing(status_time)).while_trying("read", &self.lock());
-        let mut found = standing()?;
-        if found == Standing::Removed {
+    fn check_with_status_time(&self, status_time: Option<SystemTime>) -> Result<()> {
+        let read_state = || retrying(|| self.state(status_time)).while_trying("read", &self.lock());
+        let mut found = read_state()?;
+        if found == LockState::Removed {
             std::thread::sleep(DELETION_GRACE);
-            found = standing()?;
+            found = read_state()?;
         }
-        if found == Standing::Removed {
+        if found == LockState::Removed {
             log::warn!("{} was removed or damaged; putting it back", self.lock().display());
             if Owner::read(&self.lock()).is_err_and(|error| is_garbled(&error)) {
-                drop(fs::remove_file(self.lock().join(OWNER)));
+                drop(fs::remove_file(self.lock().join(OWNER_FILE)));
             }
-            let placed = self.place().while_trying("write", &self.lock());
+            let installed = self.install().while_trying("write", &self.lock());
             // Another job may have been quicker.
-            return self.refuse_if_lost(standing()?).and(placed);
+            return self.refuse_if_lost(read_state()?).and(installed);
         }
         self.refuse_if_lost(found)
     }
 
-    /// As [`Claim::check`], but it neither waits nor writes: a lock that is missing or unreadable gets the benefit of
-    /// the doubt.
+    /// As [`Claim::check`], but it neither waits nor writes: a lock that is missing or unreadable is not an
+    /// error.
     pub fn check_leniently(&self) -> Result<()> {
-        self.standing(*self.status_time()).map_or(Ok(()), |standing| self.refuse_if_lost(standing))
+        self.state(*self.status_time()).map_or(Ok(()), |state| self.refuse_if_lost(state))
     }
 
     pub fn write_status(&self, status: RunStatus) -> Result<()> {
         let mut status_time = self.status_time();
-        self.check_against(*status_time)?;
+        self.check_with_status_time(*status_time)?;
         status.write(&self.run)?;
         *status_time = self.read_status_time()?.or(*status_time);
         Ok(())
     }
 
     /// Puts the lock in place, unless there is one. It never creates the run's folder.
-    fn place(&self) -> io::Result<()> {
+    fn install(&self) -> io::Result<()> {
         let draft = self.beside_lock(DRAFT, &self.owner.tag());
         fs::create_dir(&draft)
-            .and_then(|()| fs::write(draft.join(OWNER), self.owner.to_json()))
+            .and_then(|()| fs::write(draft.join(OWNER_FILE), self.owner.to_json()))
             .and_then(|()| fs::rename(&draft, self.lock()))
             .inspect_err(|_| drop(fs::remove_dir_all(&draft)))
     }
 
-    /// The inner error is the file system's, for a folder that cannot be written.
+    /// Takes the lock. The inner error means that the folder cannot be written, and the outer one that the job is refused.
     pub(super) fn take(&self) -> Result<io::Result<()>> {
-        let mut placed = fs::create_dir_all(&self.run).and_then(|()| self.place());
+        let mut installed = fs::create_dir_all(&self.run).and_then(|()| self.install());
         let is_occupied = |error: &io::Error| {
             matches!(error.kind(), ErrorKind::DirectoryNotEmpty | ErrorKind::AlreadyExists | ErrorKind::NotADirectory)
         };
-        if placed.as_ref().is_err_and(is_occupied) && self.run.is_dir() {
-            placed = Ok(self.replace_dead_owner()?);
+        if installed.as_ref().is_err_and(is_occupied) && self.run.is_dir() {
+            installed = Ok(self.replace_dead_owner()?);
         }
-        if placed.is_ok() {
+        if installed.is_ok() {
             *self.status_time() = self.read_status_time()?;
         }
-        Ok(placed)
+        Ok(installed)
     }
 
     fn replace_dead_owner(&self) -> Result<()> {
         let lock = self.lock();
-        if lock.exists() && !lock.join(OWNER).exists() {
+        if lock.exists() && !lock.join(OWNER_FILE).exists() {
             return Err(Error::config("output.dir", format!("{} is in the way of the run's lock", lock.display())));
         }
         let holder = Owner::read(&lock).ok();
-        if holder.as_ref().and_then(|holder| self.owner.knows_alive(holder)).unwrap_or_else(|| has_heartbeat(&lock)) {
+        let known_alive = holder.as_ref().and_then(|holder| self.owner.knows_alive(holder));
+        if known_alive.unwrap_or_else(|| has_heartbeat(&lock)) {
             let who =
                 holder.map_or_else(String::new, |holder| format!(" (process {} on {})", holder.process, holder.host));
             return Err(Error::Refused(format!("another live job{who} is using {}", self.run.display())));
         }
         // The dead lock is kept under its owner's name. So of two jobs that both found it dead, the second cannot
         // move the first's lock there too, and fails below.
-        drop(fs::rename(&lock, self.beside_lock(DEAD, &holder.map_or_else(String::new, |holder| holder.tag()))));
-        self.place()
+        let tag = holder.map_or_else(String::new, |holder| holder.tag());
+        drop(fs::rename(&lock, self.beside_lock(DEAD, &tag)));
+        self.install()
             .map_err(|error| Error::Refused(format!("another job has just taken {}: {error}", self.run.display())))
     }
 
-    /// Also removes the locks and drafts that killed jobs left. What stays is taken over or removed by the next job.
+    /// Releases the lock, and removes the locks and drafts that killed jobs left. Errors are ignored, since the next job
+    /// takes over or removes whatever stays.
     pub(super) fn release(&self) {
-        if !matches!(self.standing(*self.status_time()), Ok(Standing::Held | Standing::Removed)) {
+        if !matches!(self.state(*self.status_time()), Ok(LockState::Held | LockState::Removed)) {
             return;
         }
         self.remove_beside_lock(DRAFT);
         if self.is_held() {
             drop(fs::rename(self.lock(), self.beside_lock(DEAD, &self.owner.tag())));
         }
-        // Succeeds only if the owner's file was removed from it.
+        // This succeeds only if the owner's file was removed from it.
         drop(fs::remove_dir(self.lock()));
         self.remove_beside_lock(DEAD);
     }
 
     fn remove_beside_lock(&self, role: &str) {
-        let entries = fs::read_dir(&self.run).into_iter().flatten().flatten();
-        entries
-            .filter(|entry| entry.file_name().to_string_lossy().starts_with(&format!(".{LOCK}-{role}-")))
-            .for_each(|entry| discard(&entry.path()));
+        let Ok(entries) = fs::read_dir(&self.run) else { return };
+        let prefix = format!(".{LOCK_FOLDER}-{role}-");
+        for entry in entries.flatten() {
+            if entry.file_name().to_string_lossy().starts_with(&prefix) {
+                discard(&entry.path());
+            }
+        }
     }
 
-    /// The heartbeat also ends a job that has lost its folder, however long the step or the download at hand takes.
+    /// The heartbeat also ends a job that has lost its folder, however long the current step or download takes.
     pub(super) fn start_heartbeat(self) -> Heartbeat {
         let (stop, stopped) = mpsc::channel();
         let thread = std::thread::spawn(move || {
             let mut previous = None;
             while stopped.recv_timeout(HEARTBEAT) == Err(RecvTimeoutError::Timeout) {
-                let standing = self.standing(*self.status_time()).ok();
-                match standing {
-                    Some(Standing::Held) => self.beat(),
-                    // Anything else must last for two beats, which gives the training loop the first word.
-                    Some(Standing::Removed) if standing == previous => drop(self.check()),
-                    Some(standing) if Some(standing) == previous => {
-                        if let Err(lost) = self.refuse_if_lost(standing) {
+                let state = self.state(*self.status_time()).ok();
+                match state {
+                    Some(LockState::Held) => self.beat(),
+                    // Any other state must last for two beats, so that the training loop can notice it first.
+                    Some(LockState::Removed) if state == previous => drop(self.check()),
+                    Some(state) if Some(state) == previous => {
+                        if let Err(lost) = self.refuse_if_lost(state) {
                             failure::abort(&lost.to_string(), lost.exit_code());
                         }
                     }
                     _ => {}
                 }
-                previous = standing;
+                previous = state;
             }
         });
         Heartbeat { stop, thread: Some(thread) }
@@ -264,7 +287,7 @@ impl Claim {
 
     /// Writes the same bytes again, so that the file server sets the time. A missed beat does no harm.
     fn beat(&self) {
-        let file = File::options().write(true).open(self.lock().join(OWNER));
+        let file = File::options().write(true).open(self.lock().join(OWNER_FILE));
         drop(file.and_then(|mut file| file.write_all(&self.owner.to_json())));
     }
 }
@@ -273,7 +296,9 @@ impl Drop for Heartbeat {
     /// Waits for the thread, which might otherwise put a released lock back.
     fn drop(&mut self) {
         self.stop.send(()).ok();
-        drop(self.thread.take().map(JoinHandle::join));
+        if let Some(thread) = self.thread.take() {
+            drop(thread.join());
+        }
     }
 }
 
@@ -291,8 +316,14 @@ mod tests {
     fn a_live_owner_is_refused_and_a_dead_or_requeued_one_replaced_at_once() {
         let run = tempfile::tempdir().unwrap();
         let dead = claim(run.path(), |owner| owner.started += 1);
-        let elsewhere = claim(run.path(), |owner| (owner.host, owner.slurm_job) = ("other".into(), Some("7".into())));
-        let requeued = claim(run.path(), |owner| (owner.slurm_job, owner.slurm_restarts) = (Some("7".into()), 1));
+        let elsewhere = claim(run.path(), |owner| {
+            owner.host = "other".into();
+            owner.slurm_job = Some("7".into());
+        });
+        let requeued = claim(run.path(), |owner| {
+            owner.slurm_job = Some("7".into());
+            owner.slurm_restarts = 1;
+        });
         elsewhere.take().unwrap().unwrap();
         requeued.take().unwrap().unwrap();
         assert!(elsewhere.check_leniently().is_err() && requeued.check().is_ok());
@@ -331,9 +362,14 @@ mod tests {
     #[test]
     fn a_lock_from_another_node_holds_for_as_long_as_it_beats() {
         let run = tempfile::tempdir().unwrap();
-        let (elsewhere, here) = (claim(run.path(), |owner| owner.host = "other".into()), claim(run.path(), |_| ()));
-        let make_stale =
-            || File::open(elsewhere.lock().join(OWNER)).unwrap().set_modified(SystemTime::now() - STALE_AFTER).unwrap();
+        let elsewhere = claim(run.path(), |owner| owner.host = "other".into());
+        let here = claim(run.path(), |_| ());
+        let make_stale = || {
+            File::open(elsewhere.lock().join(OWNER_FILE))
+                .unwrap()
+                .set_modified(SystemTime::now() - STALE_AFTER)
+                .unwrap()
+        };
         elsewhere.take().unwrap().unwrap();
         let beating = elsewhere.clone().start_heartbeat();
         make_stale();
