@@ -23,7 +23,8 @@ pub(super) fn read_stored<T>(path: &Path, read: impl Fn(File) -> io::Result<T>) 
 
 /// This lists the folder, since NFS may keep reporting a file as missing after it has once failed to find it.
 fn is_missing(path: &Path) -> bool {
-    let (Some(folder), Some(name)) = (path.parent(), path.file_name()) else { return false };
+    let Some(folder) = path.parent() else { return false };
+    let Some(name) = path.file_name() else { return false };
     match fs::read_dir(Path::new(".").join(folder)) {
         Ok(mut entries) => entries.all(|entry| entry.is_ok_and(|entry| entry.file_name() != name)),
         Err(error) if error.kind() == ErrorKind::NotFound => is_missing(folder),

@@ -240,7 +240,8 @@ impl<'a> Saver<'a> {
 }
 
 impl Committer {
-    /// Deletes what a failed save left. Returns whether the checkpoint was committed despite the failure, and is intact.
+    /// Deletes what a failed save left. Returns whether the checkpoint was committed despite the failure, and is
+    /// intact.
     fn clear_failed_save(&self, step: u64) -> Result<bool> {
         self.hooks.may_write()?;
         files::discard(&self.checkpoints.partial(step));

@@ -125,7 +125,8 @@ mod tests {
 
     use super::*;
 
-    /// Builds ranks from a word each, which has a letter for each GPU that the rank sees and a digit for its NCCL_HOSTID.
+    /// Builds ranks from a word each, which has a letter for each GPU that the rank sees and a digit for its
+    /// NCCL_HOSTID.
     ///
     /// `o` is an old GPU. `m` and `n` are MIG slices of one GPU, and `p` is a slice of another. `-` stands for no
     /// driver, `!` for a grant from Slurm, `@` for a second host, `=` for a CUDA_VISIBLE_DEVICES that lists the GPUs,

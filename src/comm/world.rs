@@ -161,7 +161,8 @@ impl World {
         }
     }
 
-    /// Runs `work` [patiently](World::patiently). If it fails on any rank, it fails on all, and the error is printed once.
+    /// Runs `work` [patiently](World::patiently). If it fails on any rank, it fails on all, and the error is printed
+    /// once.
     pub fn together<T>(&self, operation: &'static str, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let result = self.patiently(operation, work);
         let own_failure =
@@ -207,8 +208,8 @@ impl Drop for World {
 
 /// Runs `start`, and undoes what it does to the handling of USR1. One that arrives meanwhile is handled afterwards.
 ///
-/// MPICH installs a USR1 handler, by which its launcher reports a dead rank. That handler calls the one that it replaced
-/// with one argument, and ours needs three.
+/// MPICH installs a USR1 handler, by which its launcher reports a dead rank. That handler calls the one that it
+/// replaced with one argument, and ours needs three.
 fn preserving_usr1<T>(start: impl FnOnce() -> T) -> T {
     // SAFETY: these C structs may be all zeros, and the calls only fill them in, and then restore what they held.
     unsafe {
@@ -226,7 +227,8 @@ fn preserving_usr1<T>(start: impl FnOnce() -> T) -> T {
     }
 }
 
-/// Exchanges one heartbeat. It sleeps between polls, where MPI would spin and take a core from the rank that is working.
+/// Exchanges one heartbeat. It sleeps between polls, where MPI would spin and take a core from the rank that is
+/// working.
 fn anyone_is_busy(operation: &'static str, busy: bool) -> bool {
     let _watch = watchdog::watch(operation, "world");
     let world = SimpleCommunicator::world();

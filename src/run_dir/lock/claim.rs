@@ -133,8 +133,8 @@ impl Claim {
         if let Some(time) = modified(&self.run.join(status::FILE))? {
             return Ok(if Some(time) == status_time { LockState::Removed } else { LockState::TakenOver });
         }
-        // Once the run has begun, the folder may exist even though it was deleted: a save under way can keep `rm -r` from
-        // removing it. So the run's files are looked for instead.
+        // Once the run has begun, the folder may exist even though it was deleted: a save under way can keep `rm -r`
+        // from removing it. So the run's files are looked for instead.
         let remains = match status_time {
             Some(_) => self.run.join(CONFIG_FILE).try_exists()? || self.run.join(metrics::FILE).try_exists()?,
             None => self.run.try_exists()?,
@@ -201,7 +201,8 @@ impl Claim {
             .inspect_err(|_| drop(fs::remove_dir_all(&draft)))
     }
 
-    /// Takes the lock. The inner error means that the folder cannot be written, and the outer one that the job is refused.
+    /// Takes the lock. The inner error means that the folder cannot be written, and the outer one that the job is
+    /// refused.
     pub(super) fn take(&self) -> Result<io::Result<()>> {
         let mut installed = fs::create_dir_all(&self.run).and_then(|()| self.install());
         let is_occupied = |error: &io::Error| {
@@ -236,8 +237,8 @@ impl Claim {
             .map_err(|error| Error::Refused(format!("another job has just taken {}: {error}", self.run.display())))
     }
 
-    /// Releases the lock, and removes the locks and drafts that killed jobs left. Errors are ignored, since the next job
-    /// takes over or removes whatever stays.
+    /// Releases the lock, and removes the locks and drafts that killed jobs left. Errors are ignored, since the next
+    /// job takes over or removes whatever stays.
     pub(super) fn release(&self) {
         if !matches!(self.state(*self.status_time()), Ok(LockState::Held | LockState::Removed)) {
             return;
