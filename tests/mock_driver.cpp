@@ -416,5 +416,9 @@ API(ncclReduceScatter, void*, void*, size_t count, int, int, long, long stream) 
 API(ncclAllGather, void*, void*, size_t count, int, long, long stream) {
     return trace_line("all-gather", stream, "%zu", count);
 }
-API(ncclSend, void*, size_t count, int, int, long, long stream) { return trace_line("send", stream, "%zu", count); }
-API(ncclRecv, void*, size_t count, int, int, long, long stream) { return trace_line("receive", stream, "%zu", count); }
+API(ncclSend, void*, size_t count, int, int peer, long, long stream) {
+    return trace_line("send", stream, "%zu to %d", count, peer);
+}
+API(ncclRecv, void*, size_t count, int, int peer, long, long stream) {
+    return trace_line("receive", stream, "%zu from %d", count, peer);
+}

@@ -1,4 +1,4 @@
-//! `meshtune doctor`: reports the libraries and devices that a job finds, and checks the collectives and kernels on them.
+//! `meshtune doctor`: reports a job's libraries and devices, and checks the collectives and kernels on them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -182,6 +182,7 @@ fn check_collectives(world: &World, binding: &Binding) -> Result<Vec<String>> {
     let previous = (rank + size - 1) % size;
     let sent = input_of(rank);
     let others = (size - 1) as f64 / size as f64;
+    let equal_counts = vec![part; size];
     let collectives = [
         Collective {
             name: "all-reduce",
@@ -211,7 +212,16 @@ fn check_collectives(world: &World, binding: &Binding) -> Result<Vec<String>> {
             defined: whole.clone(),
             bus_factor: 1.0,
         },
+        Collective {
+            name: "all-to-all",
+            start: &|buffer| group.all_to_all(&sent, &equal_counts, buffer, &equal_counts),
+            expected: pattern.rows(own).repeat([size as i64]) + &owners,
+            defined: whole.clone(),
+            bus_factor: others,
+        },
     ];
+    // This runs before the even all-to-all has connected every pair, so that connecting only some is checked too.
+    let uneven_is_correct = on_every_rank(world, uneven_all_to_all_is_correct(&group, device));
     let bytes = (size_of::<f32>() * whole.len()) as f64;
     let mut table = vec![cells(["call", "values", "size", "time", "bus bandwidth"])];
     let mut failures = Vec::new();
@@ -232,8 +242,38 @@ fn check_collectives(world: &World, binding: &Binding) -> Result<Vec<String>> {
             failures.push(name.to_string());
         }
     }
+    const UNEVEN: &str = "uneven all-to-all";
+    table.push(cells([UNEVEN, verdict(uneven_is_correct), "-", "-", "-"]));
+    if !uneven_is_correct {
+        failures.push(UNEVEN.to_string());
+    }
     print_section(world, &title, table)?;
     Ok(failures)
+}
+
+/// Makes several small all-to-alls, in which the count for each pair of ranks goes through 0 to 3 rows. In the first,
+/// the last rank sends and receives nothing.
+fn uneven_all_to_all_is_correct(group: &Group, device: Device) -> bool {
+    let rank = group.index;
+    let mut is_correct = true;
+    for round in 0..5 {
+        let is_idle = |rank: usize| round == 0 && rank == group.size - 1;
+        let count = |from: usize, to: usize| if is_idle(from) || is_idle(to) { 0 } else { (from + 2 * to + round) % 4 };
+        // Each row holds its sender, its receiver and its position, so that any misplaced one shows.
+        let rows = |from: usize, to: usize| (0..count(from, to)).flat_map(move |row| [from, to, row]);
+        let to_tensor = |values: Vec<usize>| {
+            let values: Vec<_> = values.into_iter().map(|value| value as i32).collect();
+            Tensor::from_slice(&values).view([values.len() as i64 / 3, 3]).to_device(device)
+        };
+        let send = to_tensor((0..group.size).flat_map(|to| rows(rank, to)).collect());
+        let expected = to_tensor((0..group.size).flat_map(|from| rows(from, rank)).collect());
+        let send_counts: Vec<_> = (0..group.size).map(|to| count(rank, to)).collect();
+        let receive_counts: Vec<_> = (0..group.size).map(|from| count(from, rank)).collect();
+        let receive = expected.full_like(-1);
+        group.all_to_all(&send, &send_counts, &receive, &receive_counts).wait();
+        is_correct &= receive.equal(&expected);
+    }
+    is_correct
 }
 
 fn on_every_rank(world: &World, is_correct: bool) -> bool {

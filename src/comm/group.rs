@@ -5,7 +5,7 @@ use std::rc::Rc;
 use tch::Tensor;
 
 use super::transport::{Backend, Completion, Message, Transport};
-use crate::device::Stopwatch;
+use crate::device::{Stopwatch, TensorExt};
 use crate::error::Result;
 
 /// Some ranks and their transport. A group of one has no transport, as it has nothing to communicate.
@@ -47,7 +47,7 @@ impl Group {
         exposed: Rc<Stopwatch>,
     ) -> Result<Self> {
         let index = members.iter().position(|&member| member == rank).expect("a rank is in its own groups");
-        let transport = if members.len() > 1 { Some(backend.connect(name, members)?) } else { None };
+        let transport = if members.len() > 1 { Some(backend.connect(name, members, index)?) } else { None };
         Ok(Self { size: members.len(), index, transport, exposed })
     }
 
@@ -71,5 +71,32 @@ impl Group {
 
     pub fn exchange(&self, sends: &[Message], receives: &[Message]) -> Pending {
         self.start(|transport| transport.exchange(sends, receives))
+    }
+
+    /// See [`Transport::all_to_all`]. A group of one copies `send` to `receive`.
+    pub fn all_to_all(
+        &self,
+        send: &Tensor,
+        send_counts: &[usize],
+        receive: &Tensor,
+        receive_counts: &[usize],
+    ) -> Pending {
+        self.check_counts(send, send_counts);
+        self.check_counts(receive, receive_counts);
+        assert_eq!(send_counts[self.index], receive_counts[self.index], "a rank receives what it sends to itself");
+        assert!(
+            send.options() == receive.options() && send.size()[1..] == receive.size()[1..],
+            "an all-to-all needs rows of one shape, type and device"
+        );
+        if self.transport.is_none() {
+            receive.assign(send);
+        }
+        self.start(|transport| transport.all_to_all(send, send_counts, receive, receive_counts))
+    }
+
+    fn check_counts(&self, tensor: &Tensor, counts: &[usize]) {
+        assert!(tensor.is_contiguous(), "an all-to-all needs contiguous tensors");
+        assert_eq!(counts.len(), self.size, "an all-to-all needs a count for each member");
+        assert_eq!(counts.iter().sum::<usize>(), tensor.row_count(), "an all-to-all's counts must add up to the rows");
     }
 }

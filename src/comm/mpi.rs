@@ -23,8 +23,8 @@ const MESSAGE_CHUNK_BYTES: usize = 1 << 30;
 pub struct MpiBackend;
 
 impl Backend for MpiBackend {
-    fn connect(&self, name: &'static str, members: &[usize]) -> Result<Box<dyn Transport>> {
-        Ok(Box::new(MpiGroup { name, communicator: communicator_of(name, members) }))
+    fn connect(&self, name: &'static str, members: &[usize], index: usize) -> Result<Box<dyn Transport>> {
+        Ok(Box::new(MpiGroup { name, index, communicator: communicator_of(name, members) }))
     }
 }
 
@@ -37,6 +37,7 @@ pub(super) fn communicator_of(name: &'static str, members: &[usize]) -> SimpleCo
 
 struct MpiGroup {
     name: &'static str,
+    index: usize,
     communicator: SimpleCommunicator,
 }
 
@@ -65,11 +66,15 @@ impl MpiGroup {
     }
 
     fn own_part(&self, chunk: &Tensor) -> Tensor {
-        chunk.get(self.communicator.rank().into())
+        chunk.get(self.index as i64)
     }
 }
 
 impl Transport for MpiGroup {
+    fn index(&self) -> usize {
+        self.index
+    }
+
     fn all_reduce(&self, buffer: &Tensor) -> Completion {
         let flat = buffer.view([-1]);
         for chunk in runs(flat.numel(), CHUNK_ELEMENTS).map(|elements| flat.rows(elements)) {

@@ -83,14 +83,14 @@ impl Communicator {
 pub struct NcclBackend;
 
 impl Backend for NcclBackend {
-    fn connect(&self, name: &'static str, members: &[usize]) -> Result<Box<dyn Transport>> {
-        // With this setting a call would return before it is queued, and the compute stream would go on without its result.
+    fn connect(&self, name: &'static str, members: &[usize], index: usize) -> Result<Box<dyn Transport>> {
+        // With this setting a call would return before it is queued, and the compute stream would go on without its
+        // result.
         if std::env::var("NCCL_COMM_BLOCKING").is_ok_and(|value| value == "0") {
             return Err(Error::Refused("NCCL_COMM_BLOCKING=0 is not supported; unset it".into()));
         }
         let bootstrap = super::mpi::communicator_of(name, members);
-        let size = bootstrap.size();
-        let index = bootstrap.rank();
+        let size = members.len();
         let _watch = watchdog::watch("connecting", name);
         let mut id = match index {
             0 => or_abort("connecting", name, result::get_uniqueid()),
@@ -100,11 +100,11 @@ impl Backend for NcclBackend {
         let stream = cuda::context().new_stream_with_priority(HIGHEST_PRIORITY).expect("cannot create a CUDA stream");
         let mut handle = std::ptr::null_mut();
         // SAFETY: this rank's GPU is the current one, and the call writes one pointer.
-        or_abort("connecting", name, unsafe { result::comm_init_rank(&mut handle, size, id, index) });
+        or_abort("connecting", name, unsafe { result::comm_init_rank(&mut handle, size as i32, id, index as i32) });
         let group = NcclGroup {
             name,
-            size: size as usize,
-            index: index as usize,
+            size,
+            index,
             communicator: Communicator(handle),
             stream,
             monitor: StreamMonitor::new(name),
@@ -139,8 +139,8 @@ impl Drop for InFlight {
     }
 }
 
-/// Whether the GPU has reached `event`. cudarc's `is_complete` would mistake a GPU that has failed for one that is busy,
-/// and the call would never time out.
+/// Whether the GPU has reached `event`. cudarc's `is_complete` would mistake a GPU that has failed for one that is
+/// busy, and the call would never time out.
 fn is_reached(event: &CudaEvent) -> bool {
     let reached = event.context().bind_to_thread().and_then(|()| event.try_is_complete());
     reached.unwrap_or_else(|error| failure::abort(&format!("work on the GPU has failed: {error}"), EXIT_FAILED))
@@ -160,7 +160,10 @@ fn sum_type(tensor: &Tensor) -> ncclDataType_t {
 
 impl NcclGroup {
     /// NCCL connects two members at their first message. That blocks the host, and so the batch's other messages, until
-    /// the peer's host arrives. A pipeline schedule may need those other messages to progress, so neighbours connect here.
+    /// the peer's host arrives. A pipeline schedule may need those other messages to progress, so neighbours connect
+    /// here.
+    ///
+    /// An all-to-all needs no such care: all members make it at the same point, so every peer's host does arrive.
     fn connect_neighbours(&self) {
         let options = (Kind::Float, Device::Cuda(cuda::context().ordinal()));
         let message = |distance: usize| [((self.index + distance) % self.size, zeros([1], options))];
@@ -213,6 +216,10 @@ impl NcclGroup {
 }
 
 impl Transport for NcclGroup {
+    fn index(&self) -> usize {
+        self.index
+    }
+
     fn all_reduce(&self, buffer: &Tensor) -> Completion {
         let all = buffer.data_ptr();
         let count = buffer.numel();

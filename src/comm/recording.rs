@@ -34,12 +34,13 @@ struct RecordedGroup {
     recorder: Recorder,
     name: &'static str,
     members: Vec<usize>,
+    index: usize,
 }
 
 impl Backend for Recorder {
-    fn connect(&self, name: &'static str, members: &[usize]) -> Result<Box<dyn Transport>> {
+    fn connect(&self, name: &'static str, members: &[usize], index: usize) -> Result<Box<dyn Transport>> {
         let recorder = Recorder { log: self.log.clone(), in_flight: self.in_flight.clone() };
-        let group = RecordedGroup { recorder, name, members: members.to_vec() };
+        let group = RecordedGroup { recorder, name, members: members.to_vec(), index };
         let complete = group.collective("connect", &Tensor::from(0_f32));
         complete();
         Ok(Box::new(group))
@@ -55,7 +56,10 @@ impl RecordedGroup {
     }
 
     fn record(&self, calls: Vec<Call>) -> Completion {
-        self.recorder.log.borrow_mut().push(calls);
+        // An empty batch waits for no other rank, so there is nothing to replay.
+        if !calls.is_empty() {
+            self.recorder.log.borrow_mut().push(calls);
+        }
         *self.recorder.in_flight.borrow_mut() += 1;
         let in_flight = self.recorder.in_flight.clone();
         Box::new(move || *in_flight.borrow_mut() -= 1)
@@ -67,6 +71,10 @@ impl RecordedGroup {
 }
 
 impl Transport for RecordedGroup {
+    fn index(&self) -> usize {
+        self.index
+    }
+
     fn all_reduce(&self, buffer: &Tensor) -> Completion {
         assert!(matches!(buffer.kind(), Kind::Float | Kind::Double));
         self.collective("all-reduce", buffer)
@@ -111,7 +119,8 @@ pub fn play(logs: Vec<Log>) -> Result<(), String> {
     if stuck.is_empty() { Ok(()) } else { Err(stuck.join("\n")) }
 }
 
-/// Finds a send or a collective that `rank` is making and whose partners are all ready. Returns each one's rank and call.
+/// Finds a send or a collective that `rank` is making and whose partners are all ready. Returns each one's rank and
+/// call.
 fn find_match(queues: &[VecDeque<Vec<Call>>], rank: usize) -> Option<Vec<(usize, Call)>> {
     let is_making = |rank: usize, call: &Call| queues[rank].front().is_some_and(|current| current.contains(call));
     for call in queues[rank].front()?.iter().filter(|call| call.operation != "receive") {
@@ -131,7 +140,73 @@ fn find_match(queues: &[VecDeque<Vec<Call>>], rank: usize) -> Option<Vec<(usize,
 
 #[cfg(test)]
 mod tests {
+    use tch::Device;
+
     use super::*;
+    use crate::comm::group::Group;
+    use crate::device::{Stopwatch, TensorExt, zeros};
+
+    const ROW_ELEMENTS: usize = 6;
+
+    /// Makes one member's all-to-all, checks what it left in the receive buffer, and returns the member's log.
+    fn record_all_to_all(members: &[usize], index: usize, sent: &[usize], received: &[usize], kind: Kind) -> Log {
+        let recorder = Recorder::default();
+        let exposed = Rc::new(Stopwatch::new(Device::Cpu));
+        let group = Group::new(&recorder, "experts", members, members[index], exposed).unwrap();
+        let total = |counts: &[usize]| counts.iter().sum::<usize>();
+        let row_numbers = Tensor::arange(total(sent) as i64, (Kind::Int64, Device::Cpu)) + 1;
+        let send = row_numbers.view([-1, 1, 1]).repeat([1, 2, 3]).to_kind(kind);
+        let receive = zeros([total(received), 2, 3], send.options());
+        group.all_to_all(&send, sent, &receive, received).wait();
+        assert_eq!(*recorder.in_flight.borrow(), 0);
+
+        // The recorder moves nothing between ranks, so only the member's own part arrives.
+        let own_rows = |counts: &[usize]| total(&counts[..index])..total(&counts[..=index]);
+        let expected = receive.zeros_like();
+        expected.rows(own_rows(received)).assign(&send.rows(own_rows(sent)));
+        assert!(receive.equal(&expected));
+        recorder.log.take()
+    }
+
+    #[test]
+    fn an_uneven_all_to_all_replays_only_if_both_ends_agree_on_each_count() {
+        let mut random = fastrand::Rng::with_seed(7);
+        for _ in 0..300 {
+            let size = random.usize(1..7);
+            let kind = random.choice([Kind::Float, Kind::BFloat16, Kind::Int64, Kind::Uint8, Kind::Bool]).unwrap();
+            let is_idle: Vec<_> = (0..size).map(|_| random.usize(..4) == 0).collect();
+            let mut count = |from: usize, to: usize| if is_idle[from] || is_idle[to] { 0 } else { random.usize(..4) };
+            let sent: Vec<Vec<_>> = (0..size).map(|from| (0..size).map(|to| count(from, to)).collect()).collect();
+            let mut received: Vec<Vec<_>> = (0..size).map(|to| sent.iter().map(|row| row[to]).collect()).collect();
+            // The members are every other rank, so that an index in the group is not a rank.
+            let members: Vec<_> = (0..size).map(|index| 2 * index + 1).collect();
+            let record = |received: &[Vec<usize>]| {
+                let mut logs = vec![Log::new(); 2 * size];
+                for (index, &rank) in members.iter().enumerate() {
+                    logs[rank] = record_all_to_all(&members, index, &sent[index], &received[index], kind);
+                }
+                logs
+            };
+
+            let logs = record(&received);
+            for (from, &rank) in members.iter().enumerate() {
+                let mut elements = vec![0; size];
+                for call in logs[rank].iter().flatten().filter(|call| call.operation == "send") {
+                    elements[call.peer.unwrap() / 2] += call.elements;
+                }
+                let expected = (0..size).map(|to| if to == from { 0 } else { sent[from][to] * ROW_ELEMENTS });
+                assert_eq!(elements, Vec::from_iter(expected));
+            }
+            assert_eq!(play(logs), Ok(()), "{sent:?}");
+
+            if size > 1 {
+                let to = random.usize(..size);
+                let from = (to + random.usize(1..size)) % size;
+                received[to][from] += 1;
+                assert!(play(record(&received)).is_err(), "{sent:?}");
+            }
+        }
+    }
 
     #[test]
     fn crossed_sends_and_unequal_sizes_are_caught() {
