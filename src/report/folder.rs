@@ -1,4 +1,4 @@
-//! What a run's folder says about it. The job may be writing there meanwhile.
+//! Reads a run's state, settings and metrics from its folder, in which a job may be writing at the same time.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -28,7 +28,7 @@ fn is_run(dir: &Path) -> bool {
     [status::FILE, METRICS_FILE, CONFIG_FILE, LOG_FILE].iter().any(|name| dir.join(name).exists())
 }
 
-/// `dir` if it is a run's folder, and else the runs in it, such as a sweep's.
+/// Returns `dir` itself if it is a run's folder. Otherwise returns the runs' folders in it, such as a sweep's.
 pub fn runs_at(dir: &Path) -> Result<Vec<PathBuf>> {
     if is_run(dir) {
         return Ok(vec![dir.into()]);
@@ -38,10 +38,11 @@ pub fn runs_at(dir: &Path) -> Result<Vec<PathBuf>> {
     if runs.is_empty() {
         return Err(Error::input(dir.display(), "is not a run's folder, and holds none; give the output.dir of a run"));
     }
-    // So that task-2 comes before task-10.
+    // Names that differ only in a final number are sorted by length first, so that task-2 comes before task-10.
     runs.sort_by_cached_key(|path| {
         let name = path.to_string_lossy();
-        (name.trim_end_matches(|letter: char| letter.is_ascii_digit()).to_owned(), name.len(), path.clone())
+        let stem = name.trim_end_matches(|letter: char| letter.is_ascii_digit());
+        (stem.to_owned(), name.len(), path.clone())
     });
     Ok(runs)
 }
@@ -59,7 +60,7 @@ impl Run {
         })
     }
 
-    /// Stands in the table for a run that [`Self::read`] fails on.
+    /// The table's placeholder for a run that [`Self::read`] fails on.
     pub fn unreadable(dir: &Path) -> Self {
         Self {
             name: name(dir),
@@ -96,14 +97,16 @@ fn newest_checkpoint(dir: &Path) -> Option<u64> {
     checkpoints.steps().ok()?.into_iter().find(|&step| checkpoints.has_manifest(step))
 }
 
-/// Plain TOML rather than a `Config`, so that another release's keys are shown too.
+/// Reads the config as plain TOML and not as a `Config`, so that another release's keys are shown too.
 fn settings(path: &Path) -> Result<BTreeMap<String, String>> {
     let mut settings = BTreeMap::new();
     if path.exists() {
         let config: toml::Table = fs::read_to_string(path).in_file(path)?.parse().in_file(path)?;
         for (name, table) in &config {
-            let entries = table.as_table().into_iter().flatten();
-            settings.extend(entries.map(|(key, value)| (format!("{name}.{key}"), value.to_string())));
+            let Some(entries) = table.as_table() else { continue };
+            for (key, value) in entries {
+                settings.insert(format!("{name}.{key}"), value.to_string());
+            }
         }
     }
     Ok(settings)

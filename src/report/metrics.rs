@@ -6,11 +6,11 @@ use std::path::Path;
 
 use serde::{Deserialize, Deserializer};
 
-use super::curve::Curve;
+use super::curve::{Curve, Sample};
 use crate::error::{Error, FileContext, Result};
 
 const MAX_LINE_BYTES: u64 = 1 << 20;
-/// The steps that the table's speed is taken over.
+/// The table's speed is taken over this many of the latest steps.
 const RECENT_STEPS: usize = 20;
 
 #[derive(Default)]
@@ -26,7 +26,7 @@ pub struct Metrics {
     pub tokens_per_s: Curve,
 }
 
-/// A training step or a validation.
+/// A line of the file, which records either a training step or a validation.
 #[derive(Deserialize)]
 struct Line {
     step: u64,
@@ -50,15 +50,13 @@ impl Metrics {
     pub fn read(path: &Path) -> Result<Self> {
         let lines = if path.exists() { read_lines(path)? } else { Vec::new() };
         let curve = |field: fn(&Line) -> Option<f64>| {
-            Curve::new(lines.iter().filter_map(|line| Some((line.step, field(line)?))).collect())
+            let sample = |line: &Line| field(line).map(|value| Sample { step: line.step, value });
+            Curve::new(lines.iter().filter_map(sample).collect())
         };
-        let timed = lines.iter().filter_map(|line| line.tokens.zip(line.seconds));
-        let (tokens, seconds) =
-            timed.rev().take(RECENT_STEPS).fold((0.0, 0.0), |sum, step| (sum.0 + step.0, sum.1 + step.1));
         Ok(Self {
             last_step: lines.last().map_or(0, |line| line.step),
             seconds: lines.iter().filter_map(|line| line.seconds).sum(),
-            recent_tokens_per_s: (seconds > 0.0).then(|| tokens / seconds),
+            recent_tokens_per_s: recent_tokens_per_s(&lines),
             loss: curve(|line| line.loss),
             val_loss: curve(|line| line.val_loss),
             val_accuracy: curve(|line| line.val_accuracy),
@@ -69,18 +67,31 @@ impl Metrics {
     }
 }
 
+fn recent_tokens_per_s(lines: &[Line]) -> Option<f64> {
+    let timed_steps = lines.iter().filter_map(|line| Some((line.tokens?, line.seconds?)));
+    let mut total_tokens = 0.0;
+    let mut total_seconds = 0.0;
+    for (tokens, seconds) in timed_steps.rev().take(RECENT_STEPS) {
+        total_tokens += tokens;
+        total_seconds += seconds;
+    }
+    (total_seconds > 0.0).then(|| total_tokens / total_seconds)
+}
+
 fn read_lines(path: &Path) -> Result<Vec<Line>> {
     let mut reader = BufReader::new(File::open(path).in_file(path)?);
-    let (mut lines, mut text) = (Vec::new(), Vec::new());
+    let mut lines = Vec::new();
+    let mut text = Vec::new();
     for number in 1u64.. {
         let refuse = |problem: String| Error::input(format!("{}, line {number}", path.display()), problem);
         text.clear();
-        if reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut text).in_file(path)? as u64 == MAX_LINE_BYTES {
+        let length = reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut text).in_file(path)?;
+        if length as u64 == MAX_LINE_BYTES {
             return Err(refuse("is too long for a step's metrics".into()));
         }
         match serde_json::from_slice(&text) {
             Ok(line) => lines.push(line),
-            // The end of the file, perhaps in the middle of a line that a job is writing or was killed in.
+            // The file ends here, perhaps within a line that a job is still writing, or was writing when it was killed.
             Err(_) if !text.ends_with(b"\n") => break,
             Err(_) if text.trim_ascii().is_empty() => {}
             Err(error) => return Err(refuse(format!("is not a step's metrics ({error})"))),

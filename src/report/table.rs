@@ -5,9 +5,10 @@ use unicode_width::UnicodeWidthStr;
 use super::folder::Run;
 
 pub const HEADINGS: [&str; 8] = ["run", "state", "step", "checkpoint", "loss", "val_loss", "tokens/s", "time"];
-/// These come first and are aligned left; the numbers after them are aligned right.
+/// This many columns of text come first and are aligned left. The numbers after them are aligned right.
 const TEXT_COLUMNS: usize = 2;
 
+/// A run's row, with a cell for each of the [`HEADINGS`].
 pub fn cells(run: &Run) -> [String; HEADINGS.len()] {
     let metrics = &run.metrics;
     let or_dash = |cell: Option<String>| cell.unwrap_or_else(|| "-".into());
@@ -29,12 +30,19 @@ pub fn cells(run: &Run) -> [String; HEADINGS.len()] {
 }
 
 pub fn as_text(runs: &[Run]) -> String {
-    let rows: Vec<_> = [HEADINGS.map(String::from)].into_iter().chain(runs.iter().map(cells)).collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].width()).max().unwrap_or(0);
-    let widths: Vec<_> = (0..HEADINGS.len()).map(width).collect();
-    let pad = |(column, cell): (usize, &String)| {
-        let padding = " ".repeat(widths[column] - cell.width());
-        if column < TEXT_COLUMNS { format!("{cell}{padding}") } else { format!("{padding}{cell}") }
-    };
-    rows.iter().map(|row| row.iter().enumerate().map(pad).collect::<Vec<_>>().join("  ") + "\n").collect()
+    let mut rows = vec![HEADINGS.map(String::from)];
+    rows.extend(runs.iter().map(cells));
+    let column_width = |column: usize| rows.iter().map(|row| row[column].width()).max().unwrap_or(0);
+    let widths: Vec<_> = (0..HEADINGS.len()).map(column_width).collect();
+    let mut text = String::new();
+    for row in &rows {
+        let mut padded = Vec::new();
+        for (column, cell) in row.iter().enumerate() {
+            let padding = " ".repeat(widths[column] - cell.width());
+            padded.push(if column < TEXT_COLUMNS { format!("{cell}{padding}") } else { format!("{padding}{cell}") });
+        }
+        text += &padded.join("  ");
+        text.push('\n');
+    }
+    text
 }

@@ -3,8 +3,8 @@ use std::time::{Duration, SystemTime};
 
 use tempfile::TempDir;
 
-use super::axis::{Axis, LOG_SPAN};
-use super::curve::Curve;
+use super::axis::{Axis, LOG_SPAN, Tick};
+use super::curve::{Curve, Sample};
 use super::*;
 use crate::run_dir::status::{RunState, RunStatus};
 
@@ -46,12 +46,13 @@ fn a_run_is_running_only_while_its_heartbeat_is_fresh() {
     let dir = folder.path();
     RunStatus::new(9, RunState::Running).write(dir).unwrap();
     assert_eq!(cells(dir)[0], "interrupted");
-    let (now, seconds) = (SystemTime::now(), Duration::from_secs);
+    let now = SystemTime::now();
+    let seconds = Duration::from_secs;
     write(dir, "lock/owner.json", "{}");
-    for (beat, state) in
+    for (heartbeat, state) in
         [(now - seconds(65), "interrupted"), (now - seconds(30), "running"), (now + seconds(9), "running")]
     {
-        File::open(dir.join("lock/owner.json")).unwrap().set_modified(beat).unwrap();
+        File::open(dir.join("lock/owner.json")).unwrap().set_modified(heartbeat).unwrap();
         assert_eq!(cells(dir)[0], state);
     }
     RunStatus::new(9, RunState::Failed).write(dir).unwrap();
@@ -59,7 +60,7 @@ fn a_run_is_running_only_while_its_heartbeat_is_fresh() {
 }
 
 #[test]
-fn a_folder_that_is_no_run_is_refused_by_name() {
+fn a_folder_that_is_not_a_run_is_refused_by_name() {
     let folder = TempDir::new().unwrap();
     for dir in [folder.path().to_owned(), folder.path().join("absent")] {
         let error = run(std::slice::from_ref(&dir), Some(&folder.path().join("page.html"))).unwrap_err();
@@ -68,7 +69,7 @@ fn a_folder_that_is_no_run_is_refused_by_name() {
 }
 
 #[test]
-fn a_sweeps_folder_stands_for_its_runs_in_their_order() {
+fn a_sweeps_folder_gives_its_runs_in_numeric_order() {
     let sweep = TempDir::new().unwrap();
     for file in ["task-10/train.log", "task-2/train.log", "notes/plan.txt", "slurm-7.out"] {
         write(sweep.path(), file, "");
@@ -92,7 +93,7 @@ fn a_damaged_run_does_not_hide_the_others() {
 }
 
 #[test]
-fn names_and_settings_stay_text() {
+fn names_and_settings_are_escaped() {
     let folder = TempDir::new().unwrap();
     let dirs = ["<b>a&\"\n", "模型"].map(|name| folder.path().join(name));
     for (dir, prompt) in dirs.iter().zip(["<i>{{ 6 * 7 }}", "b"]) {
@@ -114,8 +115,9 @@ fn names_and_settings_stay_text() {
 }
 
 #[test]
-fn a_long_curve_is_thinned_and_keeps_its_spikes() {
-    let curve = Curve::new((1..=1_000_000).map(|step| (step, if step == 654_321 { 900.0 } else { 1.0 })).collect());
+fn a_long_curve_is_downsampled_and_keeps_its_spikes() {
+    let sample = |step| Sample { step, value: if step == 654_321 { 900.0 } else { 1.0 } };
+    let curve = Curve::new((1..=1_000_000).map(sample).collect());
     assert!((120..300).contains(&curve.points.len()));
     let spikes: Vec<_> = curve.points.iter().filter(|point| point.high > 1.0).collect();
     assert!(spikes.len() == 1 && spikes[0].high == 900.0 && (spikes[0].step - 654_321.0).abs() <= 1e6 / 120.0 / 2.0);
@@ -123,7 +125,7 @@ fn a_long_curve_is_thinned_and_keeps_its_spikes() {
 
 #[test]
 fn axes_have_round_labels() {
-    let labels = |axis: Axis| axis.ticks.into_iter().map(|(_, label)| label).collect::<Vec<_>>().join(" ");
+    let labels = |axis: Axis| axis.ticks.into_iter().map(|tick| tick.label).collect::<Vec<_>>().join(" ");
     assert_eq!(labels(Axis::steps(1.0)), "0 1");
     assert_eq!(labels(Axis::steps(70_001.0)), "0 20k 40k 60k");
     assert_eq!(labels(Axis::values(0.0, 2e-5)), "0 0.5e-5 1.0e-5 1.5e-5 2.0e-5");
@@ -132,21 +134,24 @@ fn axes_have_round_labels() {
 }
 
 #[test]
-fn any_range_gets_a_few_distinct_marks_that_say_their_value() {
+fn any_range_gets_a_few_distinct_ticks_whose_labels_match_their_values() {
     let mut random = fastrand::Rng::with_seed(3);
     for _ in 0..5000 {
-        let reach = if random.bool() { 8 } else { 290 };
-        let low = (random.f64() - 0.2) * 10f64.powi(random.i32(-reach..reach));
+        let max_exponent = if random.bool() { 8 } else { 290 };
+        let low = (random.f64() - 0.2) * 10f64.powi(random.i32(-max_exponent..max_exponent));
         let high = low + low.abs() * random.f64() * 10f64.powi(random.i32(-20..9));
-        let logarithmic = (low > 0.0 && high >= low * LOG_SPAN).then(|| Axis::logarithmic(low, high));
-        for axis in logarithmic.into_iter().chain([Axis::values(low, high)]) {
+        let mut axes = vec![Axis::values(low, high)];
+        if low > 0.0 && high >= low * LOG_SPAN {
+            axes.push(Axis::logarithmic(low, high));
+        }
+        for axis in axes {
             assert!((2..=9).contains(&axis.ticks.len()), "{low} to {high}: {:?}", axis.ticks);
             assert!(
                 0.0 <= axis.fraction(low) && axis.fraction(low) <= axis.fraction(high) && axis.fraction(high) <= 1.0
             );
-            for (value, label) in &axis.ticks {
-                let said: f64 = label.replace('k', "e3").replace('M', "e6").parse().unwrap();
-                assert!((said - value).abs() <= value.abs() * 1e-9, "{label} for {value}");
+            for Tick { value, label } in &axis.ticks {
+                let parsed: f64 = label.replace('k', "e3").replace('M', "e6").parse().unwrap();
+                assert!((parsed - value).abs() <= value.abs() * 1e-9, "{label} for {value}");
             }
         }
     }
