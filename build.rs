@@ -1,4 +1,4 @@
-//! Builds the C++ shim, and links libtorch so that the binary finds it with nothing exported.
+//! Builds the C++ shim, and links libtorch so that the binary finds it without any environment variable.
 
 use std::path::Path;
 use std::{env, fs};
@@ -8,7 +8,7 @@ const TORCH_SERIES: &str = "2.11";
 fn main() {
     let lib = env::var("DEP_TCH_LIBTORCH_LIB").expect("torch-sys reports where libtorch is");
     let include = Path::new(&lib).join("../include");
-    if !is_right_torch(&include) {
+    if !is_supported_torch(&include) {
         println!(
             "cargo::error=meshtune needs PyTorch {TORCH_SERIES}, and {lib} is of another release. Run scripts/setup, \
              or set LIBTORCH to the folder of a PyTorch {TORCH_SERIES} (site-packages/torch)."
@@ -27,20 +27,21 @@ fn main() {
         .file("src/device/shim.cpp")
         .compile("meshtune_shim");
 
-    // scripts/setup names a site's MPI and HDF5 folders here, where the loader would not look.
+    // scripts/setup sets this variable to a site's MPI and HDF5 folders, in which the loader would not otherwise look.
     println!("cargo::rerun-if-env-changed=MESHTUNE_RPATH");
     let site_folders = env::var("MESHTUNE_RPATH").unwrap_or_default();
-    for folder in [lib.as_str()].into_iter().chain(site_folders.split(':').filter(|folder| !folder.is_empty())) {
+    println!("cargo::rustc-link-arg=-Wl,-rpath,{lib}");
+    for folder in site_folders.split(':').filter(|folder| !folder.is_empty()) {
         println!("cargo::rustc-link-arg=-Wl,-rpath,{folder}");
     }
-    // Nothing calls libtorch's CUDA half, so the linker drops it. src/device/libraries.rs opens it where it is of use.
     println!("cargo::rustc-link-arg=-fopenmp");
+    // Nothing calls libtorch's CUDA library, so the linker drops it. src/device/libraries.rs loads it when needed.
     // cudarc opens NVIDIA's libraries by other names than PyTorch does. src/device/libraries.rs corrects them.
     println!("cargo::rustc-link-arg=-Wl,--wrap=dlopen");
 }
 
-/// torch-sys skips its own check when `LIBTORCH` is set.
-fn is_right_torch(include: &Path) -> bool {
+/// This is checked here because torch-sys skips its own version check when `LIBTORCH` is set.
+fn is_supported_torch(include: &Path) -> bool {
     let header = include.join("torch/headeronly/version.h");
     println!("cargo::rerun-if-changed={}", header.display());
     fs::read_to_string(header).is_ok_and(|text| text.contains(&format!("\"{TORCH_SERIES}.")))
@@ -50,10 +51,11 @@ fn link_start_check() {
     let source = "src/device/start_check.c";
     println!("cargo::rerun-if-changed={source}");
     let series = format!("\"{TORCH_SERIES}\"");
-    // As an object: nothing refers to it, so the linker would not take it from an archive.
+    // The check is linked as an object file. Nothing refers to it, so the linker would not take it from an archive.
     for object in cc::Build::new().define("SERIES", series.as_str()).file(source).compile_intermediates() {
         println!("cargo::rustc-link-arg={}", object.display());
     }
-    // Otherwise the loader gives up before the check, at the first function that the other release lacks.
+    // Without lazy binding, the loader would fail before the check runs, at the first function that another release of
+    // PyTorch lacks.
     println!("cargo::rustc-link-arg=-Wl,-z,lazy");
 }

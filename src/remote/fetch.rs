@@ -8,7 +8,7 @@ use tempfile::TempDir;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::command::CopyCommand;
-use super::process::Limit;
+use super::process::Timeout;
 use super::{files_below, has_scheme};
 use crate::config::{Remote, SAVE_HUB_DATASET};
 use crate::error::{Error, FileContext, Result};
@@ -16,7 +16,7 @@ use crate::files::discard;
 
 const HUB_DATASETS: [&str; 2] = ["hf://datasets/", "https://huggingface.co/datasets/"];
 
-/// Gives the local copy of `from`, which lies below `into` under its own last name.
+/// Returns the path of the local copy of `from`, which is below `into` and has the same base name.
 ///
 /// A complete copy from an earlier call is reused. Only one process at a time may fetch into a folder. A tool that
 /// writes nothing new for `timeout` is killed.
@@ -24,10 +24,10 @@ pub fn fetch(settings: &Remote, from: &str, into: &Path, timeout: Duration) -> R
     if settings.fetch.is_none() && HUB_DATASETS.iter().any(|start| from.starts_with(start)) {
         return Err(Error::input(from, SAVE_HUB_DATASET));
     }
-    let name = last_name(from)?;
-    // Absolute, so that the tool takes it for neither an option nor a remote of its own.
+    let name = base_name(from)?;
+    // The tool could mistake a relative path for an option ("-run") or for one of its remotes ("run:1").
     let into = std::path::absolute(into).while_trying("resolve", into)?;
-    // A folder for each source, since two may end in the same name.
+    // Each source gets its own folder, since two may have the same base name.
     let key = format!("{:016x}", xxh3_64(from.trim_end_matches('/').as_bytes()));
     let published = into.join(&key);
     let local = published.join(name);
@@ -43,11 +43,12 @@ pub fn fetch(settings: &Remote, from: &str, into: &Path, timeout: Duration) -> R
             discard(&entry.path());
         }
     }
-    // A fresh name, since a killed job's command may still be writing under the old one.
+    // Each attempt gets a new name, since a killed job's command may still be writing under the old one.
     let partial = TempDir::with_prefix_in(format!("{key}.partial-"), &into).while_trying("write in", &into)?;
     let target = partial.path().join(name);
     log::info!("fetching {from}");
-    command.copy(from, &target, Limit::Idle(timeout, partial.path())).map_err(|error| Error::input(from, error))?;
+    let timeout = Timeout::Idle { duration: timeout, folder: partial.path() };
+    command.copy(from, &target, timeout).map_err(|error| Error::input(from, error))?;
 
     // An object store has no folders, so a tool may copy a path that does not exist without complaint.
     let files = if target.exists() { files_below(&target).while_trying("list", &target)? } else { Vec::new() };
@@ -61,7 +62,7 @@ pub fn fetch(settings: &Remote, from: &str, into: &Path, timeout: Duration) -> R
     Ok(local)
 }
 
-fn last_name(from: &str) -> Result<&str> {
+fn base_name(from: &str) -> Result<&str> {
     let mut path = from.split_once("://").map_or(from, |(_, path)| path);
     if has_scheme(from, "http") || has_scheme(from, "https") {
         path = path.split(['?', '#']).next().unwrap_or(path);
@@ -69,6 +70,9 @@ fn last_name(from: &str) -> Result<&str> {
     if path.contains('*') {
         return Err(Error::input(from, "a remote path cannot be a pattern; list the files"));
     }
-    let name = path.trim_end_matches('/').rsplit('/').next().filter(|name| !matches!(*name, "" | "." | ".."));
-    name.ok_or_else(|| Error::input(from, "a remote path must end in the name of a file or a folder"))
+    let name = path.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
+    if matches!(name, "" | "." | "..") {
+        return Err(Error::input(from, "a remote path must end in the name of a file or a folder"));
+    }
+    Ok(name)
 }

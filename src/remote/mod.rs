@@ -12,10 +12,10 @@ use std::time::Duration;
 use std::{fs, io};
 
 pub use fetch::fetch;
-pub use upload::{Patience, Uploader};
+pub use upload::{UploadLimits, Uploader};
 
-/// In bytes a second. A tool that is slower than this counts as hung.
-const SLOWEST_RATE: u64 = 1_000_000;
+/// A tool that is slower than this counts as hung.
+const MIN_BYTES_PER_SECOND: u64 = 1_000_000;
 
 /// Whether a path starts with `scheme://`.
 pub fn is_remote(path: &str) -> bool {
@@ -23,18 +23,19 @@ pub fn is_remote(path: &str) -> bool {
 }
 
 fn scheme(path: &str) -> Option<&str> {
-    // The underscore is not in URLs' schemes, but it is in the names of rclone's remotes.
-    let fits = |letter: char| letter.is_ascii_alphanumeric() || "+-._".contains(letter);
+    // A URL's scheme cannot have an underscore, but the name of an rclone remote can.
+    let is_allowed = |letter: char| letter.is_ascii_alphanumeric() || "+-._".contains(letter);
     let (scheme, _) = path.split_once("://")?;
-    (scheme.starts_with(|letter: char| letter.is_ascii_alphanumeric()) && scheme.chars().all(fits)).then_some(scheme)
+    let is_valid = scheme.starts_with(|letter: char| letter.is_ascii_alphanumeric()) && scheme.chars().all(is_allowed);
+    is_valid.then_some(scheme)
 }
 
 fn has_scheme(path: &str, name: &str) -> bool {
     scheme(path).is_some_and(|scheme| scheme.eq_ignore_ascii_case(name))
 }
 
-fn longest_transfer(bytes: u64) -> Duration {
-    Duration::from_secs(bytes / SLOWEST_RATE)
+fn max_transfer_time(bytes: u64) -> Duration {
+    Duration::from_secs(bytes / MIN_BYTES_PER_SECOND)
 }
 
 /// Every file at or below `path`.

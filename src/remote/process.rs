@@ -8,25 +8,30 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant, SystemTime};
 use std::{fmt, io, thread};
 
-use super::{files_below, longest_transfer};
+use super::{files_below, max_transfer_time};
 
-const POLL: Duration = Duration::from_millis(10);
-/// A folder is listed only this many times within its limit, to spare a shared file system.
-const LOOKS_PER_LIMIT: u32 = 10;
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// A folder is listed only this many times within an idle timeout, to keep the load on a shared file system low.
+const LISTINGS_PER_TIMEOUT: u32 = 10;
 
 #[derive(Clone, Copy)]
-pub enum Limit<'a> {
+pub enum Timeout<'a> {
     Total(Duration),
-    /// The time starts again whenever the files in the folder make [`Progress`].
-    Idle(Duration, &'a Path),
+    /// The timer restarts whenever the files in `folder` show [`Progress`].
+    Idle {
+        duration: Duration,
+        folder: &'a Path,
+    },
 }
 
-/// Says what a program did that passed the limit.
-impl fmt::Display for Limit<'_> {
+/// Describes how a program exceeded the timeout, in words that follow its name.
+impl fmt::Display for Timeout<'_> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Total(limit) => write!(formatter, "had not finished after {} s", limit.as_secs()),
-            Self::Idle(limit, _) => write!(formatter, "wrote nothing new for {} s (parallel.timeout)", limit.as_secs()),
+            Self::Total(duration) => write!(formatter, "had not finished after {} s", duration.as_secs()),
+            Self::Idle { duration, .. } => {
+                write!(formatter, "wrote nothing new for {} s (parallel.timeout)", duration.as_secs())
+            }
         }
     }
 }
@@ -40,75 +45,78 @@ pub fn command(program: &str) -> Command {
     command
 }
 
-/// `None` if the program had to be killed.
-pub fn run(mut command: Command, limit: Limit) -> io::Result<Option<ExitStatus>> {
+/// Returns the program's exit status, or `None` if it had to be killed.
+pub fn run(mut command: Command, timeout: Timeout) -> io::Result<Option<ExitStatus>> {
     let mut watchdog = Watchdog::start()?;
     let mut child = command.spawn()?;
     watchdog.watch_session_of(&child)?;
-    let status = wait(&mut child, limit)?;
+    let status = wait(&mut child, timeout)?;
     if status.is_some() {
-        watchdog.spare_session()?;
+        watchdog.disarm()?;
     } else {
-        // It may have yet to start its session.
+        // The watchdog alone would miss a child that has not yet started its session.
         child.kill()?;
         drop(watchdog);
-        // One that is stuck in a file system may take for ever to die.
+        // A thread reaps the child, since a process that is stuck in a file system may never exit.
         thread::spawn(move || child.wait());
     }
     Ok(status)
 }
 
-fn wait(child: &mut Child, limit: Limit) -> io::Result<Option<ExitStatus>> {
-    let (Limit::Total(duration) | Limit::Idle(duration, _)) = limit;
+fn wait(child: &mut Child, timeout: Timeout) -> io::Result<Option<ExitStatus>> {
+    let (Timeout::Total(duration) | Timeout::Idle { duration, .. }) = timeout;
     let mut started = Instant::now();
-    let mut looked = started;
+    let mut last_listing = started;
     let mut progress = Progress::new();
     loop {
         if let Some(status) = child.try_wait()? {
             return Ok(Some(status));
         }
-        if let Limit::Idle(_, folder) = limit
-            && looked.elapsed() > duration / LOOKS_PER_LIMIT
+        if let Timeout::Idle { folder, .. } = timeout
+            && last_listing.elapsed() > duration / LISTINGS_PER_TIMEOUT
         {
-            looked = Instant::now();
-            // A listing fails when a file is renamed under it. The next one will tell.
-            if progress.was_made_in(folder).unwrap_or(false) {
-                started = looked;
+            last_listing = Instant::now();
+            // A listing fails if a file is renamed during it. The next listing will see any progress.
+            if progress.update(folder).unwrap_or(false) {
+                started = last_listing;
             }
         }
         if started.elapsed() > duration {
             return Ok(None);
         }
-        thread::sleep(POLL);
+        thread::sleep(POLL_INTERVAL);
     }
 }
 
 /// What a program has written into a folder so far.
 struct Progress {
-    most_bytes: u64,
-    most_blocks: u64,
+    max_bytes: u64,
+    max_blocks: u64,
     last_growth: Instant,
     last_write: Option<SystemTime>,
 }
 
 impl Progress {
     fn new() -> Self {
-        Self { most_bytes: 0, most_blocks: 0, last_growth: Instant::now(), last_write: None }
+        Self { max_bytes: 0, max_blocks: 0, last_growth: Instant::now(), last_write: None }
     }
 
-    /// Whether the files have grown. Some tools give a file its whole size at the start, so other writes count too, for
-    /// as long as filling it may take. After that they are those of a tool that keeps starting again.
-    fn was_made_in(&mut self, folder: &Path) -> io::Result<bool> {
+    /// Lists the folder, and returns whether there has been progress since the last call.
+    ///
+    /// Growth of the files is progress. Some tools give a file its whole size at the start, so a write without growth
+    /// counts too, but only for as long as filling the files may take. Later ones come from a tool that keeps retrying.
+    fn update(&mut self, folder: &Path) -> io::Result<bool> {
         let files = files_below(folder)?.iter().map(|file| file.metadata()).collect::<io::Result<Vec<_>>>()?;
         let bytes: u64 = files.iter().map(MetadataExt::size).sum();
         let blocks: u64 = files.iter().map(MetadataExt::blocks).sum();
         let last_write = files.iter().filter_map(|file| file.modified().ok()).max();
-        let was_written = std::mem::replace(&mut self.last_write, last_write) != last_write;
-        if bytes <= self.most_bytes && blocks <= self.most_blocks {
-            return Ok(was_written && self.last_growth.elapsed() < longest_transfer(self.most_bytes));
+        let was_written = self.last_write != last_write;
+        self.last_write = last_write;
+        if bytes <= self.max_bytes && blocks <= self.max_blocks {
+            return Ok(was_written && self.last_growth.elapsed() < max_transfer_time(self.max_bytes));
         }
-        self.most_bytes = self.most_bytes.max(bytes);
-        self.most_blocks = self.most_blocks.max(blocks);
+        self.max_bytes = self.max_bytes.max(bytes);
+        self.max_blocks = self.max_blocks.max(blocks);
         self.last_growth = Instant::now();
         Ok(true)
     }
@@ -116,12 +124,15 @@ impl Progress {
 
 /// Kills a session when this is dropped, or when our own process dies in any way.
 ///
-/// A signal to our process group does not reach another session. So this is a shell that waits for the end of a pipe
-/// from us, and then kills each group of the session. There may be several, since `timeout` starts one of its own.
-struct Watchdog(Child);
+/// A signal to our process group does not reach another session. So the watchdog is a shell that waits until a pipe
+/// from us closes, and then kills each process group of the session. There may be several groups, since a wrapper such
+/// as `timeout` starts its own.
+struct Watchdog {
+    shell: Child,
+}
 
-/// Slurm sends its warnings to every process of a step. In `stat`, a process's name is followed by its state, parent,
-/// group and session.
+/// The script ignores signals, since Slurm sends its warnings to every process of a job step. In `/proc/PID/stat`, a
+/// process's name is followed by its state, parent, group ($3) and session ($4).
 const WATCHDOG_SCRIPT: &str = r#"
     trap '' HUP INT TERM USR1 USR2
     read -r session || exit
@@ -137,23 +148,23 @@ impl Watchdog {
     fn start() -> io::Result<Self> {
         let mut shell = Command::new("/bin/sh");
         shell.args(["-c", WATCHDOG_SCRIPT]).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
-        // Outside our group, it outlives a kill of that.
-        shell.process_group(0).spawn().map(Self)
+        // The shell gets its own process group, so that it survives when ours is killed.
+        Ok(Self { shell: shell.process_group(0).spawn()? })
     }
 
-    fn watch_session_of(&mut self, leader: &Child) -> io::Result<()> {
-        writeln!(self.0.stdin.as_ref().expect("it is a pipe"), "{}", leader.id())
+    fn watch_session_of(&mut self, child: &Child) -> io::Result<()> {
+        writeln!(self.shell.stdin.as_ref().expect("it is a pipe"), "{}", child.id())
     }
 
     /// Lets the session's processes live, such as a daemon that keeps a connection open for the next command.
-    fn spare_session(&mut self) -> io::Result<()> {
-        self.0.kill()
+    fn disarm(&mut self) -> io::Result<()> {
+        self.shell.kill()
     }
 }
 
 impl Drop for Watchdog {
     fn drop(&mut self) {
-        // Waiting closes the pipe first.
-        self.0.wait().ok();
+        // `wait` first closes the pipe, which is what sets off the script.
+        self.shell.wait().ok();
     }
 }

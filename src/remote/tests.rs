@@ -11,10 +11,10 @@ const RCLONE: [&str; 4] = ["rclone", "copyto", "{from}", "{to}"];
 const CHECKPOINT: [&str; 4] =
     ["manifest.json", "model/config.json", "rank-00000.safetensors", "rank-00001.safetensors"];
 
-const PATIENT: Patience = Patience { timeout: Duration::from_secs(600), deadline: None };
+const LONG_LIMITS: UploadLimits = UploadLimits { timeout: Duration::from_secs(600), deadline: None };
 
 fn fetch(settings: &Remote, from: &str, into: &Path) -> crate::error::Result<PathBuf> {
-    super::fetch(settings, from, into, PATIENT.timeout)
+    super::fetch(settings, from, into, LONG_LIMITS.timeout)
 }
 
 fn words(words: &[&str]) -> Option<Vec<String>> {
@@ -34,20 +34,25 @@ fn write_files(dir: &Path, names: &[&str]) {
     }
 }
 
-fn assert_holds(dir: &Path, names: &[&str]) {
+fn assert_has_files(dir: &Path, names: &[&str]) {
     let mut files = files_below(dir).unwrap();
     files.sort();
     assert_eq!(files, names.iter().map(|name| dir.join(name)).collect::<Vec<_>>());
-    names.iter().for_each(|name| assert_eq!(fs::read_to_string(dir.join(name)).unwrap(), *name));
+    for name in names {
+        assert_eq!(fs::read_to_string(dir.join(name)).unwrap(), *name);
+    }
 }
 
 /// Runs `body` as a rank would run: in a process with a launcher's variables and something on its standard input.
 /// There, both `hdfs:///` and rclone's `store://` lead to the folder that `body` is given.
 fn as_a_rank(body: impl FnOnce(&Path)) {
-    if let Some(root) = env::var_os("HDFS_ROOT").filter(|_| env::var_os("MESHTUNE_TEST_RANK").is_some()) {
+    if env::var_os("MESHTUNE_TEST_RANK").is_some()
+        && let Some(root) = env::var_os("HDFS_ROOT")
+    {
         return body(Path::new(&root));
     }
-    let (store, home) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    let store = TempDir::new().unwrap();
+    let home = TempDir::new().unwrap();
     let output = Command::new(env::current_exe().unwrap())
         .args(["--exact", thread::current().name().unwrap()])
         .current_dir(&home)
@@ -83,7 +88,7 @@ fn files_and_folders_are_fetched_once_under_their_own_names() {
             let get = |path: &str| fetch(&settings, &format!("{root}{path}"), Path::new("-run:1/fetched"));
             let model = get("models/base/").unwrap();
             assert!(model.ends_with("base"));
-            assert_holds(&model, &["config.json", "sub/weights"]);
+            assert_has_files(&model, &["config.json", "sub/weights"]);
             for path in [format!("one/{odd}"), format!("two/{odd}")] {
                 let local = get(&path).unwrap();
                 assert!(local.ends_with(odd));
@@ -106,7 +111,7 @@ fn a_partial_fetch_is_never_used() {
     let folder = TempDir::new().unwrap();
     let into = folder.path().join("fetched");
     let get = |text| fetch(&Remote { fetch: script(text, &into), ..Remote::default() }, "x://a/b.csv", &into);
-    // The copy stands for what a kill would have left.
+    // The script copies its folder, to imitate the partial download that a killed job would leave.
     let failure = get(r#"echo half > "$2"; cp -R "${2%/*}" "${2%/*}-killed"; echo no quota >&2; exit 3"#);
     assert!(failure.unwrap_err().to_string().ends_with("(exit status: 3)\nno quota"));
     assert!(get("true").unwrap_err().to_string().contains("brought no file"));
@@ -151,8 +156,9 @@ fn an_upload_that_cannot_work_is_refused_at_the_start() {
         (words(&RCLONE), "", "remote.dir: is empty"),
     ];
     for (upload, dir, message) in cases {
-        let error =
-            Uploader::start(&Remote { fetch: None, upload, dir: Some(dir.into()) }, run.path(), PATIENT).err().unwrap();
+        let error = Uploader::start(&Remote { fetch: None, upload, dir: Some(dir.into()) }, run.path(), LONG_LIMITS)
+            .err()
+            .unwrap();
         assert!(error.to_string().contains(message) && error.exit_code() == 2, "{error}");
     }
 }
@@ -161,14 +167,15 @@ fn an_upload_that_cannot_work_is_refused_at_the_start() {
 fn a_killed_jobs_links_are_cleared_even_without_uploads() {
     let run = TempDir::new().unwrap();
     write_files(&run.path().join(upload::STAGING), &["1/final/config.json"]);
-    assert!(Uploader::start(&Remote::default(), run.path(), PATIENT).unwrap().is_none());
+    assert!(Uploader::start(&Remote::default(), run.path(), LONG_LIMITS).unwrap().is_none());
     assert!(!run.path().join(upload::STAGING).exists());
 }
 
 #[test]
 fn sending_twice_gives_one_copy() {
     as_a_rank(|store| {
-        let (run, checkpoint) = (Path::new("-run {to}:1"), Path::new("checkpoints/step-000010"));
+        let run = Path::new("-run {to}:1");
+        let checkpoint = Path::new("checkpoints/step-000010");
         write_files(&run.join(checkpoint), &CHECKPOINT);
         write_files(&run.join("final"), &["config.json"]);
         let hadoop = words(&["hdfs", "dfs", "-put", "-f", "{from}", "{to}"]);
@@ -177,12 +184,12 @@ fn sending_twice_gives_one_copy() {
             let settings = Remote { fetch: None, upload, dir: Some(dir.into()) };
             for _ in 0..2 {
                 write_files(&run.join(checkpoint), &CHECKPOINT);
-                let uploader = Uploader::start(&settings, run, PATIENT).unwrap().unwrap();
+                let uploader = Uploader::start(&settings, run, LONG_LIMITS).unwrap().unwrap();
                 uploader.send(checkpoint);
                 uploader.send(Path::new("final"));
                 uploader.finish();
-                assert_holds(&store.join(folder).join(checkpoint), &CHECKPOINT);
-                assert_holds(&store.join(folder).join("final"), &["config.json"]);
+                assert_has_files(&store.join(folder).join(checkpoint), &CHECKPOINT);
+                assert_has_files(&store.join(folder).join("final"), &["config.json"]);
                 fs::write(store.join(folder).join(checkpoint).join(CHECKPOINT[2]), "torn").unwrap();
             }
         }
@@ -191,18 +198,17 @@ fn sending_twice_gives_one_copy() {
 
 #[test]
 fn a_slow_upload_survives_rotation_and_skips_to_the_newest_checkpoint() {
-    let (run, store) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    let run = TempDir::new().unwrap();
+    let store = TempDir::new().unwrap();
     let gated = r#"echo "${2#"$3"/}" >> "$3/log"
         until [ -e "$3/open" ]; do [ -d "$3" ]; sleep 0.01; done
         install -D "$1" "$2""#;
     let settings =
         Remote { fetch: None, upload: script(gated, store.path()), dir: store.path().to_str().map(Into::into) };
-    let uploader = Uploader::start(&settings, run.path(), PATIENT).unwrap().unwrap();
+    let uploader = Uploader::start(&settings, run.path(), LONG_LIMITS).unwrap().unwrap();
     for relative in ["checkpoints/step-1", "checkpoints/step-2", "checkpoints/step-3", "final"] {
-        write_files(
-            &run.path().join(relative),
-            if relative == "final" { &["config.json", "weights"] } else { &CHECKPOINT },
-        );
+        let files: &[&str] = if relative == "final" { &["config.json", "weights"] } else { &CHECKPOINT };
+        write_files(&run.path().join(relative), files);
         let handle = uploader.clone();
         thread::spawn(move || handle.send(Path::new(relative))).join().unwrap();
         fs::remove_dir_all(run.path().join(relative)).unwrap();
@@ -215,38 +221,43 @@ fn a_slow_upload_survives_rotation_and_skips_to_the_newest_checkpoint() {
     fs::write(store.path().join("open"), "").unwrap();
     uploader.finish();
 
-    let in_order = |step| [1, 2, 3, 0].map(|file| format!("checkpoints/step-{step}/{}\n", CHECKPOINT[file])).concat();
+    let manifest_last = ["model/config.json", "rank-00000.safetensors", "rank-00001.safetensors", "manifest.json"];
+    let in_order = |step| manifest_last.map(|file| format!("checkpoints/step-{step}/{file}\n")).concat();
     let log = fs::read_to_string(store.path().join("log")).unwrap();
     assert_eq!(log, in_order(1) + &in_order(3) + "final/weights\nfinal/config.json\n");
-    assert_holds(&store.path().join("checkpoints/step-1"), &CHECKPOINT);
-    assert_holds(&store.path().join("checkpoints/step-3"), &CHECKPOINT);
+    assert_has_files(&store.path().join("checkpoints/step-1"), &CHECKPOINT);
+    assert_has_files(&store.path().join("checkpoints/step-3"), &CHECKPOINT);
     assert!(!run.path().join(upload::STAGING).exists());
 }
 
 #[test]
-fn a_failed_upload_leaves_no_manifest_and_stops_no_other() {
-    let (run, store) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+fn a_failed_upload_leaves_no_manifest_and_does_not_stop_later_ones() {
+    let run = TempDir::new().unwrap();
+    let store = TempDir::new().unwrap();
     write_files(&run.path().join("checkpoints/step-1"), &CHECKPOINT);
     write_files(&run.path().join("final"), &["config.json"]);
     let flaky = script(r#"case $1 in *rank-00001*) exit 1; esac; install -D "$1" "$2""#, store.path());
     let settings = Remote { fetch: None, upload: flaky, dir: store.path().to_str().map(Into::into) };
-    let uploader = Uploader::start(&settings, run.path(), PATIENT).unwrap().unwrap();
-    ["checkpoints/step-1", "absent", "final"].iter().for_each(|relative| uploader.send(Path::new(relative)));
+    let uploader = Uploader::start(&settings, run.path(), LONG_LIMITS).unwrap().unwrap();
+    for relative in ["checkpoints/step-1", "absent", "final"] {
+        uploader.send(Path::new(relative));
+    }
     uploader.finish();
-    assert_holds(&store.path().join("checkpoints/step-1"), &CHECKPOINT[1..3]);
-    assert_holds(&store.path().join("final"), &["config.json"]);
+    assert_has_files(&store.path().join("checkpoints/step-1"), &CHECKPOINT[1..3]);
+    assert_has_files(&store.path().join("final"), &["config.json"]);
 }
 
 #[test]
 fn the_model_is_uploaded_even_if_slurms_warning_kills_the_tool() {
-    let (run, store) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    let run = TempDir::new().unwrap();
+    let store = TempDir::new().unwrap();
     write_files(&run.path().join("final"), &["config.json"]);
     let warned_once = script(r#"! mkdir "$3/warned" || kill -USR1 $$; install -D "$1" "$2""#, store.path());
     let settings = Remote { fetch: None, upload: warned_once, dir: store.path().to_str().map(Into::into) };
-    let uploader = Uploader::start(&settings, run.path(), PATIENT).unwrap().unwrap();
+    let uploader = Uploader::start(&settings, run.path(), LONG_LIMITS).unwrap().unwrap();
     uploader.send(Path::new("final"));
     assert_eq!(uploader.finish(), Some("final".into()));
-    assert_holds(&store.path().join("final"), &["config.json"]);
+    assert_has_files(&store.path().join("final"), &["config.json"]);
 }
 
 /// Starts an orphan, a child, and a child in a process group of its own. Writes their ids to `$3/ids`, and hangs.
@@ -254,31 +265,32 @@ const HANG: &str = r#"(sleep 600 & echo $! >> "$3/ids")
     sleep 600 & echo $! >> "$3/ids"
     timeout 600 sh -c 'echo $$ >> "$0/ids"; exec sleep 600' "$3""#;
 
-fn assert_all_end(ids: &Path) {
+fn assert_all_exit(ids: &Path) {
     let ids = fs::read_to_string(ids).unwrap();
     assert_eq!(ids.lines().count(), 3);
     let start = Instant::now();
     // A process that has ended but is not yet reaped has no command line.
     while ids.lines().any(|id| fs::read(format!("/proc/{id}/cmdline")).is_ok_and(|line| !line.is_empty())) {
-        assert!(start.elapsed() < Duration::from_secs(60), "one of {ids:?} lives on");
+        assert!(start.elapsed() < Duration::from_secs(60), "one of {ids:?} is still running");
         thread::sleep(Duration::from_millis(5));
     }
 }
 
 #[test]
-fn a_hung_upload_is_ended_with_its_children() {
-    let (run, store) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+fn a_hung_upload_is_killed_with_its_children() {
+    let run = TempDir::new().unwrap();
+    let store = TempDir::new().unwrap();
     write_files(&run.path().join("final"), &["config.json"]);
     let settings = Remote { fetch: None, upload: script(HANG, store.path()), dir: Some("x://runs".into()) };
-    let patience = Patience { timeout: Duration::from_secs(3), deadline: None };
-    let uploader = Uploader::start(&settings, run.path(), patience).unwrap().unwrap();
+    let limits = UploadLimits { timeout: Duration::from_secs(3), deadline: None };
+    let uploader = Uploader::start(&settings, run.path(), limits).unwrap().unwrap();
     uploader.send(Path::new("final"));
     assert_eq!(uploader.finish(), None);
-    assert_all_end(&store.path().join("ids"));
+    assert_all_exit(&store.path().join("ids"));
 }
 
 #[test]
-fn a_fetch_is_ended_only_when_it_stops_writing() {
+fn a_fetch_is_killed_only_when_it_stops_writing() {
     let folder = TempDir::new().unwrap();
     let get = |text: &str| {
         let settings = Remote { fetch: script(text, folder.path()), ..Remote::default() };
@@ -286,9 +298,9 @@ fn a_fetch_is_ended_only_when_it_stops_writing() {
     };
     let error = get(&format!(r#"echo half > "$2"; {HANG}"#)).unwrap_err();
     assert!(error.to_string().contains("wrote nothing new for 3 s") && error.exit_code() == 2, "{error}");
-    assert_all_end(&folder.path().join("ids"));
-    let starting_again = get(r#"for try in $(seq 600); do echo half > "$2"; sleep 0.1; done"#).unwrap_err();
-    assert!(starting_again.to_string().contains("wrote nothing new"), "{starting_again}");
+    assert_all_exit(&folder.path().join("ids"));
+    let retrying = get(r#"for try in $(seq 600); do echo half > "$2"; sleep 0.1; done"#).unwrap_err();
+    assert!(retrying.to_string().contains("wrote nothing new"), "{retrying}");
     let slow = get(r#"for part in $(seq 40); do printf x >> "$2.part"; sleep 0.1; done; mv "$2.part" "$2""#);
     assert_eq!(fs::read_to_string(slow.unwrap()).unwrap(), "x".repeat(40));
 }
