@@ -27,15 +27,18 @@ pub fn run(Arguments { checkpoint: folder, to, merge, dtype }: Arguments) -> Res
     if to.exists() && !std::fs::read_dir(&to).is_ok_and(|mut entries| entries.next().is_none()) {
         return Err(Error::input(to.display(), "exists and is not an empty folder"));
     }
-    // A link, as to a larger disk, stays a link.
+    // If `to` is a symbolic link, perhaps to a larger disk, the export replaces its target and the link stays.
     let to = to.canonicalize().unwrap_or(to);
-    // The export is written beside `to` and renamed, which a mount point would refuse only at the very end.
+    // The export is written beside `to` and then renamed. On a mount point that would fail, but only at the very end.
     let file_system = |path: &Path| path.metadata().ok().map(|found| found.dev());
     if to.exists() && file_system(&to) != file_system(&to.join("..")) {
         return Err(Error::input(to.display(), "is a mount point; name a new folder inside it"));
     }
-    let of_run = Checkpoints::of_run(&folder);
-    let folder = of_run.steps()?.first().map_or(folder, |&step| of_run.folder(step));
+    let run_checkpoints = Checkpoints::of_run(&folder);
+    let folder = match run_checkpoints.steps()?.first() {
+        Some(&newest) => run_checkpoints.folder(newest),
+        None => folder,
+    };
     if [CONFIG, ADAPTER_CONFIG].iter().any(|name| folder.join(name).exists()) {
         return Err(Error::input(folder.display(), "is an export already; give its run's folder, or a checkpoint's"));
     }

@@ -6,7 +6,7 @@ use clap::error::ErrorKind;
 
 use crate::config::{explain_unknown_keys, is_typo_of};
 
-/// `None` where clap's own message serves: the command takes no settings, or one of its real flags is misspelt.
+/// Returns `None` where clap's own message is better: the command takes no settings, or a real flag is misspelt.
 pub fn explain_unknown(
     error: &clap::Error,
     program: &clap::Command,
@@ -16,10 +16,13 @@ pub fn explain_unknown(
         return None;
     }
     let mut arguments = arguments.skip(1).map(|argument| argument.to_string_lossy().into_owned()).peekable();
-    // A training script has no commands, so its flags come first.
-    let named = arguments.next_if(|argument| !argument.starts_with('-'));
-    let command = program.find_subcommand(named.as_deref().unwrap_or("train"))?;
-    command.get_positionals().find(|positional| positional.get_id() == "overrides")?;
+    // Other trainers' scripts have no subcommands, so arguments that start with a flag are taken to be for `train`.
+    let subcommand = arguments.next_if(|argument| !argument.starts_with('-'));
+    let command = program.find_subcommand(subcommand.as_deref().unwrap_or("train"))?;
+    let takes_settings = command.get_positionals().any(|positional| positional.get_id() == "overrides");
+    if !takes_settings {
+        return None;
+    }
     let real_flags = Vec::from_iter(command.get_arguments().filter_map(clap::Arg::get_long).chain(["help", "version"]));
 
     let mut unknown = Vec::new();
@@ -33,11 +36,12 @@ pub fn explain_unknown(
         }
         unknown.push(format!("--{name}"));
     }
-    (!unknown.is_empty()).then(|| {
-        let name = command.get_name();
-        format!(
-            "settings are not flags. They go in a TOML file, or after it, as in `meshtune {name} my.toml KEY=VALUE`\n  {}",
-            explain_unknown_keys(&unknown)
-        )
-    })
+    if unknown.is_empty() {
+        return None;
+    }
+    let name = command.get_name();
+    Some(format!(
+        "settings are not flags. They go in a TOML file, or after it, as in `meshtune {name} my.toml KEY=VALUE`\n  {}",
+        explain_unknown_keys(&unknown)
+    ))
 }

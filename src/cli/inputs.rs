@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use crate::comm::{World, watchdog};
-use crate::config::Config;
+use crate::config::{Config, Difference};
 use crate::error::{Error, Result};
 use crate::files;
 use crate::train::{Inputs, Pinned};
@@ -21,29 +21,33 @@ pub struct ConfigArgs {
 }
 
 impl ConfigArgs {
-    /// The config, for a command that one process runs.
+    /// Reads the config, for a command that one process runs.
     pub fn read(&self) -> Result<Config> {
         if self.config.to_string_lossy().contains('=') && !self.config.exists() {
             return Err(Error::input(self.config.display(), "is no file; the TOML config comes before any override"));
         }
         let mut config = Config::load(&self.config, &self.overrides)?;
         let subfolder = std::env::var(REMOTE_SUBFOLDER).unwrap_or_default();
-        if let Some(dir) = config.remote.dir.as_mut().filter(|dir| !dir.is_empty() && !subfolder.is_empty()) {
+        if let Some(dir) = &mut config.remote.dir
+            && !dir.is_empty()
+            && !subfolder.is_empty()
+        {
             *dir = format!("{}/{subfolder}", dir.trim_end_matches('/'));
         }
         Ok(config)
     }
 
-    /// The config, which all ranks must agree on. Starts the watchdog.
+    /// Reads the config on every rank, starts the watchdog, and checks that all ranks have the same config.
     pub fn load(&self, world: &World) -> Result<Config> {
         let config = world.together("reading the config", || self.read())?;
         watchdog::start(config.parallel.timeout);
-        let leaders: String = world.on_rank_zero("comparing the configs", || Ok(config.to_table().to_string()))?;
+        let rank_zero_toml: String =
+            world.on_rank_zero("comparing the configs", || Ok(config.to_table().to_string()))?;
         world.together("comparing the configs", || {
-            let leaders = Config::from_table(leaders.parse().expect("rank 0 wrote TOML"), &[])?;
-            match leaders.differences(&config).first() {
-                Some((key, change)) => {
-                    Err(Error::config(key, format!("the ranks disagree (on rank 0 it {change} here)")))
+            let rank_zero_config = Config::from_table(rank_zero_toml.parse().expect("rank 0 wrote TOML"), &[])?;
+            match rank_zero_config.differences(&config).first() {
+                Some(Difference { key, description }) => {
+                    Err(Error::config(key, format!("the ranks disagree (on rank 0 it {description} here)")))
                 }
                 None => Ok(()),
             }
@@ -52,9 +56,9 @@ impl ConfigArgs {
     }
 }
 
-/// Opens the inputs for a command that has no run folder, so fetches any remote ones to a temporary one.
+/// Opens the inputs for a command that has no run folder. Remote inputs are fetched to a temporary folder.
 pub fn with_inputs<T>(world: &World, config: &Config, command: impl FnOnce(Inputs) -> Result<T>) -> Result<T> {
-    // In the working directory, which the other ranks can see, and only created by a fetch.
+    // The folder is in the working directory so that the other ranks can see it. Only a fetch creates it.
     let fetched = PathBuf::from(format!(".meshtune-fetched-{}", std::process::id()));
     let result = Inputs::open(world, config, &fetched, Pinned::default()).and_then(command);
     if world.is_rank_zero() {

@@ -1,4 +1,4 @@
-//! The command line: its arguments, and a file for each command that is more than one call.
+//! The command line and its arguments. A command that takes more than one call has a file of its own.
 
 mod bench;
 mod doctor;
@@ -41,7 +41,7 @@ enum Command {
         /// Save and stop after this step, as a preemption would
         #[arg(long, value_name = "STEP", value_parser = clap::value_parser!(u64).range(1..))]
         stop_after: Option<u64>,
-        /// Resume even though settings that alter the arithmetic have changed
+        /// Resume even though settings that affect results have changed
         #[arg(long)]
         accept_changes: bool,
     },
@@ -80,29 +80,38 @@ pub fn run() -> ExitCode {
     failure::abort_on_panic();
     device::libraries::prepare_for_gpus();
     device::pool::install();
-    let code = match Cli::try_parse() {
+    let result = match Cli::try_parse() {
         Ok(cli) => dispatch(cli.command),
-        // Under a launcher every rank has the same complaint, and one of them makes it.
-        Err(usage) => under_launcher(|world| {
-            if let Some(problem) = flags::explain_unknown(&usage, &Cli::command(), std::env::args_os()) {
-                return world.on_rank_zero("reading the arguments", || Err(Error::Refused(problem)));
-            }
-            drop(world.is_rank_zero().then(|| print_usage(&usage)));
-            Ok(usage.exit_code() as u8)
-        }),
+        Err(usage) => under_launcher(|world| report_usage(world, &usage)),
     };
-    ExitCode::from(code.unwrap_or_else(|error| {
-        if let Some(message) = error.message() {
-            log::error!("{message}");
+    match result {
+        Ok(code) => ExitCode::from(code),
+        Err(error) => {
+            if let Some(message) = error.message() {
+                log::error!("{message}");
+            }
+            ExitCode::from(error.exit_code())
         }
-        error.exit_code()
-    }))
+    }
 }
 
+/// Handles bad arguments, `--help` and `--version`. Every rank has the same arguments, so only rank 0 prints.
+fn report_usage(world: &World, usage: &clap::Error) -> Result<u8> {
+    if let Some(problem) = flags::explain_unknown(usage, &Cli::command(), std::env::args_os()) {
+        return world.on_rank_zero("reading the arguments", || Err(Error::Refused(problem)));
+    }
+    if world.is_rank_zero() {
+        let _ = print_usage(usage);
+    }
+    Ok(usage.exit_code() as u8)
+}
+
+/// Runs a command, and returns its exit code.
 fn dispatch(command: Command) -> Result<u8> {
-    match command {
+    let result = match command {
         Command::Train { config, stop_after, accept_changes } => {
-            let (conditions, options) = (StopConditions::listen(), train::Options { stop_after, accept_changes });
+            let conditions = StopConditions::listen();
+            let options = train::Options { stop_after, accept_changes };
             let outcome = under_launcher(|world| train::train(world, &config.load(world)?, &options, conditions))?;
             return Ok(if outcome == Outcome::Finished { 0 } else { EXIT_STOPPED });
         }
@@ -118,10 +127,12 @@ fn dispatch(command: Command) -> Result<u8> {
             clap_complete::generate(shell, &mut Cli::command(), "meshtune", &mut script);
             print(String::from_utf8_lossy(&script))
         }
-    }
-    .map(|()| 0)
+    };
+    result.map(|()| 0)
 }
 
+/// Runs `command` on every rank of the job. An error that the ranks have not agreed on aborts the job, since the other
+/// ranks may be waiting in a collective.
 fn under_launcher<T>(command: impl FnOnce(&World) -> Result<T>) -> Result<T> {
     let world = World::start()?;
     if !world.is_rank_zero() {
@@ -133,17 +144,18 @@ fn under_launcher<T>(command: impl FnOnce(&World) -> Result<T>) -> Result<T> {
     }
 }
 
-/// For a command that needs one process. Started on several, it is still done once.
+/// Runs a command that needs only one process. If several ranks were launched, only rank 0 runs it.
 fn on_one_rank(command: impl FnOnce() -> Result<()>) -> Result<()> {
     under_launcher(|world| world.on_rank_zero("the command", command))
 }
 
-/// A complaint quotes the user's arguments, so it goes without colours: their codes could not be told from any in those.
+/// Prints clap's help or error. An error quotes the user's arguments, so it is printed without colours: clap's escape
+/// codes could not be told apart from any in the arguments, which must not reach the terminal.
 fn print_usage(usage: &clap::Error) -> std::io::Result<()> {
     if usage.use_stderr() { write!(std::io::stderr(), "{}", logging::printable(usage.render())) } else { usage.print() }
 }
 
-/// Prints a command's result. A reader that has seen enough, such as `head`, is no error.
+/// Prints a command's result. It is not an error if the reader closes the pipe early, as `head` does.
 fn print(text: impl std::fmt::Display) -> Result<()> {
     match writeln!(std::io::stdout(), "{}", logging::printable(text)) {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {

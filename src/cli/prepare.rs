@@ -29,18 +29,20 @@ pub fn run(arguments: Arguments) -> Result<()> {
         ));
     }
     with_inputs(&World::alone(), &config, |inputs| {
-        // With neither set, it is the training data that is missed.
-        let trains = config.data.train.is_some() || config.data.validation.is_none();
-        let splits = [
-            ("train", trains.then(|| inputs.prepare(Split::Train)).transpose()?),
-            ("validation", inputs.prepare_validation()?),
-        ];
-        for (name, prepared) in splits.iter().filter_map(|(name, prepared)| Some((name, prepared.as_ref()?))) {
+        // If neither split is set, preparing the training data gives the error that `data.train` is missing.
+        let wants_train = config.data.train.is_some() || config.data.validation.is_none();
+        let train = if wants_train { Some(inputs.prepare(Split::Train)?) } else { None };
+        let validation = inputs.prepare_validation()?;
+        for (name, prepared) in [("train", &train), ("validation", &validation)] {
+            let Some(prepared) = prepared else { continue };
             if let Some(folder) = &arguments.to {
                 data::copy_to(prepared, &folder.join(format!("{name}.h5")))?;
             }
             print(format_args!("data.{name}\n{}", data::describe(prepared, &inputs.folder)?))?;
         }
-        if arguments.fetch_weights { inputs.source(true).map(drop) } else { Ok(()) }
+        if arguments.fetch_weights {
+            inputs.source(true)?;
+        }
+        Ok(())
     })
 }

@@ -6,18 +6,18 @@ use serde::Deserialize;
 
 use super::{Config, TABLES};
 
-/// For a data set's name or address, given where a file belongs.
+/// The advice for a user who gives a hub data set's name or address where a file is expected.
 pub const SAVE_HUB_DATASET: &str = "meshtune does not download data sets from a hub. Save the data set to a file, as \
     with datasets.load_dataset(NAME, split=\"train\").to_parquet(\"train.parquet\") in Python, and name that file";
 
-/// More would be a list, and no longer a suggestion.
+/// If more keys than this match, none of them is suggested.
 const MAX_SUGGESTIONS: usize = 3;
 const MAX_EXPLAINED_KEYS: usize = 100;
 
 /// Keys of other trainers that get the same advice.
 #[derive(Deserialize)]
 struct Group {
-    /// Separated by white space.
+    /// The keys' names, separated by white space.
     names: String,
     advice: String,
 }
@@ -30,25 +30,29 @@ static FOREIGN_KEYS: LazyLock<Vec<Group>> = LazyLock::new(|| {
     toml::from_str::<File>(include_str!("foreign_keys.toml")).expect("the tests read this file").group
 });
 
-/// One line for each piece of advice, which starts with the keys that it is for.
+/// Returns a line for each distinct piece of advice. Each line starts with the keys that it applies to.
 pub fn explain_unknown_keys(keys: &[String]) -> String {
-    let mut lines: Vec<(Vec<&str>, String)> = Vec::new();
+    struct Line<'a> {
+        keys: Vec<&'a str>,
+        problem: String,
+    }
+    let mut lines: Vec<Line> = Vec::new();
     for key in keys.iter().take(MAX_EXPLAINED_KEYS) {
         let problem = problem_with(key);
-        match lines.iter_mut().find(|(_, earlier)| *earlier == problem) {
-            Some((keys, _)) if keys.contains(&key.as_str()) => {}
-            Some((keys, _)) => keys.push(key),
-            None => lines.push((vec![key], problem)),
+        match lines.iter_mut().find(|line| line.problem == problem) {
+            Some(line) if line.keys.contains(&key.as_str()) => {}
+            Some(line) => line.keys.push(key),
+            None => lines.push(Line { keys: vec![key], problem }),
         }
     }
-    let mut lines = Vec::from_iter(lines.iter().map(|(keys, problem)| format!("{}: {problem}", keys.join(", "))));
+    let mut lines: Vec<_> = lines.iter().map(|line| format!("{}: {}", line.keys.join(", "), line.problem)).collect();
     if keys.len() > MAX_EXPLAINED_KEYS {
         lines.push(format!("and {} more", keys.len() - MAX_EXPLAINED_KEYS));
     }
     lines.join("\n  ")
 }
 
-/// `given` may be spelt as a `--flag`, or with the `+` that Hydra's overrides have.
+/// Says what is wrong with one unknown key. It may be spelt as a `--flag`, or with the `+` of Hydra's overrides.
 fn problem_with(given: &str) -> String {
     let key = given.trim_start_matches(['-', '+']).replace('-', "_").to_lowercase();
     let own_keys = Config::keys();
@@ -59,54 +63,65 @@ fn problem_with(given: &str) -> String {
         let advice = foreign_advice(&key).map(str::to_owned).unwrap_or_else(|| format!("set {given}.KEY"));
         return format!("is a table, not a key; {advice}");
     }
-    let is_unknown = if given.starts_with('-') { "unknown flag" } else { "unknown key" };
+    let unknown = if given.starts_with('-') { "unknown flag" } else { "unknown key" };
     if let Some(advice) = advice_for(&key, &own_keys) {
-        return format!("{is_unknown}; {advice}");
+        return format!("{unknown}; {advice}");
     }
     let table = key.split('.').next().unwrap_or_default();
     let siblings = Vec::from_iter(own_keys.iter().filter_map(|own| own.strip_prefix(table)?.strip_prefix('.')));
     if siblings.is_empty() {
-        format!("{is_unknown}; leave it out, or find the setting that you want in docs/config.md")
+        format!("{unknown}; leave it out, or find the setting that you want in docs/config.md")
     } else {
-        format!("{is_unknown}; [{table}] has {}", siblings.join(", "))
+        format!("{unknown}; [{table}] has {}", siblings.join(", "))
     }
 }
 
-/// The surest explanation comes first.
+/// Tries each explanation of an unknown key in turn, from the most certain to the least.
 fn advice_for(key: &str, own_keys: &[String]) -> Option<String> {
+    if let Some(advice) = foreign_advice(key) {
+        return Some(advice.to_owned());
+    }
+
     let name = last_part(key);
-    let matching = |fits: &dyn Fn(&str) -> bool| nearest(key, own_keys.iter().filter(|own| fits(own)));
-    let suggest = |fits: &dyn Fn(&str) -> bool| matching(fits).map(|keys| format!("did you mean {keys}?"));
-    let by_same_name = || matching(&|own| last_part(own) == name).map(|keys| format!("set {keys}"));
-    let by_enclosing_table = || {
-        let mut tables = key.rsplit('.').skip(1).filter(|table| !TABLES.contains(table));
-        tables.find_map(foreign_advice).map(str::to_owned)
-    };
+    let mut foreign_tables = key.rsplit('.').skip(1).filter(|table| !TABLES.contains(table));
+    let table_advice = foreign_tables.find_map(foreign_advice).map(str::to_owned);
+    // A key named "path" could be the path of anything, so its table says more than its name.
+    if name == "path" && table_advice.is_some() {
+        return table_advice;
+    }
+    if let Some(keys) = list_suggestions(key, own_keys.iter().filter(|own| last_part(own) == name)) {
+        return Some(format!("set {keys}"));
+    }
+    if table_advice.is_some() {
+        return table_advice;
+    }
+
     let own_table = key.split_once('.').map(|(table, _)| table).filter(|table| TABLES.contains(table));
     let is_in_own_table = |own: &str| own.split('.').next() == own_table;
-    // Away from its table, a short name such as "test" is more often a word of its own than a slip for "text".
+    // In another table, a short name such as "test" is more often a word of its own than a typo for "text".
     let is_misspelt = |known: &str| (is_in_own_table(known) || name.len() > 4) && is_typo_of(name, last_part(known));
-    let by_misspelt_foreign_name = || {
-        let (foreign, advice) = foreign_names().find(|(foreign, _)| !foreign.contains('.') && is_misspelt(foreign))?;
-        Some(format!("for {foreign}, {advice}"))
-    };
+    if let Some(keys) = list_suggestions(key, own_keys.iter().filter(|own| is_misspelt(own))) {
+        return Some(format!("did you mean {keys}?"));
+    }
+    if let Some(table) = table_meant_by(key) {
+        return Some(format!("did you mean {table}?"));
+    }
+    for (foreign, advice) in foreign_names() {
+        if !foreign.contains('.') && is_misspelt(foreign) {
+            return Some(format!("for {foreign}, {advice}"));
+        }
+    }
+
     let has_all_words = |own: &str| {
         let has = |word| last_part(own).split('_').any(|own_word| own_word == word);
-        // One word says too little to send the user to another table.
+        // A name of one word says too little to send the user to another table.
         (own_table.is_none() || is_in_own_table(own) || name.contains('_')) && name.split('_').all(has)
     };
-    foreign_advice(key)
-        .map(str::to_owned)
-        // Only its table says what a path is the path of.
-        .or_else(|| by_enclosing_table().filter(|_| name == "path"))
-        .or_else(by_same_name)
-        .or_else(by_enclosing_table)
-        .or_else(|| suggest(&is_misspelt))
-        .or_else(|| table_meant_by(key).map(|table| format!("did you mean {table}?")))
-        .or_else(by_misspelt_foreign_name)
-        .or_else(|| suggest(&has_all_words))
+    let keys = list_suggestions(key, own_keys.iter().filter(|own| has_all_words(own)))?;
+    Some(format!("did you mean {keys}?"))
 }
 
+/// Each key of another trainer, with its advice.
 fn foreign_names() -> impl Iterator<Item = (&'static str, &'static str)> {
     FOREIGN_KEYS.iter().flat_map(|group| group.names.split_whitespace().map(|name| (name, group.advice.as_str())))
 }
@@ -117,11 +132,13 @@ fn foreign_advice(key: &str) -> Option<&'static str> {
     foreign_names().filter(|(name, _)| ends_in(name)).max_by_key(|(name, _)| name.len()).map(|(_, advice)| advice)
 }
 
-/// Lists the candidates in `key`'s own table, if there are any, and else all of them.
-fn nearest<'a>(key: &str, candidates: impl Iterator<Item = &'a String>) -> Option<String> {
+/// Joins the candidates with "or", keeping only those in `key`'s own table if it has any. Returns `None` if that leaves
+/// none, or too many.
+fn list_suggestions<'a>(key: &str, candidates: impl Iterator<Item = &'a String>) -> Option<String> {
     let table = key.split('.').next().and_then(table_meant_by);
-    let (near, far): (Vec<_>, Vec<_>) = candidates.map(String::as_str).partition(|own| own.split('.').next() == table);
-    let offered = if near.is_empty() { far } else { near };
+    let (same_table, other_tables): (Vec<_>, Vec<_>) =
+        candidates.map(String::as_str).partition(|own| own.split('.').next() == table);
+    let offered = if same_table.is_empty() { other_tables } else { same_table };
     (1..=MAX_SUGGESTIONS).contains(&offered.len()).then(|| offered.join(" or "))
 }
 
@@ -134,7 +151,8 @@ fn last_part(key: &str) -> &str {
     key.rsplit('.').next().unwrap_or(key)
 }
 
-/// Whether a slip or two of the fingers turns `known` into `given`. In a very short name, one makes another word.
+/// Whether `given` is within a typo or two of `known`. A very short name allows none, since one edit to it gives a
+/// different word.
 pub fn is_typo_of(given: &str, known: &str) -> bool {
     let max_edits = match known.len() {
         0..4 => 0,
@@ -157,7 +175,9 @@ mod tests {
             FOREIGN_KEYS.iter().flat_map(|group| key.find_iter(&group.advice)).map(|found| found.as_str().to_owned()),
         );
         assert!(named.len() > 40);
-        assert_eq!(Vec::from_iter(named.difference(&BTreeSet::from_iter(Config::keys()))), Vec::<&String>::new());
+        let own_keys = BTreeSet::from_iter(Config::keys());
+        let missing: Vec<_> = named.difference(&own_keys).collect();
+        assert!(missing.is_empty(), "{missing:?}");
         // A key in a misspelt table would escape that search.
         let dotted = regex::Regex::new(r"[a-z]\w*\.[a-z]\w*").unwrap();
         for found in FOREIGN_KEYS.iter().flat_map(|group| dotted.find_iter(&group.advice)) {
@@ -189,19 +209,19 @@ mod tests {
     }
 
     #[test]
-    fn any_one_slip_in_a_long_name_leads_to_its_key() {
+    fn any_one_typo_in_a_long_name_leads_to_its_key() {
         let mut random = fastrand::Rng::with_seed(3);
         for key in Config::keys().into_iter().filter(|key| last_part(key).len() > 6) {
             for _ in 0..10 {
-                let mut slip = key.clone().into_bytes();
+                let mut typo = key.clone().into_bytes();
                 let at = random.usize(key.len() - last_part(&key).len()..key.len() - 1);
                 match random.u8(..3) {
-                    0 => drop(slip.remove(at)),
-                    1 => slip.insert(at, random.lowercase() as u8),
-                    _ => slip.swap(at, at + 1),
+                    0 => drop(typo.remove(at)),
+                    1 => typo.insert(at, random.lowercase() as u8),
+                    _ => typo.swap(at, at + 1),
                 }
-                let slip = String::from_utf8(slip).unwrap();
-                assert!(problem_with(&slip).contains(&key), "{slip}: {}", problem_with(&slip));
+                let typo = String::from_utf8(typo).unwrap();
+                assert!(problem_with(&typo).contains(&key), "{typo}: {}", problem_with(&typo));
             }
         }
     }

@@ -1,14 +1,14 @@
-//! What can be refused from the config alone, before a model or a row is read.
+//! The checks that need only the config, and so run before a model or a row is read.
 
 use super::{Config, PipelineSchedule, Precision, RateSchedule};
 use crate::error::{Error, Result};
 
-/// Far above any use, and low enough that no size derived from them overflows.
-const MAX_ROWS: usize = 1 << 20;
-const HIGHEST_RANK: usize = 1 << 16;
+/// These limits are far above any real use, and low enough that no size derived from them overflows.
+const MAX_GLOBAL_BATCH_SIZE: usize = 1 << 20;
+const MAX_LORA_RANK: usize = 1 << 16;
 
-fn require(holds: bool, key: &str, problem: &str) -> Result<()> {
-    if holds { Ok(()) } else { Err(Error::config(key, problem)) }
+fn require(condition: bool, key: &str, problem: &str) -> Result<()> {
+    if condition { Ok(()) } else { Err(Error::config(key, problem)) }
 }
 
 impl Config {
@@ -29,8 +29,8 @@ impl Config {
     }
 
     fn check_counts(&self) -> Result<()> {
-        let (train, parallel) = (&self.train, &self.parallel);
-        let zero = [
+        let Self { train, parallel, .. } = self;
+        for (key, is_zero) in [
             ("train.global_batch_size", train.global_batch_size == 0),
             ("train.micro_batch_tokens", train.micro_batch_tokens == Some(0)),
             ("train.epochs", train.epochs == Some(0)),
@@ -42,22 +42,28 @@ impl Config {
             ("parallel.chunks", parallel.chunks == Some(0)),
             ("lora.rank", self.lora.as_ref().is_some_and(|lora| lora.rank == Some(0))),
             ("checkpoint.every_steps", self.checkpoint.every_steps == Some(0)),
-        ];
-        zero.into_iter().try_for_each(|(key, is_zero)| require(!is_zero, key, "must be at least 1"))?;
+        ] {
+            require(!is_zero, key, "must be at least 1")?;
+        }
         require(
-            train.global_batch_size <= MAX_ROWS,
+            train.global_batch_size <= MAX_GLOBAL_BATCH_SIZE,
             "train.global_batch_size",
-            &format!("must be at most {MAX_ROWS}"),
+            &format!("must be at most {MAX_GLOBAL_BATCH_SIZE}"),
         )?;
         let rank = self.lora.as_ref().and_then(|lora| lora.rank);
-        require(rank <= Some(HIGHEST_RANK), "lora.rank", &format!("must be at most {HIGHEST_RANK}"))?;
+        require(
+            rank.is_none_or(|rank| rank <= MAX_LORA_RANK),
+            "lora.rank",
+            &format!("must be at most {MAX_LORA_RANK}"),
+        )?;
         let fits_a_label = self.data.max_length.is_none_or(|length| length >= 2);
         require(fits_a_label, "data.max_length", "must be at least 2, since a row's first token is never a label")?;
         require(parallel.zero <= 3, "parallel.zero", "must be 0, 1, 2 or 3")
     }
 
     fn check_numbers(&self) -> Result<()> {
-        let (optimizer, lora) = (&self.optimizer, self.lora.as_ref());
+        let optimizer = &self.optimizer;
+        let lora = self.lora.as_ref();
         for (key, value) in [
             ("optimizer.lr", optimizer.lr),
             ("optimizer.min_lr", optimizer.min_lr),
@@ -76,13 +82,13 @@ impl Config {
             require(positive, key, "must be above 0, and within fp32's range")?;
         }
         let is_fraction = |value: &f64| (0.0..1.0).contains(value);
-        for (key, rate) in [("model.dropout", self.model.dropout), ("lora.dropout", lora.map(|lora| lora.dropout))] {
-            require(rate.as_ref().is_none_or(is_fraction), key, "must be at least 0 and below 1")?;
+        for (key, dropout) in [("model.dropout", self.model.dropout), ("lora.dropout", lora.map(|lora| lora.dropout))] {
+            require(dropout.as_ref().is_none_or(is_fraction), key, "must be at least 0 and below 1")?;
         }
-        let betas_fit = optimizer.betas.len() == 2 && optimizer.betas.iter().all(is_fraction);
-        require(betas_fit, "optimizer.betas", "must be two numbers, each at least 0 and below 1")?;
-        let ratio_fits = optimizer.warmup_ratio.is_none_or(|ratio| (0.0..=1.0).contains(&ratio));
-        require(ratio_fits, "optimizer.warmup_ratio", "must be between 0 and 1")?;
+        let betas_are_valid = optimizer.betas.len() == 2 && optimizer.betas.iter().all(is_fraction);
+        require(betas_are_valid, "optimizer.betas", "must be two numbers, each at least 0 and below 1")?;
+        let ratio_is_valid = optimizer.warmup_ratio.is_none_or(|ratio| (0.0..=1.0).contains(&ratio));
+        require(ratio_is_valid, "optimizer.warmup_ratio", "must be between 0 and 1")?;
         require(optimizer.min_lr <= optimizer.lr, "optimizer.min_lr", "must not be above optimizer.lr")
     }
 
@@ -93,31 +99,30 @@ impl Config {
         require(data.prompt.is_some() || data.system.is_none(), "data.system", "needs data.prompt and data.response")?;
         let no_template = "needs a chat template, and data.raw uses none; put its text at the start of data.prompt";
         require(!data.raw || data.system.is_none(), "data.system", no_template)?;
-        let ways = [
+        let row_formats = [
             ("data.messages", &data.messages),
             ("data.prompt", &data.prompt),
             ("data.text", &data.text),
             ("data.tokens", &data.tokens),
         ];
-        let chosen: Vec<_> = ways.iter().filter(|(_, value)| value.is_some()).map(|(key, _)| *key).collect();
+        let chosen: Vec<_> = row_formats.iter().filter(|(_, value)| value.is_some()).map(|(key, _)| *key).collect();
         require(chosen.len() <= 1, &chosen.join(" and "), "each is a way to read a row; keep one")
     }
 
-    /// A setting that another one would leave without effect is refused, not ignored. Those that only say how to use
-    /// an axis of the mesh are fine where it has one rank, so that one config serves every mesh.
+    /// A setting that has no effect because of another one is refused, not ignored. The exception is a setting for an
+    /// axis of the mesh that has only one rank, so that one config works on every mesh.
     fn check_combinations(&self) -> Result<()> {
-        let (train, optimizer, remote) = (&self.train, &self.optimizer, &self.remote);
+        let Self { train, optimizer, parallel, remote, .. } = self;
         let one_warmup = optimizer.warmup_steps.is_none() || optimizer.warmup_ratio.is_none();
         require(one_warmup, "optimizer.warmup_steps and optimizer.warmup_ratio", "set only one of them")?;
         let decays = optimizer.schedule != RateSchedule::Constant;
         require(decays || optimizer.min_lr == 0.0, "optimizer.min_lr", "needs a cosine or linear optimizer.schedule")?;
-        let scales = train.precision == Precision::Fp16;
-        require(scales || train.loss_scale.is_none(), "train.loss_scale", "needs train.precision = \"fp16\"")?;
+        let is_fp16 = train.precision == Precision::Fp16;
+        require(is_fp16 || train.loss_scale.is_none(), "train.loss_scale", "needs train.precision = \"fp16\"")?;
         let validates = self.data.validation.is_some();
         require(validates || !train.validate_first, "train.validate_first", "needs data.validation")?;
         let periodic = train.validate_every_steps.is_some();
         require(validates || !periodic, "train.validate_every_steps", "needs data.validation")?;
-        let parallel = &self.parallel;
         let interleaves = parallel.schedule == PipelineSchedule::Interleaved;
         require(
             interleaves || parallel.chunks.is_none(),

@@ -7,7 +7,7 @@ use regex::Regex;
 use super::Config;
 use super::advice::explain_unknown_keys;
 
-/// What to say of a file that is not valid TOML, if it is in one of those formats.
+/// The error message for a file that is not valid TOML. Returns `None` unless the file looks like YAML or JSON.
 pub fn explain(path: &Path, text: &str) -> Option<String> {
     let json = serde_json::from_str::<serde_json::Value>(text).ok().filter(serde_json::Value::is_object);
     let mut keys = match &json {
@@ -15,10 +15,10 @@ pub fn explain(path: &Path, text: &str) -> Option<String> {
         None => nested_keys(text),
     };
     let first_line = text.lines().map(str::trim).find(|line| !line.is_empty() && !line.starts_with('#'))?;
-    let ending = path.extension().unwrap_or_default().to_ascii_lowercase();
-    let format = if json.is_some() || ending == "json" {
+    let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
+    let format = if json.is_some() || extension == "json" {
         "JSON"
-    } else if ending == "yaml" || ending == "yml" || first_line == "---" || !nested_keys(first_line).is_empty() {
+    } else if extension == "yaml" || extension == "yml" || first_line == "---" || !nested_keys(first_line).is_empty() {
         "YAML"
     } else {
         return None;
@@ -37,24 +37,29 @@ pub fn explain(path: &Path, text: &str) -> Option<String> {
 
 /// The innermost keys of indented `key: value` lines, with dots between the levels. Values are never read.
 fn nested_keys(text: &str) -> Vec<String> {
-    /// Deeper keys are no trainer's settings, and their names would take memory without bound.
+    /// No trainer nests its settings deeper than this, and the names of deeper keys would take memory without bound.
     const MAX_DEPTH: usize = 8;
+    struct Level {
+        indent: usize,
+        name: String,
+    }
     let key_line = Regex::new(r#"^([ -]*)"?([A-Za-z_][\w.-]{0,99})"?:(\s|$)"#).expect("the pattern is valid");
     let mut keys = Vec::new();
-    // The indent and name of each level above the current line.
-    let mut open: Vec<(usize, String)> = Vec::new();
+    let mut parents: Vec<Level> = Vec::new();
     for found in text.lines().filter_map(|line| key_line.captures(line)) {
         let indent = found[1].len();
-        let is_inside_last = open.last().is_some_and(|(last_indent, _)| *last_indent < indent);
-        open.retain(|(outer_indent, _)| *outer_indent < indent);
-        if open.len() == MAX_DEPTH {
+        let is_inside_last = parents.last().is_some_and(|last| last.indent < indent);
+        parents.retain(|parent| parent.indent < indent);
+        if parents.len() == MAX_DEPTH {
             continue;
         }
         if is_inside_last {
+            // The previous key has turned out not to be an innermost one.
             keys.pop();
         }
-        open.push((indent, found[2].to_owned()));
-        keys.push(Vec::from_iter(open.iter().map(|(_, name)| name.as_str())).join("."));
+        parents.push(Level { indent, name: found[2].to_owned() });
+        let names: Vec<_> = parents.iter().map(|level| level.name.as_str()).collect();
+        keys.push(names.join("."));
     }
     keys
 }

@@ -1,4 +1,4 @@
-//! A TOML file and its overrides become a typed, checked description of the run.
+//! Turns a TOML file and its overrides into a typed, checked description of the run.
 
 mod advice;
 mod check;
@@ -28,24 +28,39 @@ pub struct Config {
     pub train: Train,
     pub optimizer: Optimizer,
     pub parallel: Parallel,
-    /// Present, even if empty: the base is frozen.
+    /// A `[lora]` table, even an empty one, means that the base model is frozen.
     pub lora: Option<Lora>,
     pub checkpoint: Checkpoint,
     pub output: Output,
     pub remote: Remote,
 }
 
+/// A setting that is not the same in two configs.
+pub struct Difference {
+    pub key: String,
+    /// Words that follow the key in a message, such as "was 1, is 2".
+    pub description: String,
+}
+
+/// One `key = value` of the file, or one override.
+struct Assignment {
+    key: String,
+    /// What the value may mean, with the preferred meaning first. There is always at least one.
+    candidates: Vec<Value>,
+}
+
 const TABLES: [&str; 9] = ["model", "data", "train", "optimizer", "parallel", "lora", "checkpoint", "output", "remote"];
-/// Any name may follow this.
-const TEMPLATE_ARGUMENT: &str = "data.template_args.";
+/// Any name may follow this prefix, since each chat template has its own arguments.
+const TEMPLATE_ARGS_PREFIX: &str = "data.template_args.";
 
 impl Config {
     /// Reads a file, applies `table.key=value` overrides in order, and checks the result.
     pub fn load(path: &Path, overrides: &[String]) -> Result<Self> {
-        // The parser would keep Windows line ends inside a multi-line template, and they would be trained.
+        // The parser would keep Windows line ends inside a multi-line template, and they would be trained on.
         let text = read_text(path)?.replace("\r\n", "\n");
         let file = text.parse().map_err(|error: toml::de::Error| {
-            Error::input(path.display(), foreign_file::explain(path, &text).unwrap_or_else(|| error.to_string()))
+            let problem = foreign_file::explain(path, &text).unwrap_or_else(|| error.to_string());
+            Error::input(path.display(), problem)
         })?;
         Self::from_table(file, overrides)
     }
@@ -53,28 +68,37 @@ impl Config {
     /// All unknown keys are refused at once, since a config that was carried over from another trainer has many.
     pub fn from_table(file: toml::Table, overrides: &[String]) -> Result<Self> {
         let mut config = Self::default();
-        let mut settings = Vec::new();
+        let mut assignments = Vec::new();
         for (name, value) in file {
-            match (value, config.table(&name)) {
-                (Value::Table(entries), Some(_)) => {
-                    settings.extend(entries.into_iter().map(|(key, value)| (format!("{name}.{key}"), vec![value])));
+            let is_known_table = config.table(&name).is_some();
+            match value {
+                Value::Table(entries) if is_known_table => {
+                    for (key, value) in entries {
+                        assignments.push(Assignment { key: format!("{name}.{key}"), candidates: vec![value] });
+                    }
                 }
-                (value, _) => settings.push((name, vec![value])),
+                value => assignments.push(Assignment { key: name, candidates: vec![value] }),
             }
         }
-        for assignment in overrides {
-            let (key, text) = assignment
-                .split_once('=')
-                .ok_or_else(|| Error::config(assignment, "an override has the form table.key=value"))?;
-            settings.push((key.trim().to_owned(), readings(text)));
+        for text in overrides {
+            let Some((key, value)) = text.split_once('=') else {
+                return Err(Error::config(text, "an override has the form table.key=value"));
+            };
+            assignments.push(Assignment { key: key.trim().to_owned(), candidates: candidate_values(value) });
         }
+
         let known = Self::keys();
-        let unknown = settings.iter().filter(|(key, _)| !known.contains(key) && !key.starts_with(TEMPLATE_ARGUMENT));
-        let unknown = Vec::from_iter(unknown.flat_map(|(key, values)| innermost_keys(key, &values[0])));
+        let mut unknown = Vec::new();
+        for Assignment { key, candidates } in &assignments {
+            if !known.contains(key) && !key.starts_with(TEMPLATE_ARGS_PREFIX) {
+                unknown.extend(innermost_keys(key, &candidates[0]));
+            }
+        }
         if !unknown.is_empty() {
             return Err(Error::Refused(explain_unknown_keys(&unknown)));
         }
-        for (key, candidates) in settings {
+
+        for Assignment { key, candidates } in assignments {
             config.set(&key, candidates)?;
         }
         config.check()?;
@@ -85,25 +109,35 @@ impl Config {
         toml::Table::try_from(self).expect("every setting came from a TOML value")
     }
 
-    /// Each key that has another value in `new`, with "was ..., is ...".
-    pub fn differences(&self, new: &Self) -> Vec<(String, String)> {
-        let tables = [self.to_table(), new.to_table()];
-        let difference = |key: String| {
-            let (table, name) = key.split_once('.')?;
-            let [was, is] = tables.each_ref().map(|config| config.get(table).and_then(|table| table.get(name)));
-            let show = |value: Option<&Value>| value.map_or("unset".into(), Value::to_string);
-            (was != is).then(|| (key.clone(), format!("was {}, is {}", show(was), show(is))))
-        };
-        Self::keys().into_iter().filter_map(difference).collect()
+    /// The settings that have another value in `new`.
+    pub fn differences(&self, new: &Self) -> Vec<Difference> {
+        let old = self.to_table();
+        let new = new.to_table();
+        let show = |value: Option<&Value>| value.map_or("unset".into(), Value::to_string);
+        let mut differences = Vec::new();
+        for key in Self::keys() {
+            let (table, name) = key.split_once('.').expect("a known key has a table");
+            let was = old.get(table).and_then(|table| table.get(name));
+            let is = new.get(table).and_then(|table| table.get(name));
+            if was != is {
+                differences.push(Difference { key, description: format!("was {}, is {}", show(was), show(is)) });
+            }
+        }
+        differences
     }
 
     /// Every key, as "table.key".
     pub fn keys() -> Vec<String> {
         let mut config = Self::default();
-        let mut keys_of = |name| config.table(name).map_or(&[][..], |table| table.keys());
-        TABLES.iter().flat_map(|name| keys_of(name).iter().map(move |key| format!("{name}.{key}"))).collect()
+        let mut keys = Vec::new();
+        for name in TABLES {
+            let table = config.table(name).expect("each listed table exists");
+            keys.extend(table.keys().iter().map(|key| format!("{name}.{key}")));
+        }
+        keys
     }
 
+    /// Asking for "lora" creates that table, which turns LoRA on.
     fn table(&mut self, name: &str) -> Option<&mut dyn Table> {
         Some(match name {
             "model" => &mut self.model,
@@ -121,10 +155,9 @@ impl Config {
 
     /// Sets a known key to the first candidate that suits its type.
     fn set(&mut self, full_key: &str, candidates: Vec<Value>) -> Result<()> {
-        if let Some(argument) = full_key.strip_prefix(TEMPLATE_ARGUMENT) {
-            // The template's arguments have no declared types, so the first reading stands.
-            let entry = candidates.into_iter().take(1).map(|value| (argument.to_owned(), value));
-            self.data.template_args.get_or_insert_default().extend(entry);
+        if let Some(argument) = full_key.strip_prefix(TEMPLATE_ARGS_PREFIX) {
+            // The template's arguments have no declared types, so the first candidate is used.
+            self.data.template_args.get_or_insert_default().insert(argument.to_owned(), candidates[0].clone());
             return Ok(());
         }
         let (name, key) = full_key.split_once('.').expect("a known key has a table");
@@ -140,15 +173,18 @@ impl Config {
     }
 }
 
-/// What an override's text may mean: a TOML value, a number that TOML spells otherwise (".5"), or the text itself.
-fn readings(text: &str) -> Vec<Value> {
+/// What an override's text may mean: a TOML value, a number that is not valid TOML (".5"), or the text itself.
+fn candidate_values(text: &str) -> Vec<Value> {
     let typed = text.parse::<Value>().ok().or_else(|| text.parse().ok().map(Value::Float));
-    // A date would pass for a string or a table, in a spelling that the user did not type.
-    let typed = typed.filter(|value| !value.is_datetime());
-    typed.into_iter().chain([Value::String(text.to_owned())]).collect()
+    let as_string = Value::String(text.to_owned());
+    match typed {
+        // serde would accept a date as a string or a table, in a spelling that the user did not type.
+        None | Some(Value::Datetime(_)) => vec![as_string],
+        Some(typed) => vec![typed, as_string],
+    }
 }
 
-/// An unknown table stands for the keys in it, whose names say more about what the user wants.
+/// Expands an unknown table into the keys in it, since their names say more about what the user wants.
 fn innermost_keys(key: &str, value: &Value) -> Vec<String> {
     match value {
         Value::Table(entries) if !entries.is_empty() && !TABLES.contains(&key) => {

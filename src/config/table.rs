@@ -1,4 +1,4 @@
-//! One declaration of a table gives its struct, its defaults and its list of keys.
+//! The `table!` macro, which generates a config table's struct, defaults and list of keys from one declaration.
 
 use serde::de::DeserializeOwned;
 use toml::Value;
@@ -12,7 +12,7 @@ pub trait Table {
 
 pub fn convert<T: DeserializeOwned>(value: Value) -> Result<T, String> {
     value.try_into().map_err(|error: toml::de::Error| match error.message().rsplit_once("expected ") {
-        // serde would name Rust's types.
+        // serde's messages name Rust's types, which mean nothing to a user.
         Some((found, "usize" | "u64")) => format!("{found}expected a whole number, 0 or more"),
         Some((found, "u8")) => format!("{found}expected a small whole number"),
         Some((found, "f64")) => format!("{found}expected a number"),
@@ -21,11 +21,11 @@ pub fn convert<T: DeserializeOwned>(value: Value) -> Result<T, String> {
 }
 
 macro_rules! table {
-    ($(#[$about:meta])* $name:ident { $($(#[$note:meta])* $key:ident: $kind:ty = $default:expr,)* }) => {
-        $(#[$about])*
+    ($(#[$table_doc:meta])* $name:ident { $($(#[$key_doc:meta])* $key:ident: $kind:ty = $default:expr,)* }) => {
+        $(#[$table_doc])*
         #[derive(Clone, Debug, PartialEq, serde::Serialize)]
         pub struct $name {
-            $($(#[$note])* pub $key: $kind,)*
+            $($(#[$key_doc])* pub $key: $kind,)*
         }
 
         impl Default for $name {

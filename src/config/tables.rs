@@ -1,4 +1,4 @@
-//! Every key, with its type and default. `docs/config.md` explains them, and a test holds the two together.
+//! Every key, with its type and default. `docs/config.md` explains them, and a test checks that the two agree.
 
 use std::path::PathBuf;
 
@@ -50,9 +50,9 @@ table!(Train {
 });
 
 impl Train {
-    /// One epoch if no length is set; no limit if only `max_steps` is.
+    /// A run with no length set trains for one epoch. One with only `max_steps` has no limit on its epochs.
     pub fn epoch_limit(&self) -> Option<u64> {
-        self.epochs.or(self.max_steps.is_none().then_some(1))
+        if self.epochs.is_none() && self.max_steps.is_none() { Some(1) } else { self.epochs }
     }
 }
 
@@ -82,14 +82,14 @@ table!(Parallel {
 });
 
 impl Parallel {
-    /// The runs of layers on each pipeline rank.
+    /// How many model chunks (virtual pipeline stages) each pipeline rank holds.
     pub fn chunks_per_rank(&self) -> usize {
         if self.schedule == PipelineSchedule::Interleaved { self.chunks.unwrap_or(2) } else { 1 }
     }
 }
 
 table!(
-    /// The keys have no defaults here, since an adapter in `init_from` supplies them.
+    /// The keys have no defaults here, since an adapter in `init_from` may supply them.
     Lora {
         rank: Option<usize> = None,
         alpha: Option<f64> = None,

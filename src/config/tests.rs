@@ -71,7 +71,7 @@ fn bad_settings_are_refused_by_name() {
 }
 
 #[test]
-fn another_trainers_key_gets_advice_wherever_it_stands() {
+fn another_trainers_key_gets_advice_in_any_table() {
     let cases: &[(&str, &[&str], &str)] = &[
         ("train.gradient_accumulation_steps = 4", &[], "set train.global_batch_size"),
         ("val_set_size = 0.1", &[], "cannot split a data set"),
@@ -94,7 +94,7 @@ fn another_trainers_key_gets_advice_wherever_it_stands() {
         ("[test_datasets]\npath = 'a/b'", &[], "set data.validation"),
         ("dtype = 'bfloat16'", &[], "set train.precision"),
         ("data.test = 'a.jsonl'", &[], "set data.validation"),
-        // Before any complaint about a value, and all at once.
+        // Unknown keys are all reported at once, and before any bad value.
         ("bf16 = true\nfp16 = false\ntrain.seed = 'x'", &["lora_r=4"], "bf16, fp16: unknown key; set train.precision"),
         ("bf16 = true", &["lora_r=4"], "\n  lora_r: unknown key; set lora.rank"),
     ];
@@ -123,7 +123,7 @@ fn yaml_and_json_are_refused_with_advice_for_their_keys() {
     let error = refusal("ds.cfg", r#"{"zero_optimization": {"stage": 2}, "gradient_clipping": null}"#);
     assert!(error.contains("is JSON") && error.contains("\n  zero_optimization.stage: "), "{error}");
     assert!(error.contains("set optimizer.clip_norm"), "{error}");
-    // A slip in a TOML file is located, as ever.
+    // A syntax error in a TOML file still gets its line number.
     assert!(refusal("job.toml", "[model]\npath: 'a'").contains("line 2"));
     assert!(refusal("job.yaml", &"key: 1\n".repeat(10_000)).ends_with("and 9900 more"));
 }
@@ -132,7 +132,9 @@ fn yaml_and_json_are_refused_with_advice_for_their_keys() {
 fn only_the_interleaved_schedule_has_several_chunks() {
     let chunks = |overrides: &[&str]| load("", overrides).unwrap().parallel.chunks_per_rank();
     let interleaved = "parallel.schedule=interleaved";
-    assert_eq!([chunks(&[]), chunks(&[interleaved]), chunks(&[interleaved, "parallel.chunks=3"])], [1, 2, 3]);
+    assert_eq!(chunks(&[]), 1);
+    assert_eq!(chunks(&[interleaved]), 2);
+    assert_eq!(chunks(&[interleaved, "parallel.chunks=3"]), 3);
 }
 
 #[test]
@@ -145,11 +147,11 @@ fn a_file_saved_on_windows_reads_like_a_clean_one() {
 #[test]
 fn any_override_is_refused_or_survives_a_round_trip() {
     let mut random = fastrand::Rng::with_seed(1);
-    let pieces = ["1", "0", "-", ".", "e", "5", "[", "]", "\"", ",", "true", "m", "{", "}", "=", "é", " ", "inf"];
+    let fragments = ["1", "0", "-", ".", "e", "5", "[", "]", "\"", ",", "true", "m", "{", "}", "=", "é", " ", "inf"];
     let keys = Config::keys();
     let mut accepted = 0;
     for _ in 0..3000 {
-        let text: String = (0..random.usize(..4)).map(|_| pieces[random.usize(..pieces.len())]).collect();
+        let text: String = (0..random.usize(..4)).map(|_| fragments[random.usize(..fragments.len())]).collect();
         let key = &keys[random.usize(..keys.len())];
         match load("", &[&format!("{key}={text}")]) {
             Ok(config) => {
@@ -164,24 +166,23 @@ fn any_override_is_refused_or_survives_a_round_trip() {
 
 #[test]
 fn the_reference_page_has_every_key_with_its_default() {
-    let (page, defaults) =
-        (include_str!("../../docs/config.md"), Config { lora: Some(Lora::default()), ..Config::default() }.to_table());
+    let page = include_str!("../../docs/config.md");
+    let defaults = Config { lora: Some(Lora::default()), ..Config::default() }.to_table();
     let mut listed = Vec::new();
     for row in page.lines().filter(|line| line.starts_with("| `")) {
         let cells: Vec<_> = row.split('|').map(str::trim).collect();
-        for (table, name) in cells[1]
-            .split(", ")
-            .filter_map(|key| key.trim_matches('`').split_once('.'))
-            .filter(|(table, _)| TABLES.contains(table))
-        {
+        let keys_cell = cells[1];
+        let default_cell = cells[2];
+        for key in keys_cell.split(", ") {
+            let Some((table, name)) = key.trim_matches('`').split_once('.') else { continue };
+            if !TABLES.contains(&table) {
+                continue;
+            }
             // A default in code style is a TOML value. One in plain words is for a key that is unset.
             let documented =
-                cells[2].strip_prefix('`').map(|text| text.trim_end_matches('`').parse::<Value>().unwrap());
-            assert_eq!(
-                documented.as_ref(),
-                defaults[table].get(name).filter(|value| value.as_str() != Some("")),
-                "{table}.{name}"
-            );
+                default_cell.strip_prefix('`').map(|text| text.trim_end_matches('`').parse::<Value>().unwrap());
+            let actual = defaults[table].get(name).filter(|value| value.as_str() != Some(""));
+            assert_eq!(documented.as_ref(), actual, "{table}.{name}");
             listed.push(format!("{table}.{name}"));
         }
     }

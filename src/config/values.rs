@@ -44,7 +44,7 @@ impl Dtype {
 }
 
 impl Precision {
-    /// Settles `Auto`, for a job whose GPUs all have bf16 or do not.
+    /// Resolves `Auto` to bf16 if all the job's GPUs support it, and otherwise to fp32.
     pub fn chosen(self, gpus_have_bf16: bool) -> Self {
         match self {
             Self::Auto if gpus_have_bf16 => Self::Bf16,
@@ -53,7 +53,7 @@ impl Precision {
         }
     }
 
-    /// `None` for "auto".
+    /// Returns `None` for "auto".
     pub fn dtype(self) -> Option<Dtype> {
         match self {
             Self::Auto => None,
