@@ -1,4 +1,4 @@
-//! A run: its start, its steps and its stops.
+//! A training run: start-up, the training loop, stopping and resuming.
 
 mod feed;
 mod frozen_head;

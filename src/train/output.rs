@@ -1,4 +1,4 @@
-//! The run's folder, apart from its metrics and checkpoints: its state, the exports and the uploads.
+//! Manages what is in the run's folder besides metrics and checkpoints: its state, the exports and the uploads.
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
@@ -19,10 +19,10 @@ use crate::run_dir::status::{self, RunState, RunStatus};
 use crate::run_dir::tensorboard;
 use crate::run_dir::{FINAL, LOG_FILE};
 
-/// Names the `remote.dir` that the final model has reached.
-const UPLOAD_RECEIPT: &str = ".final-uploaded";
+/// This file records the `remote.dir` that the final model was uploaded to.
+const UPLOAD_MARKER: &str = ".final-uploaded";
 
-/// Only rank 0's has an uploader, and only rank 0 calls its methods.
+/// Every rank has an `Output`, but only rank 0 has an uploader and calls the methods.
 pub struct Output {
     pub run: PathBuf,
     pub config: Config,
@@ -33,45 +33,54 @@ pub struct Output {
 
 /// What earlier jobs left in a run's folder.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum Past {
-    /// Nothing, or a run with steps or an export still to do.
+pub enum PriorRun {
+    /// There is no run yet, or it has steps or an export still to do.
     Unfinished,
     Finished,
-    /// Finished with this config's settings, and its checkpoints deleted since.
+    /// The run finished with this config's settings, and its checkpoints have been deleted since.
     Archived,
 }
 
-/// Refuses a folder that going on would lose something in.
-pub fn look_back(run: &Path, config: &Config) -> Result<Past> {
-    let (checkpoints, refuse) = (Checkpoints::of_run(run), |problem: String| {
-        Err(Error::config("output.dir", format!("{} {problem}", run.display())))
-    });
-    let (state, has_checkpoints) = (RunStatus::read(run)?.map(|status| status.state), !checkpoints.steps()?.is_empty());
-    let foreign = [CONFIG_FILE, metrics::FILE, FINAL].into_iter().find(|name| run.join(name).exists());
-    if let Some(name) = foreign.filter(|_| state.is_none() && !has_checkpoints) {
-        return refuse(format!("is not a run's folder, and its {name} would be overwritten"));
-    }
-    let exported_with = (state == Some(RunState::Finished) && run.join(FINAL).is_dir())
-        .then(|| Config::load(&run.join(CONFIG_FILE), &[]))
-        .transpose()?;
-    match exported_with.filter(|old| old.output.dtype == config.output.dtype).map(|old| changed_keys(&old, config)) {
-        Some(_) if has_checkpoints => Ok(Past::Finished),
-        Some(changes) if changes.is_empty() => Ok(Past::Archived),
-        Some(changes) => {
-            refuse(format!("has a finished run with other settings and no checkpoint:{}", list_changes(&changes)))
+/// Finds out what earlier jobs left in the folder, and refuses it if training there would lose something.
+pub fn inspect_prior_run(run: &Path, config: &Config) -> Result<PriorRun> {
+    let refuse = |problem: String| Err(Error::config("output.dir", format!("{} {problem}", run.display())));
+    let state = RunStatus::read(run)?.map(|status| status.state);
+    let has_checkpoints = !Checkpoints::of_run(run).steps()?.is_empty();
+    if state.is_none() && !has_checkpoints {
+        for name in [CONFIG_FILE, metrics::FILE, FINAL] {
+            if run.join(name).exists() {
+                return refuse(format!("is not a run's folder, and its {name} would be overwritten"));
+            }
         }
-        None if !has_checkpoints && matches!(state, Some(RunState::Stopped | RunState::Finished)) => {
-            refuse("has a run whose checkpoints are gone; to start again, remove it or use another folder".into())
-        }
-        None => Ok(Past::Unfinished),
     }
+    if state == Some(RunState::Finished) && run.join(FINAL).is_dir() {
+        let old = Config::load(&run.join(CONFIG_FILE), &[])?;
+        // With another `output.dtype` the run is not finished, since the model must be exported again.
+        if old.output.dtype == config.output.dtype {
+            if has_checkpoints {
+                return Ok(PriorRun::Finished);
+            }
+            let changes = changed_keys(&old, config);
+            if changes.is_empty() {
+                return Ok(PriorRun::Archived);
+            }
+            let list = list_changes(&changes);
+            return refuse(format!("has a finished run with other settings and no checkpoint:{list}"));
+        }
+    }
+    if !has_checkpoints && matches!(state, Some(RunState::Stopped | RunState::Finished)) {
+        return refuse("has a run whose checkpoints are gone; to start again, remove it or use another folder".into());
+    }
+    Ok(PriorRun::Unfinished)
 }
 
 /// Removes what killed jobs left half written. Only the holder of the run's lock may call this.
 pub fn remove_leftovers(run: &Path, config: &Config) -> Result<()> {
     files::remove_staged(run);
-    // A cache anywhere else may have another job writing to it.
-    if let (Some(Ok(cache)), Ok(run)) = (config.data.cache_dir.as_ref().map(fs::canonicalize), run.canonicalize())
+    // The cache is cleaned only if it is inside the run's folder. Anywhere else, another job may be writing to it.
+    if let Some(cache) = &config.data.cache_dir
+        && let Ok(cache) = cache.canonicalize()
+        && let Ok(run) = run.canonicalize()
         && cache.starts_with(run)
     {
         files::remove_staged(&cache);
@@ -81,15 +90,16 @@ pub fn remove_leftovers(run: &Path, config: &Config) -> Result<()> {
     Checkpoints::of_run(run).remove_partial()
 }
 
-/// Uploads the final model unless an earlier job did, to the same place. Ends the uploader.
+/// Uploads the final model, unless an earlier job uploaded it to the same place, and waits for all uploads to finish.
 pub fn upload_final(run: &Path, config: &Config, uploader: Option<Uploader>) {
-    let (Some(uploader), Some(place)) = (uploader, &config.remote.dir) else { return };
-    let receipt = run.join(UPLOAD_RECEIPT);
-    if !fs::read_to_string(&receipt).is_ok_and(|uploaded_to| uploaded_to == *place) {
+    let Some(uploader) = uploader else { return };
+    let Some(remote_dir) = &config.remote.dir else { return };
+    let marker = run.join(UPLOAD_MARKER);
+    if !fs::read_to_string(&marker).is_ok_and(|uploaded_to| uploaded_to == *remote_dir) {
         uploader.send(FINAL.as_ref());
     }
     if uploader.finish().is_some_and(|last| last == Path::new(FINAL))
-        && let Err(error) = Staged::write(&receipt, place.as_bytes())
+        && let Err(error) = Staged::write(&marker, remote_dir.as_bytes())
     {
         log::warn!("{error}; the next job will upload {FINAL} again");
     }
@@ -104,25 +114,32 @@ impl Output {
         Staged::write(&self.run.join(CONFIG_FILE), self.config.to_table().to_string().as_bytes())
     }
 
-    /// Clears up after earlier jobs, and does what the last left undone for the checkpoint at `resumed_after`.
+    /// Cleans up after earlier jobs. The last of them may have ended before it exported or uploaded the checkpoint of
+    /// step `resumed_after`, so that is done here too.
     pub fn begin(&self, resumed_after: Option<u64>, damaged: &[u64]) -> Result<()> {
         self.set_state(RunState::Running)?;
         self.write_config()?;
         let checkpoints = Checkpoints::of_run(&self.run);
-        let last_model = self.run.join(FINAL);
-        if let Some(step) = resumed_after.filter(|&step| step < self.total_steps && last_model.exists()) {
-            // The run goes on past the model that it once ended with.
-            let kept = checkpoint::set_aside(&last_model, "earlier")?;
+        let final_model = self.run.join(FINAL);
+        if let Some(step) = resumed_after
+            && step < self.total_steps
+            && final_model.exists()
+        {
+            // The run had finished and is being extended, so its earlier final model is kept under another name.
+            let kept = checkpoint::set_aside(&final_model, "earlier")?;
             log::info!("training on from step {step}; the earlier {FINAL} is now {}", kept.display());
         }
         for &step in damaged {
             checkpoint::set_aside(&checkpoints.folder(step), "damaged")?;
         }
         checkpoints.rotate(self.config.checkpoint.keep)?;
-        resumed_after.map_or(Ok(()), |step| self.after_commit(&checkpoints.folder(step)))
+        if let Some(step) = resumed_after {
+            self.after_commit(&checkpoints.folder(step))?;
+        }
+        Ok(())
     }
 
-    /// Puts back the run's files that were moved or deleted under it. It fails only if the folder is no longer ours.
+    /// Restores the run's files that were moved or deleted during training. It fails only if the job has lost its lock.
     pub fn restore_files(&self, metrics: &mut Metrics) -> Result<()> {
         let is_missing = |name: &str| !self.run.join(name).exists();
         if metrics.journals().iter().any(|journal| !journal.is_in_place())
@@ -131,18 +148,20 @@ impl Output {
             std::thread::sleep(DELETION_GRACE);
         }
         self.claim.check()?;
-        let mut outcomes = Vec::new();
+        let mut results = Vec::new();
         if is_missing(LOG_FILE) {
-            outcomes.push(logging::append_to(&self.run.join(LOG_FILE)));
+            results.push(logging::append_to(&self.run.join(LOG_FILE)));
         }
         if is_missing(status::FILE) {
-            outcomes.push(self.set_state(RunState::Running));
+            results.push(self.set_state(RunState::Running));
         }
         if is_missing(CONFIG_FILE) {
-            outcomes.push(self.write_config());
+            results.push(self.write_config());
         }
-        outcomes.extend(metrics.journals().map(|journal| journal.restore()));
-        outcomes.into_iter().filter_map(Result::err).for_each(|error| log::warn!("{error}"));
+        results.extend(metrics.journals().map(|journal| journal.restore()));
+        for error in results.into_iter().filter_map(Result::err) {
+            log::warn!("{error}");
+        }
         Ok(())
     }
 
@@ -150,17 +169,19 @@ impl Output {
         checkpoint::export(&Checkpoint::open(checkpoint)?, to, false, self.config.output.dtype)
     }
 
-    /// Returns false if the checkpoint of `step` was deleted before it was all read.
+    /// Exports the checkpoint of `step` as the final model. Returns false if it was deleted before it was fully read.
     pub fn export_final(&self, step: u64) -> Result<bool> {
-        let (checkpoint, folder) = (Checkpoints::of_run(&self.run).folder(step), self.run.join(FINAL));
+        let checkpoint = Checkpoints::of_run(&self.run).folder(step);
+        let folder = self.run.join(FINAL);
         self.claim.check()?;
-        // There is none unless an earlier model was uploaded.
-        drop(fs::remove_file(self.run.join(UPLOAD_RECEIPT)));
+        // The error is ignored, since the marker exists only if an earlier model was uploaded.
+        let _ = fs::remove_file(self.run.join(UPLOAD_MARKER));
         if let Err(error) = self.export(&checkpoint, &folder) {
             self.claim.check()?;
             return if checkpoint::is_still_whole(&checkpoint)? { Err(error) } else { Ok(false) };
         }
-        log::info!("the {} is in {}", if self.config.lora.is_some() { "adapter" } else { "model" }, folder.display());
+        let kind = if self.config.lora.is_some() { "adapter" } else { "model" };
+        log::info!("the {kind} is in {}", folder.display());
         Ok(true)
     }
 
@@ -171,7 +192,9 @@ impl Output {
     }
 
     pub fn wait_for_uploads(&self) {
-        self.uploader.clone().map(Uploader::finish);
+        if let Some(uploader) = &self.uploader {
+            uploader.clone().finish();
+        }
     }
 }
 
@@ -181,10 +204,10 @@ impl Hooks for Output {
     }
 
     fn before_commit(&self) -> Result<()> {
-        // A resume keeps the lines up to its checkpoint, so they must be as safe as it is.
+        // A resume keeps the metrics up to its checkpoint, so they must reach the disk before the checkpoint commits.
         let path = self.run.join(metrics::FILE);
         match File::open(&path).and_then(|file| file.sync_all()) {
-            // It has gone since this save began, and the next puts it back.
+            // The file was deleted after this save began. The next save restores it.
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             synced => synced.while_trying("write", &path),
         }

@@ -1,18 +1,18 @@
-//! Which checkpoint a job goes on from, and whether its settings allow that.
+//! Chooses the checkpoint that a job resumes from, and checks that the job's settings allow it.
 
 use std::path::Path;
 
 use super::inputs::Pinned;
 use crate::checkpoint::{Checkpoint, Checkpoints, Provenance, agree_on_damage};
 use crate::comm::World;
-use crate::config::{Config, Precision};
+use crate::config::{Config, Difference, Precision};
 use crate::data::RULES_VERSION;
 use crate::error::{Error, Result};
 
-/// The keys that a resume may change, beside the `parallel` table. A change of any other is refused, so a new key is
-/// safe until it is listed.
-const FREE_KEYS: [&str; 23] = [
-    // It matters only through the base's weights, and these are compared.
+/// The keys that a resume may change, besides those of the `parallel` table. A change to any other key is refused, so
+/// forgetting to list a new key cannot change a run's results.
+const CHANGEABLE_KEYS: [&str; 23] = [
+    // The revision matters only through the base model's weights, which are compared by their hash.
     "model.revision",
     "data.validation",
     "data.cache_dir",
@@ -56,152 +56,167 @@ const ROW_KEYS: [&str; 12] = [
 ];
 const RULES_CORRECTED: &str = "the rules for reading rows were corrected since this run began";
 
-/// What a job may do with the run that it finds.
+/// The facts that decide what a job may do with the run that it finds.
 #[derive(Clone, Copy)]
-pub struct Terms {
+pub struct ResumeContext {
     pub accept_changes: bool,
+    /// Whether the run has finished already.
     pub finished: bool,
+    /// Whether the run's folder cannot be written to.
     pub read_only: bool,
 }
 
 pub struct Resumed {
     pub checkpoint: Checkpoint,
-    /// Of the job that wrote it.
+    /// The config of the job that wrote the checkpoint.
     pub config: Config,
 }
 
 /// Goes through a run's checkpoints from the newest, until one proves good. All ranks make the same calls.
-pub struct Search<'a> {
+pub struct CheckpointSearch<'a> {
     world: &'a World,
     run: &'a Path,
-    /// Newest first.
+    /// The checkpoints' steps, newest first.
     steps: Vec<u64>,
-    /// What is wrong with each of the first `steps`.
+    /// What is wrong with each checkpoint that has been rejected. These are always the first ones in `steps`.
     faults: Vec<String>,
 }
 
-impl<'a> Search<'a> {
+impl<'a> CheckpointSearch<'a> {
     pub fn start(world: &'a World, run: &'a Path) -> Result<Self> {
         let steps = world.on_rank_zero("listing the checkpoints", || Checkpoints::of_run(run).steps())?;
         Ok(Self { world, run, steps, faults: Vec::new() })
     }
 
-    /// The newest checkpoint that is good so far: its boxes are checked as they are loaded. Of one that is not
-    /// `to_load`, only the manifest is checked. `None` for a run that has no checkpoints.
-    pub fn candidate(&mut self, to_load: bool) -> Result<Option<Resumed>> {
+    /// Returns the newest checkpoint in which no damage has been found so far, or `None` if the run has no checkpoints.
+    ///
+    /// Its tensors are checked later, as they are loaded. Unless `will_load` is set, only its manifest is checked.
+    pub fn candidate(&mut self, will_load: bool) -> Result<Option<Resumed>> {
         let world = self.world;
         while let Some(&step) = self.steps.get(self.faults.len()) {
             let folder = Checkpoints::of_run(self.run).folder(step);
             let opened = world.patiently("checking a checkpoint", || {
                 let checkpoint = Checkpoint::open(&folder)?;
-                if to_load { checkpoint.verify_files(world.rank, world.size) } else { Ok(()) }.map(|()| checkpoint)
+                if will_load {
+                    checkpoint.verify_files(world.rank, world.size)?;
+                }
+                Ok(checkpoint)
             });
             if let Some(fault) = agree_on_damage(world, &folder, opened.as_ref().err())? {
                 world.on_rank_zero("reading a checkpoint's version", || Checkpoint::refuse_if_newer(&folder))?;
-                self.pass_over(fault);
+                self.reject(fault);
                 continue;
             }
             let checkpoint = opened?;
             let config = world.together("reading a checkpoint's config", || checkpoint.config())?;
             return Ok(Some(Resumed { checkpoint, config }));
         }
-        world.together("checking the checkpoints", || match self.faults.is_empty() {
-            true => Ok(None),
-            false => Err(Error::input(
-                self.run.display(),
-                format!(
-                    "no checkpoint is good; to start again, use another output.dir\n  {}",
-                    self.faults.join("\n  ")
-                ),
-            )),
+        world.together("checking the checkpoints", || {
+            if self.faults.is_empty() {
+                return Ok(None);
+            }
+            let faults = self.faults.join("\n  ");
+            let problem = format!("no checkpoint is good; to start again, use another output.dir\n  {faults}");
+            Err(Error::input(self.run.display(), problem))
         })
     }
 
     /// Rejects the last candidate.
-    pub fn pass_over(&mut self, fault: String) {
+    pub fn reject(&mut self, fault: String) {
         self.faults.push(fault);
     }
 
-    pub fn name_faults(&self) {
-        self.faults.iter().for_each(|fault| log::warn!("passing over a damaged checkpoint: {fault}"));
+    pub fn warn_of_rejected(&self) {
+        for fault in &self.faults {
+            log::warn!("passing over a damaged checkpoint: {fault}");
+        }
     }
 
-    /// Accepts the last candidate. Names the checkpoints that were passed over, and returns their steps.
-    pub fn settle(mut self) -> Vec<u64> {
-        self.name_faults();
+    /// Accepts the last candidate. Warns of the checkpoints that were rejected, and returns their steps.
+    pub fn accept(mut self) -> Vec<u64> {
+        self.warn_of_rejected();
         self.steps.truncate(self.faults.len());
         self.steps
     }
 }
 
-/// The keys whose change would alter the run's numbers, each with its old and new value.
-pub fn changed_keys(old: &Config, new: &Config) -> Vec<(String, String)> {
-    let [old, new] = [old, new].map(|config| {
+/// The differences between two configs in the settings that affect results.
+pub fn changed_keys(old: &Config, new: &Config) -> Vec<Difference> {
+    // Defaults are filled in, so that leaving a key out and setting it to the same value count as equal.
+    let resolved = |config: &Config| {
         let mut config = config.clone();
         config.train.epochs = config.train.epoch_limit();
         if config.train.precision == Precision::Auto {
             config.train.precision = old.train.precision;
         }
         config
-    });
-    old.differences(&new).into_iter().filter(|(key, _)| !is_free(key)).collect()
+    };
+    let mut changes = resolved(old).differences(&resolved(new));
+    changes.retain(|change| !is_changeable(&change.key));
+    changes
 }
 
-fn is_free(key: &str) -> bool {
-    key.starts_with("parallel.") || FREE_KEYS.contains(&key)
+fn is_changeable(key: &str) -> bool {
+    key.starts_with("parallel.") || CHANGEABLE_KEYS.contains(&key)
 }
 
-pub fn list_changes(changes: &[(String, String)]) -> String {
-    changes.iter().map(|(key, change)| format!("\n  {key} {change}")).collect()
+pub fn list_changes(changes: &[Difference]) -> String {
+    changes.iter().map(|change| format!("\n  {} {}", change.key, change.description)).collect()
 }
 
 impl Resumed {
-    fn setting(&self) -> &Provenance {
+    fn provenance(&self) -> &Provenance {
         &self.checkpoint.progress().setting
     }
 
+    /// What the resumed job takes over from the earlier one. Each value is kept only if the settings that led to it are
+    /// unchanged.
     pub fn pinned(&self, config: &Config) -> Pinned {
-        let (old, setting) = (&self.config, self.setting());
-        let same_base = old.model.path == config.model.path && setting.base.requested_revision == config.model.revision;
-        Pinned {
-            revision: old.model.revision.clone().filter(|_| same_base),
-            today: Some(setting.today.clone()),
-            lora: setting.lora.clone().filter(|_| old.lora == config.lora),
-            template_folder: (old.lora == config.lora && old.data.chat_template.is_none())
-                .then(|| self.checkpoint.side_files()),
+        let old = &self.config;
+        let provenance = self.provenance();
+        let mut pinned = Pinned { today: Some(provenance.today.clone()), ..Pinned::default() };
+        if old.model.path == config.model.path && provenance.base.requested_revision == config.model.revision {
+            pinned.revision = old.model.revision.clone();
         }
+        if old.lora == config.lora {
+            pinned.lora = provenance.lora.clone();
+            if old.data.chat_template.is_none() {
+                pinned.template_folder = Some(self.checkpoint.side_files());
+            }
+        }
+        pinned
     }
 
-    /// An automatic precision stays what the first job chose.
+    /// With `precision = "auto"`, a resume keeps the precision that the first job chose.
     pub fn precision(&self, config: &Config) -> Precision {
         if config.train.precision == Precision::Auto { self.config.train.precision } else { config.train.precision }
     }
 
-    /// The earlier job's micro-batch size, if this job has its layout.
-    pub fn micro_batch_tokens(&self, config: &Config, setting: &Provenance) -> Option<usize> {
-        let layout = |config: &Config, setting: &Provenance| {
-            (setting.mesh, setting.on_gpu, config.parallel.zero, config.train.recompute)
-        };
-        self.config.train.micro_batch_tokens.filter(|_| layout(&self.config, self.setting()) == layout(config, setting))
+    /// The earlier job's micro-batch size, if this job has the same mesh, kind of device, ZeRO stage and recomputation.
+    pub fn micro_batch_tokens(&self, config: &Config, provenance: &Provenance) -> Option<usize> {
+        let old = self.provenance();
+        let same_layout = old.mesh == provenance.mesh
+            && old.on_gpu == provenance.on_gpu
+            && self.config.parallel.zero == config.parallel.zero
+            && self.config.train.recompute == config.train.recompute;
+        if same_layout { self.config.train.micro_batch_tokens } else { None }
     }
 
     fn has_older_rules(&self) -> bool {
-        self.setting().data_rules < RULES_VERSION
+        self.provenance().data_rules < RULES_VERSION
     }
 
-    /// Decides on data that cannot be prepared. A finished run does not need it, so where the fault need not be the
-    /// user's, it is excused.
-    pub fn excuse_data(&self, error: Error, config: &Config, terms: Terms) -> Result<()> {
-        let rules_may_be_why = self.has_older_rules() && matches!(error, Error::Refused(_));
-        if terms.finished
-            && (self.has_older_rules() || terms.read_only)
-            && changed_keys(&self.config, config).is_empty()
-        {
-            let why = if rules_may_be_why { format!(", and {RULES_CORRECTED}") } else { String::new() };
+    /// Handles an error from preparing the data. A finished run does not need its data, so the error becomes a warning
+    /// if the user may not have caused it: the folder is read-only, or the rules for reading rows have changed.
+    pub fn handle_data_error(&self, error: Error, config: &Config, context: ResumeContext) -> Result<()> {
+        let may_be_due_to_rules = self.has_older_rules() && matches!(error, Error::Refused(_));
+        let may_have_other_cause = self.has_older_rules() || context.read_only;
+        if context.finished && may_have_other_cause && changed_keys(&self.config, config).is_empty() {
+            let why = if may_be_due_to_rules { format!(", and {RULES_CORRECTED}") } else { String::new() };
             log::warn!("the finished run's data cannot be checked{why}: {error}");
             return Ok(());
         }
-        if rules_may_be_why {
+        if may_be_due_to_rules {
             return Err(Error::Refused(format!(
                 "{error}\nThis may be because {RULES_CORRECTED}. To go on, mend that and pass --accept-changes."
             )));
@@ -209,27 +224,29 @@ impl Resumed {
         Err(error)
     }
 
-    /// Refuses to go on with settings that give other results, unless the changes are accepted. Moving the same files
-    /// is no change.
-    pub fn check_settings(&self, config: &Config, setting: &Provenance, terms: Terms) -> Result<()> {
-        let (mut changes, was) = (changed_keys(&self.config, config), self.setting());
-        let names_any =
-            |changes: &[(String, String)], keys: &[&str]| changes.iter().any(|(key, _)| keys.contains(&&**key));
-        if was.base.hash == setting.base.hash {
-            changes.retain(|(key, _)| !MODEL_KEYS.contains(&key.as_str()));
-        } else if !names_any(&changes, &MODEL_KEYS) {
-            changes.push(("model.path".into(), "has other weights or another config.json".into()));
+    /// Refuses to resume if the settings that affect results have changed, unless the user accepts the changes. The
+    /// same weights or rows under another path do not count as a change.
+    pub fn check_settings(&self, config: &Config, provenance: &Provenance, context: ResumeContext) -> Result<()> {
+        let old = self.provenance();
+        let mut changes = changed_keys(&self.config, config);
+        let is_model_key = |change: &Difference| MODEL_KEYS.contains(&change.key.as_str());
+        let is_row_key = |change: &Difference| ROW_KEYS.contains(&change.key.as_str());
+
+        if old.base.hash == provenance.base.hash {
+            changes.retain(|change| !is_model_key(change));
+        } else if !changes.iter().any(is_model_key) {
+            let description = "has other weights or another config.json".into();
+            changes.push(Difference { key: "model.path".into(), description });
         }
 
-        let (mut remedy, folder) =
-            ("restore them, use another output.dir, or pass --accept-changes", self.checkpoint.folder.display());
-        if was.data_fingerprint == setting.data_fingerprint {
-            changes.retain(|(key, _)| !ROW_KEYS.contains(&key.as_str()));
+        let mut remedy = "restore them, use another output.dir, or pass --accept-changes";
+        if old.data_fingerprint == provenance.data_fingerprint {
+            changes.retain(|change| !is_row_key(change));
         } else if self.has_older_rules() {
-            let other_tokens = format!("gives other tokens or labels: {RULES_CORRECTED} (or else the files changed)");
-            if changes.is_empty() && terms.finished {
+            let description = format!("gives other tokens or labels: {RULES_CORRECTED} (or else the files changed)");
+            if changes.is_empty() && context.finished {
                 log::warn!(
-                    "data.train {other_tokens}; to train on the rows as they are read now, use another output.dir"
+                    "data.train {description}; to train on the rows as they are read now, use another output.dir"
                 );
                 return Ok(());
             }
@@ -237,20 +254,21 @@ impl Resumed {
                 remedy =
                     "--accept-changes goes on with the rows as they are read now, and another output.dir starts again";
             }
-            changes.push(("data.train".into(), other_tokens));
-        } else if !names_any(&changes, &ROW_KEYS) {
-            let other_tokens = "gives other tokens: the files, the tokenizer or the template changed";
-            changes.push(("data.train".into(), other_tokens.into()));
+            changes.push(Difference { key: "data.train".into(), description });
+        } else if !changes.iter().any(is_row_key) {
+            let description = "gives other tokens: the files, the tokenizer or the template changed".into();
+            changes.push(Difference { key: "data.train".into(), description });
         }
 
-        let list = list_changes(&changes);
-        match (changes.is_empty(), terms.accept_changes) {
-            (true, _) => {}
-            (false, true) => log::warn!("going on from {folder} with other settings:{list}"),
-            (false, false) => {
-                return Err(Error::input(folder, format!("was trained with other settings; {remedy}:{list}")));
-            }
+        if changes.is_empty() {
+            return Ok(());
         }
+        let folder = self.checkpoint.folder.display();
+        let list = list_changes(&changes);
+        if !context.accept_changes {
+            return Err(Error::input(folder, format!("was trained with other settings; {remedy}:{list}")));
+        }
+        log::warn!("going on from {folder} with other settings:{list}");
         Ok(())
     }
 }
@@ -261,7 +279,8 @@ mod tests {
 
     #[test]
     fn the_lists_name_real_keys_once_each() {
-        let (known, mut listed) = (Config::keys(), [&FREE_KEYS[..], &MODEL_KEYS, &ROW_KEYS].concat());
+        let known = Config::keys();
+        let mut listed = [&CHANGEABLE_KEYS[..], &MODEL_KEYS, &ROW_KEYS].concat();
         assert_eq!(listed.iter().find(|key| !known.contains(&key.to_string())), None);
         listed.sort_unstable();
         assert_eq!(listed.windows(2).find(|pair| pair[0] == pair[1]), None);
@@ -271,20 +290,20 @@ mod tests {
     fn a_key_counts_as_a_change_unless_it_is_listed() {
         let changed = |assignment: &str| {
             let config = |overrides: &[&str]| {
-                Config::from_table(toml::Table::new(), &Vec::from_iter(overrides.iter().map(|&text| text.into())))
-                    .unwrap()
+                let overrides: Vec<String> = overrides.iter().map(|&text| text.into()).collect();
+                Config::from_table(toml::Table::new(), &overrides).unwrap()
             };
             let changes = changed_keys(&config(&["model.path=toy"]), &config(&["model.path=toy", assignment]));
-            Vec::from_iter(changes.into_iter().map(|(key, _)| key))
+            Vec::from_iter(changes.into_iter().map(|change| change.key))
         };
         for key in ["train.seed", "train.global_batch_size", "optimizer.lr", "data.max_length"] {
             assert_eq!(changed(&format!("{key}=7")), [key]);
         }
-        for free in ["parallel.tensor=2", "train.recompute=full", "optimizer.offload=true", "train.epochs=1"] {
-            assert!(changed(free).is_empty(), "{free}");
+        for allowed in ["parallel.tensor=2", "train.recompute=full", "optimizer.offload=true", "train.epochs=1"] {
+            assert!(changed(allowed).is_empty(), "{allowed}");
         }
         for table in ["model", "data", "train", "optimizer", "lora", "checkpoint", "output", "remote", "new_table"] {
-            assert!(!is_free(&format!("{table}.new_key")));
+            assert!(!is_changeable(&format!("{table}.new_key")));
         }
     }
 }

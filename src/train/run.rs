@@ -1,4 +1,4 @@
-//! The training loop. Every decision in it is taken by all ranks alike.
+//! The training loop. All ranks take every decision in it the same way.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -21,13 +21,13 @@ use crate::optim::learning_rate;
 use crate::run_dir::metrics::{Metrics, StepRecord};
 use crate::run_dir::status::RunState;
 
-/// Enough for a save that fails and a checkpoint that is deleted. More would only spend the allocation.
-const MAX_LOOKS_FOR_LAST_CHECKPOINT: usize = 6;
+/// This is enough to get past a failed save and a deleted checkpoint. More attempts would only waste the allocation.
+const MAX_LAST_CHECKPOINT_ATTEMPTS: usize = 6;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Outcome {
     Finished,
-    /// With a good checkpoint.
+    /// The run stopped early, and has a good checkpoint to resume from.
     Stopped(Cause),
 }
 
@@ -37,7 +37,7 @@ pub struct Run<'a> {
     pub feed: Feed,
     pub validation: Option<Prepared>,
     pub saver: Saver<'a>,
-    /// On rank 0.
+    /// Only rank 0 writes metrics.
     pub metrics: Option<Metrics>,
     pub output: Arc<Output>,
     pub conditions: StopConditions,
@@ -45,7 +45,7 @@ pub struct Run<'a> {
     pub progress: Progress,
 }
 
-/// What one rank knows between steps; or, combined, what they all do.
+/// What a rank contributes to the decisions between steps. All ranks' votes are combined into one, which all act on.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 struct Vote {
     stop: Option<Cause>,
@@ -67,7 +67,7 @@ impl Vote {
         }
     }
 
-    fn count(self, world: &World) -> Self {
+    fn all_reduce(self, world: &World) -> Self {
         let combine = |a: Self, b: Self| Self {
             stop: a.stop.or(b.stop),
             saver_ready: a.saver_ready && b.saver_ready,
@@ -81,48 +81,67 @@ impl Vote {
 
 impl Run<'_> {
     pub fn run(mut self) -> Result<Outcome> {
-        let (world, first_step) = (self.job.world, self.progress.step);
-        let outcome = self.train().and_then(|outcome| self.keep_result(outcome).map(|()| outcome));
-        // A save under way is worth finishing whatever else went wrong.
+        let world = self.job.world;
+        let first_step = self.progress.step;
+        let outcome = self.train().and_then(|outcome| {
+            self.save_and_export(outcome)?;
+            Ok(outcome)
+        });
+        // A save in progress is worth finishing whatever else went wrong.
         let saved = self.saver.finish();
-        let Self { output, progress: Progress { step, .. }, trainer, metrics, .. } = self;
-        drop((trainer, metrics));
+        let step = self.progress.step;
+        let Self { output, trainer, metrics, .. } = self;
+        drop(trainer);
+        drop(metrics);
         let conclude = |outcome| match outcome {
             Outcome::Finished => output.finish(),
             Outcome::Stopped(cause) => {
                 log::info!("stopped after step {step} ({}); the same command goes on from there", cause.name());
                 output.set_state(RunState::Stopped)?;
-                cause.report_to_script(step - first_step).inspect(|()| output.wait_for_uploads())
+                cause.report_to_script(step - first_step)?;
+                output.wait_for_uploads();
+                Ok(())
             }
         };
-        let result = saved
-            .and(outcome)
-            .and_then(|outcome| world.on_rank_zero("concluding the run", || conclude(outcome)).map(|()| outcome));
+        let result = saved.and(outcome).and_then(|outcome| {
+            world.on_rank_zero("concluding the run", || conclude(outcome))?;
+            Ok(outcome)
+        });
         if result.is_err() && world.is_rank_zero() {
-            // The failure itself has been printed, and may well be what keeps this from being written.
-            drop(output.set_state(RunState::Failed));
+            // An error here is ignored: the run's own failure has been printed, and is likely to be the cause of both.
+            let _ = output.set_state(RunState::Failed);
         }
         result
     }
 
     fn train(&mut self) -> Result<Outcome> {
-        let (world, settings, total) = (self.job.world, &self.job.config.checkpoint, self.output.total_steps);
-        let mut starts_validated = world.on_rank_zero("reading the metrics", || {
+        let world = self.job.world;
+        let settings = &self.job.config.checkpoint;
+        let total = self.output.total_steps;
+        let mut already_validated = world.on_rank_zero("reading the metrics", || {
             Ok(self.metrics.as_ref().is_some_and(|metrics| metrics.starts_validated))
         })?;
-        let (mut last_save, saving, mut stop) = (Instant::now(), Stopwatch::new(tch::Device::Cpu), None);
+        let mut last_save = Instant::now();
+        let saving = Stopwatch::new(tch::Device::Cpu);
+        let mut stop = None;
         loop {
-            // A step is saved before it is validated, so a stop need not wait: the next job validates instead.
-            let (step, validated) = (self.progress.step, std::mem::take(&mut starts_validated));
-            if self.validation_is_due() && !validated {
-                stop = if stop.is_none() { self.validate()? } else { stop };
+            let step = self.progress.step;
+            if self.validation_is_due() && !already_validated {
+                // A step is saved before it is validated, so a stop need not wait: the next job validates instead.
+                if stop.is_none() {
+                    stop = self.validate()?;
+                }
             } else if step == total {
+                // There is nothing left to do, so the run finishes even if it was asked to stop.
                 stop = None;
             }
-            if let Some(cause) =
-                stop.or(self.stop_after.filter(|&last| step >= last && step < total).map(|_| Cause::StopAfter))
-            {
+            already_validated = false;
+
+            if let Some(cause) = stop {
                 return Ok(Outcome::Stopped(cause));
+            }
+            if step < total && self.stop_after.is_some_and(|last| step >= last) {
+                return Ok(Outcome::Stopped(Cause::StopAfter));
             }
             if step == total {
                 return Ok(Outcome::Finished);
@@ -145,31 +164,41 @@ impl Run<'_> {
     }
 
     fn validation_is_due(&self) -> bool {
-        let (step, train) = (self.progress.step, &self.job.config.train);
+        if self.validation.is_none() {
+            return false;
+        }
+        let step = self.progress.step;
+        let train = &self.job.config.train;
         let periodic = train.validate_every_steps.is_some_and(|every| step.is_multiple_of(every));
-        self.validation.is_some() && if step == 0 { train.validate_first } else { periodic || self.ends_epoch_or_run() }
+        if step == 0 { train.validate_first } else { periodic || self.ends_epoch_or_run() }
     }
 
-    /// Makes sure of a checkpoint of the last step, and of a finished run's export. The weights are still in memory,
-    /// so a checkpoint that was deleted meanwhile is simply saved again.
-    fn keep_result(&mut self, outcome: Outcome) -> Result<()> {
-        let (world, step) = (self.job.world, self.progress.step);
-        for _ in 0..MAX_LOOKS_FOR_LAST_CHECKPOINT {
+    /// Makes sure that the last step has a checkpoint, and exports the model if the run has finished. The weights are
+    /// still in memory, so a checkpoint that was deleted meanwhile is simply saved again.
+    fn save_and_export(&mut self, outcome: Outcome) -> Result<()> {
+        let world = self.job.world;
+        let step = self.progress.step;
+        for _ in 0..MAX_LAST_CHECKPOINT_ATTEMPTS {
             if !self.saver.has_checkpoint(step)? {
                 self.save()?;
-            } else if outcome != Outcome::Finished
-                || world.on_rank_zero("exporting the model", || self.output.export_final(step))?
-            {
-                return self.restore_files();
+                continue;
             }
+            if outcome == Outcome::Finished {
+                let exported = world.on_rank_zero("exporting the model", || self.output.export_final(step))?;
+                if !exported {
+                    continue;
+                }
+            }
+            return self.restore_files();
         }
         let run = self.output.run.display();
         world.report_once(Err(Error::Failed(format!("the checkpoint of step {step} keeps vanishing from {run}"))))
     }
 
     fn restore_files(&mut self) -> Result<()> {
-        self.job.world.together("checking the run's files", || {
-            self.metrics.as_mut().map_or(Ok(()), |metrics| self.output.restore_files(metrics))
+        self.job.world.together("checking the run's files", || match &mut self.metrics {
+            Some(metrics) => self.output.restore_files(metrics),
+            None => Ok(()),
         })
     }
 
@@ -179,45 +208,57 @@ impl Run<'_> {
         self.saver.begin(Progress { loss_scale: self.trainer.loss_scale, ..self.progress.clone() }, &self.trainer.store)
     }
 
-    /// Returns the cause of a stop that cut it short.
+    /// Runs a validation. If a stop cuts it short, returns the cause.
     fn validate(&mut self) -> Result<Option<Cause>> {
         let Some(data) = &self.validation else { return Ok(None) };
-        let (world, mut stop, mut batch_started) = (self.job.world, None, Instant::now());
+        let world = self.job.world;
+        let mut stop = None;
+        let mut batch_started = Instant::now();
         let validation = validate(self.job, &mut self.trainer, data, || {
-            let batch_took = std::mem::replace(&mut batch_started, Instant::now()).elapsed();
-            let vote = Vote::new(&self.conditions, &self.saver, batch_took).count(world);
+            let batch_took = batch_started.elapsed();
+            batch_started = Instant::now();
+            let vote = Vote::new(&self.conditions, &self.saver, batch_took).all_reduce(world);
             stop = vote.stop;
-            if vote.saver_ready { self.saver.advance() } else { Ok(()) }.map(|()| stop.is_none())
+            if vote.saver_ready {
+                self.saver.advance()?;
+            }
+            Ok(stop.is_none())
         })?;
-        if let Some((metrics, validation)) = self.metrics.as_mut().zip(validation) {
+        if let Some(metrics) = &mut self.metrics
+            && let Some(validation) = validation
+        {
             world.or_abort(metrics.validation(self.progress.step, validation))?;
         }
         Ok(stop)
     }
 
-    /// `saving` times all that saving holds training up for.
+    /// Trains and logs one step. `saving` adds up the time for which saving checkpoints blocks training.
     fn step(&mut self, saving: &Stopwatch, save_overdue: bool) -> Result<Vote> {
         let Job { world, config, topology, model, .. } = self.job;
-        let (step, started, saved_before) = (self.progress.step + 1, Instant::now(), saving.take());
+        let step = self.progress.step + 1;
+        let started = Instant::now();
+        let saved_before = saving.take();
         let (packed, position) = world.or_abort(self.feed.next())?;
-        let (data_seconds, lr) =
-            (started.elapsed().as_secs_f64(), learning_rate(&config.optimizer, step, self.output.total_steps));
+        let data_seconds = started.elapsed().as_secs_f64();
+        let lr = learning_rate(&config.optimizer, step, self.output.total_steps);
         let result = self.trainer.step(step, lr, &packed, || saving.time(|| self.saver.wait_for_buffers()));
         let result = world.report_once(result)?;
-        let (took, saved_during) = (started.elapsed(), saving.take());
-        (self.progress.step, self.progress.position) = (step, position);
+        let took = started.elapsed();
+        let saved_during = saving.take();
+        self.progress.step = step;
+        self.progress.position = position;
 
         if world.is_rank_zero() {
-            // A job that was frozen for a minute may have been replaced, and must then write nothing more.
+            // A job that was suspended for a minute may have lost the run's lock, and must then write nothing more.
             world.or_abort(self.output.claim.check_leniently())?;
         }
         let feeds_first_layer = topology.mesh.at.tensor == 0 && topology.mesh.at.pipeline == 0;
         let computed_tokens =
-            packed.micro_batches.iter().filter(|_| feeds_first_layer).map(|batch| batch.tokens.len()).sum();
+            if feeds_first_layer { packed.micro_batches.iter().map(|batch| batch.tokens.len()).sum() } else { 0 };
         let peak_memory_bytes = memory::peak_bytes(self.trainer.device);
-        let vote =
-            Vote { save_overdue, peak_memory_bytes, computed_tokens, ..Vote::new(&self.conditions, &self.saver, took) }
-                .count(world);
+        let own_vote =
+            Vote { save_overdue, peak_memory_bytes, computed_tokens, ..Vote::new(&self.conditions, &self.saver, took) };
+        let vote = own_vote.all_reduce(world);
         if let Some(metrics) = &mut self.metrics {
             let not_compute = result.communication_seconds + result.optimizer_seconds + data_seconds + saved_during;
             world.or_abort(metrics.step(&StepRecord {

@@ -1,7 +1,7 @@
-//! Whether a path leads to the same files on every rank. A node-local or relative one may not.
+//! Checks that a path leads to the same files on every rank, which a node-local or relative path may not.
 //!
-//! One rank looks for each host and working directory, and compares sizes and samples, so that the cost does not grow
-//! with the files.
+//! Only one rank reads the files for each pair of host and working directory. It hashes their sizes and samples of
+//! their contents, so that the cost does not grow with the size of the files.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -14,35 +14,40 @@ use crate::error::{Error, Result};
 
 const OPERATION: &str = "comparing the ranks' files";
 const SAMPLE_BYTES: u64 = 16 << 10;
-/// For all the files of one comparison, though each gets two at least.
+/// These samples are divided among all the files of one comparison, though each file gets at least two.
 const SAMPLES: u64 = 1024;
 
 pub struct SameFiles<'a> {
     world: &'a World,
-    /// Whether any rank stands elsewhere than rank 0.
+    /// Whether any rank's host or working directory differs from rank 0's.
     is_needed: bool,
     /// Whether this is the first rank of its host and working directory.
-    looks: bool,
+    reads_files: bool,
 }
 
 impl<'a> SameFiles<'a> {
     pub fn new(world: &'a World) -> Self {
         let own = format!("{} {:?}", host_name(), std::env::current_dir().ok());
         let places = world.all_gather(OPERATION, own.clone());
-        Self { world, is_needed: places.iter().any(|place| *place != own), looks: !places[..world.rank].contains(&own) }
+        let is_needed = places.iter().any(|place| *place != own);
+        let reads_files = !places[..world.rank].contains(&own);
+        Self { world, is_needed, reads_files }
     }
 
-    /// Refuses `key`'s `path` if `list` gives a rank other files than rank 0. `None` is no opinion: from the
-    /// leader, it leaves the complaint to whoever reads the files.
+    /// Refuses `path`, the value of `key`, if the files that `list` returns on some rank differ from rank 0's.
+    ///
+    /// A rank on which `list` returns `None` is not compared. If that is rank 0, no rank is, and the code that reads
+    /// the files is left to report the problem.
     pub fn require(&self, key: &str, path: &str, list: impl Fn() -> Option<Vec<PathBuf>>) -> Result<()> {
         if !self.is_needed {
             return Ok(());
         }
-        let look = || list().map(|files| digest(&files));
-        let own = self.world.patiently(OPERATION, || self.looks.then(look).flatten());
-        let leaders = self.world.on_rank_zero(OPERATION, || Ok(own))?;
-        self.world.together(OPERATION, || match own.zip(leaders) {
-            Some((own, leaders)) if own != leaders => Err(Error::config(
+        let own_digest = self
+            .world
+            .patiently(OPERATION, || if self.reads_files { list().map(|files| digest(&files)) } else { None });
+        let rank_zero_digest = self.world.on_rank_zero(OPERATION, || Ok(own_digest))?;
+        self.world.together(OPERATION, || match (own_digest, rank_zero_digest) {
+            (Some(own), Some(rank_zero)) if own != rank_zero => Err(Error::config(
                 key,
                 format!(
                     "the ranks disagree: on {}, from {}, {path} is not what rank 0 sees; \
@@ -57,21 +62,22 @@ impl<'a> SameFiles<'a> {
 }
 
 fn digest(files: &[PathBuf]) -> u64 {
-    let (mut hash, samples) = (Xxh3::new(), (SAMPLES / files.len().max(1) as u64).max(2));
+    let mut hash = Xxh3::new();
+    let samples_per_file = (SAMPLES / files.len().max(1) as u64).max(2);
     for file in files {
-        let is_readable = sample(file, samples, &mut hash).is_ok();
+        let is_readable = hash_samples(file, samples_per_file, &mut hash).is_ok();
         hash.update(&[is_readable.into()]);
     }
     hash.digest()
 }
 
-/// Hashes the size, and stretches that are spread evenly from the first byte to the last. They cover a small file.
-fn sample(path: &Path, most_samples: u64, hash: &mut Xxh3) -> std::io::Result<()> {
+/// Hashes the file's size, and samples spread evenly from its first byte to its last. They cover all of a small file.
+fn hash_samples(path: &Path, max_samples: u64, hash: &mut Xxh3) -> std::io::Result<()> {
     let file = File::open(path)?;
     let size = file.metadata()?.len();
     hash.update(&size.to_le_bytes());
-    let (samples, mut bytes) =
-        (size.div_ceil(SAMPLE_BYTES).min(most_samples), vec![0; size.min(SAMPLE_BYTES) as usize]);
+    let samples = size.div_ceil(SAMPLE_BYTES).min(max_samples);
+    let mut bytes = vec![0; size.min(SAMPLE_BYTES) as usize];
     for index in 0..samples {
         let offset = index * (size - bytes.len() as u64) / (samples - 1).max(1);
         file.read_exact_at(&mut bytes, offset)?;
@@ -86,14 +92,18 @@ mod tests {
 
     #[test]
     fn any_change_shows_in_a_small_file_and_a_huge_one_is_only_sampled() {
-        let (file, mut random) = (tempfile::NamedTempFile::new().unwrap(), fastrand::Rng::with_seed(3));
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let mut random = fastrand::Rng::with_seed(3);
         let notices_change = |size: u64, at: u64| {
-            [0, size].into_iter().for_each(|size| file.as_file().set_len(size).unwrap());
+            // Truncating first leaves a file of zeros.
+            file.as_file().set_len(0).unwrap();
+            file.as_file().set_len(size).unwrap();
             let before = digest(&[file.path().into()]);
             file.as_file().write_all_at(&[1], at).unwrap();
             digest(&[file.path().into()]) != before
         };
-        for size in (0..200).map(|_| 1 + random.u64(..10 * SAMPLE_BYTES)).collect::<Vec<_>>() {
+        let sizes: Vec<_> = (0..200).map(|_| 1 + random.u64(..10 * SAMPLE_BYTES)).collect();
+        for size in sizes {
             assert!(notices_change(size, random.u64(..size)) && notices_change(size, size));
         }
         let huge = 1 << 30;

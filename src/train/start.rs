@@ -1,4 +1,5 @@
-//! From a config to a run that is ready for its next step. Every refusal comes before the run's files change.
+//! Start-up, which turns a config into a run that is ready for its next step. Every check that can refuse the job comes
+//! before the run's files change.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -9,8 +10,8 @@ use tch::Kind;
 use super::feed::Feed;
 use super::inputs::{self, Inputs};
 use super::job::{Job, Workload};
-use super::output::{self, Output, Past};
-use super::resume::{Resumed, Search, Terms, changed_keys};
+use super::output::{self, Output, PriorRun};
+use super::resume::{CheckpointSearch, ResumeContext, Resumed, changed_keys};
 use super::run::{Outcome, Run};
 use super::stop::{SaveSize, StopConditions};
 use super::trainer::Trainer;
@@ -24,7 +25,7 @@ use crate::hub::{SideFiles, side_files};
 use crate::logging;
 use crate::model::{Source, base_hash};
 use crate::plan::{self, RowLengths};
-use crate::remote::{Patience, Uploader};
+use crate::remote::{UploadLimits, Uploader};
 use crate::run_dir::LOG_FILE;
 use crate::run_dir::lock::RunLock;
 use crate::run_dir::metrics::Metrics;
@@ -35,8 +36,8 @@ pub struct Options {
     pub accept_changes: bool,
 }
 
-/// What a job has found out before it allocates, or writes more than caches and downloads.
-struct Survey<'a> {
+/// All that a job works out before it allocates the model, or writes anything but caches and downloads.
+struct Setup<'a> {
     job: Job<'a>,
     inputs: Inputs<'a>,
     data: Prepared,
@@ -48,7 +49,7 @@ struct Survey<'a> {
     total_steps: u64,
 }
 
-/// A survey's run, in memory.
+/// The parts of a run that [`Setup::load`] brings into memory.
 struct Loaded {
     trainer: Trainer,
     feed: Feed,
@@ -57,116 +58,125 @@ struct Loaded {
 }
 
 pub fn train(world: &World, config: &Config, options: &Options, mut conditions: StopConditions) -> Result<Outcome> {
-    let flags = world.all_gather("comparing the flags", *options);
+    let options_by_rank = world.all_gather("comparing the flags", *options);
     let run = world.together("checking the config", || {
-        if flags[0] != *options {
+        if options_by_rank[0] != *options {
             return Err(Error::Refused("the ranks disagree on --stop-after or --accept-changes".into()));
         }
         config.output.dir.as_deref().ok_or_else(|| Error::config("output.dir", "is required"))
     })?;
     let mut binding = comm::bind(world, config.train.device, config.parallel.backend)?;
     let lock = RunLock::acquire(world, run)?;
-    let past = world.on_rank_zero("reading the run's state", || {
-        let past = output::look_back(run, config);
+    let prior = world.on_rank_zero("reading the run's state", || {
+        let prior = output::inspect_prior_run(run, config)?;
         match &lock {
-            // First of all, since they may be what has filled the disk.
-            Ok(_) if past.is_ok() => output::remove_leftovers(run, config).and(past),
-            Err(unwritable) if matches!(past, Ok(Past::Unfinished)) => Err(unwritable.clone().into()),
-            _ => past,
+            // Leftovers are removed before anything else is written, since they may be what has filled the disk.
+            Ok(_) => output::remove_leftovers(run, config)?,
+            Err(unwritable) if prior == PriorRun::Unfinished => return Err(unwritable.clone().into()),
+            // A finished run can still be checked in a read-only folder.
+            Err(_) => {}
         }
+        Ok(prior)
     })?;
-    conditions.limit_allocation(slurm::deadline(world)?);
-    let patience = Patience { timeout: config.parallel.timeout.0, deadline: conditions.upload_deadline() };
+    conditions.set_allocation_end(slurm::deadline(world)?);
+    let upload_limits = UploadLimits { timeout: config.parallel.timeout.0, deadline: conditions.upload_deadline() };
     let uploader = world.together("checking the upload command", || {
-        if world.is_rank_zero() { Uploader::start(&config.remote, run, patience) } else { Ok(None) }
+        if world.is_rank_zero() { Uploader::start(&config.remote, run, upload_limits) } else { Ok(None) }
     })?;
-    if past != Past::Archived {
-        // A finished run is surveyed too, so that edited data is refused rather than passed over.
-        let terms = Terms {
+    if prior != PriorRun::Archived {
+        // A finished run is set up too, so that a change to its data is refused and not silently ignored.
+        let context = ResumeContext {
             accept_changes: options.accept_changes,
-            finished: past == Past::Finished,
+            finished: prior == PriorRun::Finished,
             read_only: lock.is_err(),
         };
-        let may_train = !terms.finished || terms.accept_changes;
-        let mut search = Search::start(world, run)?;
+        let may_train = !context.finished || context.accept_changes;
+        let mut search = CheckpointSearch::start(world, run)?;
         loop {
             let resumed = search.candidate(may_train)?;
-            let survey =
-                Survey::take(world, binding, config, run, resumed, terms).inspect_err(|_| search.name_faults())?;
-            let has_work =
-                |survey: &Survey| !terms.finished || (may_train && survey.progress.step < survey.total_steps);
-            let Some(survey) = survey.filter(has_work) else { break };
-            let claim = lock.as_ref().map(|lock| lock.claim.clone()).map_err(|unwritable| unwritable.clone().into());
-            let claim = world.report_once(claim)?;
-            let loaded = survey.load().inspect_err(|_| search.name_faults())?;
-            let damage = match &survey.resumed {
-                Some(resumed) => resumed.checkpoint.find_damage(world).inspect_err(|_| search.name_faults())?,
+            let setup = Setup::prepare(world, binding, config, run, resumed, context)
+                .inspect_err(|_| search.warn_of_rejected())?;
+            let Some(setup) = setup else { break };
+            let has_work = !context.finished || (may_train && setup.progress.step < setup.total_steps);
+            if !has_work {
+                break;
+            }
+            let claim = world.report_once(match &lock {
+                Ok(lock) => Ok(lock.claim.clone()),
+                Err(unwritable) => Err(unwritable.clone().into()),
+            })?;
+            let loaded = setup.load().inspect_err(|_| search.warn_of_rejected())?;
+            let damage = match &setup.resumed {
+                Some(resumed) => resumed.checkpoint.find_damage(world).inspect_err(|_| search.warn_of_rejected())?,
                 None => None,
             };
             let Some(fault) = damage else {
-                let (config, total_steps) = (survey.job.config.clone(), survey.total_steps);
-                let output = Output { run: run.into(), config, total_steps, claim, uploader };
-                return survey.start(loaded, &search.settle(), output, conditions, options.stop_after);
+                let config = setup.job.config.clone();
+                let output = Output { run: run.into(), config, total_steps: setup.total_steps, claim, uploader };
+                return setup.start(loaded, &search.accept(), output, conditions, options.stop_after);
             };
-            // An earlier checkpoint may have other settings, so it gets a survey of its own.
-            search.pass_over(fault);
-            binding = survey.job.binding;
+            // An earlier checkpoint may have other settings, so the setup is done again for it.
+            search.reject(fault);
+            binding = setup.job.binding;
         }
-        search.settle();
+        search.accept();
     }
     log::info!("{} is finished already", run.display());
     world.patiently("uploading the model", || output::upload_final(run, config, uploader));
     Ok(Outcome::Finished)
 }
 
-impl<'a> Survey<'a> {
-    /// `None` for a finished run whose inputs could not be prepared, and need not be.
-    fn take(
+impl<'a> Setup<'a> {
+    /// Returns `None` for a finished run whose inputs could not be prepared, since it does not need them.
+    fn prepare(
         world: &'a World,
         binding: Binding,
         config: &'a Config,
         run: &Path,
         resumed: Option<Resumed>,
-        terms: Terms,
+        context: ResumeContext,
     ) -> Result<Option<Self>> {
-        // A read-only folder cannot take new copies, and remote files are never compared with their copies anyway.
+        // Remote files cannot be fetched into a read-only folder. No check is lost by that, since they are never
+        // compared with their earlier copies anyway.
         let is_unchanged = resumed.as_ref().is_some_and(|resumed| changed_keys(&resumed.config, config).is_empty());
-        if terms.finished && terms.read_only && is_unchanged && inputs::any_remote(config) {
+        if context.finished && context.read_only && is_unchanged && inputs::any_remote(config) {
             return Ok(None);
         }
         let pinned = resumed.as_ref().map(|resumed| resumed.pinned(config)).unwrap_or_default();
         let inputs = Inputs::open(world, config, &run.join("fetched"), pinned)?;
         let mut job = Job::new(world, binding, config, &inputs.model)?;
-        let excuse = |error: Error| match &resumed {
-            Some(resumed) => resumed.excuse_data(error, config, terms),
+        let on_data_error = |error: Error| match &resumed {
+            Some(resumed) => resumed.handle_data_error(error, config, context),
             None => Err(error),
         };
-        let prepare = |split| inputs.prepare_or(split, excuse);
+        let prepare = |split| inputs.prepare_or(split, on_data_error);
         let Some(data) = prepare(Split::Train)? else { return Ok(None) };
-        let validation = match config.data.validation.is_some().then(|| prepare(Split::Validation)).transpose()? {
-            Some(None) => return Ok(None),
-            prepared => prepared.flatten(),
+        let validation = if config.data.validation.is_some() {
+            let Some(prepared) = prepare(Split::Validation)? else { return Ok(None) };
+            Some(prepared)
+        } else {
+            None
         };
         let order = world.together("ordering the rows", || match Order::new(config, data.rows) {
             Ok(order) => Ok(Some(order)),
-            Err(error) => excuse(error).map(|()| None),
+            Err(error) => on_data_error(error).map(|()| None),
         })?;
         let Some(order) = order else { return Ok(None) };
         let source = inputs.source(resumed.is_none())?;
-        let setting = setting(&job, &inputs, &source, &data)?;
+        let provenance = provenance(&job, &inputs, &source, &data)?;
 
         job.config.model.revision.clone_from(&inputs.folder.revision);
         let mut workload = Workload::training(RowLengths::of(&data));
         workload.validation = validation.as_ref().map(RowLengths::of);
         if let Some(resumed) = &resumed {
             job.config.train.precision = resumed.precision(config);
-            workload.earlier_micro_batch_tokens = resumed.micro_batch_tokens(config, &setting);
+            workload.earlier_micro_batch_tokens = resumed.micro_batch_tokens(config, &provenance);
         }
         job.choose(workload);
-        let mut progress = Progress { step: 0, position: Position::default(), loss_scale: None, setting };
+        let mut progress = Progress { step: 0, position: Position::default(), loss_scale: None, setting: provenance };
         if let Some(resumed) = &resumed {
             world.on_rank_zero("comparing the settings", || {
-                resumed.check_settings(&job.config, &progress.setting, terms)?;
+                resumed.check_settings(&job.config, &progress.setting, context)?;
                 resumed.checkpoint.check_fits(&job.model)
             })?;
             progress = Progress { setting: progress.setting, ..resumed.checkpoint.progress().clone() };
@@ -193,7 +203,7 @@ impl<'a> Survey<'a> {
         Ok(Loaded { trainer, feed, base_files })
     }
 
-    /// `damaged` has the steps of the checkpoints that were passed over.
+    /// `damaged` has the steps of the checkpoints that were rejected.
     fn start(
         self,
         Loaded { trainer, feed, base_files }: Loaded,
@@ -203,28 +213,32 @@ impl<'a> Survey<'a> {
         stop_after: Option<u64>,
     ) -> Result<Outcome> {
         let Self { job, validation, resumed, progress, total_steps, .. } = self;
-        let (world, output) = (job.world, Arc::new(output));
+        let world = job.world;
+        let output = Arc::new(output);
         let checkpoint = resumed.as_ref().map(|resumed| &resumed.checkpoint);
-        checkpoint.iter().for_each(|checkpoint| log::info!("resuming from {}", checkpoint.folder.display()));
+        if let Some(checkpoint) = checkpoint {
+            log::info!("resuming from {}", checkpoint.folder.display());
+        }
 
-        let saved_step = checkpoint.map(|_| progress.step);
+        let saved_step = checkpoint.is_some().then_some(progress.step);
         let metrics = world.together("opening the run's files", || {
-            let begin = || {
+            let mut metrics = None;
+            if world.is_rank_zero() {
                 output.begin(saved_step, damaged)?;
-                Metrics::open(&output.run, saved_step, total_steps)
-            };
-            let metrics = world.is_rank_zero().then(begin).transpose()?;
-            logging::append_to(&output.run.join(LOG_FILE)).map(|()| metrics)
+                metrics = Some(Metrics::open(&output.run, saved_step, total_steps)?);
+            }
+            logging::append_to(&output.run.join(LOG_FILE))?;
+            Ok(metrics)
         })?;
-        conditions.limit_time(job.config.train.time_limit, save_size(&job, &progress.setting));
+        conditions.set_time_limit(job.config.train.time_limit, save_size(&job, &progress.setting));
         let saver = Saver::new(world, Checkpoints::of_run(&output.run), job.config.clone(), base_files, output.clone());
         Run { job: &job, trainer, feed, validation, saver, metrics, output, conditions, stop_after, progress }.run()
     }
 }
 
-fn save_size(job: &Job, setting: &Provenance) -> SaveSize {
+fn save_size(job: &Job, provenance: &Provenance) -> SaveSize {
     // An export reads each weight in fp32, and writes it in its own type.
-    let exported = job.config.output.dtype.unwrap_or(setting.base.dtype).kind().elt_size_in_bytes();
+    let exported = job.config.output.dtype.unwrap_or(provenance.base.dtype).kind().elt_size_in_bytes();
     let export = job.model.trained_elements() * (size_of::<f32>() + exported);
     SaveSize {
         shards: plan::checkpoint_bytes(&job.model),
@@ -232,7 +246,7 @@ fn save_size(job: &Job, setting: &Provenance) -> SaveSize {
     }
 }
 
-fn setting(job: &Job, inputs: &Inputs, source: &Source, data: &Prepared) -> Result<Provenance> {
+fn provenance(job: &Job, inputs: &Inputs, source: &Source, data: &Prepared) -> Result<Provenance> {
     let dtype = match source.base_kind() {
         Some(Kind::BFloat16) => Dtype::Bf16,
         Some(Kind::Half) => Dtype::Fp16,

@@ -11,9 +11,9 @@ use crate::checkpoint::SaveTimes;
 use crate::config::Period;
 use crate::error::{FileContext, Result};
 
-/// Before any save has been timed: a slow shared file system's bytes per second, for the whole job.
-const ASSUMED_WRITE_RATE: f64 = 300e6;
-/// For committing, and for the launcher to wind up.
+/// The whole job's write speed is assumed to be that of a slow shared file system, until a save has been timed.
+const ASSUMED_BYTES_PER_SECOND: f64 = 300e6;
+/// This much time is left for committing the checkpoint, and for the launcher to shut down.
 const EXIT_MARGIN: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -58,7 +58,7 @@ pub struct SaveSize {
 }
 
 impl StopConditions {
-    /// Call first of all: from here on USR1 and TERM ask for a stop instead of killing the rank.
+    /// Makes USR1 and TERM ask for a stop instead of killing the rank, so it should be called as early as possible.
     pub fn listen() -> Self {
         let signalled = Arc::new(AtomicBool::new(false));
         for signal in [SIGUSR1, SIGTERM] {
@@ -74,7 +74,7 @@ impl StopConditions {
         }
     }
 
-    pub fn limit_allocation(&mut self, ends: Option<Instant>) {
+    pub fn set_allocation_end(&mut self, ends: Option<Instant>) {
         self.allocation_ends = ends;
     }
 
@@ -83,29 +83,34 @@ impl StopConditions {
         self.allocation_ends.and_then(|end| end.checked_sub(EXIT_MARGIN / 2))
     }
 
-    pub fn limit_time(&mut self, time_limit: Option<Period>, size: SaveSize) {
+    pub fn set_time_limit(&mut self, time_limit: Option<Period>, size: SaveSize) {
         self.time_limit = time_limit.map(|limit| limit.0);
         let allocation_left = self.allocation_ends.map(|end| end.saturating_duration_since(Instant::now()));
-        // A mere guess must not use up a short job, which would then be requeued after every step.
-        let job = self.time_limit.into_iter().chain(allocation_left).min().unwrap_or_default();
-        let assume = |bytes: u64| Duration::from_secs_f64(bytes as f64 / ASSUMED_WRITE_RATE).min(job / 10);
+        let job_length = match (self.time_limit, allocation_left) {
+            (Some(limit), Some(left)) => limit.min(left),
+            (limit, left) => limit.or(left).unwrap_or_default(),
+        };
+        // The guess is capped so that it cannot use up a short job, which would then be requeued after every step.
+        let assume = |bytes: u64| Duration::from_secs_f64(bytes as f64 / ASSUMED_BYTES_PER_SECOND).min(job_length / 10);
         self.assumed_write = assume(size.shards);
         self.assumed_commit = assume(size.export);
     }
 
-    /// Whether to stop now rather than do more work that takes about `next`.
+    /// Returns a reason to stop now, if there is one, rather than start work that takes about `next`.
     pub fn cause(&self, next: Duration, times: SaveTimes) -> Option<Cause> {
         let save = times.write.unwrap_or(self.assumed_write) + times.commit.unwrap_or(self.assumed_commit);
-        // Twice, since a save may have to wait for the one before it.
+        // Time is reserved for two saves, since a save may have to wait for the one before it.
         let reserve = 2 * save + EXIT_MARGIN;
-        // A save under way goes on beside the next work, and the last one waits for both.
+        // A save in progress overlaps with the next work, and the last save has to wait for both.
         let before_last_save = if times.under_way { next.max(save) } else { next };
         let over_limit = self.time_limit.is_some_and(|limit| self.started.elapsed() + before_last_save + save > limit);
         let allocation_ending = self.allocation_ends.is_some_and(|end| Instant::now() + 2 * next + reserve > end);
         if self.signalled.load(Ordering::Relaxed) {
             Some(Cause::Signal)
+        } else if over_limit || allocation_ending {
+            Some(Cause::TimeLimit)
         } else {
-            (over_limit || allocation_ending).then_some(Cause::TimeLimit)
+            None
         }
     }
 }
@@ -134,10 +139,10 @@ mod tests {
     }
 
     #[test]
-    fn the_allocation_keeps_time_for_a_step_and_a_save() {
+    fn the_allocation_reserves_time_for_a_step_and_a_save() {
         let mut conditions = without_limits();
-        conditions.limit_allocation(Some(Instant::now() + seconds(100)));
-        conditions.limit_time(None, SaveSize { shards: 30_000_000_000, export: 0 });
+        conditions.set_allocation_end(Some(Instant::now() + seconds(100)));
+        conditions.set_time_limit(None, SaveSize { shards: 30_000_000_000, export: 0 });
         assert_eq!(conditions.cause(seconds(1), SaveTimes::default()), None);
         assert_eq!(conditions.cause(seconds(35), SaveTimes::default()), Some(Cause::TimeLimit));
         assert_eq!(conditions.cause(seconds(1), timed(40, 0)), Some(Cause::TimeLimit));
@@ -147,10 +152,10 @@ mod tests {
     }
 
     #[test]
-    fn the_time_limit_keeps_time_for_the_export_before_and_after_one_is_timed() {
+    fn the_time_limit_reserves_time_for_the_export_before_and_after_one_is_timed() {
         let mut conditions = without_limits();
-        // 80 seconds at the assumed rate.
-        conditions.limit_time(Some(Period(seconds(1000))), SaveSize { shards: 0, export: 24_000_000_000 });
+        // This export takes 80 seconds at the assumed speed.
+        conditions.set_time_limit(Some(Period(seconds(1000))), SaveSize { shards: 0, export: 24_000_000_000 });
         let only_written = SaveTimes { commit: None, ..timed(0, 0) };
         assert_eq!(conditions.cause(seconds(850), only_written), None);
         assert_eq!(conditions.cause(seconds(930), only_written), Some(Cause::TimeLimit));
