@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use tch::{Device, Tensor};
 
-use super::{shim, upload};
+use super::shim;
+use super::transfer::upload;
 
 /// The memory-efficient kernel's `CausalFromBottomRight`.
 const ALIGNED_AT_THE_END: i64 = 2;
@@ -150,6 +151,7 @@ mod tests {
     use tch::Kind;
 
     use super::*;
+    use crate::device::tensor::zeros;
 
     #[test]
     fn calls_reach_libtorch_and_its_exceptions_become_panics() {
@@ -157,7 +159,7 @@ mod tests {
         assert_eq!(Vec::<i32>::try_from(Tensor::cat(&[&rows.queries, &rows.keys], 0)).unwrap(), [0, 2, 3, 0, 2, 5]);
         let flash = Kernel::Flash { earlier_keys: -1, dropout: 0.0, seed: 0 };
         for (kernel, op) in [(flash, "_flash_attention_forward"), (Kernel::Efficient, "_efficient_attention_forward")] {
-            let heads = [3, 5, 5].map(|tokens| crate::device::zeros([tokens, 1, 8], (Kind::Half, Device::Cpu)));
+            let heads = [3, 5, 5].map(|tokens| zeros([tokens, 1, 8], (Kind::Half, Device::Cpu)));
             let call = Call { kernel, heads, rows: &rows, scale: 1.0 };
             let message = catch_unwind(AssertUnwindSafe(|| call.forward())).unwrap_err().downcast::<String>().unwrap();
             assert!(message.contains(op) && message.contains("'CPU' backend"), "{message}");

@@ -51,13 +51,14 @@ mod tests {
     use tch::{Device, Kind};
 
     use super::*;
+    use crate::device::tensor::empty;
 
     #[test]
     fn determinism_leaves_new_tensors_unfilled() {
         shim::check(shim::meshtune_keep_matmuls_exact());
         set_deterministic(true);
         // libtorch would fill it with NaN. Memory of this size comes from the system, zeroed.
-        let fresh = crate::device::empty([1 << 24], (Kind::Float, Device::Cpu));
+        let fresh = empty([1 << 24], (Kind::Float, Device::Cpu));
         set_deterministic(false);
         assert_eq!(fresh.isnan().all().int64_value(&[]), 0);
     }

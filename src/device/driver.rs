@@ -5,8 +5,7 @@ use std::fmt;
 
 use cudarc::driver::sys::{self, CUresult};
 
-use super::gpu::Capability;
-use super::libraries;
+use super::loader;
 
 /// A release of CUDA. A driver's is the newest that it knows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,16 +19,6 @@ impl CudaVersion {
     fn from_code(code: c_int) -> Self {
         Self { major: code / 1000, minor: code % 1000 / 10 }
     }
-
-    /// Whether PyTorch's build for this CUDA has fp16 tensor-core kernels for a GPU. From 12.8 on, the builds have
-    /// Blackwell and lack Volta.
-    pub fn supports(self, capability: Capability) -> bool {
-        if self < (Self { major: 12, minor: 8 }) {
-            ((7, 0)..(10, 0)).contains(&capability)
-        } else {
-            capability >= (7, 5)
-        }
-    }
 }
 
 impl fmt::Display for CudaVersion {
@@ -40,7 +29,7 @@ impl fmt::Display for CudaVersion {
 
 /// Whether the loader finds a driver's library, which may still be unusable.
 pub fn is_present() -> bool {
-    libraries::open(libraries::DRIVER, libc::RTLD_LAZY).is_ok()
+    loader::open(loader::DRIVER, libc::RTLD_LAZY).is_ok()
 }
 
 /// The driver's version, or why there is none. Asking does not start the driver.
@@ -56,7 +45,7 @@ pub fn version() -> Result<CudaVersion, String> {
     }
     // SAFETY: only looks the name up.
     let function = unsafe { *sys::culib().get::<*const c_void>(b"cuDriverGetVersion").expect("it was just called") };
-    let file = libraries::holder_of(function).unwrap_or_default();
+    let file = loader::holder_of(function).unwrap_or_default();
     Err(match status {
         CUresult::CUDA_ERROR_STUB_LIBRARY => format!(
             "{} is a CUDA toolkit's stub, which hides any driver; take its folder out of LD_LIBRARY_PATH",
@@ -68,7 +57,7 @@ pub fn version() -> Result<CudaVersion, String> {
 
 /// The CUDA that the loaded PyTorch runs on. None for a build without CUDA.
 pub fn torch_cuda_version() -> Option<CudaVersion> {
-    let function = libraries::address_of(c"cudaRuntimeGetVersion")?;
+    let function = loader::address_of(c"cudaRuntimeGetVersion")?;
     let mut code = 0;
     // SAFETY: this is the function's type in `cuda_runtime_api.h`. It writes one constant, and needs no driver.
     let status =
@@ -104,17 +93,8 @@ mod tests {
     }
 
     #[test]
-    fn each_build_of_pytorch_has_its_own_range_of_gpus() {
-        let supported =
-            |code| [(6, 1), (7, 0), (7, 5), (9, 0), (10, 0)].map(|gpu| CudaVersion::from_code(code).supports(gpu));
-        assert_eq!(supported(12_060), [false, true, true, true, false]);
-        assert_eq!(supported(12_080), [false, false, true, true, true]);
-        assert_eq!(supported(13_000), [false, false, true, true, true]);
-    }
-
-    #[test]
     fn pytorchs_cuda_is_known_without_a_driver() {
-        let runtime = libraries::supplier_of(c"cudaRuntimeGetVersion").unwrap();
+        let runtime = loader::supplier_of(c"cudaRuntimeGetVersion").unwrap();
         assert!(runtime.ends_with(format!("libcudart.so.{}", torch_cuda_version().unwrap().major)), "{runtime:?}");
     }
 }

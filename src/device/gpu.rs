@@ -7,7 +7,8 @@ use cudarc::driver::{DriverError, result};
 use serde::{Deserialize, Serialize};
 use tch::{Device, Kind};
 
-use super::{driver, libraries};
+use super::driver::{self, CudaVersion};
+use super::libraries;
 
 /// The first generation with bf16 and flash attention.
 pub const AMPERE: Capability = (8, 0);
@@ -86,13 +87,23 @@ impl GpuInfo {
             bus_id: CStr::from_bytes_until_nul(&bus_id).expect("the driver ends the text").to_string_lossy().into(),
             name: result::device::get_name(device)?,
             capability: (major, minor),
-            is_supported: driver::torch_cuda_version().is_some_and(|cuda| cuda.supports((major, minor))),
+            is_supported: driver::torch_cuda_version().is_some_and(|cuda| supports(cuda, (major, minor))),
             memory_bytes,
         })
     }
 
     pub fn is_mig_slice(&self) -> bool {
         self.name.split(' ').any(|word| word == "MIG")
+    }
+}
+
+/// Whether PyTorch's build for this CUDA has fp16 tensor-core kernels for a GPU. From 12.8 on, the builds have
+/// Blackwell and lack Volta.
+fn supports(cuda: CudaVersion, capability: Capability) -> bool {
+    if cuda < (CudaVersion { major: 12, minor: 8 }) {
+        ((7, 0)..(10, 0)).contains(&capability)
+    } else {
+        capability >= (7, 5)
     }
 }
 
@@ -135,6 +146,15 @@ fn peak_of(name: &str, kind: Kind) -> Option<f64> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn each_build_of_pytorch_has_its_own_range_of_gpus() {
+        let capabilities = [(6, 1), (7, 0), (7, 5), (9, 0), (10, 0)];
+        let supported = |major, minor| capabilities.map(|gpu| supports(CudaVersion { major, minor }, gpu));
+        assert_eq!(supported(12, 6), [false, true, true, true, false]);
+        assert_eq!(supported(12, 8), [false, false, true, true, true]);
+        assert_eq!(supported(13, 0), [false, false, true, true, true]);
+    }
 
     #[test]
     fn peaks_follow_whole_words_of_the_name() {

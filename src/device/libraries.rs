@@ -1,14 +1,12 @@
 //! Opens libtorch's CUDA half, makes cudarc use the same libraries, and tells which this process really uses.
 
-use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::path::Path;
 use std::sync::{LazyLock, OnceLock};
 
+use super::loader::{DRIVER, c_string, open};
+pub use super::loader::{holder_of, supplier_of};
 use super::{driver, shim};
-
-/// The name by which PyTorch opens the driver.
-pub const DRIVER: &CStr = c"libcuda.so.1";
 
 /// The file that cudarc is to take for NVRTC.
 static NVRTC: OnceLock<CString> = OnceLock::new();
@@ -35,29 +33,9 @@ unsafe extern "C" fn __wrap_dlopen(name: *const c_char, flags: c_int) -> *mut c_
     unsafe { __real_dlopen(corrected, flags) }
 }
 
-/// Loads one of PyTorch's or NVIDIA's libraries for good, or gives the loader's complaint.
-pub fn open(name: &CStr, flags: c_int) -> Result<(), String> {
-    // SAFETY: these are libraries that Python opens too, and after a failure `dlerror` has a text.
-    unsafe {
-        match libc::dlopen(name.as_ptr(), flags).is_null() {
-            true => Err(CStr::from_ptr(libc::dlerror()).to_string_lossy().into_owned()),
-            false => Ok(()),
-        }
-    }
-}
-
-/// Loads a library from a path, or from the library path if it is a bare name.
-pub fn open_file(file: &Path) -> Result<(), String> {
-    open(&c_string(file), libc::RTLD_LAZY)
-}
-
 /// Makes cudarc take this file for NVRTC. The first choice stands.
 pub fn choose_nvrtc(file: &Path) {
     NVRTC.get_or_init(|| c_string(file));
-}
-
-fn c_string(file: &Path) -> CString {
-    CString::new(file.as_os_str().as_bytes()).expect("a path has no NUL")
 }
 
 /// Opens the CUDA half on a machine with an NVIDIA driver. Elsewhere that would cost each rank 300 MB for nothing.
@@ -80,29 +58,6 @@ pub fn open_cuda_half() -> Result<(), String> {
 pub fn torch_version() -> String {
     // SAFETY: the shim returns a string literal.
     unsafe { CStr::from_ptr(shim::meshtune_torch_version()) }.to_string_lossy().into_owned()
-}
-
-/// Where libtorch finds `symbol`, if any library has it.
-pub fn address_of(symbol: &CStr) -> Option<*const c_void> {
-    // SAFETY: only looks the name up.
-    let address = unsafe { libc::dlsym(libc::RTLD_DEFAULT, symbol.as_ptr()) };
-    (!address.is_null()).then_some(address.cast_const())
-}
-
-/// The library that supplies `symbol` to libtorch, if any does.
-pub fn supplier_of(symbol: &CStr) -> Option<PathBuf> {
-    holder_of(address_of(symbol)?)
-}
-
-/// The library that an address lies in.
-pub fn holder_of(address: *const c_void) -> Option<PathBuf> {
-    // SAFETY: `dladdr` never reads the address, and when it succeeds it names a file.
-    let file = unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        (libc::dladdr(address, &mut info) != 0).then(|| CStr::from_ptr(info.dli_fname))?
-    };
-    // Not `canonicalize`: an environment's files may be links into a store, away from their neighbours.
-    Some(OsStr::from_bytes(file.to_bytes()).into())
 }
 
 #[cfg(test)]

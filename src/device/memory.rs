@@ -71,6 +71,7 @@ mod tests {
     use tch::Kind;
 
     use super::*;
+    use crate::device::tensor::empty;
 
     #[test]
     fn the_lowest_limit_above_the_process_counts() {
@@ -94,7 +95,7 @@ mod tests {
     #[test]
     fn failed_allocations_are_told_from_other_panics() {
         let message = |shape: usize| {
-            let panic = std::panic::catch_unwind(|| crate::device::empty([shape], (Kind::Float, Device::Cpu)));
+            let panic = std::panic::catch_unwind(|| empty([shape], (Kind::Float, Device::Cpu)));
             *panic.unwrap_err().downcast::<String>().unwrap()
         };
         assert!(is_out_of_memory(&message(1 << 58)));

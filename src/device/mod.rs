@@ -7,6 +7,7 @@ pub mod driver;
 pub mod gpu;
 pub mod host;
 pub mod libraries;
+mod loader;
 pub mod memory;
 pub mod nvrtc;
 pub mod pool;

@@ -8,7 +8,7 @@ use cudarc::nvrtc::{result, sys};
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::gpu::Capability;
-use super::{driver, libraries};
+use super::{driver, libraries, loader};
 use crate::files::{Staged, user_cache};
 
 pub struct Compiler {
@@ -21,12 +21,12 @@ impl Compiler {
     pub fn find() -> Result<Self, String> {
         libraries::open_cuda_half()?;
         let cuda = driver::torch_cuda_version().ok_or("this PyTorch is a build without CUDA")?;
-        let runtime = libraries::supplier_of(c"cudaRuntimeGetVersion").expect("it has just been called");
+        let runtime = loader::supplier_of(c"cudaRuntimeGetVersion").expect("it has just been called");
         let name = format!("libnvrtc.so.{}", cuda.major);
         // CUDA 13's wheels share one folder, as a toolkit's libraries do. CUDA 12's have one each.
         let folders = [runtime.with_file_name(""), runtime.with_file_name("../../cuda_nvrtc/lib"), PathBuf::new()];
         let mut files = folders.iter().map(|folder| folder.join(&name));
-        let file = files.find(|file| libraries::open_file(file).is_ok());
+        let file = files.find(|file| loader::open_file(file).is_ok());
         let file = file.ok_or(format!("{name} is neither with PyTorch's CUDA runtime nor on the library path"))?;
         libraries::choose_nvrtc(&file);
 
@@ -36,9 +36,9 @@ impl Compiler {
             sys::nvrtcVersion(&mut major, &mut minor).result().map_err(|error| error.to_string())?;
             *sys::culib().get::<*const c_void>(b"nvrtcVersion").expect("it has just been called")
         };
-        let library = libraries::holder_of(function).unwrap_or(file);
+        let library = loader::holder_of(function).unwrap_or(file);
         // NVRTC opens this by name, and a wheel's folder is on no search path. If it is missing, NVRTC says so.
-        libraries::open_file(&library.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}"))).ok();
+        loader::open_file(&library.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}"))).ok();
         Ok(Self { version: (major, minor), library })
     }
 

@@ -7,7 +7,8 @@ use tch::kind::Element;
 use tch::{Device, Kind, Tensor};
 
 use super::host::slice_mut;
-use super::{TensorExt, cuda, empty, shim};
+use super::tensor::{TensorExt, empty};
+use super::{cuda, shim};
 
 /// libtorch's pinned allocator is quick to reuse a block, but rounds it up to a power of two and never frees it.
 /// Buffers above this size are allocated exactly, and freed.
