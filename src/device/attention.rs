@@ -1,146 +1,183 @@
-//! libtorch's CUDA kernels for causal attention over rows of any lengths. A row's last query stands at its last key.
+//! libtorch's CUDA kernels for causal attention over rows of any lengths.
+//!
+//! A row may have more keys than queries. The causal mask then aligns its last query with its last key.
 
 use std::ops::Range;
 
 use tch::{Device, Tensor};
 
-use super::shim;
+use super::shim::{self, AttentionInputs};
 use super::transfer::upload;
 
-/// The memory-efficient kernel's `CausalFromBottomRight`.
-const ALIGNED_AT_THE_END: i64 = 2;
+/// The memory-efficient kernel's mask type `CausalFromBottomRight`.
+const CAUSAL_FROM_BOTTOM_RIGHT: i64 = 2;
 
-/// Where rows start and end among the queries and among the keys.
-pub struct Boundaries {
-    /// `[rows + 1]` in int32.
-    pub queries: Tensor,
-    pub keys: Tensor,
-    pub most_queries: usize,
-    pub most_keys: usize,
+/// Queries, keys and values, or their gradients, each `[tokens, heads, head_dim]`. They may be views of one fused
+/// matrix, in which only a token's heads are contiguous.
+pub struct Heads {
+    pub query: Tensor,
+    pub key: Tensor,
+    pub value: Tensor,
 }
 
-impl Boundaries {
-    /// `runs` has each row's queries and keys, which follow on from the row before.
-    pub fn new(runs: &[(Range<usize>, Range<usize>)], device: Device) -> Self {
-        let (queries, keys): (Vec<_>, Vec<_>) = runs.iter().cloned().unzip();
-        let ends = [&queries, &keys].into_iter().flat_map(|side| [0].into_iter().chain(side.iter().map(|run| run.end)));
-        let ends: Vec<_> = ends.map(|end| i32::try_from(end).expect("a micro-batch has under 2^31 keys")).collect();
+/// Where one row lies among the queries and among the keys.
+pub struct Sequence {
+    pub queries: Range<usize>,
+    pub keys: Range<usize>,
+}
+
+/// The rows' lengths, in the form that variable-length attention takes.
+pub struct Seqlens {
+    /// `[rows + 1]` in int32: 0, and then the end of each row.
+    pub cu_seqlens_q: Tensor,
+    pub cu_seqlens_k: Tensor,
+    pub max_seqlen_q: usize,
+    pub max_seqlen_k: usize,
+}
+
+impl Seqlens {
+    /// Each sequence starts where the one before it ends.
+    pub fn new(sequences: &[Sequence], device: Device) -> Self {
+        let to_i32 = |end: usize| i32::try_from(end).expect("a micro-batch has under 2^31 keys");
+        // The two lists are joined, so that one copy takes them to the device.
+        let mut ends = vec![0];
+        ends.extend(sequences.iter().map(|sequence| to_i32(sequence.queries.end)));
+        ends.push(0);
+        ends.extend(sequences.iter().map(|sequence| to_i32(sequence.keys.end)));
         let both = upload(&ends, device).view([2, -1]);
-        let most = |side: &[Range<usize>]| side.iter().map(Range::len).max().unwrap_or(0);
-        Self { queries: both.get(0), keys: both.get(1), most_queries: most(&queries), most_keys: most(&keys) }
+        Self {
+            cu_seqlens_q: both.get(0),
+            cu_seqlens_k: both.get(1),
+            max_seqlen_q: sequences.iter().map(|sequence| sequence.queries.len()).max().unwrap_or(0),
+            max_seqlen_k: sequences.iter().map(|sequence| sequence.keys.len()).max().unwrap_or(0),
+        }
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kernel {
-    /// Half precision from Ampere on, with grouped KV heads.
+    /// FlashAttention needs half precision and Ampere or later. It takes grouped KV heads.
     Flash {
-        /// How many keys before its own a query sees; -1 for all.
-        earlier_keys: i64,
+        /// How many keys before its own a query sees, or -1 for all of them.
+        window_size_left: i64,
         dropout: f64,
         /// The same seed gives the same mask.
         seed: u64,
     },
-    /// Any precision, with a KV head for each query head.
+    /// The memory-efficient kernel takes any precision, but needs a KV head for each query head.
     Efficient,
 }
 
 pub struct Call<'a> {
     pub kernel: Kernel,
-    /// Queries, keys and values: `[tokens, heads, head_dim]`. Each head is contiguous, with a size that is a multiple
-    /// of 8 and an address that is a multiple of 16.
-    pub heads: [Tensor; 3],
-    pub rows: &'a Boundaries,
+    /// Each head is contiguous, with a size that is a multiple of 8 and an address that is a multiple of 16.
+    pub heads: Heads,
+    pub seqlens: &'a Seqlens,
     pub scale: f64,
 }
 
 impl Call<'_> {
-    /// The output, and what else the backward pass needs: the log-sum-exps, and two tensors of the generator's state.
+    /// Returns the output, and what else the backward pass needs: the log-sum-exps, and the RNG's seed and offset.
     pub fn forward(&self) -> (Tensor, Vec<Tensor>) {
-        let ([query, key, value], [queries, keys]) =
-            (self.heads.each_ref().map(|heads| self.batch(heads)), self.most());
-        let inputs = [&query, &key, &value, &self.rows.queries, &self.rows.keys].map(Tensor::as_ptr);
+        let query = self.batched(&self.heads.query);
+        let key = self.batched(&self.heads.key);
+        let value = self.batched(&self.heads.value);
+        let inputs = AttentionInputs {
+            query: query.as_ptr(),
+            key: key.as_ptr(),
+            value: value.as_ptr(),
+            cu_seqlens_q: self.seqlens.cu_seqlens_q.as_ptr(),
+            cu_seqlens_k: self.seqlens.cu_seqlens_k.as_ptr(),
+            max_seqlen_q: self.reported_max(self.seqlens.max_seqlen_q),
+            max_seqlen_k: self.reported_max(self.seqlens.max_seqlen_k),
+        };
         // SAFETY: the inputs are live tensors, and either call writes four more.
         let [output, extras @ ..] = unsafe {
             shim::tensors::<4>(|results| match self.kernel {
-                Kernel::Flash { earlier_keys, dropout, seed } => {
+                Kernel::Flash { window_size_left, dropout, seed } => {
                     if dropout > 0.0 {
-                        // This also puts the generator back to its start.
+                        // This also resets the generator's offset.
                         tch::Cuda::manual_seed(seed);
                     }
-                    shim::meshtune_flash_forward(&inputs, queries, keys, dropout, self.scale, earlier_keys, results)
+                    shim::meshtune_flash_forward(&inputs, dropout, self.scale, window_size_left, results)
                 }
                 Kernel::Efficient => {
-                    shim::meshtune_efficient_forward(&inputs, queries, keys, ALIGNED_AT_THE_END, self.scale, results)
+                    shim::meshtune_efficient_forward(&inputs, CAUSAL_FROM_BOTTOM_RIGHT, self.scale, results)
                 }
             })
         };
-        (output.view_as(&self.heads[0]), extras.into())
+        (output.view_as(&self.heads.query), extras.into())
     }
 
-    /// The gradients of the three heads.
-    pub fn backward(&self, output: &Tensor, extras: &[Tensor], grad: &Tensor) -> [Tensor; 3] {
-        let ([query, key, value], [queries, keys]) =
-            (self.heads.each_ref().map(|heads| self.batch(heads)), self.most());
-        let ([log_totals, seed, offset], rows) = (extras, self.rows) else { panic!("not the extras of `forward`") };
+    /// Returns the gradients of the queries, the keys and the values.
+    pub fn backward(&self, output: &Tensor, extras: &[Tensor], grad: &Tensor) -> Heads {
+        let query = self.batched(&self.heads.query);
+        let key = self.batched(&self.heads.key);
+        let value = self.batched(&self.heads.value);
+        let max_seqlen_q = self.reported_max(self.seqlens.max_seqlen_q);
+        let max_seqlen_k = self.reported_max(self.seqlens.max_seqlen_k);
+        let [logsumexp, seed, offset] = extras else { panic!("not the extras of `forward`") };
         match self.kernel {
-            Kernel::Flash { earlier_keys, dropout, .. } => Tensor::internal_flash_attention_backward(
-                grad,
-                &query,
-                &key,
-                &value,
-                output,
-                log_totals,
-                &rows.queries,
-                &rows.keys,
-                queries,
-                keys,
-                dropout,
-                true,
-                seed,
-                offset,
-                self.scale,
-                earlier_keys,
-                0,
-            )
-            .into(),
+            Kernel::Flash { window_size_left, dropout, .. } => {
+                let (query, key, value) = Tensor::internal_flash_attention_backward(
+                    grad,
+                    &query,
+                    &key,
+                    &value,
+                    output,
+                    logsumexp,
+                    &self.seqlens.cu_seqlens_q,
+                    &self.seqlens.cu_seqlens_k,
+                    max_seqlen_q,
+                    max_seqlen_k,
+                    dropout,
+                    true,
+                    seed,
+                    offset,
+                    self.scale,
+                    window_size_left,
+                    0,
+                );
+                Heads { query, key, value }
+            }
             Kernel::Efficient => {
                 let (query, key, value, _bias) = Tensor::internal_efficient_attention_backward(
-                    &self.batch(grad),
+                    &self.batched(grad),
                     &query,
                     &key,
                     &value,
                     None,
-                    &self.batch(output),
-                    Some(&rows.queries),
-                    Some(&rows.keys),
-                    queries,
-                    keys,
-                    log_totals,
+                    &self.batched(output),
+                    Some(&self.seqlens.cu_seqlens_q),
+                    Some(&self.seqlens.cu_seqlens_k),
+                    max_seqlen_q,
+                    max_seqlen_k,
+                    logsumexp,
                     0.0,
                     seed,
                     offset,
-                    ALIGNED_AT_THE_END,
+                    CAUSAL_FROM_BOTTOM_RIGHT,
                     false,
                     self.scale,
                     None,
                     None,
                     false,
                 );
-                [query, key, value].map(|grad| grad.get(0))
+                Heads { query: query.get(0), key: key.get(0), value: value.get(0) }
             }
         }
     }
 
     /// The memory-efficient kernel takes the rows as a batch of one.
-    fn batch(&self, heads: &Tensor) -> Tensor {
+    fn batched(&self, heads: &Tensor) -> Tensor {
         if self.kernel == Kernel::Efficient { heads.unsqueeze(0) } else { heads.shallow_clone() }
     }
 
-    fn most(&self) -> [i64; 2] {
-        // Told that every row has one query, flash takes a path for decoding, which has no backward pass.
-        let least = if self.kernel == Kernel::Efficient { 1 } else { 2 };
-        [self.rows.most_queries, self.rows.most_keys].map(|most| most.max(least) as i64)
+    /// The maximum length that the kernel is told. FlashAttention is told at least 2, because with 1 it takes a path
+    /// for decoding, which has no backward pass.
+    fn reported_max(&self, max_seqlen: usize) -> i64 {
+        let min = if self.kernel == Kernel::Efficient { 1 } else { 2 };
+        max_seqlen.max(min) as i64
     }
 }
 
@@ -155,12 +192,15 @@ mod tests {
 
     #[test]
     fn calls_reach_libtorch_and_its_exceptions_become_panics() {
-        let rows = Boundaries::new(&[(0..2, 0..2), (2..3, 2..5)], Device::Cpu);
-        assert_eq!(Vec::<i32>::try_from(Tensor::cat(&[&rows.queries, &rows.keys], 0)).unwrap(), [0, 2, 3, 0, 2, 5]);
-        let flash = Kernel::Flash { earlier_keys: -1, dropout: 0.0, seed: 0 };
+        let sequences = [Sequence { queries: 0..2, keys: 0..2 }, Sequence { queries: 2..3, keys: 2..5 }];
+        let seqlens = Seqlens::new(&sequences, Device::Cpu);
+        let both = Tensor::cat(&[&seqlens.cu_seqlens_q, &seqlens.cu_seqlens_k], 0);
+        assert_eq!(Vec::<i32>::try_from(both).unwrap(), [0, 2, 3, 0, 2, 5]);
+        let flash = Kernel::Flash { window_size_left: -1, dropout: 0.0, seed: 0 };
         for (kernel, op) in [(flash, "_flash_attention_forward"), (Kernel::Efficient, "_efficient_attention_forward")] {
-            let heads = [3, 5, 5].map(|tokens| zeros([tokens, 1, 8], (Kind::Half, Device::Cpu)));
-            let call = Call { kernel, heads, rows: &rows, scale: 1.0 };
+            let head = |tokens| zeros([tokens, 1, 8], (Kind::Half, Device::Cpu));
+            let heads = Heads { query: head(3), key: head(5), value: head(5) };
+            let call = Call { kernel, heads, seqlens: &seqlens, scale: 1.0 };
             let message = catch_unwind(AssertUnwindSafe(|| call.forward())).unwrap_err().downcast::<String>().unwrap();
             assert!(message.contains(op) && message.contains("'CPU' backend"), "{message}");
         }

@@ -12,18 +12,23 @@ use super::cuda;
 
 const SAMPLE_PERIOD: Duration = Duration::from_millis(1);
 
-/// Adds up the time that a device spends inside chosen stretches of code.
+/// Adds up the time that a device spends inside chosen sections of code.
 pub struct Stopwatch {
     device: Device,
-    stretches: RefCell<Vec<(Mark, Mark)>>,
+    intervals: RefCell<Vec<Interval>>,
 }
 
-enum Mark {
+struct Interval {
+    start: Timestamp,
+    end: Timestamp,
+}
+
+enum Timestamp {
     Host(Instant),
     Stream(CudaEvent),
 }
 
-impl Mark {
+impl Timestamp {
     fn now(device: Device) -> Self {
         if !device.is_cuda() {
             return Self::Host(Instant::now());
@@ -45,35 +50,45 @@ impl Mark {
 
 impl Stopwatch {
     pub fn new(device: Device) -> Self {
-        Self { device, stretches: RefCell::default() }
+        Self { device, intervals: RefCell::default() }
     }
 
     pub fn time<T>(&self, work: impl FnOnce() -> T) -> T {
-        let start = Mark::now(self.device);
+        let start = Timestamp::now(self.device);
         let result = work();
-        self.stretches.borrow_mut().push((start, Mark::now(self.device)));
+        self.intervals.borrow_mut().push(Interval { start, end: Timestamp::now(self.device) });
         result
     }
 
-    /// The seconds since the last reading. The device must have finished the timed work.
+    /// Returns the seconds that were timed since the last call. The device must have finished the timed work.
     pub fn take(&self) -> f64 {
-        self.stretches.take().iter().map(|(start, end)| end.seconds_since(start)).fold(0.0, |sum, part| sum + part)
+        let mut seconds = 0.0;
+        for Interval { start, end } in &self.intervals.take() {
+            seconds += end.seconds_since(start);
+        }
+        seconds
     }
 }
 
 /// Runs `work`, and samples for how long a GPU had nothing queued meanwhile: the time that it waited for the host.
-/// None for a CPU.
+/// That time is None for a CPU.
 pub fn idle_seconds<T>(device: Device, work: impl FnOnce() -> T) -> (T, Option<f64>) {
     if !device.is_cuda() {
         return (work(), None);
     }
-    let (stream, (working, finished)) = (cuda::compute_stream(), mpsc::channel::<()>());
+    let stream = cuda::compute_stream();
+    let (working, finished) = mpsc::channel::<()>();
     std::thread::scope(|scope| {
         let sampler = scope.spawn(move || {
-            let (mut idle, mut last) = (Duration::ZERO, Instant::now());
+            let mut idle = Duration::ZERO;
+            let mut last_sample = Instant::now();
             while finished.recv_timeout(SAMPLE_PERIOD) == Err(RecvTimeoutError::Timeout) {
-                let (is_idle, since) = (is_empty(&stream), std::mem::replace(&mut last, Instant::now()));
-                idle += if is_idle { last - since } else { Duration::ZERO };
+                let is_idle = is_empty(&stream);
+                let now = Instant::now();
+                if is_idle {
+                    idle += now - last_sample;
+                }
+                last_sample = now;
             }
             idle.as_secs_f64()
         });
@@ -83,8 +98,8 @@ pub fn idle_seconds<T>(device: Device, work: impl FnOnce() -> T) -> (T, Option<f
     })
 }
 
-/// A failure is left for the thread that queues the work to meet.
+/// Whether the stream has no work queued. Errors are ignored, since the thread that queues the work will get them too.
 fn is_empty(stream: &CudaStream) -> bool {
-    // SAFETY: only asks about a live stream, which any thread may do.
+    // SAFETY: this only asks about a live stream, which any thread may do.
     stream.context().bind_to_thread().is_ok() && unsafe { sys::cuStreamQuery(stream.cu_stream()) }.result().is_ok()
 }

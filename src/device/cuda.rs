@@ -10,14 +10,14 @@ use crate::error::{Error, Result};
 
 static CONTEXT: OnceLock<Arc<CudaContext>> = OnceLock::new();
 
-/// Makes a card this process's GPU, where fp32 means fp32 and half-precision products are summed in it.
+/// Selects this process's GPU. It also turns TF32 off, and has half-precision products summed in fp32.
 pub fn select(index: usize) -> Result<()> {
     let unusable = |cause: String| Error::Refused(format!("cannot use GPU {index}: {cause}"));
     let context = CudaContext::new(index).map_err(|error| unusable(error.to_string()))?;
     shim::meshtune_select_gpu(index as i64).result().map_err(unusable)?;
     shim::check(shim::meshtune_keep_matmuls_exact());
-    // No two micro-batches have the same shapes. In segments of fixed sizes, what they free soon fills the card, which
-    // leaves NCCL and cuBLAS no room, and libtorch then stalls the GPU to give it all back.
+    // No two micro-batches have the same shapes. Without expandable segments, the blocks that they free soon fill
+    // the GPU. That leaves no memory for NCCL and cuBLAS, and libtorch then stalls the GPU to release its cache.
     if context.attribute(CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED) == Ok(1) {
         shim::check(shim::meshtune_use_expandable_segments());
     }
@@ -57,7 +57,7 @@ mod tests {
     fn determinism_leaves_new_tensors_unfilled() {
         shim::check(shim::meshtune_keep_matmuls_exact());
         set_deterministic(true);
-        // libtorch would fill it with NaN. Memory of this size comes from the system, zeroed.
+        // By default, deterministic mode fills a new tensor with NaN. Memory of this size comes zeroed from the system.
         let fresh = empty([1 << 24], (Kind::Float, Device::Cpu));
         set_deterministic(false);
         assert_eq!(fresh.isnan().all().int64_value(&[]), 0);

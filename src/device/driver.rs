@@ -7,7 +7,7 @@ use cudarc::driver::sys::{self, CUresult};
 
 use super::loader;
 
-/// A release of CUDA. A driver's is the newest that it knows.
+/// A release of CUDA. A driver reports the newest release that it supports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct CudaVersion {
     pub major: i32,
@@ -15,7 +15,7 @@ pub struct CudaVersion {
 }
 
 impl CudaVersion {
-    /// CUDA's calls give 1000 * major + 10 * minor.
+    /// CUDA's functions encode a version as 1000 * major + 10 * minor.
     fn from_code(code: c_int) -> Self {
         Self { major: code / 1000, minor: code % 1000 / 10 }
     }
@@ -43,7 +43,7 @@ pub fn version() -> Result<CudaVersion, String> {
     if status == CUresult::CUDA_SUCCESS {
         return Ok(CudaVersion::from_code(code));
     }
-    // SAFETY: only looks the name up.
+    // SAFETY: this only looks the name up.
     let function = unsafe { *sys::culib().get::<*const c_void>(b"cuDriverGetVersion").expect("it was just called") };
     let file = loader::holder_of(function).unwrap_or_default();
     Err(match status {
@@ -55,18 +55,20 @@ pub fn version() -> Result<CudaVersion, String> {
     })
 }
 
-/// The CUDA that the loaded PyTorch runs on. None for a build without CUDA.
+/// The CUDA that the loaded PyTorch runs on. It is None for a build without CUDA.
 pub fn torch_cuda_version() -> Option<CudaVersion> {
     let function = loader::address_of(c"cudaRuntimeGetVersion")?;
     let mut code = 0;
     // SAFETY: this is the function's type in `cuda_runtime_api.h`. It writes one constant, and needs no driver.
-    let status =
-        unsafe { std::mem::transmute::<*const c_void, unsafe extern "C" fn(*mut c_int) -> c_int>(function)(&mut code) };
+    let status = unsafe {
+        let get_version = std::mem::transmute::<*const c_void, unsafe extern "C" fn(*mut c_int) -> c_int>(function);
+        get_version(&mut code)
+    };
     (status == 0).then(|| CudaVersion::from_code(code))
 }
 
 /// A driver runs every minor release of its own CUDA, later ones included, and all earlier major releases.
-pub fn check_fit(driver: CudaVersion, torch: CudaVersion) -> Result<(), String> {
+pub fn check_compatible(driver: CudaVersion, torch: CudaVersion) -> Result<(), String> {
     if driver.major >= torch.major {
         return Ok(());
     }
@@ -83,13 +85,13 @@ mod tests {
 
     #[test]
     fn a_driver_runs_any_pytorch_up_to_its_own_major_release() {
-        let fit = |driver, torch| check_fit(CudaVersion::from_code(driver), CudaVersion::from_code(torch));
+        let check = |driver, torch| check_compatible(CudaVersion::from_code(driver), CudaVersion::from_code(torch));
         for (driver, torch) in [(12_020, 12_080), (12_090, 12_060), (13_000, 12_060), (13_000, 13_020)] {
-            assert_eq!(fit(driver, torch), Ok(()), "{driver} {torch}");
+            assert_eq!(check(driver, torch), Ok(()), "{driver} {torch}");
         }
-        let refusal = fit(12_090, 13_000).unwrap_err();
+        let refusal = check(12_090, 13_000).unwrap_err();
         assert!(refusal.contains("is for CUDA 12.9") && refusal.contains("build for CUDA 12"), "{refusal}");
-        assert!(fit(11_040, 12_060).unwrap_err().contains("driver 525"));
+        assert!(check(11_040, 12_060).unwrap_err().contains("driver 525"));
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! The GPUs that this process can see. Looking at one creates no context on it.
+//! The GPUs that this process can see. Querying a GPU does not create a CUDA context on it.
 
 use std::ffi::CStr;
 
@@ -13,46 +13,53 @@ use super::libraries;
 /// The first generation with bf16 and flash attention.
 pub const AMPERE: Capability = (8, 0);
 
-/// NVIDIA's figures in TFLOP/s without sparsity: half-precision products summed in fp32, and plain fp32. A card gets
-/// the first row whose words are all in its name.
-const PEAKS: [(&str, f64, f64); 17] = [
-    ("B200", 2250.0, 75.0),
-    ("GH200", 989.0, 67.0),
-    ("H200 NVL", 835.0, 60.0),
-    ("H200", 989.0, 67.0),
-    ("H100 NVL", 835.0, 60.0),
-    ("H100 PCIe", 756.0, 51.0),
-    ("H100", 989.0, 67.0),
-    ("A100", 312.0, 19.5),
-    ("A800", 312.0, 19.5),
-    ("A40", 149.7, 37.4),
-    ("A30", 165.0, 10.3),
-    ("A10", 125.0, 31.2),
-    ("L40S", 362.0, 91.6),
-    ("L40", 181.0, 90.5),
-    ("L4", 121.0, 30.3),
-    ("T4", 65.0, 8.1),
-    ("RTX A6000", 154.8, 38.7),
+/// NVIDIA's figures for a model of GPU, in TFLOP/s without sparsity.
+struct Peak {
+    model: &'static str,
+    /// Half-precision products that are summed in fp32.
+    half: f64,
+    fp32: f64,
+}
+
+/// A GPU gets the first entry whose model's words are all in its name.
+const PEAKS: [Peak; 17] = [
+    Peak { model: "B200", half: 2250.0, fp32: 75.0 },
+    Peak { model: "GH200", half: 989.0, fp32: 67.0 },
+    Peak { model: "H200 NVL", half: 835.0, fp32: 60.0 },
+    Peak { model: "H200", half: 989.0, fp32: 67.0 },
+    Peak { model: "H100 NVL", half: 835.0, fp32: 60.0 },
+    Peak { model: "H100 PCIe", half: 756.0, fp32: 51.0 },
+    Peak { model: "H100", half: 989.0, fp32: 67.0 },
+    Peak { model: "A100", half: 312.0, fp32: 19.5 },
+    Peak { model: "A800", half: 312.0, fp32: 19.5 },
+    Peak { model: "A40", half: 149.7, fp32: 37.4 },
+    Peak { model: "A30", half: 165.0, fp32: 10.3 },
+    Peak { model: "A10", half: 125.0, fp32: 31.2 },
+    Peak { model: "L40S", half: 362.0, fp32: 91.6 },
+    Peak { model: "L40", half: 181.0, fp32: 90.5 },
+    Peak { model: "L4", half: 121.0, fp32: 30.3 },
+    Peak { model: "T4", half: 65.0, fp32: 8.1 },
+    Peak { model: "RTX A6000", half: 154.8, fp32: 38.7 },
 ];
 
-/// The compute capability: major, minor.
+/// The compute capability's major and minor numbers.
 pub type Capability = (i32, i32);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct GpuInfo {
-    /// The same in every process, whatever index each sees the card under. A MIG slice has its own.
+    /// This is the same in every process, whatever index the GPU has there. A MIG slice has its own.
     pub uuid: String,
     /// Tells the GPUs of one host apart. The MIG slices of a GPU all have its bus id.
     pub bus_id: String,
     pub name: String,
     pub capability: Capability,
-    /// Whether the loaded PyTorch's CUDA still serves that capability.
+    /// Whether the loaded PyTorch's CUDA supports that capability.
     pub is_supported: bool,
     pub memory_bytes: u64,
 }
 
 impl GpuInfo {
-    /// None for a CPU.
+    /// Describes a GPU. It is None for a CPU.
     pub fn of(device: Device) -> Option<Self> {
         let Device::Cuda(index) = device else { return None };
         Some(Self::at(index as i32).expect("a GPU in use can be described"))
@@ -61,19 +68,11 @@ impl GpuInfo {
     fn at(index: i32) -> Result<Self, DriverError> {
         let device = result::device::get(index)?;
         // SAFETY: the driver has just given out `device`.
-        let (major, minor, memory_bytes) = unsafe {
-            (
-                result::device::get_attribute(
-                    device,
-                    CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-                )?,
-                result::device::get_attribute(
-                    device,
-                    CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-                )?,
-                result::device::total_mem(device)? as u64,
-            )
-        };
+        let attribute = |attribute| unsafe { result::device::get_attribute(device, attribute) };
+        let major = attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        // SAFETY: as above.
+        let memory_bytes = unsafe { result::device::total_mem(device) }? as u64;
         let mut uuid = CUuuid { bytes: [0; 16] };
         let mut bus_id = [0_u8; 32];
         // SAFETY: each call writes within the buffer that it is given.
@@ -107,40 +106,45 @@ fn supports(cuda: CudaVersion, capability: Capability) -> bool {
     }
 }
 
-/// The cards by index, or why none can be used.
+/// The GPUs by index, or why none can be used.
 pub fn visible() -> Result<Vec<GpuInfo>, String> {
     let driver = driver::version()?;
     libraries::open_cuda_half().map_err(|cause| format!("PyTorch's CUDA libraries cannot be loaded: {cause}"))?;
-    driver::check_fit(driver, driver::torch_cuda_version().ok_or("this PyTorch is a build without CUDA")?)?;
+    let torch = driver::torch_cuda_version().ok_or("this PyTorch is a build without CUDA")?;
+    driver::check_compatible(driver, torch)?;
     let listed = result::init().and_then(|()| (0..result::device::get_count()?).map(GpuInfo::at).collect());
-    let cards: Vec<_> = listed.map_err(|error| match std::env::var("CUDA_VISIBLE_DEVICES") {
+    let gpus: Vec<_> = listed.map_err(|error| match std::env::var("CUDA_VISIBLE_DEVICES") {
         Ok(list) => format!("CUDA_VISIBLE_DEVICES is {list:?}, and CUDA reports {error}"),
         Err(_) => format!("CUDA reports {error}"),
     })?;
     if tch::Cuda::device_count() == 0 {
         return Err("PyTorch sees none of the driver's GPUs".into());
     }
-    Ok(cards)
+    Ok(gpus)
 }
 
 pub fn has_bf16(device: Device) -> bool {
-    GpuInfo::of(device).is_some_and(|card| card.capability >= AMPERE)
+    GpuInfo::of(device).is_some_and(|gpu| gpu.capability >= AMPERE)
 }
 
-/// The card's name, or "CPU".
+/// The GPU's name, or "CPU".
 pub fn name(device: Device) -> String {
-    GpuInfo::of(device).map_or_else(|| "CPU".into(), |card| card.name)
+    GpuInfo::of(device).map_or_else(|| "CPU".into(), |gpu| gpu.name)
 }
 
-/// The most FLOP/s that matrix products of this type can reach. None for CPUs and unknown cards.
+/// The peak FLOP/s of matrix products in this type. It is None for CPUs and unknown GPUs.
 pub fn peak_flops(device: Device, kind: Kind) -> Option<f64> {
     peak_of(&GpuInfo::of(device)?.name, kind)
 }
 
 fn peak_of(name: &str, kind: Kind) -> Option<f64> {
-    let has = |word: &str| name.split([' ', '-']).any(|own| own == word);
-    let &(_, half, single) = PEAKS.iter().find(|(words, ..)| words.split(' ').all(has) && !has("MIG"))?;
-    Some(1e12 * if kind == Kind::Float { single } else { half })
+    let has_word = |word: &str| name.split([' ', '-']).any(|own| own == word);
+    if has_word("MIG") {
+        return None;
+    }
+    let peak = PEAKS.iter().find(|peak| peak.model.split(' ').all(has_word))?;
+    let teraflops = if kind == Kind::Float { peak.fp32 } else { peak.half };
+    Some(1e12 * teraflops)
 }
 
 #[cfg(test)]

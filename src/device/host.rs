@@ -1,12 +1,12 @@
 //! CPU tensors as slices, for the kernels and for I/O.
 //!
-//! Tensors share storage behind Rust's back. Whoever takes a mutable slice must not hold another slice of the
-//! same elements.
+//! Tensors can share storage, which the borrow checker cannot see. Whoever takes a mutable slice must not hold
+//! another slice of the same elements.
 
 use tch::kind::Element;
 use tch::{Device, Tensor};
 
-fn start<T>(tensor: &Tensor) -> *mut T {
+fn first_element<T>(tensor: &Tensor) -> *mut T {
     assert!(tensor.device() == Device::Cpu && tensor.is_contiguous(), "a slice needs a contiguous CPU tensor");
     if tensor.numel() == 0 { std::ptr::dangling_mut() } else { tensor.data_ptr().cast() }
 }
@@ -14,30 +14,31 @@ fn start<T>(tensor: &Tensor) -> *mut T {
 pub fn slice<T: Element>(tensor: &Tensor) -> &[T] {
     assert_eq!(tensor.kind(), T::KIND);
     // SAFETY: the tensor is contiguous, holds `numel` values of `T`, and outlives the slice.
-    unsafe { std::slice::from_raw_parts(start(tensor), tensor.numel()) }
+    unsafe { std::slice::from_raw_parts(first_element(tensor), tensor.numel()) }
 }
 
 pub fn slice_mut<T: Element>(tensor: &mut Tensor) -> &mut [T] {
     assert_eq!(tensor.kind(), T::KIND);
-    // SAFETY: as in `slice`; the module's rule keeps other slices away.
-    unsafe { std::slice::from_raw_parts_mut(start(tensor), tensor.numel()) }
+    // SAFETY: as in `slice`; the module's rule forbids other slices of it.
+    unsafe { std::slice::from_raw_parts_mut(first_element(tensor), tensor.numel()) }
 }
 
 pub fn bytes(tensor: &Tensor) -> &[u8] {
     // SAFETY: as in `slice`; any element can be read as bytes.
-    unsafe { std::slice::from_raw_parts(start(tensor), tensor.numel() * tensor.kind().elt_size_in_bytes()) }
+    unsafe { std::slice::from_raw_parts(first_element(tensor), tensor.numel() * tensor.kind().elt_size_in_bytes()) }
 }
 
 pub fn bytes_mut(tensor: &mut Tensor) -> &mut [u8] {
     // SAFETY: as in `slice_mut`; any bytes make a valid number.
-    unsafe { std::slice::from_raw_parts_mut(start(tensor), tensor.numel() * tensor.kind().elt_size_in_bytes()) }
+    unsafe { std::slice::from_raw_parts_mut(first_element(tensor), tensor.numel() * tensor.kind().elt_size_in_bytes()) }
 }
 
-/// The rows of an fp32 matrix that is some of the columns of a wider one.
+/// The rows of an fp32 matrix, which may be a view of some columns of a wider one.
 pub fn rows_mut(matrix: &mut Tensor) -> impl Iterator<Item = &mut [f32]> {
-    let (&[rows, width], &[stride, 1]) = (&matrix.size()[..], &matrix.stride()[..]) else {
+    let [stride, 1] = matrix.stride()[..] else {
         panic!("expected a matrix with contiguous rows, got {matrix:?}");
     };
+    let (rows, width) = matrix.size2().expect("it has two strides");
     assert!(matrix.device() == Device::Cpu && matrix.kind() == tch::Kind::Float && (stride >= width || rows <= 1));
     let first = matrix.data_ptr().cast::<f32>();
     // SAFETY: each row lies inside the tensor's storage, and rows do not overlap.

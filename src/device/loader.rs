@@ -7,15 +7,15 @@ use std::path::{Path, PathBuf};
 /// The name by which PyTorch opens the driver.
 pub const DRIVER: &CStr = c"libcuda.so.1";
 
-/// Loads one of PyTorch's or NVIDIA's libraries for good, or gives the loader's complaint.
+/// Loads one of PyTorch's or NVIDIA's libraries for the life of the process. The error is the loader's message.
 pub fn open(name: &CStr, flags: c_int) -> Result<(), String> {
     // SAFETY: these are libraries that Python opens too, and after a failure `dlerror` has a text.
     unsafe {
-        match libc::dlopen(name.as_ptr(), flags).is_null() {
-            true => Err(CStr::from_ptr(libc::dlerror()).to_string_lossy().into_owned()),
-            false => Ok(()),
+        if libc::dlopen(name.as_ptr(), flags).is_null() {
+            return Err(CStr::from_ptr(libc::dlerror()).to_string_lossy().into_owned());
         }
     }
+    Ok(())
 }
 
 /// Loads a library from a path, or from the library path if it is a bare name.
@@ -44,8 +44,12 @@ pub fn holder_of(address: *const c_void) -> Option<PathBuf> {
     // SAFETY: `dladdr` never reads the address, and when it succeeds it names a file.
     let file = unsafe {
         let mut info: libc::Dl_info = std::mem::zeroed();
-        (libc::dladdr(address, &mut info) != 0).then(|| CStr::from_ptr(info.dli_fname))?
+        if libc::dladdr(address, &mut info) == 0 {
+            return None;
+        }
+        CStr::from_ptr(info.dli_fname)
     };
-    // Not `canonicalize`: an environment's files may be links into a store, away from their neighbours.
+    // The path is not canonicalized, because an environment's files may be links into a package store, where the
+    // libraries that belong beside them are missing.
     Some(OsStr::from_bytes(file.to_bytes()).into())
 }

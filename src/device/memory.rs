@@ -1,4 +1,4 @@
-//! Memory figures.
+//! A rank's peak memory and its capacity, and the recognition of a failed allocation.
 
 use std::fs;
 use std::path::Path;
@@ -8,11 +8,11 @@ use tch::Device;
 use super::gpu::GpuInfo;
 use super::shim;
 
-/// The most that this rank has held: its tensors on a GPU, the resident set on a CPU.
+/// This rank's peak memory. On a GPU that counts its tensors, and on a CPU its resident set.
 pub fn peak_bytes(device: Device) -> u64 {
     let Device::Cuda(index) = device else {
         // getrusage would report the launcher's peak if that was higher, since its figure survives exec.
-        return kernel_figure(Path::new("/proc/self/status"), "VmHWM:");
+        return read_proc_bytes(Path::new("/proc/self/status"), "VmHWM:");
     };
     let mut bytes = 0;
     // SAFETY: the call writes one integer.
@@ -22,28 +22,32 @@ pub fn peak_bytes(device: Device) -> u64 {
 
 /// All of a GPU's memory; on a CPU, the host's, or the job's limit if that is lower. Ranks may share either.
 pub fn capacity_bytes(device: Device) -> u64 {
-    GpuInfo::of(device).map_or_else(|| host_capacity(Path::new("/")), |card| card.memory_bytes)
+    GpuInfo::of(device).map_or_else(|| host_capacity(Path::new("/")), |gpu| gpu.memory_bytes)
 }
 
 fn host_capacity(root: &Path) -> u64 {
     let read = |path: &Path| fs::read_to_string(path).unwrap_or_default();
-    let mut capacity = kernel_figure(&root.join("proc/meminfo"), "MemTotal:");
+    let mut capacity = read_proc_bytes(&root.join("proc/meminfo"), "MemTotal:");
     for line in read(&root.join("proc/self/cgroup")).lines() {
-        let (mount, file, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-            [_, "", group] => ("sys/fs/cgroup", "memory.max", group),
-            [_, "memory", group] => ("sys/fs/cgroup/memory", "memory.limit_in_bytes", group),
+        let [_, controller, group] = line.splitn(3, ':').collect::<Vec<_>>()[..] else { continue };
+        // Version 2 of cgroups names no controller.
+        let (mount, file) = match controller {
+            "" => ("sys/fs/cgroup", "memory.max"),
+            "memory" => ("sys/fs/cgroup/memory", "memory.limit_in_bytes"),
             _ => continue,
         };
         // Slurm limits the job or the step, which are above the task's own group.
-        let files = Path::new(group.trim_start_matches('/')).ancestors().map(|group| group.join(file));
-        let limits = files.filter_map(|file| read(&root.join(mount).join(file)).trim().parse().ok());
-        capacity = limits.fold(capacity, u64::min);
+        for ancestor in Path::new(group.trim_start_matches('/')).ancestors() {
+            if let Ok(limit) = read(&root.join(mount).join(ancestor).join(file)).trim().parse::<u64>() {
+                capacity = capacity.min(limit);
+            }
+        }
     }
     capacity
 }
 
-/// The bytes on a line such as "MemTotal: 16384 kB".
-fn kernel_figure(file: &Path, label: &str) -> u64 {
+/// Reads the bytes from a line such as "MemTotal: 16384 kB".
+fn read_proc_bytes(file: &Path, label: &str) -> u64 {
     let text = fs::read_to_string(file).unwrap_or_default();
     let line = text.lines().find_map(|line| line.strip_prefix(label));
     let kibibytes = line.and_then(|line| line.trim_end_matches("kB").trim().parse::<u64>().ok());
@@ -57,7 +61,7 @@ pub fn is_out_of_memory(panic_message: &str) -> bool {
         .any(|wording| panic_message.contains(wording))
 }
 
-/// Hands back what set-up has freed, such as the tokenizer's memory.
+/// Returns to the system what set-up has freed, such as the tokenizer's memory.
 pub fn release_freed_memory() {
     // SAFETY: malloc_trim touches only free memory.
     #[cfg(target_env = "gnu")]

@@ -1,4 +1,4 @@
-//! The device that a rank computes on, and what libtorch's bindings lack.
+//! The device that a rank computes on, and the parts of libtorch and CUDA that tch does not bind.
 
 pub mod attention;
 mod clock;

@@ -25,12 +25,14 @@ impl Compiler {
         let name = format!("libnvrtc.so.{}", cuda.major);
         // CUDA 13's wheels share one folder, as a toolkit's libraries do. CUDA 12's have one each.
         let folders = [runtime.with_file_name(""), runtime.with_file_name("../../cuda_nvrtc/lib"), PathBuf::new()];
-        let mut files = folders.iter().map(|folder| folder.join(&name));
-        let file = files.find(|file| loader::open_file(file).is_ok());
-        let file = file.ok_or(format!("{name} is neither with PyTorch's CUDA runtime nor on the library path"))?;
+        let mut candidates = folders.iter().map(|folder| folder.join(&name));
+        let Some(file) = candidates.find(|file| loader::open_file(file).is_ok()) else {
+            return Err(format!("{name} is neither with PyTorch's CUDA runtime nor on the library path"));
+        };
         libraries::choose_nvrtc(&file);
 
-        let (mut major, mut minor) = (0, 0);
+        let mut major = 0;
+        let mut minor = 0;
         // SAFETY: the library is loaded, and the call writes two integers.
         let function = unsafe {
             sys::nvrtcVersion(&mut major, &mut minor).result().map_err(|error| error.to_string())?;
@@ -42,9 +44,9 @@ impl Compiler {
         Ok(Self { version: (major, minor), library })
     }
 
-    /// Machine code for cards of this capability, from the folder `cache` if it has a sound copy.
+    /// Returns machine code for GPUs of this capability. It comes from the folder `cache` if that has an intact copy.
     pub fn cubin(&self, source: &str, (major, minor): Capability, cache: Option<&Path>) -> Result<Vec<u8>, String> {
-        // Without contraction, all variants of a kernel round alike.
+        // Multiplies and adds are not fused, so that all variants of a kernel round alike.
         let options = [&format!("--gpu-architecture=sm_{major}{minor}"), "--std=c++17", "--fmad=false"];
         let key = xxh3_128(format!("{:?} {options:?} {source}", self.version).as_bytes());
         let entry = cache.map(|folder| folder.join(format!("v1-{key:032x}")));
@@ -85,7 +87,7 @@ fn compile(source: &str, options: &[&str]) -> Result<Vec<u8>, String> {
     }
 }
 
-/// An entry is a checksum and then the cubin. The driver is given no length, so it must never see a short one.
+/// An entry is a checksum and then the cubin. The driver is given no length, so it must never see a truncated one.
 fn read_entry(entry: &Path) -> Option<Vec<u8>> {
     let bytes = fs::read(entry).ok()?;
     let (checksum, cubin) = bytes.split_first_chunk()?;
@@ -103,21 +105,23 @@ mod tests {
     const SOURCE: &str = "extern \"C\" __global__ void clear(float* x) { *x = 0; }";
 
     #[test]
-    fn the_cache_is_shared_used_and_mended() {
-        let (compiler, folder) = (Compiler::find().unwrap(), tempfile::tempdir().unwrap());
+    fn the_cache_is_shared_used_and_repaired() {
+        let compiler = Compiler::find().unwrap();
+        let folder = tempfile::tempdir().unwrap();
         let cubin = |source, capability| compiler.cubin(source, capability, Some(folder.path())).unwrap();
         let entries = || fs::read_dir(folder.path()).unwrap().map(|entry| entry.unwrap().path()).collect::<Vec<_>>();
         let results = std::thread::scope(|scope| {
-            [(); 4].map(|()| scope.spawn(|| cubin(SOURCE, (8, 0)))).map(|rank| rank.join().unwrap())
+            let ranks = [(); 4].map(|()| scope.spawn(|| cubin(SOURCE, (8, 0))));
+            ranks.map(|rank| rank.join().unwrap())
         });
         assert!(results[0].starts_with(b"\x7fELF") && results.iter().all(|result| *result == results[0]));
         let [entry] = &entries()[..] else { panic!("expected one entry, got {:?}", entries()) };
 
-        let sound = fs::read(entry).unwrap();
-        for damaged in [&[][..], &sound[..sound.len() - 1], &sound.iter().map(|byte| byte | 1).collect::<Vec<_>>()] {
+        let intact = fs::read(entry).unwrap();
+        for damaged in [&[][..], &intact[..intact.len() - 1], &intact.iter().map(|byte| byte | 1).collect::<Vec<_>>()] {
             fs::write(entry, damaged).unwrap();
             assert_eq!(cubin(SOURCE, (8, 0)), results[0]);
-            assert_eq!(fs::read(entry).unwrap(), sound);
+            assert_eq!(fs::read(entry).unwrap(), intact);
         }
         write_entry(entry, b"cached").unwrap();
         assert_eq!(cubin(SOURCE, (8, 0)), b"cached");

@@ -19,7 +19,7 @@
 
 namespace {
 
-// The text lasts until this thread's next failure.
+// Runs body, and returns the text of its exception or null. The text lasts until this thread's next failure.
 template <typename Body>
 const char* guarded(Body body) {
     thread_local std::string failure;
@@ -35,7 +35,7 @@ const char* guarded(Body body) {
 }
 
 template <typename Results>
-void hand_over_first_four(const Results& from, at::Tensor** to) {
+void return_first_four(const Results& from, at::Tensor** to) {
     for (const auto& tensor : {std::get<0>(from), std::get<1>(from), std::get<2>(from), std::get<3>(from)}) {
         *to++ = new at::Tensor(tensor);
     }
@@ -58,17 +58,17 @@ struct CpuAllocator final : c10::Allocator {
 
 extern "C" {
 
-// Runs task(context, i) for each i below count, on libtorch's own threads. They take tasks as they come free, where
-// at::parallel_for would give each a fixed share and wait for the slowest.
+// Runs task(context, i) for each i below count, on libtorch's own threads. Each thread takes more tasks when it is
+// free, whereas at::parallel_for would give each a fixed range and wait for the slowest.
 void meshtune_parallel_for(int64_t count, void (*task)(const void*, int64_t), const void* context) {
     const int threads = at::get_num_threads();
-    const int64_t at_a_time = count / (32 * threads) + 1;
-#pragma omp parallel for schedule(dynamic, at_a_time) if (count > 1 && threads > 1)
+    const int64_t chunk_size = count / (32 * threads) + 1;
+#pragma omp parallel for schedule(dynamic, chunk_size) if (count > 1 && threads > 1)
     for (int64_t index = 0; index < count; ++index) task(context, index);
 }
 
 void meshtune_set_cpu_allocator(void* (*take)(size_t), c10::DeleterFnPtr release) {
-    // Never deleted, since tensors may outlive any static object.
+    // It is never deleted, since tensors may outlive any static object.
     auto* allocator = new CpuAllocator;
     allocator->take = take;
     allocator->release = release;
@@ -99,7 +99,7 @@ const char* meshtune_select_gpu(int64_t index) {
     });
 }
 
-// Unless the user has given the allocator settings of their own.
+// This does nothing if the user has given the allocator settings of their own.
 const char* meshtune_use_expandable_segments() {
     return guarded([] {
         if (c10::CachingAllocator::getAllocatorSettings().empty()) {
@@ -121,7 +121,7 @@ const char* meshtune_pinned_bytes(int64_t count, at::Tensor** tensor) {
     return guarded([&] { *tensor = new at::Tensor(at::empty({count}, at::dtype(at::kByte).pinned_memory(true))); });
 }
 
-// A tensor over host memory, which calls release(data) when its last view is gone.
+// Makes a tensor over existing host memory. The tensor calls release(data) when its last view is gone.
 const char* meshtune_adopt_bytes(void* data, int64_t count, void (*release)(void*), at::Tensor** tensor) {
     return guarded([&] { *tensor = new at::Tensor(at::from_blob(data, {count}, release, at::dtype(at::kByte))); });
 }
@@ -130,25 +130,30 @@ const char* meshtune_start_copy(const at::Tensor* to, const at::Tensor* from) {
     return guarded([&] { to->copy_(*from, /*non_blocking=*/true); });
 }
 
-// inputs: the queries, keys and values, and the boundaries of the queries' and the keys' rows.
-const char* meshtune_flash_forward(const at::Tensor* const* inputs, int64_t most_queries, int64_t most_keys,
-                                   double dropout, double scale, int64_t earlier_keys, at::Tensor** results) {
+// shim.rs mirrors this struct.
+struct AttentionInputs {
+    const at::Tensor *query, *key, *value, *cu_seqlens_q, *cu_seqlens_k;
+    int64_t max_seqlen_q, max_seqlen_k;
+};
+
+const char* meshtune_flash_forward(const AttentionInputs* in, double dropout, double scale, int64_t window_size_left,
+                                   at::Tensor** results) {
     return guarded([&] {
-        hand_over_first_four(
-            at::_flash_attention_forward(*inputs[0], *inputs[1], *inputs[2], *inputs[3], *inputs[4], most_queries,
-                                         most_keys, dropout, /*is_causal=*/true, /*return_debug_mask=*/false, scale,
-                                         /*window_size_left=*/earlier_keys, /*window_size_right=*/0),
+        return_first_four(
+            at::_flash_attention_forward(*in->query, *in->key, *in->value, *in->cu_seqlens_q, *in->cu_seqlens_k,
+                                         in->max_seqlen_q, in->max_seqlen_k, dropout, /*is_causal=*/true,
+                                         /*return_debug_mask=*/false, scale, window_size_left, /*window_size_right=*/0),
             results);
     });
 }
 
-const char* meshtune_efficient_forward(const at::Tensor* const* inputs, int64_t most_queries, int64_t most_keys,
-                                       int64_t mask_type, double scale, at::Tensor** results) {
+const char* meshtune_efficient_forward(const AttentionInputs* in, int64_t mask_type, double scale,
+                                       at::Tensor** results) {
     return guarded([&] {
-        hand_over_first_four(
-            at::_efficient_attention_forward(*inputs[0], *inputs[1], *inputs[2], /*bias=*/std::nullopt, *inputs[3],
-                                             *inputs[4], most_queries, most_keys, /*dropout_p=*/0.0, mask_type,
-                                             /*compute_log_sumexp=*/true, scale),
+        return_first_four(
+            at::_efficient_attention_forward(*in->query, *in->key, *in->value, /*bias=*/std::nullopt, *in->cu_seqlens_q,
+                                             *in->cu_seqlens_k, in->max_seqlen_q, in->max_seqlen_k, /*dropout_p=*/0.0,
+                                             mask_type, /*compute_log_sumexp=*/true, scale),
             results);
     });
 }

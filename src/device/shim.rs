@@ -10,6 +10,18 @@ use torch_sys::C_tensor;
 #[repr(transparent)]
 pub struct Status(*const c_char);
 
+/// Mirrors the struct of the same name in `shim.cpp`.
+#[repr(C)]
+pub struct AttentionInputs {
+    pub query: *const C_tensor,
+    pub key: *const C_tensor,
+    pub value: *const C_tensor,
+    pub cu_seqlens_q: *const C_tensor,
+    pub cu_seqlens_k: *const C_tensor,
+    pub max_seqlen_q: i64,
+    pub max_seqlen_k: i64,
+}
+
 unsafe extern "C" {
     pub fn meshtune_parallel_for(count: i64, task: extern "C" fn(*const c_void, i64), context: *const c_void);
     pub fn meshtune_set_cpu_allocator(
@@ -32,18 +44,14 @@ unsafe extern "C" {
     ) -> Status;
     pub fn meshtune_start_copy(to: *const C_tensor, from: *const C_tensor) -> Status;
     pub fn meshtune_flash_forward(
-        inputs: &[*const C_tensor; 5],
-        most_queries: i64,
-        most_keys: i64,
+        inputs: &AttentionInputs,
         dropout: f64,
         scale: f64,
-        earlier_keys: i64,
+        window_size_left: i64,
         results: *mut *mut C_tensor,
     ) -> Status;
     pub fn meshtune_efficient_forward(
-        inputs: &[*const C_tensor; 5],
-        most_queries: i64,
-        most_keys: i64,
+        inputs: &AttentionInputs,
         mask_type: i64,
         scale: f64,
         results: *mut *mut C_tensor,
@@ -69,7 +77,7 @@ pub fn check(status: Status) {
 }
 
 /// # Safety
-/// Unless it fails, `call` must write `N` new tensors to the place that it is given.
+/// Unless it fails, `call` must write `N` new tensors to the array that it is given.
 pub unsafe fn tensors<const N: usize>(call: impl FnOnce(*mut *mut C_tensor) -> Status) -> [Tensor; N] {
     let mut results = [std::ptr::null_mut(); N];
     check(call(results.as_mut_ptr()));

@@ -1,5 +1,6 @@
-// Refuses to start on another PyTorch, as after an upgrade of its environment. It is C because it must run before the
-// constructors of the C++ in the binary, which already call libtorch. build.rs defines SERIES.
+// Refuses to start on a PyTorch release other than the one that the binary was built for, as happens after an upgrade
+// of its environment. This is C because it must run before the binary's C++ constructors, which already call libtorch.
+// build.rs defines SERIES.
 
 #define _GNU_SOURCE
 #include <link.h>
@@ -9,13 +10,15 @@
 
 static int check(struct dl_phdr_info* library, size_t size, void* unused) {
     (void)size, (void)unused;
-    const char *path = library->dlpi_name, *name = strrchr(path, '/');
+    const char* path = library->dlpi_name;
+    const char* name = strrchr(path, '/');
     if (!name || strcmp(name, "/libtorch_cpu.so")) return 0;
-    const char* places[] = {"headeronly", "csrc/api/include/torch"};
-    int length = name - path, major = -1, minor = -1;
+    const char* header_folders[] = {"headeronly", "csrc/api/include/torch"};
+    int length = name - path;
+    int major = -1, minor = -1;
     char text[4096];
     for (int i = 0; i < 2; i++) {
-        snprintf(text, sizeof text, "%.*s/../include/torch/%s/version.h", length, path, places[i]);
+        snprintf(text, sizeof text, "%.*s/../include/torch/%s/version.h", length, path, header_folders[i]);
         FILE* header = fopen(text, "r");
         if (!header) continue;
         while (fgets(text, sizeof text, header)) {
@@ -25,7 +28,7 @@ static int check(struct dl_phdr_info* library, size_t size, void* unused) {
         fclose(header);
     }
     snprintf(text, sizeof text, "%d.%d", major, minor);
-    // Libraries that were copied without their headers tell nothing.
+    // If the libraries were copied without their headers, the release is unknown and is accepted.
     if (minor < 0 || !strcmp(text, SERIES)) return 1;
     fprintf(stderr,
         "meshtune: %.*s holds PyTorch %s, and meshtune needs " SERIES ". Run `pip install 'torch==" SERIES ".*'` in "

@@ -15,7 +15,7 @@ pub trait TensorExt {
     fn assign(&self, source: &Tensor);
     /// Adds to the elements that this tensor views.
     fn accumulate(&self, source: &Tensor);
-    /// This tensor in fp32; the very same elements if it is so already.
+    /// This tensor in fp32. If it is fp32 already, the result shares its storage.
     fn fp32(&self) -> Tensor;
     /// The type and device, to make another tensor with.
     fn options(&self) -> (Kind, Device);

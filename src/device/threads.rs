@@ -24,19 +24,20 @@ pub fn for_each<T: Send>(items: impl Iterator<Item = T>, work: impl Fn(T) + Sync
     unsafe { shim::meshtune_parallel_for(items.len() as i64, call, (&raw const task).cast()) }
 }
 
-/// The results of `work` in order, computed a few for each thread at a time, so that they are never all held at once.
-pub fn in_waves<T: Send, R: Send>(
+/// Yields the results of `work` in order. They are computed in batches of a few for each thread, so that they are
+/// never all in memory at once.
+pub fn map_in_batches<T: Send, R: Send>(
     mut items: impl Iterator<Item = T>,
     work: impl Fn(T) -> R + Sync,
 ) -> impl Iterator<Item = R> {
     const ITEMS_PER_THREAD: usize = 8;
-    let next_wave = move || {
-        let wave = Vec::from_iter(items.by_ref().take(ITEMS_PER_THREAD * count()));
-        let mut results = Vec::from_iter(wave.iter().map(|_| None));
-        for_each(wave.into_iter().zip(&mut results), |(item, result)| *result = Some(work(item)));
+    let next_batch = move || {
+        let batch: Vec<T> = items.by_ref().take(ITEMS_PER_THREAD * count()).collect();
+        let mut results: Vec<Option<R>> = batch.iter().map(|_| None).collect();
+        for_each(batch.into_iter().zip(&mut results), |(item, result)| *result = Some(work(item)));
         (!results.is_empty()).then_some(results)
     };
-    std::iter::from_fn(next_wave).flatten().flatten()
+    std::iter::from_fn(next_batch).flatten().map(|result| result.expect("every item has been worked on"))
 }
 
 pub fn count() -> usize {
@@ -53,20 +54,22 @@ pub fn allowed_cpus() -> Vec<usize> {
     }
 }
 
-/// Gives libtorch this rank's share of its CPUs. `host_cpus` has the allowed CPUs of each rank on this host.
+/// Sets libtorch's thread count to this rank's part of the CPUs that it may share with other ranks. `host_cpus` has
+/// the allowed CPUs of each rank on this host.
 pub fn take_share(own_cpus: &[usize], host_cpus: &[&[usize]]) {
     // A container's quota can be far below the CPUs that it sees. It covers all the host's ranks.
     let quota = std::thread::available_parallelism().map_or(1, usize::from);
     let limit = if quota < own_cpus.len() { quota / host_cpus.len() } else { usize::MAX };
     // libtorch's own choice follows OMP_NUM_THREADS and leaves hyper-threads out.
-    let threads = fair_share(own_cpus, host_cpus).min(limit).min(count());
+    let threads = fair_cpu_count(own_cpus, host_cpus).min(limit).min(count());
     tch::set_num_threads(threads.max(1) as i32);
 }
 
-fn fair_share(own_cpus: &[usize], host_cpus: &[&[usize]]) -> usize {
-    let sharers = |cpu: &usize| host_cpus.iter().filter(|cpus| cpus.contains(cpu)).count();
-    let share: f64 = own_cpus.iter().map(|cpu| 1.0 / sharers(cpu) as f64).sum();
-    (share + 1e-6) as usize
+/// A CPU that `n` ranks may use counts as `1 / n` for each of them.
+fn fair_cpu_count(own_cpus: &[usize], host_cpus: &[&[usize]]) -> usize {
+    let ranks_on = |cpu: &usize| host_cpus.iter().filter(|cpus| cpus.contains(cpu)).count();
+    let cpu_count: f64 = own_cpus.iter().map(|cpu| 1.0 / ranks_on(cpu) as f64).sum();
+    (cpu_count + 1e-6) as usize
 }
 
 #[cfg(test)]
@@ -74,9 +77,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn waves_keep_the_order_and_wait_to_be_asked_for() {
-        let (items, done) = (100 * count(), Mutex::new(0));
-        let mut results = in_waves(0..items, |item| {
+    fn batches_keep_the_order_and_are_computed_on_demand() {
+        let items = 100 * count();
+        let done = Mutex::new(0);
+        let mut results = map_in_batches(0..items, |item| {
             *done.lock().unwrap() += 1;
             2 * item
         });
@@ -88,9 +92,9 @@ mod tests {
     #[test]
     fn ranks_divide_the_cpus_that_they_share() {
         let six = [0, 1, 2, 3, 4, 5];
-        assert_eq!(fair_share(&six, &[&six]), 6);
-        assert_eq!(fair_share(&six, &[&six, &six, &six]), 2);
-        assert_eq!(fair_share(&six[..3], &[&six[..3], &six[3..]]), 3);
-        assert_eq!(fair_share(&six[..1], &[&six[..1], &six[..1]]), 0);
+        assert_eq!(fair_cpu_count(&six, &[&six]), 6);
+        assert_eq!(fair_cpu_count(&six, &[&six, &six, &six]), 2);
+        assert_eq!(fair_cpu_count(&six[..3], &[&six[..3], &six[3..]]), 3);
+        assert_eq!(fair_cpu_count(&six[..1], &[&six[..1], &six[..1]]), 0);
     }
 }

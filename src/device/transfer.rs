@@ -12,9 +12,9 @@ use super::{cuda, shim};
 
 /// libtorch's pinned allocator is quick to reuse a block, but rounds it up to a power of two and never frees it.
 /// Buffers above this size are allocated exactly, and freed.
-const LARGEST_CACHED_BYTES: usize = 64 << 20;
-/// A copy that converts does so on the GPU, in a temporary of at most this many elements.
-const CONVERTED_PIECE: i64 = 1 << 24;
+const MAX_CACHED_BYTES: usize = 64 << 20;
+/// A copy between two types converts on the GPU, through a temporary of at most this many elements.
+const CONVERSION_CHUNK: i64 = 1 << 24;
 
 /// Sends values to a device, without waiting for the work that is queued there.
 pub fn upload<T: Element>(values: &[T], device: Device) -> Tensor {
@@ -25,7 +25,8 @@ pub fn upload<T: Element>(values: &[T], device: Device) -> Tensor {
 }
 
 pub fn upload_indices(indices: impl IntoIterator<Item = usize>, device: Device) -> Tensor {
-    upload(&indices.into_iter().map(|index| index as i64).collect::<Vec<_>>(), device)
+    let indices: Vec<i64> = indices.into_iter().map(|index| index as i64).collect();
+    upload(&indices, device)
 }
 
 /// Uninitialised host memory, for copies to and from `device`. It is pinned if that is a GPU.
@@ -36,7 +37,7 @@ pub fn staging(length: usize, kind: Kind, device: Device) -> Tensor {
     }
     // SAFETY: either call writes one tensor. The second's memory has that size, and the tensor alone frees it.
     let [pinned] = unsafe {
-        if bytes <= LARGEST_CACHED_BYTES {
+        if bytes <= MAX_CACHED_BYTES {
             shim::tensors(|tensor| shim::meshtune_pinned_bytes(bytes as i64, tensor))
         } else {
             let allocated = cuda::context().bind_to_thread().and_then(|()| result::malloc_host(bytes, 0));
@@ -47,7 +48,8 @@ pub fn staging(length: usize, kind: Kind, device: Device) -> Tensor {
     pinned.view_dtype(kind)
 }
 
-/// Any thread may drop the last view, and a copy may still be queued. Errors are left for the next CUDA call to meet.
+/// Any thread may drop the last view, and a copy may still be queued. Errors are ignored, since the next
+/// CUDA call reports them.
 unsafe extern "C" fn free_pinned(data: *mut c_void) {
     // SAFETY: `data` came from `malloc_host`, and nothing uses it once the device is idle.
     let _ = cuda::context().synchronize().and_then(|()| unsafe { result::free_host(data) });
@@ -68,7 +70,9 @@ pub fn start_copy(to: &Tensor, from: &Tensor) {
     if to.kind() == from.kind() || to.dim() != 1 || to.size() != from.size() {
         return start(to, from);
     }
-    to.split(CONVERTED_PIECE, 0).iter().zip(from.split(CONVERTED_PIECE, 0)).for_each(|(to, from)| start(to, &from));
+    for (to, from) in to.split(CONVERSION_CHUNK, 0).iter().zip(from.split(CONVERSION_CHUNK, 0)) {
+        start(to, &from);
+    }
 }
 
 /// Waits for all the work that is queued on a device's compute stream.
@@ -94,7 +98,8 @@ mod tests {
         let data = memory.as_mut_ptr().cast();
         // SAFETY: the call writes one tensor, and `memory` outlives it.
         let [bytes] = unsafe { shim::tensors(|tensor| shim::meshtune_adopt_bytes(data, 16, release, tensor)) };
-        let (view, values) = (bytes.view_dtype(Kind::Float).rows(1..3), upload(&[5_i64, 7], Device::Cpu));
+        let view = bytes.view_dtype(Kind::Float).rows(1..3);
+        let values = upload(&[5_i64, 7], Device::Cpu);
         drop(bytes);
         // SAFETY: both are live tensors.
         shim::check(unsafe { shim::meshtune_start_copy(view.as_ptr(), values.as_ptr()) });

@@ -7,17 +7,18 @@ use tch::{Kind, Tensor};
 
 use crate::device::TensorExt;
 
-/// Rows in one thread's item of work.
+/// The rows in one task, which is the unit of work that a thread takes.
 pub const ROWS_PER_TASK: usize = 16;
-/// Elements of a flat buffer in one thread's item of work.
+/// The elements of a flat buffer in one task.
 pub const ELEMENTS_PER_TASK: usize = 1 << 15;
-/// Independent partial results in a reduction, which is what lets it vectorise.
+/// A reduction keeps this many independent partial results, so that it can be vectorised.
 const LANES: usize = 16;
 
 /// The sum of `term` over pairs of elements.
 #[inline(always)]
 pub fn sum_pairs(a: &[f32], b: &[f32], term: impl Fn(f32, f32) -> f32) -> f32 {
-    let ((a_blocks, a_rest), (b_blocks, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+    let (a_blocks, a_rest) = a.as_chunks::<LANES>();
+    let (b_blocks, b_rest) = b.as_chunks::<LANES>();
     let mut lanes = [0.0; LANES];
     for (a, b) in a_blocks.iter().zip(b_blocks) {
         for lane in 0..LANES {
@@ -33,7 +34,7 @@ pub fn sum(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
 }
 
 #[inline(always)]
-pub fn largest(row: &[f32]) -> f32 {
+pub fn max(row: &[f32]) -> f32 {
     let (blocks, rest) = row.as_chunks::<LANES>();
     let mut lanes = [f32::NEG_INFINITY; LANES];
     for block in blocks {
@@ -46,7 +47,7 @@ pub fn largest(row: &[f32]) -> f32 {
 
 /// `e^x` to about 2 units in the last place, with no branch or call, so that loops over it vectorise.
 ///
-/// It is 0 below -60: smaller results soon become subnormal numbers, which slow a matmul down many times over.
+/// It is 0 below -60, because smaller results soon become subnormal numbers, which slow a matmul down many times over.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
     // Adding 1.5 * 2^23 rounds to an integer, and leaves that integer in the low bits.
@@ -55,8 +56,8 @@ pub fn exp(x: f32) -> f32 {
     const LN_2_LOW: f32 = (std::f64::consts::LN_2 - 355.0 / 512.0) as f32;
     let bounded = x.clamp(-60.0, 60.0);
     let shifted = bounded * std::f32::consts::LOG2_E + ROUNDER;
-    let twos = shifted - ROUNDER;
-    let r = bounded - twos * LN_2_HIGH - twos * LN_2_LOW;
+    let exponent = shifted - ROUNDER;
+    let r = bounded - exponent * LN_2_HIGH - exponent * LN_2_LOW;
     let tail = 1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0 + r * (1.0 / 5040.0)));
     let series = 1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * tail)));
     let power_of_two = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
@@ -65,10 +66,10 @@ pub fn exp(x: f32) -> f32 {
 
 /// Lets an fp32 kernel change a tensor of any precision in place.
 pub fn in_fp32(tensor: &Tensor, change: impl FnOnce(&mut Tensor)) {
-    let mut wide = tensor.fp32();
-    change(&mut wide);
+    let mut fp32 = tensor.fp32();
+    change(&mut fp32);
     if tensor.kind() != Kind::Float {
-        tensor.assign(&wide);
+        tensor.assign(&fp32);
     }
 }
 
@@ -77,7 +78,7 @@ mod tests {
     use super::exp;
 
     #[test]
-    fn exp_is_accurate_and_passes_nan_on() {
+    fn exp_is_accurate_and_propagates_nan() {
         for x in (-60_000..60_000).map(|step| step as f32 / 1000.0) {
             let exact = f64::from(x).exp();
             assert!((f64::from(exp(x)) - exact).abs() < 3e-7 * exact, "{x}");

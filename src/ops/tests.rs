@@ -1,4 +1,4 @@
-//! The references against libtorch's own ops and autograd, and the CPU kernels against the references.
+//! Checks the references against libtorch's own ops and autograd, and the CPU kernels against the references.
 
 use tch::{Device, Kind, Reduction, Tensor};
 
@@ -43,19 +43,22 @@ fn cpu_kernels_match_their_references() {
 #[test]
 fn norms_match_autograd() {
     for kind in [NormKind::Rms, NormKind::Layer] {
-        let (x, added, weight, bias) =
-            (leaf("x", &[5, 14]), leaf("added", &[5, 14]), leaf("w", &[14]), leaf("b", &[14]));
-        let (sum, bypass) = (&x + &added, INPUTS.normal("bypass", &[5, 14]));
+        let x = leaf("x", &[5, 14]);
+        let residual = leaf("added", &[5, 14]);
+        let weight = leaf("w", &[14]);
+        let bias = leaf("b", &[14]);
+        let sum = &x + &residual;
+        let grad_residual = INPUTS.normal("bypass", &[5, 14]);
         let want = match kind {
             NormKind::Rms => sum.rms_norm([14], Some(&weight), 0.1) + &bias,
             NormKind::Layer => sum.layer_norm([14], Some(&weight), Some(&bias), 0.1, false),
         };
         let grad = backpropagate(&want);
         let norm = Norm { kind, eps: 0.1, weight: &weight.detach(), bias: Some(&bias.detach()) };
-        let (output, saved) = norm.forward(&Reference, &x.detach(), Some(&added.detach()));
-        let grads = norm.backward(&Reference, &saved, &grad, Some(&bypass), true);
+        let (output, saved) = norm.forward(&Reference, &x.detach(), Some(&residual.detach()));
+        let grads = norm.backward(&Reference, &saved, &grad, Some(&grad_residual), true);
         assert_close(&output, &want);
-        assert_close(&grads.input, &(x.grad() + bypass));
+        assert_close(&grads.input, &(x.grad() + grad_residual));
         assert_close(&grads.parameters.unwrap(), &Tensor::stack(&[weight.grad(), bias.grad()], 0));
     }
 }
@@ -71,11 +74,14 @@ fn activations_match_autograd() {
 
 #[test]
 fn rope_matches_autograd_on_complex_products() {
-    let (x, positions, frequencies) = (leaf("x", &[5, 3, 2, 4]), INPUTS.indices(5, 50), INPUTS.normal("f", &[4]));
-    let turns = positions.fp32().outer(&frequencies).unsqueeze(1);
-    let rotated = Tensor::complex(&x.select(2, 0), &x.select(2, 1)) * Tensor::polar(&turns.full_like(1.5), &turns);
+    let x = leaf("x", &[5, 3, 2, 4]);
+    let positions = INPUTS.indices(5, 50);
+    let frequencies = INPUTS.normal("f", &[4]);
+    let radians = positions.fp32().outer(&frequencies).unsqueeze(1);
+    let rotated = Tensor::complex(&x.select(2, 0), &x.select(2, 1)) * Tensor::polar(&radians.full_like(1.5), &radians);
     let want = Tensor::stack(&[rotated.real(), rotated.imag()], 2).flatten(1, 3);
-    let (grad, output) = (backpropagate(&want).copy(), x.detach().copy().flatten(1, 3));
+    let grad = backpropagate(&want).copy();
+    let output = x.detach().copy().flatten(1, 3);
     let angles = Angles::new(&positions, &frequencies, 1.5);
     angles.rotate(&Reference, &output, Direction::Forward);
     angles.rotate(&Reference, &grad, Direction::Backward);
@@ -85,7 +91,8 @@ fn rope_matches_autograd_on_complex_products() {
 
 #[test]
 fn dropout_keeps_the_mean_and_ignores_the_column_split() {
-    let (token_keys, ones) = (&INPUTS.indices(300, 1 << 32), Tensor::ones([300, 200], (Kind::Float, Device::Cpu)));
+    let token_keys = &INPUTS.indices(300, 1 << 32);
+    let ones = Tensor::ones([300, 200], (Kind::Float, Device::Cpu));
     let from = |site, first_column| Dropout { rate: 0.25, token_keys, site, first_column };
     let whole = from(1, 0).apply(&Reference, &ones);
     assert!((whole.mean(Kind::Double).double_value(&[]) - 1.0).abs() < 0.01);
@@ -105,24 +112,29 @@ fn a_split_loss_matches_autograd() {
     let values = logits.detach().copy();
     let parts = [0..10, 10..11, 11..23].map(|ids| (ids.start, values.columns(ids)));
     let slices = parts.each_ref().map(|(first_id, values)| Logits { values, targets: &targets, first_id: *first_id });
-    let scores =
-        Scores::combine(&Tensor::stack(&slices.each_ref().map(|slice| slice.summarise(&Reference)), 0), &targets);
-    slices.into_iter().for_each(|slice| slice.into_gradient(&Reference, &scores.logsumexp, &weights));
+    let summaries = slices.each_ref().map(|slice| slice.summarise(&Reference));
+    let scores = Scores::combine(&Tensor::stack(&summaries, 0), &targets);
+    for slice in slices {
+        slice.into_gradient(&Reference, &scores.logsumexp, &weights);
+    }
     assert_close(&-scores.log_probs, &want);
     assert_eq!(Vec::<bool>::try_from(scores.is_correct).unwrap(), Vec::from_iter((0..9).map(|token| token < 4)));
     assert_close(&values, &logits.grad());
 }
 
-/// Each segment alone, with its prefix in front, through libtorch's attention.
+/// Runs libtorch's attention on each segment alone, with its prefix in front.
 fn attend_row_by_row(fused: &Tensor, segments: &[Segment], window: Option<usize>) -> Tensor {
     let attend = |segment: &Segment| {
         let row = Tensor::cat(&[fused.rows(segment.prefix.clone()), fused.rows(segment.tokens.clone())], 0);
-        let (heads, length) = (heads_of(&row), row.row_count() as i64);
-        let seen = Tensor::ones([length, length], (Kind::Bool, Device::Cpu))
+        let heads = heads_of(&row);
+        let length = row.row_count() as i64;
+        let visible = Tensor::ones([length, length], (Kind::Bool, Device::Cpu))
             .tril(0)
             .triu(1 - window.map_or(length, |w| w as i64));
-        let [query, key, value] = [heads.query, heads.key, heads.value].map(|heads| heads.transpose(0, 1));
-        let output = Tensor::scaled_dot_product_attention(&query, &key, &value, Some(seen), 0.0, false, None, true);
+        let query = heads.query.transpose(0, 1);
+        let key = heads.key.transpose(0, 1);
+        let value = heads.value.transpose(0, 1);
+        let output = Tensor::scaled_dot_product_attention(&query, &key, &value, Some(visible), 0.0, false, None, true);
         output.transpose(0, 1).rows(segment.prefix.len()..row.row_count())
     };
     Tensor::cat(&segments.iter().map(attend).collect::<Vec<_>>(), 0)
@@ -138,7 +150,8 @@ fn attention_matches_autograd_across_tiles() {
         let grad = backpropagate(&want);
         for kernels in [Reference, Kernels::Cpu] {
             let attention = Attention { rows: &Rows::new(&segments, Device::Cpu), window, dropout: None };
-            let (heads, grads) = (heads_of(&fused.detach()), fused.empty_like());
+            let heads = heads_of(&fused.detach());
+            let grads = fused.empty_like();
             let saved = attention.forward(&kernels, &heads);
             attention.backward(&kernels, &heads, &saved, &grad, &heads_of(&grads));
             assert_close(&saved.output, &want);
@@ -149,12 +162,14 @@ fn attention_matches_autograd_across_tiles() {
 
 #[test]
 fn attention_with_dropout_matches_autograd() {
-    let (fused, rows) = (leaf("fused", &[50, 10, 8]), Rows::new(&cases::segments(false), Device::Cpu));
+    let fused = leaf("fused", &[50, 10, 8]);
+    let rows = Rows::new(&cases::segments(false), Device::Cpu);
     let dropout =
         ScoreDropout { rate: 0.4, token_keys: &INPUTS.indices(50, 1 << 32), site: 3, first_head: 2, kernel_seed: 0 };
     let attention = Attention { rows: &rows, window: None, dropout: Some(dropout) };
     let saved = attention.forward(&Reference, &heads_of(&fused));
-    let (grad, grads) = (backpropagate(&saved.output), fused.empty_like());
+    let grad = backpropagate(&saved.output);
+    let grads = fused.empty_like();
     attention.backward(&Reference, &heads_of(&fused.detach()), &saved, &grad, &heads_of(&grads));
     assert_close(&grads, &fused.grad());
     assert!(relative_error(&saved.output, &attend_row_by_row(&fused, &cases::segments(false), None)) > 0.1);

@@ -25,7 +25,8 @@ pub fn backward(gpu: &dyn Gpu, activation: Activation, x: &Tensor, grad: &Tensor
 }
 
 fn run(gpu: &dyn Gpu, kernel: &str, activation: Activation, x: &Tensor, grad: Option<&Tensor>) -> Tensor {
-    let (rows, width) = (x.row_count(), x.column_count() / activation.inputs());
+    let rows = x.row_count();
+    let width = x.column_count() / activation.inputs();
     let result = empty([rows, if grad.is_some() { x.column_count() } else { width }], x.options());
     let mut launch = Launch::new(gpu, x.kind(), width);
     let arguments = Arguments {

@@ -1,20 +1,21 @@
 struct Activation {
     const void *x, *grad;  // `grad` is null in the forward pass.
     void* result;
-    Index rows, width;  // Of the forward pass's output.
+    Index rows, width;  // The shape of the forward pass's output.
     bool gelu;
 };
 
 INLINE float sigmoid(float x) { return __fdividef(1, 1 + fast_exp(-x)); }
-INLINE float normal_below(float x) { return 0.5f + 0.5f * erff(x * 0.70710678f); }
-INLINE float normal_density(float x) { return 0.39894228f * fast_exp(-0.5f * x * x); }
+INLINE float normal_cdf(float x) { return 0.5f + 0.5f * erff(x * 0.70710678f); }
+INLINE float normal_pdf(float x) { return 0.39894228f * fast_exp(-0.5f * x * x); }
 
 template <typename T, int N>
 INLINE void gated_forward(const Activation& a) {
     const auto [row, column] = own_item<N>(a.width);
     if (row >= a.rows) return;
     const Index at = 2 * row * a.width + column;
-    auto gate = load<T, N>(a.x, at), up = load<T, N>(a.x, at + a.width);
+    auto gate = load<T, N>(a.x, at);
+    auto up = load<T, N>(a.x, at + a.width);
     EACH_LANE(i) up[i] *= gate[i] * sigmoid(gate[i]);
     store<T, N>(a.result, own_element<N>(), up);
 }
@@ -25,12 +26,14 @@ INLINE void gated_backward(const Activation& a) {
     const auto [row, column] = own_item<N>(a.width);
     if (row >= a.rows) return;
     const Index at = 2 * row * a.width + column;
-    auto gate = load<T, N>(a.x, at), up = load<T, N>(a.x, at + a.width), grad = load<T, N>(a.grad, own_element<N>());
+    auto gate = load<T, N>(a.x, at);
+    auto up = load<T, N>(a.x, at + a.width);
+    auto grad = load<T, N>(a.grad, own_element<N>());
     Floats<N> grad_gate, grad_up;
     EACH_LANE(i) {
-        const float open = sigmoid(gate[i]);
-        grad_gate[i] = grad[i] * up[i] * open * (1 + gate[i] * (1 - open));
-        grad_up[i] = grad[i] * gate[i] * open;
+        const float sig = sigmoid(gate[i]);
+        grad_gate[i] = grad[i] * up[i] * sig * (1 + gate[i] * (1 - sig));
+        grad_up[i] = grad[i] * gate[i] * sig;
     }
     store<T, N>(a.result, at, grad_gate);
     store<T, N>(a.result, at + a.width, grad_up);
@@ -43,9 +46,9 @@ INLINE void plain_forward(const Activation& a) {
     if (at >= a.rows * a.width) return;
     auto x = load<T, N>(a.x, at);
     if (a.gelu) {
-        EACH_LANE(i) x[i] *= normal_below(x[i]);
+        EACH_LANE(i) x[i] *= normal_cdf(x[i]);
     } else {
-        // Not fmaxf, which would hide a NaN.
+        // fmaxf would turn a NaN into 0, and so hide an overflow.
         EACH_LANE(i) x[i] = x[i] < 0 ? 0 : x[i];
     }
     store<T, N>(a.result, at, x);
@@ -56,9 +59,10 @@ template <typename T, int N>
 INLINE void plain_backward(const Activation& a) {
     const Index at = own_element<N>();
     if (at >= a.rows * a.width) return;
-    auto x = load<T, N>(a.x, at), grad = load<T, N>(a.grad, at);
+    auto x = load<T, N>(a.x, at);
+    auto grad = load<T, N>(a.grad, at);
     if (a.gelu) {
-        EACH_LANE(i) grad[i] *= normal_below(x[i]) + x[i] * normal_density(x[i]);
+        EACH_LANE(i) grad[i] *= normal_cdf(x[i]) + x[i] * normal_pdf(x[i]);
     } else {
         EACH_LANE(i) grad[i] = x[i] > 0 ? grad[i] : 0;
     }

@@ -1,4 +1,12 @@
-//! The MLP's non-linearity.
+//! The MLP's activation function.
+//!
+//! ```text
+//! SwiGLU  y = gate * sigmoid(gate) * up    x = [gate | up]: [tokens, 2 * width]
+//! ReLU    y = max(x, 0)                    x: [tokens, width]
+//! GELU    y = x * normal_cdf(x)            x: [tokens, width]
+//! ```
+//!
+//! `y` is `[tokens, width]`. The backward pass needs only `x`.
 
 mod cpu;
 mod cuda;
@@ -10,7 +18,7 @@ use crate::device::TensorExt;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
-    /// `silu(gate) * up`, of an input whose columns are the gate's and then up's.
+    /// The input has the gate projection's columns and then the up projection's.
     SwiGlu,
     Relu,
     /// The exact form, with the error function.
@@ -43,7 +51,7 @@ impl Activation {
     fn reference_forward(self, x: &Tensor) -> Tensor {
         match self {
             Self::SwiGlu => {
-                let (gate, up) = halves(x);
+                let (gate, up) = split_gate_up(x);
                 gate.silu() * up
             }
             Self::Relu => x.relu(),
@@ -54,7 +62,7 @@ impl Activation {
     fn reference_backward(self, x: &Tensor, grad: &Tensor) -> Tensor {
         match self {
             Self::SwiGlu => {
-                let (gate, up) = halves(x);
+                let (gate, up) = split_gate_up(x);
                 Tensor::cat(&[gate.silu_backward(&(grad * up)), grad * gate.silu()], 1)
             }
             Self::Relu => grad * x.gt(0),
@@ -63,7 +71,7 @@ impl Activation {
     }
 }
 
-fn halves(x: &Tensor) -> (Tensor, Tensor) {
+fn split_gate_up(x: &Tensor) -> (Tensor, Tensor) {
     let width = x.column_count() / 2;
     (x.columns(0..width), x.columns(width..2 * width))
 }

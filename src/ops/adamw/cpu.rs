@@ -6,16 +6,18 @@ use crate::device::host::{slice, slice_mut};
 use crate::device::{TensorExt, threads};
 use crate::ops::cpu::ELEMENTS_PER_TASK;
 
-pub fn update(by: Coefficients, mut state: Buffers, grad_scale: &Tensor) {
+pub fn update(coefficients: Coefficients, mut state: Buffers, grad_scale: &Tensor) {
     let grad_scale = slice::<f32>(grad_scale)[0];
     if grad_scale.is_nan() {
         return;
     }
-    let [masters, means, variances] = [&mut state.master, &mut state.mean, &mut state.variance]
-        .map(|tensor| slice_mut(tensor).chunks_mut(ELEMENTS_PER_TASK));
-    let blocks = masters.zip(slice(&state.grad).chunks(ELEMENTS_PER_TASK)).zip(means.zip(variances));
+    let masters = slice_mut(&mut state.master).chunks_mut(ELEMENTS_PER_TASK);
+    let means = slice_mut(&mut state.mean).chunks_mut(ELEMENTS_PER_TASK);
+    let variances = slice_mut(&mut state.variance).chunks_mut(ELEMENTS_PER_TASK);
+    let grads = slice(&state.grad).chunks(ELEMENTS_PER_TASK);
+    let blocks = masters.zip(grads).zip(means.zip(variances));
     threads::for_each(blocks, |((master, grad), (mean, variance))| {
-        update_block(by, grad_scale, master, grad, mean, variance)
+        update_block(coefficients, grad_scale, master, grad, mean, variance)
     });
     if let Some(copy) = state.copy {
         copy.assign(&state.master);
@@ -24,7 +26,7 @@ pub fn update(by: Coefficients, mut state: Buffers, grad_scale: &Tensor) {
 
 #[multiversion(targets = "simd")]
 fn update_block(
-    by: Coefficients,
+    coefficients: Coefficients,
     grad_scale: f32,
     master: &mut [f32],
     grad: &[f32],
@@ -33,8 +35,9 @@ fn update_block(
 ) {
     for ((master, grad), (mean, variance)) in master.iter_mut().zip(grad).zip(mean.iter_mut().zip(variance)) {
         let grad = grad * grad_scale;
-        *mean += by.blend[0] * (grad - *mean);
-        *variance += by.blend[1] * (grad * grad - *variance);
-        *master = *master * by.keep - by.step_size * *mean / (variance.sqrt() * by.deviation_scale + by.eps);
+        *mean += coefficients.one_minus_beta1 * (grad - *mean);
+        *variance += coefficients.one_minus_beta2 * (grad * grad - *variance);
+        let denominator = variance.sqrt() * coefficients.std_correction + coefficients.eps;
+        *master = *master * coefficients.decay_factor - coefficients.step_size * *mean / denominator;
     }
 }

@@ -13,17 +13,25 @@ struct Arguments {
     grad_scale: Address,
     copy: Address,
     length: usize,
-    by: Coefficients,
+    coefficients: Coefficients,
 }
 
-pub fn update(gpu: &dyn Gpu, by: Coefficients, state: Buffers, grad_scale: &Tensor) {
+pub fn update(gpu: &dyn Gpu, coefficients: Coefficients, state: Buffers, grad_scale: &Tensor) {
     for part in body_and_tail(state.master.numel()) {
-        let (length, copy) = (part.len(), state.copy.as_ref().map(|copy| copy.rows(part.clone())));
+        let length = part.len();
+        let copy = state.copy.as_ref().map(|copy| copy.rows(part.clone()));
         let mut launch = Launch::new(gpu, copy.as_ref().map_or(Kind::Float, Tensor::kind), length);
-        let [master, mean, variance, grad] = [&state.master, &state.mean, &state.variance, &state.grad]
-            .map(|buffer| launch.floats(&buffer.rows(part.clone()), length));
-        let (grad_scale, copy) = (launch.scalars(grad_scale, Kind::Float, 1), launch.output(copy.as_ref(), length));
-        let arguments = Arguments { master, mean, variance, grad, grad_scale, copy, length, by };
+        let mut part_of = |buffer: &Tensor| launch.floats(&buffer.rows(part.clone()), length);
+        let arguments = Arguments {
+            master: part_of(&state.master),
+            mean: part_of(&state.mean),
+            variance: part_of(&state.variance),
+            grad: part_of(&state.grad),
+            grad_scale: launch.scalars(grad_scale, Kind::Float, 1),
+            copy: launch.output(copy.as_ref(), length),
+            length,
+            coefficients,
+        };
         // SAFETY: `Arguments` mirrors the kernel's struct, and the buffers have the size that it states.
         unsafe { launch.run("adamw", Grid::items(launch.packs()), &arguments) };
     }

@@ -1,4 +1,12 @@
 //! PyTorch's AdamW update, in one pass over flat buffers.
+//!
+//! ```text
+//! g        = grad * grad_scale
+//! mean     = beta1 * mean + (1 - beta1) * g
+//! variance = beta2 * variance + (1 - beta2) * g^2
+//! master   = (1 - lr * weight_decay) * master
+//!            - lr * (mean / (1 - beta1^step)) / (sqrt(variance / (1 - beta2^step)) + eps)
+//! ```
 
 mod cpu;
 mod cuda;
@@ -14,11 +22,11 @@ pub struct AdamW {
     pub betas: [f64; 2],
     pub eps: f64,
     pub weight_decay: f64,
-    /// From 1.
+    /// The number of this update, counting from 1.
     pub step: u64,
 }
 
-/// Flat tensors of one length, all fp32 but `copy`.
+/// Flat tensors of one length. All are fp32, except `copy`.
 pub struct Buffers {
     pub master: Tensor,
     pub grad: Tensor,
@@ -28,23 +36,23 @@ pub struct Buffers {
     pub copy: Option<Tensor>,
 }
 
-/// The update's scalars, worked out in fp64 and rounded once.
+/// The update's scalars, computed in fp64 and rounded once.
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Coefficients {
-    /// What decay leaves of a weight.
-    keep: f32,
-    /// `1 - beta`, for the mean and the variance.
-    blend: [f32; 2],
-    /// The rate, over the mean's bias correction.
+    /// `1 - lr * weight_decay`.
+    decay_factor: f32,
+    one_minus_beta1: f32,
+    one_minus_beta2: f32,
+    /// `lr / (1 - beta1^step)`.
     step_size: f32,
-    /// The reciprocal root of the variance's bias correction.
-    deviation_scale: f32,
+    /// `1 / sqrt(1 - beta2^step)`.
+    std_correction: f32,
     eps: f32,
 }
 
 impl AdamW {
-    /// Updates with `grad * grad_scale`. That is one fp32 value on the tensors' device, so that the host need not
+    /// Updates with `grad * grad_scale`. The scale is one fp32 value on the tensors' device, so that the host need not
     /// wait for the gradient's norm. If it is NaN, nothing changes.
     pub fn update(&self, kernels: &Kernels, state: Buffers, grad_scale: &Tensor) {
         match kernels {
@@ -55,23 +63,28 @@ impl AdamW {
     }
 
     fn coefficients(&self) -> Coefficients {
-        let [mean_bias, variance_bias] = self.betas.map(|beta| 1.0 - beta.powf(self.step as f64));
+        let [beta1, beta2] = self.betas;
+        let bias_correction1 = 1.0 - beta1.powf(self.step as f64);
+        let bias_correction2 = 1.0 - beta2.powf(self.step as f64);
         Coefficients {
-            keep: (1.0 - self.lr * self.weight_decay) as f32,
-            blend: self.betas.map(|beta| (1.0 - beta) as f32),
-            step_size: (self.lr / mean_bias) as f32,
-            deviation_scale: variance_bias.sqrt().recip() as f32,
+            decay_factor: (1.0 - self.lr * self.weight_decay) as f32,
+            one_minus_beta1: (1.0 - beta1) as f32,
+            one_minus_beta2: (1.0 - beta2) as f32,
+            step_size: (self.lr / bias_correction1) as f32,
+            std_correction: bias_correction2.sqrt().recip() as f32,
             eps: self.eps as f32,
         }
     }
 }
 
-fn reference_update(by: Coefficients, state: Buffers, grad_scale: &Tensor) {
-    let (grad, skipped) = (&state.grad * grad_scale, grad_scale.isnan());
-    let mean = state.mean.lerp(&grad, f64::from(by.blend[0]));
-    let variance = state.variance.lerp(&grad.square(), f64::from(by.blend[1]));
-    let deviation = variance.sqrt() * f64::from(by.deviation_scale) + f64::from(by.eps);
-    let master = &state.master * f64::from(by.keep) - &mean / deviation * f64::from(by.step_size);
+fn reference_update(coefficients: Coefficients, state: Buffers, grad_scale: &Tensor) {
+    let grad = &state.grad * grad_scale;
+    let skipped = grad_scale.isnan();
+    let mean = state.mean.lerp(&grad, f64::from(coefficients.one_minus_beta1));
+    let variance = state.variance.lerp(&grad.square(), f64::from(coefficients.one_minus_beta2));
+    let denominator = variance.sqrt() * f64::from(coefficients.std_correction) + f64::from(coefficients.eps);
+    let master =
+        &state.master * f64::from(coefficients.decay_factor) - &mean / denominator * f64::from(coefficients.step_size);
     for (old, new) in [(&state.mean, mean), (&state.variance, variance), (&state.master, master)] {
         old.assign(&old.where_self(&skipped, &new));
     }

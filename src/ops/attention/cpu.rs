@@ -1,5 +1,5 @@
-//! Cuts attention into work for a CPU's threads, and chooses between the two kernels that do it. Both passes choose
-//! alike, since only [`flash`] saves anything.
+//! Cuts attention into work for a CPU's threads, and chooses between the two kernels that do it. Both passes must
+//! choose the same kernel, since only [`flash`] saves anything for the backward pass.
 
 use std::ops::Range;
 
@@ -9,7 +9,7 @@ use super::rows::Tile;
 use super::{Attention, Heads, Saved, flash};
 use crate::device::TensorExt;
 #[cfg(target_arch = "x86_64")]
-use {super::blocks, crate::device::threads, crate::ops::matmul::packed::Vectors};
+use {super::blocks, crate::device::threads, crate::ops::matmul::packed::Simd};
 
 /// One KV head of one tile, with the query heads that share it.
 pub struct HeadGroup {
@@ -19,25 +19,30 @@ pub struct HeadGroup {
 }
 
 fn groups(attention: &Attention, heads: &Heads) -> Vec<HeadGroup> {
-    let (kv_heads, size) = (heads.key.column_count(), heads.query.column_count() / heads.key.column_count());
-    let of_tile = |tile: Tile| {
-        let query_heads = move |kv_head| kv_head * size..(kv_head + 1) * size;
-        (0..kv_heads).map(move |kv_head| HeadGroup { tile: tile.clone(), kv_head, query_heads: query_heads(kv_head) })
-    };
-    attention.rows.tiles(attention.window, false).into_iter().flat_map(of_tile).collect()
+    let kv_heads = heads.key.column_count();
+    let group_size = heads.query.column_count() / kv_heads;
+    let mut groups = Vec::new();
+    for tile in attention.rows.tiles(attention.window, false) {
+        for kv_head in 0..kv_heads {
+            let query_heads = kv_head * group_size..(kv_head + 1) * group_size;
+            groups.push(HeadGroup { tile: tile.clone(), kv_head, query_heads });
+        }
+    }
+    groups
 }
 
-/// With fewer groups than threads, libtorch's kernel divides the work better.
+/// The instruction set for [`blocks`], or None to use libtorch's kernel. That one divides the work better when there
+/// are fewer groups than threads.
 #[cfg(target_arch = "x86_64")]
-fn vectors_for(groups: &[HeadGroup]) -> Option<Vectors> {
-    Vectors::widest().filter(|_| groups.len() >= threads::count())
+fn simd_for(groups: &[HeadGroup]) -> Option<Simd> {
+    if groups.len() < threads::count() { None } else { Simd::widest() }
 }
 
 pub fn forward(attention: &Attention, heads: &Heads) -> Saved {
     let groups = groups(attention, heads);
     #[cfg(target_arch = "x86_64")]
-    if let Some(vectors) = vectors_for(&groups) {
-        return blocks::forward(vectors, attention, groups, heads);
+    if let Some(simd) = simd_for(&groups) {
+        return blocks::forward(simd, attention, groups, heads);
     }
     flash::forward(attention, groups, heads)
 }
@@ -45,8 +50,8 @@ pub fn forward(attention: &Attention, heads: &Heads) -> Saved {
 pub fn backward(attention: &Attention, heads: &Heads, saved: &Saved, grad: &Tensor, grads: &Heads) {
     let groups = groups(attention, heads);
     #[cfg(target_arch = "x86_64")]
-    if let Some(vectors) = vectors_for(&groups) {
-        return blocks::backward(vectors, attention, groups, heads, grad, grads);
+    if let Some(simd) = simd_for(&groups) {
+        return blocks::backward(simd, attention, groups, heads, grad, grads);
     }
     flash::backward(attention, groups, heads, saved, grad, grads);
 }
@@ -59,26 +64,37 @@ mod tests {
     use crate::ops::attention::{Rows, Segment, reference};
     use crate::ops::cases::relative_error;
 
-    /// Random rows, prefixes, windows and head sizes against the reference, whichever kernel this machine would choose.
+    /// Checks a kernel against the reference, on random rows, prefixes, windows and head sizes. It does so whichever
+    /// kernel this machine would choose.
     fn check(
         forward: impl Fn(&Attention, Vec<HeadGroup>, &Heads) -> Saved,
         backward: impl Fn(&Attention, Vec<HeadGroup>, &Heads, &Saved, &Tensor, &Heads),
     ) {
         let mut random = fastrand::Rng::with_seed(11);
         for case in 0..40 {
-            let (mut segments, mut end) = (Vec::<Segment>::new(), 0);
+            let mut segments = Vec::<Segment>::new();
+            let mut end = 0;
             for _ in 0..random.usize(1..4) {
                 let tokens = end..end + random.usize(1..if case == 0 { 900 } else { 130 });
-                let prefix = segments.first().filter(|_| random.bool()).map_or(0..0, |first| first.tokens.clone());
+                let prefix = match segments.first() {
+                    Some(first) if random.bool() => first.tokens.clone(),
+                    _ => 0..0,
+                };
                 end = tokens.end;
                 segments.push(Segment { tokens, prefix });
             }
-            let (kv_heads, group, dim) = (random.i64(1..3), random.i64(1..4), random.i64(1..40));
+            let kv_heads = random.i64(1..3);
+            let group = random.i64(1..4);
+            let dim = random.i64(1..40);
             let normal = |heads| Tensor::randn([end as i64, heads, dim], (Kind::Float, Device::Cpu));
             let fresh = || Heads { query: normal(kv_heads * group), key: normal(kv_heads), value: normal(kv_heads) };
-            let (rows, window) = (Rows::new(&segments, Device::Cpu), random.bool().then(|| random.usize(2..100)));
+            let rows = Rows::new(&segments, Device::Cpu);
+            let window = random.bool().then(|| random.usize(2..100));
             let attention = Attention { rows: &rows, window, dropout: None };
-            let (heads, grad, got, want) = (rows.with_prefixes(&fresh()), normal(kv_heads * group), fresh(), fresh());
+            let heads = rows.with_prefixes(&fresh());
+            let grad = normal(kv_heads * group);
+            let got = fresh();
+            let want = fresh();
 
             let groups = || groups(&attention, &heads);
             let saved = forward(&attention, groups(), &heads);
@@ -100,12 +116,12 @@ mod tests {
 
     #[cfg(target_arch = "x86_64")]
     #[test]
-    fn the_kernel_by_blocks_matches_the_reference() {
-        for vectors in Vectors::available() {
+    fn the_blocked_kernel_matches_the_reference() {
+        for simd in Simd::available() {
             check(
-                |attention, groups, heads| blocks::forward(vectors, attention, groups, heads),
+                |attention, groups, heads| blocks::forward(simd, attention, groups, heads),
                 |attention, groups, heads, _, grad, grads| {
-                    blocks::backward(vectors, attention, groups, heads, grad, grads)
+                    blocks::backward(simd, attention, groups, heads, grad, grads)
                 },
             );
         }

@@ -1,4 +1,4 @@
-//! Chooses among libtorch's CUDA attention kernels, and gives the heads the form that it needs.
+//! Chooses among libtorch's CUDA attention kernels, and gives the heads the form that the chosen one needs.
 
 use tch::{Kind, Tensor};
 
@@ -8,44 +8,49 @@ use crate::device::attention::{Call, Kernel};
 use crate::device::gpu::AMPERE;
 use crate::ops::cuda::Gpu;
 
-/// Both kernels take heads whose size is a multiple of this. Zeros added to a head change no score.
+/// Both kernels take heads whose size is a multiple of this. Padding a head with zeros changes no score.
 const HEAD_MULTIPLE: i64 = 8;
-/// The kernels have a layer of blocks for each row, and CUDA allows this many.
+/// The kernels use one dimension of their grid for the rows, and CUDA limits its size to this.
 const MAX_ROWS: usize = 65_535;
 
-/// None where only the reference gives the right result, or there is nothing to compute.
+/// Returns None where only the reference gives the correct result, or where there is nothing to compute.
 fn choose(gpu: &dyn Gpu, attention: &Attention, query: &Tensor) -> Option<Kernel> {
-    let (rows, dropout) = (&attention.rows.boundaries, attention.dropout.as_ref());
-    if query.numel() == 0 || rows.queries.numel() - 1 > MAX_ROWS {
+    let seqlens = &attention.rows.seqlens;
+    let dropout = attention.dropout.as_ref();
+    if query.numel() == 0 || seqlens.cu_seqlens_q.numel() - 1 > MAX_ROWS {
         return None;
     }
-    let window = attention.window.filter(|&window| window < rows.most_keys);
+    let window = attention.window.filter(|&window| window < seqlens.max_seqlen_k);
     // Flash's backward pass on larger heads needs the shared memory of an A100 or an H100.
-    let largest_head = if matches!(gpu.capability(), (8 | 9, 0)) { 256 } else { 192 };
-    if gpu.capability() >= AMPERE && query.kind() != Kind::Float && query.size()[2] <= largest_head {
+    let max_head_dim = if matches!(gpu.capability(), (8 | 9, 0)) { 256 } else { 192 };
+    if gpu.capability() >= AMPERE && query.kind() != Kind::Float && query.size()[2] <= max_head_dim {
+        let seed = match dropout {
+            Some(dropout) => u64::from(dropout.site ^ dropout.kernel_seed) << 32 | dropout.first_head as u64,
+            None => 0,
+        };
         return Some(Kernel::Flash {
-            earlier_keys: window.map_or(-1, |window| window as i64 - 1),
+            window_size_left: window.map_or(-1, |window| window as i64 - 1),
             dropout: dropout.map_or(0.0, |dropout| dropout.rate),
-            seed: dropout
-                .map_or(0, |dropout| u64::from(dropout.site ^ dropout.kernel_seed) << 32 | dropout.first_head as u64),
+            seed,
         });
     }
-    // PyTorch itself never gives this kernel a window, and its backward pass misplaces one after a prefix. Dropout
-    // is left to the reference too, so that an fp32 run has the masks that it has on a CPU.
+    // PyTorch itself never gives the memory-efficient kernel a window, and its backward pass misplaces one after a
+    // prefix. Dropout is left to the reference too, so that an fp32 run has the masks that it has on a CPU.
     (window.is_none() && dropout.is_none()).then_some(Kernel::Efficient)
 }
 
-/// The heads themselves if the kernels can read them, else a padded copy.
+/// Returns the heads themselves if the kernels can read them, and otherwise a padded copy.
 fn padded(heads: &Tensor) -> Tensor {
-    let missing = (-heads.size()[2]).rem_euclid(HEAD_MULTIPLE);
-    let (stride, address) = (heads.stride(), heads.data_ptr().addr());
+    let padding = (-heads.size()[2]).rem_euclid(HEAD_MULTIPLE);
+    let stride = heads.stride();
+    let address = heads.data_ptr().addr();
     let aligned =
         stride[2] == 1 && stride[..2].iter().all(|step| step % HEAD_MULTIPLE == 0) && address.is_multiple_of(16);
-    if missing == 0 && aligned {
+    if padding == 0 && aligned {
         return heads.shallow_clone();
     }
     let size = heads.size();
-    let copy = Tensor::zeros([size[0], size[1], size[2] + missing], heads.options());
+    let copy = Tensor::zeros([size[0], size[1], size[2] + padding], heads.options());
     copy.narrow(2, 0, size[2]).assign(heads);
     copy
 }
@@ -56,12 +61,14 @@ fn copies(kernel: Kernel, heads: &Heads) -> i64 {
 }
 
 fn call<'a>(kernel: Kernel, attention: &Attention<'a>, heads: &Heads) -> Call<'a> {
-    let [key, value] = [&heads.key, &heads.value].map(|shared| match copies(kernel, heads) {
+    let repeated = |shared: &Tensor| match copies(kernel, heads) {
         1 => padded(shared),
         copies => padded(&shared.unsqueeze(2).expand([-1, -1, copies, -1], false).contiguous().flatten(1, 2)),
-    });
+    };
+    let key = repeated(&heads.key);
+    let value = repeated(&heads.value);
     let scale = (heads.query.size()[2] as f64).powf(-0.5);
-    Call { kernel, heads: [padded(&heads.query), key, value], rows: &attention.rows.boundaries, scale }
+    Call { kernel, heads: Heads { query: padded(&heads.query), key, value }, seqlens: &attention.rows.seqlens, scale }
 }
 
 pub fn forward(gpu: &dyn Gpu, attention: &Attention, heads: &Heads) -> Saved {
@@ -74,14 +81,16 @@ pub fn backward(gpu: &dyn Gpu, attention: &Attention, heads: &Heads, saved: &Sav
     let Some(kernel) = choose(gpu, attention, &heads.query) else {
         return reference::backward(attention, heads, grad, grads);
     };
-    let [query, key, value] = gpu
-        .attend_backward(&call(kernel, attention, heads), &padded(&saved.output), &saved.extras, &padded(grad))
-        .map(|padded| padded.narrow(2, 0, heads.query.size()[2]));
-    grads.query.assign(&query);
-    for (into, grad) in [(&grads.key, key), (&grads.value, value)] {
-        into.assign(&match copies(kernel, heads) {
-            1 => grad,
-            copies => grad.unflatten(1, [-1, copies]).sum_dim_intlist(2, false, Kind::Float),
-        });
-    }
+    let padded_grads =
+        gpu.attend_backward(&call(kernel, attention, heads), &padded(&saved.output), &saved.extras, &padded(grad));
+    let unpadded = |grad: &Tensor| grad.narrow(2, 0, heads.query.size()[2]);
+    let summed_over_copies = |grad: &Tensor| match copies(kernel, heads) {
+        1 => unpadded(grad),
+        copies => unpadded(grad).unflatten(1, [-1, copies]).sum_dim_intlist(2, false, Kind::Float),
+    };
+    grads.query.assign(&unpadded(&padded_grads.query));
+    grads.key.assign(&summed_over_copies(&padded_grads.key));
+    // The keys' gradient is freed before the values' is summed, to keep the peak memory low.
+    drop(padded_grads.key);
+    grads.value.assign(&summed_over_copies(&padded_grads.value));
 }

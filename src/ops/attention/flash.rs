@@ -1,15 +1,15 @@
-//! libtorch's CPU flash attention, which knows no row boundaries and so is called for each tile.
+//! libtorch's CPU flash attention, which takes no `cu_seqlens` and so is called once for each tile.
 //!
 //! Its causal mask starts at the first key, so a window or a shared prefix needs an explicit mask.
 
 use tch::{Device, Tensor};
 
 use super::cpu::HeadGroup;
-use super::rows::Tile;
+use super::rows::{Tile, TileGradients};
 use super::{Attention, Heads, Saved};
 use crate::device::{TensorExt, threads};
 
-/// A batch of one, in fp32.
+/// The heads as a batch of one, in fp32.
 fn batched(heads: &Tensor) -> Tensor {
     heads.fp32().unsqueeze(0)
 }
@@ -35,26 +35,47 @@ fn map<'a, T: Send + 'a, R: Send + 'a>(
     tasks: Vec<T>,
     work: impl Fn(T) -> R + Sync + 'a,
 ) -> Box<dyn Iterator<Item = R> + 'a> {
-    match tasks.len() < threads::count() {
-        true => Box::new(tasks.into_iter().map(work)),
-        false => Box::new(threads::in_waves(tasks.into_iter(), work)),
+    if tasks.len() < threads::count() {
+        Box::new(tasks.into_iter().map(work))
+    } else {
+        Box::new(threads::map_in_batches(tasks.into_iter(), work))
     }
 }
 
-/// Each task makes its own, since all of a long row's together would be quadratic.
+/// Each task makes its own mask, since all the masks of a long row together would take quadratic memory.
 fn mask(tile: &Tile, window: Option<usize>) -> Option<Tensor> {
     (!tile.is_plain_causal(window)).then(|| tile.mask(window, Device::Cpu))
 }
 
+/// A group's views of the tensors.
+struct ForwardTask {
+    heads: Heads,
+    output: Tensor,
+    tile: Tile,
+}
+
+struct BackwardTask {
+    heads: Heads,
+    grad: Tensor,
+    output: Tensor,
+    logsumexp: Tensor,
+    tile: Tile,
+}
+
 pub fn forward(attention: &Attention, groups: Vec<HeadGroup>, heads: &Heads) -> Saved {
-    let (output, window) = (Tensor::empty(heads.query.size(), heads.query.options()), attention.window);
-    let tasks = groups.into_iter().map(|group| (group.of(heads), group.of_output(&output), group.tile));
-    let log_totals = map(tasks.collect(), |(Heads { query, key, value }, output, tile)| {
+    let output = Tensor::empty(heads.query.size(), heads.query.options());
+    let window = attention.window;
+    let tasks = groups.into_iter().map(|group| ForwardTask {
+        heads: group.of(heads),
+        output: group.of_output(&output),
+        tile: group.tile,
+    });
+    let logsumexps = map(tasks.collect(), |ForwardTask { heads, output, tile }| {
         let mask = mask(&tile, window);
         let (part, logsumexp) = Tensor::internal_scaled_dot_product_flash_attention_for_cpu(
-            &batched(&query),
-            &batched(&key),
-            &batched(&value),
+            &batched(&heads.query),
+            &batched(&heads.key),
+            &batched(&heads.value),
             0.0,
             mask.is_none(),
             mask.as_ref(),
@@ -63,7 +84,7 @@ pub fn forward(attention: &Attention, groups: Vec<HeadGroup>, heads: &Heads) -> 
         output.assign(&part.get(0));
         logsumexp
     });
-    Saved { extras: log_totals.collect(), output }
+    Saved { extras: logsumexps.collect(), output }
 }
 
 pub fn backward(
@@ -75,22 +96,21 @@ pub fn backward(
     grads: &Heads,
 ) {
     let window = attention.window;
-    let places: Vec<_> = groups.iter().map(|group| group.of(grads)).collect();
-    let tasks = groups.into_iter().zip(&saved.extras).map(|(group, logsumexp)| {
-        (
-            group.of(heads),
-            [grad, &saved.output].map(|tokens| group.of_output(tokens)),
-            logsumexp.shallow_clone(),
-            group.tile,
-        )
+    let destinations: Vec<_> = groups.iter().map(|group| group.of(grads)).collect();
+    let tasks = groups.into_iter().zip(&saved.extras).map(|(group, logsumexp)| BackwardTask {
+        heads: group.of(heads),
+        grad: group.of_output(grad),
+        output: group.of_output(&saved.output),
+        logsumexp: logsumexp.shallow_clone(),
+        tile: group.tile,
     });
-    let parts = map(tasks.collect(), |(Heads { query, key, value }, [grad, output], logsumexp, tile)| {
+    let parts = map(tasks.collect(), |BackwardTask { heads, grad, output, logsumexp, tile }| {
         let mask = mask(&tile, window);
         let (query, key, value) = Tensor::internal_scaled_dot_product_flash_attention_for_cpu_backward(
             &batched(&grad),
-            &batched(&query),
-            &batched(&key),
-            &batched(&value),
+            &batched(&heads.query),
+            &batched(&heads.key),
+            &batched(&heads.value),
             &batched(&output),
             &logsumexp,
             0.0,
@@ -100,5 +120,6 @@ pub fn backward(
         );
         Heads { query: query.get(0), key: key.get(0), value: value.get(0) }
     });
-    Tile::collect(grads, places.into_iter().zip(parts));
+    let tiles = destinations.into_iter().zip(parts).map(|(destination, values)| TileGradients { destination, values });
+    Tile::collect(grads, tiles);
 }

@@ -1,4 +1,13 @@
 //! Causal attention over unpadded rows, with grouped KV heads and an optional window.
+//!
+//! ```text
+//! scores        = query key^T / sqrt(head_dim) + mask    query: [tokens, heads, head_dim]
+//! probabilities = softmax(scores)                        key, value: [tokens, kv_heads, head_dim]
+//! output        = dropout(probabilities) value           output: [tokens, heads, head_dim]
+//! ```
+//!
+//! The mask hides other rows' keys, later keys, and keys before the window. Each KV head serves `heads / kv_heads`
+//! consecutive query heads.
 
 #[cfg(target_arch = "x86_64")]
 mod blocks;
@@ -11,14 +20,8 @@ mod rows;
 use tch::Tensor;
 
 use super::Kernels;
+pub use crate::device::attention::Heads;
 pub use rows::{Rows, Segment};
-
-/// `[tokens, heads, head_dim]` each. They are views of one fused matrix, so only a token's heads are contiguous.
-pub struct Heads {
-    pub query: Tensor,
-    pub key: Tensor,
-    pub value: Tensor,
-}
 
 pub struct Attention<'a> {
     pub rows: &'a Rows,

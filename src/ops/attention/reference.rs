@@ -1,69 +1,74 @@
-//! Attention as its definition reads, a tile at a time. The backward pass computes the probabilities again.
+//! Attention computed straight from its definition, a tile at a time. The backward pass recomputes the softmax.
 
 use tch::{Kind, Tensor};
 
-use super::rows::Tile;
+use super::rows::{Tile, TileGradients};
 use super::{Attention, Heads, Saved};
 use crate::device::TensorExt;
 use crate::ops::dropout::Dropout;
 use crate::random::Key;
 
 /// One tile in fp32, with its heads as `[kv_heads, group, ..]` so that a KV head broadcasts over its queries.
-struct Scored {
+struct ScoredTile {
     heads: Heads,
     scale: f64,
     probabilities: Tensor,
     dropout: Option<Tensor>,
 }
 
-impl Scored {
+impl ScoredTile {
     fn new(attention: &Attention, tile: &Tile, heads: &Heads) -> Self {
         let Heads { query, key, value } = tile.of(heads);
-        let (head_count, scale) = (query.row_count(), (query.size()[2] as f64).powf(-0.5));
+        let head_count = query.row_count();
+        let scale = (query.size()[2] as f64).powf(-0.5);
         let grouped = |heads: &Tensor| heads.fp32().unflatten(0, [key.row_count() as i64, -1]);
         let heads = Heads { query: grouped(&query), key: grouped(&key), value: grouped(&value) };
         let scores = heads.query.matmul(&heads.key.mt()) * scale + tile.mask(attention.window, query.device());
         let dropout = attention.dropout.as_ref().map(|dropout| {
             let token_keys = &dropout.token_keys.rows(tile.queries.clone());
-            let of_head = |head: usize| {
+            let factors_of_head = |head: usize| {
                 let site = Key::new(dropout.site.into(), "head").with((dropout.first_head + head) as u64).bits();
                 Dropout { rate: dropout.rate, token_keys, site, first_column: tile.first_position }
                     .factors(tile.keys.len())
             };
-            grouped(&Tensor::stack(&(0..head_count).map(of_head).collect::<Vec<_>>(), 0))
+            grouped(&Tensor::stack(&(0..head_count).map(factors_of_head).collect::<Vec<_>>(), 0))
         });
         Self { heads, scale, probabilities: scores.softmax(-1, Kind::Float), dropout }
     }
 
     fn dropped(&self, scores: &Tensor) -> Tensor {
-        self.dropout.as_ref().map_or_else(|| scores.shallow_clone(), |factors| scores * factors)
+        match &self.dropout {
+            Some(factors) => scores * factors,
+            None => scores.shallow_clone(),
+        }
     }
 }
 
 pub fn forward(attention: &Attention, heads: &Heads) -> Saved {
     let output = Tensor::empty(heads.query.size(), heads.query.options());
     for tile in attention.rows.tiles(attention.window, true) {
-        let scored = Scored::new(attention, &tile, heads);
-        tile.of_output(&output)
-            .assign(&scored.dropped(&scored.probabilities).matmul(&scored.heads.value).flatten(0, 1));
+        let scored = ScoredTile::new(attention, &tile, heads);
+        let attended = scored.dropped(&scored.probabilities).matmul(&scored.heads.value);
+        tile.of_output(&output).assign(&attended.flatten(0, 1));
     }
     Saved { output, extras: Vec::new() }
 }
 
 pub fn backward(attention: &Attention, heads: &Heads, grad: &Tensor, grads: &Heads) {
     let parts = attention.rows.tiles(attention.window, true).into_iter().map(|tile| {
-        let scored = Scored::new(attention, &tile, heads);
-        let (Heads { query, key, value }, probabilities) = (&scored.heads, &scored.probabilities);
+        let scored = ScoredTile::new(attention, &tile, heads);
+        let Heads { query, key, value } = &scored.heads;
+        let probabilities = &scored.probabilities;
         let grad = tile.of_output(grad).fp32().reshape_as(query);
         let weighted = scored.dropped(&grad.matmul(&value.mt())) * probabilities;
         let grad_scores = (&weighted - probabilities * weighted.sum_dim_intlist(-1, true, Kind::Float)) * scored.scale;
-        let over_group = |heads: Tensor| heads.sum_dim_intlist(1, false, Kind::Float);
+        let sum_over_group = |heads: Tensor| heads.sum_dim_intlist(1, false, Kind::Float);
         let part = Heads {
             query: grad_scores.matmul(key).flatten(0, 1),
-            key: over_group(grad_scores.mt().matmul(query)),
-            value: over_group(scored.dropped(probabilities).mt().matmul(&grad)),
+            key: sum_over_group(grad_scores.mt().matmul(query)),
+            value: sum_over_group(scored.dropped(probabilities).mt().matmul(&grad)),
         };
-        (tile.of(grads), part)
+        TileGradients { destination: tile.of(grads), values: part }
     });
     Tile::collect(grads, parts);
 }

@@ -1,6 +1,6 @@
 //! Which keys each query of a micro-batch sees.
 //!
-//! A kernel gets a run of queries and a run of keys for each segment, aligned at their ends. Where segments share a
+//! A kernel gets a range of queries and a range of keys for each segment, aligned at their ends. Where segments share a
 //! prefix, its keys and values are copied in front of each one's own for the call, and the copy is never saved.
 
 use std::ops::Range;
@@ -8,27 +8,27 @@ use std::ops::Range;
 use tch::{Device, Kind, Tensor};
 
 use super::Heads;
-use crate::device::attention::Boundaries;
+use crate::device::attention::{Seqlens, Sequence};
 use crate::device::{TensorExt, empty, upload_indices, zeros};
 use crate::mesh::runs;
 
-/// A run of a micro-batch's tokens that attend causally to each other, and to all of an earlier run.
+/// A range of a micro-batch's tokens that attend causally to each other, and to all of an earlier range, the prefix.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Segment {
     pub tokens: Range<usize>,
-    /// Empty where nothing is shared.
+    /// This is empty where nothing is shared.
     pub prefix: Range<usize>,
 }
 
 pub struct Rows {
     /// Each segment's queries and keys.
-    runs: Vec<(Range<usize>, Range<usize>)>,
-    /// The token behind each key. Absent where nothing is shared, and the keys are the tokens.
+    sequences: Vec<Sequence>,
+    /// The token that each key comes from. It is None where nothing is shared, since the keys are then the tokens.
     key_tokens: Option<Tensor>,
-    pub(super) boundaries: Boundaries,
+    pub(super) seqlens: Seqlens,
 }
 
-/// Queries of one segment, and the keys that they see. The last query stands at the last key.
+/// Queries of one segment, and the keys that they see. The last query is aligned with the last key.
 #[derive(Clone)]
 pub(super) struct Tile {
     pub queries: Range<usize>,
@@ -37,33 +37,44 @@ pub(super) struct Tile {
     pub first_position: usize,
 }
 
+/// What one tile adds to the gradients.
+pub(super) struct TileGradients {
+    /// The tile's views of the whole gradients.
+    pub destination: Heads,
+    pub values: Heads,
+}
+
 impl Rows {
     /// The segments cover the tokens, in order.
     pub fn new(segments: &[Segment], device: Device) -> Self {
         let mut next_key = 0;
-        let runs = segments.iter().map(|segment| {
-            let first_key = next_key;
-            next_key += segment.prefix.len() + segment.tokens.len();
-            (segment.tokens.clone(), first_key..next_key)
-        });
-        let keys = segments.iter().flat_map(|segment| segment.prefix.clone().chain(segment.tokens.clone()));
-        let shares = segments.iter().any(|segment| !segment.prefix.is_empty());
-        let runs: Vec<_> = runs.collect();
-        let boundaries = Boundaries::new(&runs, device);
-        Self { runs, key_tokens: shares.then(|| upload_indices(keys, device)), boundaries }
+        let mut sequences = Vec::new();
+        for segment in segments {
+            let keys = next_key..next_key + segment.prefix.len() + segment.tokens.len();
+            next_key = keys.end;
+            sequences.push(Sequence { queries: segment.tokens.clone(), keys });
+        }
+        let seqlens = Seqlens::new(&sequences, device);
+        let has_prefixes = segments.iter().any(|segment| !segment.prefix.is_empty());
+        let key_tokens = segments.iter().flat_map(|segment| segment.prefix.clone().chain(segment.tokens.clone()));
+        Self { sequences, key_tokens: has_prefixes.then(|| upload_indices(key_tokens, device)), seqlens }
     }
 
+    /// Returns the heads with a copy of each prefix's keys and values in front of each segment that shares it.
     pub(super) fn with_prefixes(&self, heads: &Heads) -> Heads {
-        let spread = |tokens: &Tensor| {
-            self.key_tokens.as_ref().map_or_else(|| tokens.shallow_clone(), |index| tokens.index_select(0, index))
+        let gather = |tokens: &Tensor| match &self.key_tokens {
+            Some(index) => tokens.index_select(0, index),
+            None => tokens.shallow_clone(),
         };
-        Heads { query: heads.query.shallow_clone(), key: spread(&heads.key), value: spread(&heads.value) }
+        Heads { query: heads.query.shallow_clone(), key: gather(&heads.key), value: gather(&heads.value) }
     }
 
     /// Lets `fill` write a gradient for each key, and sums those of a prefix's copies into `grads`.
     pub(super) fn summing_prefixes(&self, grads: &Heads, fill: impl FnOnce(&Heads)) {
         let Some(index) = &self.key_tokens else { return fill(grads) };
-        let [tokens, heads, dim] = [0, 1, 2].map(|axis| grads.key.size()[axis] as usize);
+        let tokens = grads.key.row_count();
+        let heads = grads.key.column_count();
+        let dim = grads.key.size()[2] as usize;
         let per_key = || empty([index.row_count(), heads, dim], grads.key.options());
         let copies = Heads { query: grads.query.shallow_clone(), key: per_key(), value: per_key() };
         fill(&copies);
@@ -72,18 +83,19 @@ impl Rows {
         }
     }
 
-    /// Cuts the work into tiles. A tile that needs an explicit mask is kept short, so that no mask is quadratic.
+    /// Cuts the work into tiles. A tile that needs an explicit mask is kept short, so that no mask takes
+    /// quadratic memory.
     pub(super) fn tiles(&self, window: Option<usize>, always_masked: bool) -> Vec<Tile> {
-        const MASKED_QUERIES: usize = 512;
+        const MAX_MASKED_QUERIES: usize = 512;
         let mut tiles = Vec::new();
-        for (queries, keys) in &self.runs {
+        for Sequence { queries, keys } in &self.sequences {
             let whole = Tile { queries: queries.clone(), keys: keys.clone(), first_position: 0 };
             if !always_masked && whole.is_plain_causal(window) {
                 tiles.push(whole);
                 continue;
             }
             let prefix = keys.len() - queries.len();
-            tiles.extend(runs(queries.len(), MASKED_QUERIES).map(|part| {
+            tiles.extend(runs(queries.len(), MAX_MASKED_QUERIES).map(|part| {
                 let first_position = window.map_or(0, |window| (prefix + part.start + 1).saturating_sub(window));
                 let queries = queries.start + part.start..queries.start + part.end;
                 Tile { queries, keys: keys.start + first_position..keys.start + prefix + part.end, first_position }
@@ -100,10 +112,14 @@ impl Tile {
 
     /// `[queries, keys]` in fp32, to add to the scores: 0 where a key is seen, else minus infinity.
     pub fn mask(&self, window: Option<usize>, device: Device) -> Tensor {
-        let (queries, keys) = (self.queries.len() as i64, self.keys.len() as i64);
+        let queries = self.queries.len() as i64;
+        let keys = self.keys.len() as i64;
         let hidden = Tensor::full([queries, keys], f64::NEG_INFINITY, (Kind::Float, device));
         let future = hidden.triu(keys - queries + 1);
-        window.map_or_else(|| future.shallow_clone(), |window| &future + hidden.tril(keys - queries - window as i64))
+        match window {
+            Some(window) => &future + hidden.tril(keys - queries - window as i64),
+            None => future,
+        }
     }
 
     /// This tile's part of each tensor, as `[heads, tokens, head_dim]`.
@@ -121,13 +137,14 @@ impl Tile {
         output.rows(self.queries.clone()).transpose(0, 1)
     }
 
-    /// Fills `grads` from each tile's place in it and its gradients. Tiles may share keys, but not queries.
-    pub fn collect(grads: &Heads, parts: impl Iterator<Item = (Heads, Heads)>) {
-        drop((grads.key.shallow_clone().zero_(), grads.value.shallow_clone().zero_()));
-        for (into, part) in parts {
-            into.query.assign(&part.query);
-            into.key.accumulate(&part.key);
-            into.value.accumulate(&part.value);
+    /// Fills `grads` from the tiles' gradients. Tiles may share keys, but not queries.
+    pub fn collect(grads: &Heads, parts: impl Iterator<Item = TileGradients>) {
+        drop(grads.key.shallow_clone().zero_());
+        drop(grads.value.shallow_clone().zero_());
+        for TileGradients { destination, values } in parts {
+            destination.query.assign(&values.query);
+            destination.key.accumulate(&values.key);
+            destination.value.accumulate(&values.value);
         }
     }
 }

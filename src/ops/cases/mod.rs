@@ -21,7 +21,8 @@ pub struct Inputs {
 
 impl Inputs {
     pub fn fp32(&self, name: &str, shape: &[i64]) -> Tensor {
-        let (key, count) = (Key::new(0, name), shape.iter().product::<i64>() as u64);
+        let key = Key::new(0, name);
+        let count = shape.iter().product::<i64>() as u64;
         let values: Vec<_> = (0..count).map(|index| key.with(index).normal()).collect();
         upload(&values, self.device).view(shape)
     }
@@ -37,25 +38,43 @@ impl Inputs {
 
 pub struct Outcome {
     pub name: String,
-    /// The largest difference from the reference, over the largest value, in the worst of the case's results.
+    /// The largest difference from the reference divided by the largest value, in the worst of the case's results.
     pub error: f64,
     pub passed: bool,
 }
 
-type Case = Box<dyn Fn(&Kernels, Inputs) -> Vec<Tensor>>;
+/// Runs an op with the given kernels, and returns the tensors to compare.
+type RunCase = dyn Fn(&Kernels, Inputs) -> Vec<Tensor>;
 
-pub fn check(kernels: &Kernels, inputs: Inputs) -> Vec<Outcome> {
-    let outcome =
-        |(name, case): (String, Case)| compare(name, case(kernels, inputs), case(&Kernels::Reference, inputs));
-    table().into_iter().map(outcome).chain([products(kernels, inputs)]).collect()
+struct Case {
+    name: String,
+    run: Box<RunCase>,
 }
 
-/// The check at start-up: stops a job whose kernels give wrong results on this device, in this precision.
+impl Case {
+    fn new(name: impl Into<String>, run: impl Fn(&Kernels, Inputs) -> Vec<Tensor> + 'static) -> Self {
+        Self { name: name.into(), run: Box::new(run) }
+    }
+}
+
+pub fn check(kernels: &Kernels, inputs: Inputs) -> Vec<Outcome> {
+    let mut outcomes = Vec::new();
+    for Case { name, run } in table() {
+        outcomes.push(compare(name, run(kernels, inputs), run(&Kernels::Reference, inputs)));
+    }
+    outcomes.push(products(kernels, inputs));
+    outcomes
+}
+
+/// This is the check at start-up. It stops a job whose kernels give wrong results on this device, in this precision.
 pub fn require(kernels: &Kernels, inputs: Inputs) -> Result<()> {
     let Inputs { kind, device } = inputs;
-    let card = device::name(device);
+    let device_name = device::name(device);
     if device.is_cuda() && kind == Kind::BFloat16 && !device::has_bf16(device) {
-        return Err(Error::config("train.precision", format!("the {card} has no bf16; use \"fp16\" or \"fp32\"")));
+        return Err(Error::config(
+            "train.precision",
+            format!("the {device_name} has no bf16; use \"fp16\" or \"fp32\""),
+        ));
     }
     let outcomes =
         if matches!(kernels, Kernels::Reference) { vec![products(kernels, inputs)] } else { check(kernels, inputs) };
@@ -64,11 +83,12 @@ pub fn require(kernels: &Kernels, inputs: Inputs) -> Result<()> {
         PRODUCTS => "They are libtorch's own, so try another train.precision",
         _ => "Set train.kernels = \"reference\" to train without the fused kernels",
     };
-    Err(Error::Failed(format!("the check \"{name}\" in {kind:?} is off by {error:.1e} on the {card}. {remedy}")))
+    Err(Error::Failed(format!("the check \"{name}\" in {kind:?} is off by {error:.1e} on the {device_name}. {remedy}")))
 }
 
 fn compare(name: String, got: Vec<Tensor>, want: Vec<Tensor>) -> Outcome {
-    let (mut error, mut passed) = (0.0, got.len() == want.len());
+    let mut error = 0.0;
+    let mut passed = got.len() == want.len();
     for (got, want) in got.into_iter().zip(want) {
         let this_error = relative_error(&got, &want);
         error = std::cmp::max_by(error, this_error, f64::total_cmp);
@@ -78,11 +98,15 @@ fn compare(name: String, got: Vec<Tensor>, want: Vec<Tensor>) -> Outcome {
 }
 
 pub fn relative_error(got: &Tensor, want: &Tensor) -> f64 {
-    let (got, want) = (got.to_kind(Kind::Double), want.to_kind(Kind::Double));
-    ((got - &want).abs().max().double_value(&[]) / want.abs().max().double_value(&[]).max(f64::MIN_POSITIVE)).abs()
+    let got = got.to_kind(Kind::Double);
+    let want = want.to_kind(Kind::Double);
+    let max_difference = (got - &want).abs().max().double_value(&[]);
+    let max_value = want.abs().max().double_value(&[]).max(f64::MIN_POSITIVE);
+    // `abs` clears the sign of a NaN, so that `total_cmp` ranks it as the worst error.
+    (max_difference / max_value).abs()
 }
 
-/// Two units in the last place of a half-precision result; the rounding of long sums in an fp32 one.
+/// Allows two units in the last place of a half-precision result, and the rounding of long sums in an fp32 one.
 fn tolerance(kind: Kind) -> f64 {
     match kind {
         Kind::BFloat16 => 2.0 / 128.0,

@@ -58,7 +58,7 @@ INLINE void narrow(float x, Bf16& result) {
 #endif
 }
 
-// Its alignment is what makes a copy of it one wide access.
+// The elements that a thread moves at once. Its alignment is what makes a copy of it one wide access.
 template <typename T, int N>
 struct alignas(N == 1 ? sizeof(T) : 16) Pack {
     T lanes[N];
@@ -68,7 +68,7 @@ struct alignas(N == 1 ? sizeof(T) : 16) Pack {
 template <int N>
 using Floats = Pack<float, N>;
 
-// The N elements of a buffer of T that start at an element's index.
+// Loads N elements of type T from the index `at`, and converts them to fp32.
 template <typename T, int N>
 INLINE Floats<N> load(const void* buffer, Index at) {
     Pack<T, N> pack = *reinterpret_cast<const Pack<T, N>*>(static_cast<const T*>(buffer) + at);
@@ -77,7 +77,7 @@ INLINE Floats<N> load(const void* buffer, Index at) {
     return values;
 }
 
-// Returns the values as they were stored.
+// Rounds the values to T and stores them. Returns the rounded values.
 template <typename T, int N>
 INLINE Floats<N> store(void* buffer, Index at, Floats<N> values) {
     Pack<T, N> pack;
@@ -87,7 +87,8 @@ INLINE Floats<N> store(void* buffer, Index at, Floats<N> values) {
     return values;
 }
 
-// Under Grid::items, where each thread has N neighbouring elements of a matrix. The last threads lie past its rows.
+// The next helpers are for Grid::items, in which each thread has N neighbouring elements of a matrix. The last threads
+// may lie past its last row.
 struct Item { Index row, column; };
 
 template <int N>
@@ -96,8 +97,8 @@ INLINE Index own_element() { return (Index(blockIdx.x) * blockDim.x + threadIdx.
 template <int N>
 INLINE Item own_item(Index width) { return {own_element<N>() / width, own_element<N>() % width}; }
 
-// Under Grid::rows, where the threads along x share a row. Those past the last row get no columns, but must still
-// take part in each reduction.
+// The rest is for Grid::rows, in which the threads along x share a row. Threads past the last row get no columns, but
+// must still take part in each reduction.
 INLINE Index own_row() { return Index(blockIdx.x) * blockDim.y + threadIdx.y; }
 
 #define EACH_COLUMN(column, matrix)                                                                   \
@@ -111,12 +112,12 @@ INLINE float reduce_row(float value, Combine combine) {
     }
     const int warps = blockDim.x / 32;
     if (warps == 1) return value;
-    __shared__ float of_warp[8];
-    float* of_row = of_warp + threadIdx.y * warps;
-    if (threadIdx.x % 32 == 0) of_row[threadIdx.x / 32] = value;
+    __shared__ float warp_results[8];
+    float* row_results = warp_results + threadIdx.y * warps;
+    if (threadIdx.x % 32 == 0) row_results[threadIdx.x / 32] = value;
     __syncthreads();
-    value = of_row[0];
-    for (int warp = 1; warp < warps; ++warp) value = combine(value, of_row[warp]);
+    value = row_results[0];
+    for (int warp = 1; warp < warps; ++warp) value = combine(value, row_results[warp]);
     __syncthreads();
     return value;
 }

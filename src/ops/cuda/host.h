@@ -1,4 +1,4 @@
-// For tests only: enough of CUDA to run the kernels' source on the host.
+// For tests only: this emulates enough of CUDA to run the kernels' source on the host.
 //
 // Each thread of a block is a fiber. A warp runs as far as it can before the next one starts, so a missing barrier
 // gives a wrong result, and threads that disagree about a barrier or a shuffle are reported.
@@ -32,7 +32,7 @@ struct Entry {
 struct Fiber {
     ucontext_t context;
     Stop stop;
-    // What it gives to the next shuffle, and what it gave to the last.
+    // The value that this thread gives to the next shuffle, and the value that it gave to the last one.
     float offered, published;
     char stack[1 << 15];
 };
@@ -89,7 +89,7 @@ static bool run_block() {
 }  // namespace host
 
 // Returns what went wrong, or null.
-extern "C" const char* host_launch(const char* name, unsigned blocks, unsigned across, unsigned down,
+extern "C" const char* host_launch(const char* name, unsigned blocks, unsigned threads_x, unsigned threads_y,
                                    const void* arguments, size_t argument_bytes) {
     static std::mutex one_at_a_time;
     const std::lock_guard<std::mutex> lock(one_at_a_time);
@@ -97,15 +97,15 @@ extern "C" const char* host_launch(const char* name, unsigned blocks, unsigned a
     host::kernel = &host::entries[name];
     host::kernel_arguments = arguments;
     if (host::kernel->argument_bytes != argument_bytes) return "the Rust and the C++ struct differ in size";
-    if (blocks == 0 || across * down != host::THREADS || across % host::WARP) return "the grid is not valid";
-    blockDim = {across, down};
+    if (blocks == 0 || threads_x * threads_y != host::THREADS || threads_x % host::WARP) return "the grid is not valid";
+    blockDim = {threads_x, threads_y};
     for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
         if (!host::run_block()) return "threads disagree about a barrier or a shuffle";
     }
     return nullptr;
 }
 
-// The kernels' names by index, and then null.
+// Returns the name of the kernel with this index, or null past the last.
 extern "C" const char* host_kernel(size_t index) {
     return index < host::entries.size() ? std::next(host::entries.begin(), index)->first.c_str() : nullptr;
 }
@@ -123,14 +123,14 @@ static float __shfl_xor_sync(unsigned, float value, int distance) {
 }
 
 template <typename To, typename From>
-static To same_bits(From from) {
+static To bit_cast(From from) {
     To to;
     std::memcpy(&to, &from, sizeof to);
     return to;
 }
 
-static float __uint_as_float(unsigned bits) { return same_bits<float>(bits); }
-static unsigned __float_as_uint(float x) { return same_bits<unsigned>(x); }
+static float __uint_as_float(unsigned bits) { return bit_cast<float>(bits); }
+static unsigned __float_as_uint(float x) { return bit_cast<unsigned>(x); }
 static float __fdividef(float a, float b) { return a / b; }
 static float fast_exp(float x) { return expf(x); }
 

@@ -1,4 +1,4 @@
-//! From tensors to a kernel's arguments, its variant and its grid.
+//! Turns tensors into a kernel's arguments, and chooses its variant and its grid.
 
 use std::ops::Range;
 
@@ -11,20 +11,25 @@ const BLOCK_THREADS: usize = 256;
 const WARP_THREADS: usize = 32;
 const VECTOR_BYTES: usize = 16;
 
-/// A pointer on the GPU; 0 for an absent buffer.
+/// A pointer on the GPU. It is 0 for an absent buffer.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct Address(usize);
 
 impl Address {
     pub const NULL: Self = Self(0);
+
+    fn is_vector_aligned(self) -> bool {
+        let Self(address) = self;
+        address.is_multiple_of(VECTOR_BYTES)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Grid {
     pub blocks: u32,
-    /// Along x and along y.
-    pub threads: [u32; 2],
+    pub threads_x: u32,
+    pub threads_y: u32,
 }
 
 impl Grid {
@@ -32,24 +37,24 @@ impl Grid {
         Self::rows(count, usize::MAX)
     }
 
-    /// A thread for each item.
+    /// A grid with a thread for each item.
     pub fn items(count: usize) -> Self {
         Self::blocks(count.div_ceil(BLOCK_THREADS))
     }
 
-    /// Whole warps for each row: about a thread to two packs, up to a block.
+    /// A grid that gives each row whole warps, with about one thread for every two packs, and at most one block.
     pub fn rows(rows: usize, packs_per_row: usize) -> Self {
-        let across = (packs_per_row / 2).clamp(WARP_THREADS, BLOCK_THREADS).next_power_of_two();
-        let down = BLOCK_THREADS / across;
-        let blocks = i32::try_from(rows.div_ceil(down)).expect("no GPU holds the data for 2^31 blocks");
-        Self { blocks: blocks as u32, threads: [across as u32, down as u32] }
+        let threads_x = (packs_per_row / 2).clamp(WARP_THREADS, BLOCK_THREADS).next_power_of_two();
+        let threads_y = BLOCK_THREADS / threads_x;
+        let blocks = i32::try_from(rows.div_ceil(threads_y)).expect("no GPU holds the data for 2^31 blocks");
+        Self { blocks: blocks as u32, threads_x: threads_x as u32, threads_y: threads_y as u32 }
     }
 }
 
-/// A flat buffer's parts, so that an odd length does not cost all of it the vector variant.
+/// Splits a flat buffer into a body that the vector variant can take, and a short tail for the scalar variant.
 pub fn body_and_tail(length: usize) -> impl Iterator<Item = Range<usize>> {
-    let most_lanes = VECTOR_BYTES / Kind::Half.elt_size_in_bytes();
-    let body = length - length % most_lanes;
+    let max_lanes = VECTOR_BYTES / Kind::Half.elt_size_in_bytes();
+    let body = length - length % max_lanes;
     [0..body, body..length].into_iter().filter(|part| !part.is_empty())
 }
 
@@ -65,14 +70,14 @@ pub struct Launch<'a> {
 }
 
 impl<'a> Launch<'a> {
-    /// The kernel moves elements of `kind`, in runs of `width`.
+    /// The kernel moves elements of `kind`, in contiguous runs of `width`.
     pub fn new(gpu: &'a dyn Gpu, kind: Kind, width: usize) -> Self {
         let mut launch = Self { gpu, kind, width, lanes: VECTOR_BYTES / kind.elt_size_in_bytes(), copies: Vec::new() };
-        launch.vector_needs(width.is_multiple_of(launch.lanes));
+        launch.use_scalar_unless(width.is_multiple_of(launch.lanes));
         launch
     }
 
-    /// A tensor that is only read, and so may have any layout and any floating-point type.
+    /// The address of a tensor that is only read, and so may have any layout and any floating-point type.
     pub fn input<'t>(&mut self, tensor: impl Into<Option<&'t Tensor>>, length: usize) -> Address {
         let Some(tensor) = tensor.into() else { return Address::NULL };
         if tensor.kind() == self.kind && tensor.is_contiguous() {
@@ -85,29 +90,36 @@ impl<'a> Launch<'a> {
     }
 
     pub fn output<'t>(&mut self, tensor: impl Into<Option<&'t Tensor>>, length: usize) -> Address {
-        tensor.into().map_or(Address::NULL, |tensor| self.packed(tensor, self.kind, length))
+        let Some(tensor) = tensor.into() else { return Address::NULL };
+        self.packed(tensor, self.kind, length)
     }
 
-    /// A buffer that is fp32 in every variant.
+    /// The address of a buffer that is fp32 in every variant.
     pub fn floats(&mut self, tensor: &Tensor, length: usize) -> Address {
         self.packed(tensor, Kind::Float, length)
     }
 
-    /// A buffer that every variant reads or writes an element at a time.
+    /// The address of a buffer that every variant reads or writes an element at a time.
     pub fn scalars(&self, tensor: &Tensor, kind: Kind, length: usize) -> Address {
-        assert!(tensor.is_contiguous() && tensor.numel() == length, "expected {length} in a row: {:?}", tensor.size());
+        assert!(
+            tensor.is_contiguous() && tensor.numel() == length,
+            "expected {length} contiguous elements: {:?}",
+            tensor.size()
+        );
         self.address(tensor, kind)
     }
 
-    /// A matrix that may be some of the columns of a wider one, and the elements from one row to the next.
+    /// The address and the row stride of a matrix that may be some of the columns of a wider one.
     pub fn strided(&mut self, matrix: &Tensor) -> (Address, usize) {
-        let (address, stride) = (self.address(matrix, self.kind), matrix.stride());
+        let address = self.address(matrix, self.kind);
+        let stride = matrix.stride();
         assert!(stride[1] == 1 || matrix.size()[1] <= 1 || matrix.numel() == 0, "a row must be contiguous");
-        self.vector_needs(address.0.is_multiple_of(VECTOR_BYTES) && (stride[0] as usize).is_multiple_of(self.lanes));
+        self.use_scalar_unless(address.is_vector_aligned() && (stride[0] as usize).is_multiple_of(self.lanes));
         (address, stride[0] as usize)
     }
 
-    /// The accesses that cover the width. Ask once all the buffers are known.
+    /// How many packs cover the width, where a pack is what a thread moves in one access. Call this after giving all
+    /// the buffers, since any of them may force the scalar variant.
     pub fn packs(&self) -> usize {
         self.width / self.lanes
     }
@@ -125,13 +137,13 @@ impl<'a> Launch<'a> {
             other => panic!("{kernel} does not take {other:?}"),
         };
         let variant = format!("{kernel}_{kind}_{}", if self.lanes == 1 { "scalar" } else { "vector" });
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees it.
         unsafe { self.gpu.launch(&variant, grid, std::ptr::from_ref(arguments).cast(), size_of::<A>()) }
     }
 
     fn packed(&mut self, tensor: &Tensor, kind: Kind, length: usize) -> Address {
         let address = self.scalars(tensor, kind, length);
-        self.vector_needs(address.0.is_multiple_of(VECTOR_BYTES));
+        self.use_scalar_unless(address.is_vector_aligned());
         address
     }
 
@@ -140,7 +152,7 @@ impl<'a> Launch<'a> {
         Address(tensor.data_ptr().expose_provenance())
     }
 
-    fn vector_needs(&mut self, condition: bool) {
+    fn use_scalar_unless(&mut self, condition: bool) {
         if !condition {
             self.lanes = 1;
         }

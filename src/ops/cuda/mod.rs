@@ -1,10 +1,10 @@
 //! What the CUDA kernels share: their source, and the GPU that runs them.
 //!
-//! Only [`Driver`] needs a card. The tests put a stand-in behind [`Gpu`], and so run all the rest on the host.
+//! Only [`Driver`] needs a GPU. The tests put a mock behind [`Gpu`], and so run all the rest on the host.
 
 mod launch;
 #[cfg(test)]
-mod stand_in;
+mod mock_gpu;
 #[cfg(test)]
 mod tests;
 
@@ -16,7 +16,7 @@ use cudarc::driver::{CudaFunction, CudaModule, result};
 use cudarc::nvrtc::Ptx;
 use tch::{Device, Tensor};
 
-use crate::device::attention::Call;
+use crate::device::attention::{Call, Heads};
 use crate::device::gpu::{Capability, GpuInfo};
 use crate::device::{cuda, nvrtc};
 use crate::error::{Error, Result};
@@ -43,10 +43,10 @@ pub trait Gpu: Send + Sync {
     /// See [`Call::forward`].
     fn attend(&self, call: &Call) -> (Tensor, Vec<Tensor>);
     /// See [`Call::backward`].
-    fn attend_backward(&self, call: &Call, output: &Tensor, extras: &[Tensor], grad: &Tensor) -> [Tensor; 3];
+    fn attend_backward(&self, call: &Call, output: &Tensor, extras: &[Tensor], grad: &Tensor) -> Heads;
 }
 
-/// A real card.
+/// A real GPU.
 pub struct Driver {
     device: Device,
     capability: Capability,
@@ -84,10 +84,12 @@ impl Gpu for Driver {
         let function = functions.entry(kernel.into()).or_insert_with(|| {
             self.module.load_function(kernel).unwrap_or_else(|error| panic!("cannot load {kernel}: {error}"))
         });
-        let (blocks, threads) = ((grid.blocks, 1, 1), (grid.threads[0], grid.threads[1], 1));
-        let (stream, parameters) = (cuda::compute_stream().cu_stream(), &mut [arguments.cast_mut()]);
-        // SAFETY: the caller's promise. The struct is copied before the call returns. libtorch hands a freed buffer
-        // only to later work on this same stream.
+        let blocks = (grid.blocks, 1, 1);
+        let threads = (grid.threads_x, grid.threads_y, 1);
+        let stream = cuda::compute_stream().cu_stream();
+        let parameters = &mut [arguments.cast_mut()];
+        // SAFETY: the caller guarantees the arguments. The struct is copied before the call returns. libtorch reuses
+        // a freed buffer only for later work on this same stream.
         unsafe { result::launch_kernel(function.cu_function(), blocks, threads, 0, stream, parameters) }
             .unwrap_or_else(|error| panic!("cannot launch {kernel}: {error}"));
     }
@@ -96,7 +98,7 @@ impl Gpu for Driver {
         call.forward()
     }
 
-    fn attend_backward(&self, call: &Call, output: &Tensor, extras: &[Tensor], grad: &Tensor) -> [Tensor; 3] {
+    fn attend_backward(&self, call: &Call, output: &Tensor, extras: &[Tensor], grad: &Tensor) -> Heads {
         call.backward(output, extras, grad)
     }
 }

@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use tch::{Device, Kind, Tensor};
 
-use super::stand_in::{StandIn, kernel_names};
+use super::mock_gpu::{MockGpu, kernel_names};
 use super::{Grid, SOURCE};
 use crate::device::gpu::Capability;
 use crate::device::nvrtc::Compiler;
@@ -21,10 +21,10 @@ const H100: Capability = (9, 0);
 const HALF: Inputs = Inputs { kind: Kind::Half, device: Device::Cpu };
 
 /// The kernels that `work` launches.
-fn reached(capability: Capability, work: impl FnOnce(&Kernels)) -> BTreeSet<String> {
-    let gpu = Arc::new(StandIn { capability, skipped: None, reached: Default::default() });
+fn launched(capability: Capability, work: impl FnOnce(&Kernels)) -> BTreeSet<String> {
+    let gpu = Arc::new(MockGpu { capability, broken_kernel: None, launched: Default::default() });
     work(&Kernels::Cuda(gpu.clone()));
-    gpu.reached.lock().unwrap().clone()
+    gpu.launched.lock().unwrap().clone()
 }
 
 #[test]
@@ -41,7 +41,7 @@ fn every_kernel_compiles_for_each_generation() {
 
 #[test]
 fn every_variant_matches_its_reference_on_the_host() {
-    let reached = reached(H100, |kernels| {
+    let launched = launched(H100, |kernels| {
         for kind in [Kind::Float, Kind::BFloat16, Kind::Half] {
             for outcome in cases::check(kernels, Inputs { kind, device: Device::Cpu }) {
                 assert!(outcome.passed, "{} in {kind:?} is off by {}", outcome.name, outcome.error);
@@ -49,40 +49,43 @@ fn every_variant_matches_its_reference_on_the_host() {
         }
     });
     let all = kernel_names().into_iter().chain(["flash", "efficient"].map(String::from));
-    assert_eq!(reached, all.collect());
+    assert_eq!(launched, all.collect());
 }
 
 #[test]
-fn attention_takes_a_kernel_only_where_it_is_right() {
+fn attention_takes_a_kernel_only_where_it_is_correct() {
     let token_keys = &HALF.indices(50, 1 << 32);
-    for (capability, kind, head_dim, window, rate, expected) in [
-        (H100, Kind::Half, 256, Some(7), None, Some("flash")),
-        (H100, Kind::Half, 8, None, Some(0.2), Some("flash")),
-        (H100, Kind::Half, 260, None, None, Some("efficient")),
-        ((8, 9), Kind::Half, 200, None, None, Some("efficient")),
-        ((7, 5), Kind::Half, 8, None, None, Some("efficient")),
-        (H100, Kind::Float, 8, Some(44), None, Some("efficient")),
-        (H100, Kind::Float, 8, Some(43), None, None),
-        (H100, Kind::Float, 8, None, Some(0.2), None),
-    ] {
+    let chosen = |capability, kind, head_dim, window, dropout_rate: Option<f64>| {
         let fused = Inputs { kind, ..HALF }.normal("fused", &[50, 10, head_dim]);
-        let dropout = rate.map(|rate| ScoreDropout { rate, token_keys, site: 1, first_head: 0, kernel_seed: 0 });
+        let dropout =
+            dropout_rate.map(|rate| ScoreDropout { rate, token_keys, site: 1, first_head: 0, kernel_seed: 0 });
         let attention = Attention { rows: &Rows::new(&cases::segments(true), Device::Cpu), window, dropout };
-        let reached = reached(capability, |kernels| {
-            let [got, want] =
-                [kernels, &Kernels::Reference].map(|kernels| attention.forward(kernels, &heads_of(&fused)));
-            assert!(rate.is_some() || relative_error(&got.output, &want.output) < 2e-3);
+        let mut launched = launched(capability, |kernels| {
+            let got = attention.forward(kernels, &heads_of(&fused));
+            let want = attention.forward(&Kernels::Reference, &heads_of(&fused));
+            assert!(dropout_rate.is_some() || relative_error(&got.output, &want.output) < 2e-3);
         });
-        assert_eq!(reached.first().map(String::as_str), expected, "{capability:?} {kind:?} {head_dim} {window:?}");
-    }
+        launched.pop_first()
+    };
+    assert_eq!(chosen(H100, Kind::Half, 256, Some(7), None).as_deref(), Some("flash"));
+    assert_eq!(chosen(H100, Kind::Half, 8, None, Some(0.2)).as_deref(), Some("flash"));
+    assert_eq!(chosen(H100, Kind::Half, 260, None, None).as_deref(), Some("efficient"));
+    assert_eq!(chosen((8, 9), Kind::Half, 200, None, None).as_deref(), Some("efficient"));
+    assert_eq!(chosen((7, 5), Kind::Half, 8, None, None).as_deref(), Some("efficient"));
+    assert_eq!(chosen(H100, Kind::Float, 8, Some(44), None).as_deref(), Some("efficient"));
+    assert_eq!(chosen(H100, Kind::Float, 8, Some(43), None), None);
+    assert_eq!(chosen(H100, Kind::Float, 8, None, Some(0.2)), None);
 }
 
 #[test]
 fn empty_inputs_launch_nothing() {
-    let (x, weight, none) = (HALF.normal("x", &[0, 16]), HALF.normal("weight", &[16]), HALF.indices(0, 1));
-    let reached = reached(H100, |kernels| {
+    let x = HALF.normal("x", &[0, 16]);
+    let weight = HALF.normal("weight", &[16]);
+    let none = HALF.indices(0, 1);
+    let launched = launched(H100, |kernels| {
         let norm = Norm { kind: NormKind::Rms, eps: 0.1, weight: &weight, bias: None };
-        let grads = norm.backward(kernels, &norm.forward(kernels, &x, Some(&x)).1, &x, None, true);
+        let (_, saved) = norm.forward(kernels, &x, Some(&x));
+        let grads = norm.backward(kernels, &saved, &x, None, true);
         assert!(grads.parameters.unwrap().equal(&zeros([2, 16], (Kind::Float, Device::Cpu))));
         let output = Activation::SwiGlu.forward(kernels, &x);
         assert_eq!(Activation::SwiGlu.backward(kernels, &x, &output).size(), [0, 16]);
@@ -97,18 +100,20 @@ fn empty_inputs_launch_nothing() {
         let saved = attention.forward(kernels, &heads);
         attention.backward(kernels, &heads, &saved, &saved.output, &heads);
     });
-    assert_eq!(reached, BTreeSet::new());
+    assert_eq!(launched, BTreeSet::new());
 }
 
-/// Loss scaling sees an overflow only if every kernel passes it on.
+/// Loss scaling sees an overflow only if every kernel propagates it.
 #[test]
 fn overflows_are_not_hidden() {
-    reached(H100, |kernels| {
+    launched(H100, |kernels| {
         for bad in [f64::NAN, f64::INFINITY] {
-            let (x, targets) = (HALF.normal("x", &[1, 16]), upload_indices([0], Device::Cpu));
+            let x = HALF.normal("x", &[1, 16]);
+            let targets = upload_indices([0], Device::Cpu);
             drop(x.columns(3..4).fill_(bad));
             let summaries = Logits { values: &x, targets: &targets, first_id: 0 }.summarise(kernels);
-            let (loss, squares) = (Scores::combine(&summaries.unsqueeze(0), &targets).log_probs, Tensor::from(0.0));
+            let loss = Scores::combine(&summaries.unsqueeze(0), &targets).log_probs;
+            let squares = Tensor::from(0.0);
             square_sum::add_squares(kernels, &squares, &x.get(0).fp32());
             let activations = [Activation::SwiGlu, Activation::Relu, Activation::Gelu];
             for result in activations.map(|kind| kind.forward(kernels, &x)).into_iter().chain([loss, squares]) {
@@ -119,24 +124,27 @@ fn overflows_are_not_hidden() {
 }
 
 #[test]
-fn strided_inputs_are_read_right() {
+fn strided_inputs_are_read_correctly() {
     let x = HALF.normal("x", &[5, 40]).columns(3..35);
-    reached(H100, |kernels| {
-        let [got, want] = [kernels, &Kernels::Reference].map(|kernels| Activation::Relu.forward(kernels, &x));
+    launched(H100, |kernels| {
+        let got = Activation::Relu.forward(kernels, &x);
+        let want = Activation::Relu.forward(&Kernels::Reference, &x);
         assert!(got.equal(&want));
     });
 }
 
 #[test]
 fn grids_cover_the_largest_buffers() {
-    assert_eq!(Grid::items(10_000_000_001), Grid { blocks: 39_062_501, threads: [256, 1] });
-    assert_eq!(Grid::rows(1001, 16), Grid { blocks: 126, threads: [32, 8] });
-    assert_eq!(Grid::rows(1001, 192), Grid { blocks: 501, threads: [128, 2] });
+    assert_eq!(Grid::items(10_000_000_001), Grid { blocks: 39_062_501, threads_x: 256, threads_y: 1 });
+    assert_eq!(Grid::rows(1001, 16), Grid { blocks: 126, threads_x: 32, threads_y: 8 });
+    assert_eq!(Grid::rows(1001, 192), Grid { blocks: 501, threads_x: 128, threads_y: 2 });
 }
 
 #[test]
-fn the_start_up_check_names_a_bad_kernel_and_the_way_round_it() {
-    let with = |skipped| Kernels::Cuda(Arc::new(StandIn { capability: H100, skipped, reached: Default::default() }));
+fn the_start_up_check_names_a_bad_kernel_and_a_workaround() {
+    let with = |broken_kernel| {
+        Kernels::Cuda(Arc::new(MockGpu { capability: H100, broken_kernel, launched: Default::default() }))
+    };
     let error = cases::require(&with(Some("rope_fp16_vector")), HALF).unwrap_err().to_string();
     assert!(error.contains("rope, head size 64") && error.contains("train.kernels = \"reference\""), "{error}");
     for kernels in [Kernels::Cpu, Kernels::Reference] {

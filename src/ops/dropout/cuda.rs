@@ -1,6 +1,6 @@
 use tch::{Kind, Tensor};
 
-use super::{Dropout, MULTIPLIERS};
+use super::{Dropout, FIRST_MULTIPLIER, SECOND_MULTIPLIER};
 use crate::device::{TensorExt, empty};
 use crate::ops::cuda::{Address, Gpu, Grid, Launch};
 
@@ -13,12 +13,14 @@ struct Arguments {
     width: usize,
     first_key: u32,
     threshold: u32,
-    multipliers: [u32; 2],
+    first_multiplier: u32,
+    second_multiplier: u32,
     scale: f32,
 }
 
 pub fn apply(gpu: &dyn Gpu, dropout: &Dropout, x: &Tensor) -> Tensor {
-    let (rows, width) = (x.row_count(), x.column_count());
+    let rows = x.row_count();
+    let width = x.column_count();
     let output = empty([rows, width], x.options());
     let mut launch = Launch::new(gpu, x.kind(), width);
     let arguments = Arguments {
@@ -29,7 +31,8 @@ pub fn apply(gpu: &dyn Gpu, dropout: &Dropout, x: &Tensor) -> Tensor {
         width,
         first_key: dropout.site.wrapping_add(dropout.first_column as u32),
         threshold: dropout.threshold(),
-        multipliers: MULTIPLIERS,
+        first_multiplier: FIRST_MULTIPLIER,
+        second_multiplier: SECOND_MULTIPLIER,
         scale: dropout.scale(),
     };
     // SAFETY: `Arguments` mirrors the kernel's struct, and the buffers have the sizes that it states.

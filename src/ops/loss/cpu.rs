@@ -1,38 +1,48 @@
 use multiversion::multiversion;
 use tch::Tensor;
 
-use super::{Logits, SUMMARY_WIDTH};
+use super::{ARGMAX, Logits, MAX_LOGIT, SUM_EXP, SUMMARY_WIDTH, TARGET_LOGIT};
 use crate::device::host::{slice, slice_mut};
 use crate::device::{TensorExt, empty, threads};
-use crate::ops::cpu::{exp, in_fp32, largest, sum};
+use crate::ops::cpu::{exp, in_fp32, max, sum};
 
-/// Each target's column. One below the slice wraps round, and so lies past the row's end like one above it.
+/// Each target's column. An id below the slice wraps around, so any id outside it gives a column past the row's end.
 fn target_columns<'a>(logits: &Logits<'a>) -> impl Iterator<Item = usize> + 'a {
     let first_id = logits.first_id;
     slice::<i64>(logits.targets).iter().map(move |&id| (id as usize).wrapping_sub(first_id))
 }
 
 pub fn summarise(logits: &Logits) -> Tensor {
-    let (values, first_id) = (logits.values.fp32(), logits.first_id);
+    let values = logits.values.fp32();
+    let first_id = logits.first_id;
     let mut summaries = empty([values.row_count(), SUMMARY_WIDTH], values.options());
     let rows = slice(&values).chunks(values.column_count()).zip(target_columns(logits));
     threads::for_each(rows.zip(slice_mut(&mut summaries).chunks_mut(SUMMARY_WIDTH)), |((row, target), summary)| {
-        let (largest, column, total) = scan_row(row);
-        summary.copy_from_slice(&[largest, total, row.get(target).copied().unwrap_or(0.0), (first_id + column) as f32]);
+        let scan = scan_row(row);
+        summary[MAX_LOGIT] = scan.max_logit;
+        summary[SUM_EXP] = scan.sum_exp;
+        summary[TARGET_LOGIT] = row.get(target).copied().unwrap_or(0.0);
+        summary[ARGMAX] = (first_id + scan.max_column) as f32;
     });
     summaries
 }
 
+struct RowScan {
+    max_logit: f32,
+    max_column: usize,
+    sum_exp: f32,
+}
+
 #[multiversion(targets = "simd")]
-fn scan_row(row: &[f32]) -> (f32, usize, f32) {
-    let largest = largest(row);
-    let column = row.iter().position(|&logit| logit == largest).unwrap_or(0);
-    // Summed in stretches: one long fp32 sum would lose the many tiny terms beside the largest.
-    let mut total = 0.0;
-    for stretch in row.chunks(1024) {
-        total += f64::from(sum(stretch, |logit| exp(logit - largest)));
+fn scan_row(row: &[f32]) -> RowScan {
+    let max_logit = max(row);
+    let max_column = row.iter().position(|&logit| logit == max_logit).unwrap_or(0);
+    // The row is summed in chunks, because one long fp32 sum would lose the many tiny terms beside the largest.
+    let mut sum_exp = 0.0;
+    for chunk in row.chunks(1024) {
+        sum_exp += f64::from(sum(chunk, |logit| exp(logit - max_logit)));
     }
-    (largest, column, total as f32)
+    RowScan { max_logit, max_column, sum_exp: sum_exp as f32 }
 }
 
 pub fn into_gradient(logits: &Logits, logsumexp: &Tensor, weights: &Tensor) {

@@ -24,7 +24,8 @@ fn prepare<'a>(
     count: usize,
     weights: Option<&Tensor>,
 ) -> (Launch<'a>, Loss) {
-    let (rows, width) = (logits.values.row_count(), logits.values.column_count());
+    let rows = logits.values.row_count();
+    let width = logits.values.column_count();
     let mut launch = Launch::new(gpu, logits.values.kind(), width);
     let (values, stride) = launch.strided(logits.values);
     let targets = launch.scalars(logits.targets, Kind::Int64, rows);

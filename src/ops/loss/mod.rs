@@ -1,4 +1,13 @@
-//! Cross-entropy over a slice of the vocabulary, in two passes so that the slices' ranks can compare notes between.
+//! Cross-entropy over a vocabulary that is split among ranks.
+//!
+//! ```text
+//! logsumexp[t] = log(sum over v of exp(logits[t, v]))    logits: [tokens, vocabulary]
+//! log_probs[t] = logits[t, targets[t]] - logsumexp[t]
+//! grad[t, v]   = weights[t] * (exp(logits[t, v] - logsumexp[t]) - (v == targets[t]))
+//! ```
+//!
+//! It takes two passes. Each rank first summarises its slice of the vocabulary. The ranks then gather and combine the
+//! summaries, and each computes the gradient of its own slice.
 
 mod cpu;
 mod cuda;
@@ -18,11 +27,18 @@ pub struct Logits<'a> {
     pub first_id: usize,
 }
 
-/// Values in each token's summary: the largest logit; the sum of `exp(logit - largest)`; the target's logit, or 0
-/// if another slice has it; and the lowest id that has the largest logit.
+// The columns of a token's summary. `kernels.cu` has the same constants.
+/// The largest logit.
+const MAX_LOGIT: usize = 0;
+/// The sum of `exp(logit - max_logit)`.
+const SUM_EXP: usize = 1;
+/// The target's logit, or 0 if another slice has it.
+const TARGET_LOGIT: usize = 2;
+/// The lowest id that has the largest logit.
+const ARGMAX: usize = 3;
 const SUMMARY_WIDTH: usize = 4;
 
-/// What the slices' summaries add up to.
+/// The results over the whole vocabulary.
 pub struct Scores {
     /// `[tokens]` in fp32: the logarithm of softmax's denominator.
     pub logsumexp: Tensor,
@@ -40,10 +56,10 @@ impl Logits<'_> {
             Kernels::Cuda(gpu) => cuda::summarise(&**gpu, self),
             Kernels::Reference => {
                 let values = self.values.fp32();
-                let (largest, index) = values.max_dim(1, true);
-                let total = (&values - &largest).exp().sum_dim_intlist(1, true, Kind::Float);
-                let target = (values * self.is_target()).sum_dim_intlist(1, true, Kind::Float);
-                Tensor::cat(&[largest, total, target, (index + self.first_id as i64).fp32()], 1)
+                let (max_logit, index) = values.max_dim(1, true);
+                let sum_exp = (&values - &max_logit).exp().sum_dim_intlist(1, true, Kind::Float);
+                let target_logit = (values * self.is_target()).sum_dim_intlist(1, true, Kind::Float);
+                Tensor::cat(&[max_logit, sum_exp, target_logit, (index + self.first_id as i64).fp32()], 1)
             }
         }
     }
@@ -69,12 +85,12 @@ impl Logits<'_> {
 impl Scores {
     /// `summaries` is `[slices, tokens, SUMMARY_WIDTH]`, in the vocabulary's order.
     pub fn combine(summaries: &Tensor, targets: &Tensor) -> Self {
-        let [largest, total, target, id] = [0, 1, 2, 3].map(|value| summaries.select(2, value));
-        let (overall, best_slice) = largest.max_dim(0, true);
-        let logsumexp =
-            ((total * (largest - &overall).exp()).sum_dim_intlist(0, true, Kind::Float).log() + overall).squeeze_dim(0);
-        let log_probs = target.sum_dim_intlist(0, false, Kind::Float) - &logsumexp;
-        let is_correct = id.gather(0, &best_slice, false).squeeze_dim(0).eq_tensor(targets);
+        let column = |index: usize| summaries.select(2, index as i64);
+        let (overall_max, best_slice) = column(MAX_LOGIT).max_dim(0, true);
+        let rescaled = column(SUM_EXP) * (column(MAX_LOGIT) - &overall_max).exp();
+        let logsumexp = (rescaled.sum_dim_intlist(0, true, Kind::Float).log() + overall_max).squeeze_dim(0);
+        let log_probs = column(TARGET_LOGIT).sum_dim_intlist(0, false, Kind::Float) - &logsumexp;
+        let is_correct = column(ARGMAX).gather(0, &best_slice, false).squeeze_dim(0).eq_tensor(targets);
         Self { logsumexp, log_probs, is_correct }
     }
 }

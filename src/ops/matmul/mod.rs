@@ -1,7 +1,12 @@
 //! Matrix products. They are libtorch's, except on the CPUs where [`packed`] is faster.
 //!
+//! ```text
+//! out = a b + bias                               a: [rows, depth]; b: [depth, columns]; bias: [columns]
+//! out[:, addend.columns] += addend.a addend.b    for each addend
+//! ```
+//!
 //! Most CPUs have no half-precision arithmetic, and libtorch's emulation is up to 100 times slower than fp32. So
-//! there the operands are widened and the result is rounded, which is what a GPU's fp32 accumulator gives.
+//! on a CPU the operands are converted to fp32 and the result is rounded, which matches a GPU's fp32 accumulator.
 
 #[cfg(target_arch = "x86_64")]
 pub(super) mod packed;
@@ -25,72 +30,88 @@ pub struct Addend {
 
 /// `a b`, plus `bias` on every row, plus the `addends`.
 pub fn product(kernels: &Kernels, a: &Tensor, b: &Tensor, bias: Option<&Tensor>, addends: &[Addend]) -> Tensor {
-    let shape = [a.row_count(), b.column_count()];
     if a.device() == Device::Cpu {
-        let total = empty(shape, (Kind::Float, Device::Cpu));
-        bias.into_iter().for_each(|bias| total.assign(bias));
-        on_cpu(kernels, &total, a, b, addends, bias.is_some());
-        return total.to_kind(a.kind());
+        let out = empty([a.row_count(), b.column_count()], (Kind::Float, Device::Cpu));
+        if let Some(bias) = bias {
+            out.assign(bias);
+        }
+        on_cpu(kernels, &out, a, b, addends, bias.is_some());
+        return out.to_kind(a.kind());
     }
-    if tile_all_columns(addends, shape[1]) {
-        return after_addends(a, b, bias, addends);
+    if cover_all_columns(addends, b.column_count()) {
+        return product_addends_first(a, b, bias, addends);
     }
-    let total = bias.map_or_else(|| a.mm(b), |bias| bias.addmm(a, b));
-    addends.iter().for_each(|Addend { columns, a, b }| whole(&total.columns(columns.clone()), a, b, true));
-    total
+    let out = match bias {
+        Some(bias) => bias.addmm(a, b),
+        None => a.mm(b),
+    };
+    for Addend { columns, a, b } in addends {
+        torch_product(&out.columns(columns.clone()), a, b, true);
+    }
+    out
 }
 
-/// `total += a b`, for an fp32 `total`. The product is never rounded to the operands' type.
-pub fn add_product(kernels: &Kernels, total: &Tensor, a: &Tensor, b: &Tensor) {
-    if a.device() == Device::Cpu { on_cpu(kernels, total, a, b, &[], true) } else { whole(total, a, b, true) }
+/// `out += a b`, for an fp32 `out`. The product is never rounded to the operands' type.
+pub fn add_product(kernels: &Kernels, out: &Tensor, a: &Tensor, b: &Tensor) {
+    if a.device() == Device::Cpu { on_cpu(kernels, out, a, b, &[], true) } else { torch_product(out, a, b, true) }
 }
 
-/// `total = a b`, for an fp32 `total` whose contents may be anything.
-pub fn set_product(kernels: &Kernels, total: &Tensor, a: &Tensor, b: &Tensor) {
-    if a.device() == Device::Cpu { on_cpu(kernels, total, a, b, &[], false) } else { whole(total, a, b, false) }
+/// `out = a b`, for an fp32 `out` whose contents may be anything.
+pub fn set_product(kernels: &Kernels, out: &Tensor, a: &Tensor, b: &Tensor) {
+    if a.device() == Device::Cpu { on_cpu(kernels, out, a, b, &[], false) } else { torch_product(out, a, b, false) }
 }
 
-/// One call of libtorch's. Only a GPU takes a `total` that is wider than the operands.
-fn whole(total: &Tensor, a: &Tensor, b: &Tensor, adds: bool) {
-    // As the result is the first term itself, libtorch copies nothing, and the product is added in place.
-    drop(match (adds, total.kind() == a.kind()) {
-        (true, true) => total.addmm_out(total, a, b),
-        (true, false) => total.addmm_dtype_out(total, a, b, Kind::Float),
-        (false, true) => a.mm_out(total, b),
-        (false, false) => a.mm_dtype_out(total, b, Kind::Float),
+/// Sets `out` to `a b`, or adds that to it, in one call of libtorch. Only on a GPU may `out` have a more precise
+/// type than the operands.
+fn torch_product(out: &Tensor, a: &Tensor, b: &Tensor, accumulate: bool) {
+    // `addmm` gets the same tensor as its input and its result, so libtorch copies nothing and adds in place.
+    drop(match (accumulate, out.kind() == a.kind()) {
+        (true, true) => out.addmm_out(out, a, b),
+        (true, false) => out.addmm_dtype_out(out, a, b, Kind::Float),
+        (false, true) => a.mm_out(out, b),
+        (false, false) => a.mm_dtype_out(out, b, Kind::Float),
     });
 }
 
-fn tile_all_columns(addends: &[Addend], width: usize) -> bool {
-    let end = addends.iter().try_fold(0, |end, addend| (addend.columns.start == end).then_some(addend.columns.end));
-    !addends.is_empty() && end == Some(width)
+/// Whether the addends, in order, write each column exactly once.
+fn cover_all_columns(addends: &[Addend], width: usize) -> bool {
+    let mut end = 0;
+    for addend in addends {
+        if addend.columns.start != end {
+            return false;
+        }
+        end = addend.columns.end;
+    }
+    !addends.is_empty() && end == width
 }
 
-/// A narrow product is bound by memory, and a wide one by arithmetic. So the addends only write the result, and the
-/// reading is left to the wide product, where it costs nothing.
-fn after_addends(a: &Tensor, b: &Tensor, bias: Option<&Tensor>, addends: &[Addend]) -> Tensor {
-    let total = empty([a.row_count(), b.column_count()], a.options());
+/// Computes the addends first, and adds `a b` to them. A narrow product is memory-bound and a wide one is
+/// compute-bound, so the addends only write the result, and the wide product reads it back at no extra cost.
+fn product_addends_first(a: &Tensor, b: &Tensor, bias: Option<&Tensor>, addends: &[Addend]) -> Tensor {
+    let out = empty([a.row_count(), b.column_count()], a.options());
     for Addend { columns, a, b } in addends {
-        let place = total.columns(columns.clone());
+        let place = out.columns(columns.clone());
         match bias {
             Some(bias) => drop(bias.rows(columns.clone()).addmm_out(&place, a, b)),
-            None => whole(&place, a, b, false),
+            None => torch_product(&place, a, b, false),
         }
     }
-    whole(&total, a, b, true);
-    total
+    torch_product(&out, a, b, true);
+    out
 }
 
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-fn on_cpu(kernels: &Kernels, total: &Tensor, a: &Tensor, b: &Tensor, addends: &[Addend], adds: bool) {
-    let widened = |Addend { columns, a, b }: &Addend| Addend { columns: columns.clone(), a: a.fp32(), b: b.fp32() };
-    let (a, b, addends) = (a.fp32(), b.fp32(), Vec::from_iter(addends.iter().map(widened)));
+fn on_cpu(kernels: &Kernels, out: &Tensor, a: &Tensor, b: &Tensor, addends: &[Addend], accumulate: bool) {
+    let to_fp32 = |Addend { columns, a, b }: &Addend| Addend { columns: columns.clone(), a: a.fp32(), b: b.fp32() };
+    let a = a.fp32();
+    let b = b.fp32();
+    let addends = addends.iter().map(to_fp32).collect::<Vec<_>>();
     #[cfg(target_arch = "x86_64")]
     if matches!(kernels, Kernels::Cpu)
-        && let Some(vectors) = packed::Vectors::widest()
-        && packed::suits(total, &a, &addends)
+        && let Some(simd) = packed::Simd::widest()
+        && packed::supports(out, &a, &addends)
     {
-        return packed::multiply(vectors, total, &a, &b, &addends, adds);
+        return packed::multiply(simd, out, &a, &b, &addends, accumulate);
     }
-    strips::multiply(total, &a, &b, &addends, adds);
+    strips::multiply(out, &a, &b, &addends, accumulate);
 }

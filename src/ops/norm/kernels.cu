@@ -1,8 +1,8 @@
-// A row is read more than once, but only the first pass goes past the cache.
+// A row is read more than once, but later passes find it in the cache.
 
 struct NormForward {
-    const void *x, *added, *weight, *bias;  // `added` and `bias` may be null.
-    void *total, *output;                   // `total` gets `x + added`; with nothing added it is `x`.
+    const void *x, *residual, *weight, *bias;  // `residual` and `bias` may be null.
+    void *summed, *output;                     // `summed` gets `x + residual`. Without a residual it is `x`.
     float* moments;
     Index rows, width;
     float eps;
@@ -15,32 +15,35 @@ INLINE void norm_forward(const NormForward& a) {
     float sum = 0;
     EACH_COLUMN(column, a) {
         auto x = load<T, N>(a.x, start + column);
-        if (a.added) {
-            auto added = load<T, N>(a.added, start + column);
-            EACH_LANE(i) x[i] += added[i];
+        if (a.residual) {
+            auto residual = load<T, N>(a.residual, start + column);
+            EACH_LANE(i) x[i] += residual[i];
             // The sum must be rounded before it is normalised, as the backward pass will read it.
-            x = store<T, N>(a.total, start + column, x);
+            x = store<T, N>(a.summed, start + column, x);
         }
         EACH_LANE(i) sum += a.centred ? x[i] : x[i] * x[i];
     }
-    float mean = 0, variance = row_sum(sum) / a.width;
+    float mean = 0;
+    float variance = row_sum(sum) / a.width;
     if (a.centred) {
+        // For layer norm, the first pass summed the values and not their squares.
         mean = variance;
         sum = 0;
         EACH_COLUMN(column, a) {
-            auto x = load<T, N>(a.total, start + column);
+            auto x = load<T, N>(a.summed, start + column);
             EACH_LANE(i) sum += (x[i] - mean) * (x[i] - mean);
         }
         variance = row_sum(sum) / a.width;
     }
-    const float scale = 1 / sqrtf(variance + a.eps);
+    const float rstd = 1 / sqrtf(variance + a.eps);
     if (threadIdx.x == 0 && own_row() < a.rows) {
         a.moments[2 * own_row()] = mean;
-        a.moments[2 * own_row() + 1] = scale;
+        a.moments[2 * own_row() + 1] = rstd;
     }
     EACH_COLUMN(column, a) {
-        auto x = load<T, N>(a.total, start + column), weight = load<T, N>(a.weight, column);
-        EACH_LANE(i) x[i] = (x[i] - mean) * scale * weight[i];
+        auto x = load<T, N>(a.summed, start + column);
+        auto weight = load<T, N>(a.weight, column);
+        EACH_LANE(i) x[i] = (x[i] - mean) * rstd * weight[i];
         if (a.bias) {
             auto bias = load<T, N>(a.bias, column);
             EACH_LANE(i) x[i] += bias[i];
@@ -51,11 +54,11 @@ INLINE void norm_forward(const NormForward& a) {
 KERNEL(norm_forward, NormForward)
 
 struct NormBackward {
-    const void *input, *grad, *bypass, *weight;  // `bypass` may be null.
+    const void *input, *grad, *grad_residual, *weight;  // `grad_residual` may be null.
     const float* moments;
     void* grad_input;
-    float* shares;  // [stretches, 2, width]: each stretch of rows' share of the weight's and the bias's gradient.
-    Index rows, width, rows_per_stretch;
+    float* partial_sums;  // [chunks, 2, width]: the weight's and the bias's gradient, summed over a chunk of rows.
+    Index rows, width, rows_per_chunk;
     bool centred;
 };
 
@@ -63,25 +66,27 @@ template <typename T, int N>
 INLINE void norm_backward(const NormBackward& a) {
     const Index start = own_row() * a.width;
     const float* moments = a.moments + (own_row() < a.rows ? 2 * own_row() : 0);
-    const float mean = moments[0], scale = moments[1];
-    float centre = 0, along_unit = 0;
+    const float mean = moments[0], rstd = moments[1];
+    float centre = 0, projection = 0;
     EACH_COLUMN(column, a) {
-        auto x = load<T, N>(a.input, start + column), grad = load<T, N>(a.grad, start + column);
+        auto x = load<T, N>(a.input, start + column);
+        auto grad = load<T, N>(a.grad, start + column);
         auto weight = load<T, N>(a.weight, column);
         EACH_LANE(i) {
             centre += grad[i] * weight[i];
-            along_unit += grad[i] * weight[i] * (x[i] - mean);
+            projection += grad[i] * weight[i] * (x[i] - mean);
         }
     }
     centre = a.centred ? row_sum(centre) / a.width : 0;
-    along_unit = row_sum(along_unit) * scale / a.width;
+    projection = row_sum(projection) * rstd / a.width;
     EACH_COLUMN(column, a) {
-        auto x = load<T, N>(a.input, start + column), grad = load<T, N>(a.grad, start + column);
+        auto x = load<T, N>(a.input, start + column);
+        auto grad = load<T, N>(a.grad, start + column);
         auto weight = load<T, N>(a.weight, column);
-        EACH_LANE(i) grad[i] = (grad[i] * weight[i] - centre - (x[i] - mean) * scale * along_unit) * scale;
-        if (a.bypass) {
-            auto bypass = load<T, N>(a.bypass, start + column);
-            EACH_LANE(i) grad[i] += bypass[i];
+        EACH_LANE(i) grad[i] = (grad[i] * weight[i] - centre - (x[i] - mean) * rstd * projection) * rstd;
+        if (a.grad_residual) {
+            auto grad_residual = load<T, N>(a.grad_residual, start + column);
+            EACH_LANE(i) grad[i] += grad_residual[i];
         }
         store<T, N>(a.grad_input, start + column, grad);
     }
@@ -90,21 +95,22 @@ KERNEL(norm_backward, NormBackward)
 
 template <typename T, int N>
 INLINE void norm_parameters(const NormBackward& a) {
-    const auto [stretch, column] = own_item<N>(a.width);
-    const Index first = stretch * a.rows_per_stretch;
+    const auto [chunk, column] = own_item<N>(a.width);
+    const Index first = chunk * a.rows_per_chunk;
     if (first >= a.rows) return;
-    const Index end = first + a.rows_per_stretch < a.rows ? first + a.rows_per_stretch : a.rows;
-    Floats<N> of_weight = {}, of_bias = {};
+    const Index end = first + a.rows_per_chunk < a.rows ? first + a.rows_per_chunk : a.rows;
+    Floats<N> grad_weight = {}, grad_bias = {};
 #pragma unroll 4
     for (Index row = first; row < end; ++row) {
-        const float mean = a.moments[2 * row], scale = a.moments[2 * row + 1];
-        auto x = load<T, N>(a.input, row * a.width + column), grad = load<T, N>(a.grad, row * a.width + column);
+        const float mean = a.moments[2 * row], rstd = a.moments[2 * row + 1];
+        auto x = load<T, N>(a.input, row * a.width + column);
+        auto grad = load<T, N>(a.grad, row * a.width + column);
         EACH_LANE(i) {
-            of_weight[i] += grad[i] * (x[i] - mean) * scale;
-            of_bias[i] += grad[i];
+            grad_weight[i] += grad[i] * (x[i] - mean) * rstd;
+            grad_bias[i] += grad[i];
         }
     }
-    store<float, N>(a.shares, 2 * stretch * a.width + column, of_weight);
-    store<float, N>(a.shares, (2 * stretch + 1) * a.width + column, of_bias);
+    store<float, N>(a.partial_sums, 2 * chunk * a.width + column, grad_weight);
+    store<float, N>(a.partial_sums, (2 * chunk + 1) * a.width + column, grad_bias);
 }
 KERNEL(norm_parameters, NormBackward)

@@ -1,4 +1,19 @@
 //! RMS norm and layer norm, fused with the residual add that comes before them.
+//!
+//! ```text
+//! input      = x + residual                          [tokens, width]
+//! mean       = row_mean(input), or 0 for RMS norm    [tokens]
+//! rstd       = 1 / sqrt(row_mean((input - mean)^2) + eps)
+//! normalised = (input - mean) * rstd
+//! output     = normalised * weight + bias            weight, bias: [width]
+//!
+//! weighted    = grad * weight
+//! centre      = row_mean(weighted), or 0 for RMS norm
+//! projection  = row_mean(weighted * normalised)
+//! grad_input  = (weighted - centre - normalised * projection) * rstd + grad_residual
+//! grad_weight = sum over tokens of grad * normalised
+//! grad_bias   = sum over tokens of grad
+//! ```
 
 mod cpu;
 mod cuda;
@@ -11,7 +26,7 @@ use crate::device::TensorExt;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum NormKind {
     Rms,
-    /// Also subtracts the mean, and has a bias.
+    /// Layer norm also subtracts the mean, and has a bias.
     Layer,
 }
 
@@ -23,42 +38,42 @@ pub struct Norm<'a> {
 }
 
 pub struct Saved {
-    /// `x + added`, rounded to their precision: what was normalised.
+    /// What was normalised: `x + residual`, rounded to their precision.
     pub input: Tensor,
-    /// `[tokens, 2]` in fp32: each row's mean (0 for RMS) and reciprocal deviation.
+    /// `[tokens, 2]` in fp32: each row's mean (0 for RMS) and `rstd`.
     pub moments: Tensor,
 }
 
 pub struct Gradients {
     pub input: Tensor,
-    /// `[2, width]` in fp32: the weight's gradient and the bias's. Absent unless asked for.
+    /// `[2, width]` in fp32: the weight's gradient and the bias's. It is None unless the norm is trained.
     pub parameters: Option<Tensor>,
 }
 
 impl Norm<'_> {
-    /// Normalises `x + added`.
-    pub fn forward(&self, kernels: &Kernels, x: &Tensor, added: Option<&Tensor>) -> (Tensor, Saved) {
+    /// Normalises `x + residual`.
+    pub fn forward(&self, kernels: &Kernels, x: &Tensor, residual: Option<&Tensor>) -> (Tensor, Saved) {
         match kernels {
             // A rank may hold none of a short micro-batch's tokens.
-            Kernels::Cpu if x.numel() > 0 => cpu::forward(self, x, added),
-            Kernels::Cuda(gpu) => cuda::forward(&**gpu, self, x, added),
-            _ => self.reference_forward(x, added),
+            Kernels::Cpu if x.numel() > 0 => cpu::forward(self, x, residual),
+            Kernels::Cuda(gpu) => cuda::forward(&**gpu, self, x, residual),
+            _ => self.reference_forward(x, residual),
         }
     }
 
-    /// The gradient of `x + added`, with `bypass` added: the gradient that reaches that sum by the residual path.
+    /// Returns the gradient of `x + residual`. That includes `grad_residual`, which comes by the residual path.
     pub fn backward(
         &self,
         kernels: &Kernels,
         saved: &Saved,
         grad: &Tensor,
-        bypass: Option<&Tensor>,
+        grad_residual: Option<&Tensor>,
         trained: bool,
     ) -> Gradients {
         match kernels {
-            Kernels::Cpu if grad.numel() > 0 => cpu::backward(self, saved, grad, bypass, trained),
-            Kernels::Cuda(gpu) => cuda::backward(&**gpu, self, saved, grad, bypass, trained),
-            _ => self.reference_backward(saved, grad, bypass, trained),
+            Kernels::Cpu if grad.numel() > 0 => cpu::backward(self, saved, grad, grad_residual, trained),
+            Kernels::Cuda(gpu) => cuda::backward(&**gpu, self, saved, grad, grad_residual, trained),
+            _ => self.reference_backward(saved, grad, grad_residual, trained),
         }
     }
 
@@ -68,29 +83,36 @@ impl Norm<'_> {
         if self.kind == NormKind::Layer { mean } else { mean.zeros_like() }
     }
 
-    fn reference_forward(&self, x: &Tensor, added: Option<&Tensor>) -> (Tensor, Saved) {
-        let input = added.map_or_else(|| x.shallow_clone(), |added| x + added);
+    fn reference_forward(&self, x: &Tensor, residual: Option<&Tensor>) -> (Tensor, Saved) {
+        let input = residual.map_or_else(|| x.shallow_clone(), |residual| x + residual);
         let mean = self.centre(&input.fp32());
         let centred = input.fp32() - &mean;
-        let scale = (centred.square().mean_dim(1, true, Kind::Float) + self.eps).rsqrt();
-        let mut output = centred * &scale * self.weight;
+        let rstd = (centred.square().mean_dim(1, true, Kind::Float) + self.eps).rsqrt();
+        let mut output = centred * &rstd * self.weight;
         if let Some(bias) = self.bias {
             output += bias;
         }
-        (output.to_kind(x.kind()), Saved { input, moments: Tensor::cat(&[mean, scale], 1) })
+        (output.to_kind(x.kind()), Saved { input, moments: Tensor::cat(&[mean, rstd], 1) })
     }
 
-    fn reference_backward(&self, saved: &Saved, grad: &Tensor, bypass: Option<&Tensor>, trained: bool) -> Gradients {
-        let (mean, scale) = (saved.moments.columns(0..1), saved.moments.columns(1..2));
-        let unit = (saved.input.fp32() - mean) * &scale;
+    fn reference_backward(
+        &self,
+        saved: &Saved,
+        grad: &Tensor,
+        grad_residual: Option<&Tensor>,
+        trained: bool,
+    ) -> Gradients {
+        let mean = saved.moments.columns(0..1);
+        let rstd = saved.moments.columns(1..2);
+        let normalised = (saved.input.fp32() - mean) * &rstd;
         let weighted = grad.fp32() * self.weight;
-        let along_unit = (&weighted * &unit).mean_dim(1, true, Kind::Float);
-        let mut input = (&weighted - self.centre(&weighted) - &unit * along_unit) * scale;
-        if let Some(bypass) = bypass {
-            input += bypass;
+        let projection = (&weighted * &normalised).mean_dim(1, true, Kind::Float);
+        let mut input = (&weighted - self.centre(&weighted) - &normalised * projection) * rstd;
+        if let Some(grad_residual) = grad_residual {
+            input += grad_residual;
         }
         let parameters =
-            trained.then(|| Tensor::stack(&[unit * grad, grad.fp32()], 0).sum_dim_intlist(1, false, Kind::Float));
+            trained.then(|| Tensor::stack(&[normalised * grad, grad.fp32()], 0).sum_dim_intlist(1, false, Kind::Float));
         Gradients { input: input.to_kind(grad.kind()), parameters }
     }
 }

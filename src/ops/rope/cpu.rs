@@ -8,9 +8,11 @@ use crate::ops::cpu::in_fp32;
 
 pub fn rotate(angles: &Angles, heads: &Tensor, direction: Direction) {
     let half = angles.cos.column_count();
-    let turns = slice(&angles.cos).chunks(half).zip(slice(&angles.sin).chunks(half));
+    let rotations = slice(&angles.cos).chunks(half).zip(slice(&angles.sin).chunks(half));
     in_fp32(heads, |heads| {
-        threads::for_each(rows_mut(heads).zip(turns), |(row, (cos, sin))| rotate_row(row, cos, sin, direction.sign()));
+        threads::for_each(rows_mut(heads).zip(rotations), |(row, (cos, sin))| {
+            rotate_row(row, cos, sin, direction.sign())
+        });
     });
 }
 
@@ -19,7 +21,10 @@ fn rotate_row(row: &mut [f32], cos: &[f32], sin: &[f32], sign: f32) {
     for head in row.chunks_mut(2 * cos.len()) {
         let (firsts, seconds) = head.split_at_mut(cos.len());
         for ((first, second), (cos, sin)) in firsts.iter_mut().zip(seconds).zip(cos.iter().zip(sin)) {
-            (*first, *second) = (*first * cos - *second * sin * sign, *second * cos + *first * sin * sign);
+            let x = *first;
+            let y = *second;
+            *first = x * cos - y * sin * sign;
+            *second = y * cos + x * sin * sign;
         }
     }
 }

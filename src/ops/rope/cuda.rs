@@ -17,11 +17,13 @@ struct Rope {
 }
 
 pub fn rotate(gpu: &dyn Gpu, angles: &Angles, heads: &Tensor, direction: Direction) {
-    let (rows, half) = (heads.row_count(), angles.cos.column_count());
+    let rows = heads.row_count();
+    let half = angles.cos.column_count();
     let heads_per_row = heads.column_count() / (2 * half);
     let mut launch = Launch::new(gpu, heads.kind(), half);
     let (heads, stride) = launch.strided(heads);
-    let [cos, sin] = [&angles.cos, &angles.sin].map(|table| launch.floats(table, rows * half));
+    let cos = launch.floats(&angles.cos, rows * half);
+    let sin = launch.floats(&angles.sin, rows * half);
     let arguments = Rope { heads, cos, sin, rows, stride, heads_per_row, half, sign: direction.sign() };
     // SAFETY: `Rope` mirrors the kernel's struct, and the buffers have the sizes that it states.
     unsafe { launch.run("rope", Grid::items(rows * heads_per_row * launch.packs()), &arguments) };

@@ -11,8 +11,10 @@ INLINE void rope(const Rope& a) {
     const Index row = head / a.heads_per_row;
     if (row >= a.rows) return;
     const Index at = row * a.stride + head % a.heads_per_row * 2 * a.half + column;
-    auto first = load<T, N>(a.heads, at), second = load<T, N>(a.heads, at + a.half);
-    auto cos = load<float, N>(a.cos, row * a.half + column), sin = load<float, N>(a.sin, row * a.half + column);
+    auto first = load<T, N>(a.heads, at);
+    auto second = load<T, N>(a.heads, at + a.half);
+    auto cos = load<float, N>(a.cos, row * a.half + column);
+    auto sin = load<float, N>(a.sin, row * a.half + column);
     EACH_LANE(i) {
         const float x = first[i], y = second[i];
         first[i] = x * cos[i] - y * sin[i] * a.sign;

@@ -1,4 +1,11 @@
 //! Rotary position embedding, in Hugging Face's layout: element `i` of a head pairs with element `i + dim / 2`.
+//!
+//! ```text
+//! angle[t, i]     = positions[t] * frequencies[i]    [tokens, head_dim / 2]
+//! (first, second) = (first * cos - second * sin, second * cos + first * sin)
+//! ```
+//!
+//! `first` and `second` are the two halves of a head, and `cos` and `sin` are those of the angle, times a magnitude.
 
 mod cpu;
 mod cuda;
@@ -45,8 +52,10 @@ impl Angles {
 
     fn reference_rotate(&self, heads: &Tensor, direction: Direction) {
         let pairs = heads.unflatten(1, [-1, 2, self.cos.column_count() as i64]);
-        let (first, second) = (pairs.select(2, 0).fp32(), pairs.select(2, 1).fp32());
-        let (cos, sin) = (self.cos.unsqueeze(1), self.sin.unsqueeze(1) * f64::from(direction.sign()));
+        let first = pairs.select(2, 0).fp32();
+        let second = pairs.select(2, 1).fp32();
+        let cos = self.cos.unsqueeze(1);
+        let sin = self.sin.unsqueeze(1) * f64::from(direction.sign());
         pairs.assign(&Tensor::stack(&[&first * &cos - &second * &sin, second * cos + first * sin], 2));
     }
 }

@@ -15,8 +15,8 @@ pub fn add_squares(total: &Tensor, values: &Tensor) {
 #[multiversion(targets = "simd")]
 fn square_sum(values: &[f32]) -> f64 {
     let mut total = 0.0;
-    for stretch in values.chunks(1024) {
-        total += f64::from(sum(stretch, |value| value * value));
+    for chunk in values.chunks(1024) {
+        total += f64::from(sum(chunk, |value| value * value));
     }
     total
 }

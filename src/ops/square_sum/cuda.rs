@@ -16,7 +16,8 @@ struct SquareSum {
 
 pub fn add_squares(gpu: &dyn Gpu, total: &Tensor, values: &Tensor) {
     for part in body_and_tail(values.numel()) {
-        let (length, blocks) = (part.len(), part.len().div_ceil(PER_BLOCK));
+        let length = part.len();
+        let blocks = part.len().div_ceil(PER_BLOCK);
         let sums = empty([blocks], values.options());
         let mut launch = Launch::new(gpu, Kind::Float, length);
         let arguments = SquareSum {

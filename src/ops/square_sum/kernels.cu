@@ -6,7 +6,8 @@ struct SquareSum {
 
 template <typename T, int N>
 INLINE void square_sum(const SquareSum& a) {
-    const Index start = blockIdx.x * a.per_block, end = start + a.per_block < a.length ? start + a.per_block : a.length;
+    const Index start = blockIdx.x * a.per_block;
+    const Index end = start + a.per_block < a.length ? start + a.per_block : a.length;
     float sum = 0;
     for (Index at = start + threadIdx.x * N; at < end; at += blockDim.x * N) {
         auto values = load<T, N>(a.values, at);

@@ -1,4 +1,8 @@
-//! The sum of squares behind the gradient norm.
+//! The sum of squares, from which the gradient norm is computed.
+//!
+//! ```text
+//! total += sum(values^2)    values: [length] in fp32; total: one value in fp64
+//! ```
 
 mod cpu;
 mod cuda;

@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use multiversion::multiversion;
 
-use crate::ops::cpu::{exp, largest, sum, sum_pairs};
-use crate::ops::matmul::packed::{Lines, Panels, Total};
+use crate::ops::cpu::{exp, max, sum, sum_pairs};
+use crate::ops::matmul::packed::{Lines, Output, Panels};
 
-/// A row for each query, and a column for each key.
+/// A matrix with a row for each query, and a column for each key.
 #[derive(Default)]
 pub struct Scores {
     values: Vec<f32>,
@@ -16,26 +16,27 @@ pub struct Scores {
 }
 
 impl Scores {
-    /// Sets them to `rows` times these `keys` of `panels`.
+    /// Sets the scores to the product of `rows` and the columns `keys` of `panels`.
     ///
     /// # Safety
     /// As for [`Panels::multiply`].
     pub unsafe fn compute(&mut self, rows: Lines, panels: Panels, keys: Range<usize>) {
         self.values.resize(self.values.len().max(rows.count * keys.len()), 0.0);
-        let total =
-            Total { data: self.values.as_mut_ptr(), row_stride: keys.len(), rows: rows.count, columns: keys.len() };
-        // SAFETY: there is room for the total.
-        unsafe { panels.starting_at(0, keys.start).multiply(&total, &rows, false) };
-        (self.queries, self.keys) = (rows.count, keys);
+        let out =
+            Output { data: self.values.as_mut_ptr(), row_stride: keys.len(), rows: rows.count, columns: keys.len() };
+        // SAFETY: `values` has just been made large enough for the result.
+        unsafe { panels.starting_at(0, keys.start).multiply(&out, &rows, false) };
+        self.queries = rows.count;
+        self.keys = keys;
     }
 
-    /// Turns products into probabilities over the keys that each query has `seen`.
-    pub fn normalise(&mut self, seen: impl Iterator<Item = Range<usize>>, scale: f32) {
+    /// Turns products into probabilities over each query's `visible` keys.
+    pub fn normalise(&mut self, visible: impl Iterator<Item = Range<usize>>, scale: f32) {
         let first = self.keys.start;
-        for (row, seen) in self.rows_mut().zip(seen) {
-            row[..seen.start - first].fill(0.0);
-            softmax(&mut row[seen.start - first..seen.end - first], scale);
-            row[seen.end - first..].fill(0.0);
+        for (row, visible) in self.rows_mut().zip(visible) {
+            row[..visible.start - first].fill(0.0);
+            softmax(&mut row[visible.start - first..visible.end - first], scale);
+            row[visible.end - first..].fill(0.0);
         }
     }
 
@@ -58,13 +59,13 @@ impl Scores {
 
 #[multiversion(targets = "simd")]
 fn softmax(row: &mut [f32], scale: f32) {
-    let most = largest(row);
+    let row_max = max(row);
     for score in row.iter_mut() {
-        *score = exp((*score - most) * scale);
+        *score = exp((*score - row_max) * scale);
     }
-    let share = sum(row, |weight| weight).recip();
+    let inverse_sum = sum(row, |weight| weight).recip();
     for weight in row {
-        *weight *= share;
+        *weight *= inverse_sum;
     }
 }
 

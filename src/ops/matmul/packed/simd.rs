@@ -2,25 +2,27 @@
 
 use std::arch::x86_64::*;
 
-/// The widest vectors to use. A value exists only if this processor has them, and AVX2 in any case.
+/// The instruction set to use. A value exists only if this processor has that set, and it always implies AVX2.
 #[derive(Clone, Copy, Debug)]
-pub struct Vectors {
+pub struct Simd {
     avx512: bool,
 }
 
-impl Vectors {
-    /// All that this processor has, the widest first.
+impl Simd {
+    /// The instruction sets that this processor has, the widest first.
     pub fn available() -> impl Iterator<Item = Self> {
-        let avx2 = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
-        let avx512 = avx2 && is_x86_feature_detected!("avx512f");
-        [avx512.then_some(Self { avx512: true }), avx2.then_some(Self { avx512: false })].into_iter().flatten()
+        let has_avx2 = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
+        let has_avx512 = has_avx2 && is_x86_feature_detected!("avx512f");
+        [Self { avx512: true }, Self { avx512: false }]
+            .into_iter()
+            .filter(move |set| if set.avx512 { has_avx512 } else { has_avx2 })
     }
 
     pub fn widest() -> Option<Self> {
         Self::available().next()
     }
 
-    pub(super) fn are_avx512(self) -> bool {
+    pub(super) fn is_avx512(self) -> bool {
         self.avx512
     }
 }
@@ -32,9 +34,9 @@ pub trait Vector: Copy {
     unsafe fn splat(value: f32) -> Self;
     unsafe fn load(from: *const f32) -> Self;
     unsafe fn store(self, to: *mut f32);
-    unsafe fn plus(self, other: Self) -> Self;
+    unsafe fn add(self, other: Self) -> Self;
     /// `self + a b`, rounded once.
-    unsafe fn plus_product(self, a: Self, b: Self) -> Self;
+    unsafe fn add_product(self, a: Self, b: Self) -> Self;
 }
 
 macro_rules! vector {
@@ -55,11 +57,11 @@ macro_rules! vector {
                 unsafe { $store(to, self) }
             }
             #[inline(always)]
-            unsafe fn plus(self, other: Self) -> Self {
+            unsafe fn add(self, other: Self) -> Self {
                 unsafe { $add(self, other) }
             }
             #[inline(always)]
-            unsafe fn plus_product(self, a: Self, b: Self) -> Self {
+            unsafe fn add_product(self, a: Self, b: Self) -> Self {
                 unsafe { $fmadd(a, b, self) }
             }
         }
