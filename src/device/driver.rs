@@ -5,10 +5,9 @@ use std::fmt;
 
 use cudarc::driver::sys::{self, CUresult};
 
-use super::gpu::Capability;
-use super::libraries;
+use super::loader;
 
-/// A release of CUDA. A driver's is the newest that it knows.
+/// A release of CUDA. A driver reports the newest release that it supports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct CudaVersion {
     pub major: i32,
@@ -16,19 +15,9 @@ pub struct CudaVersion {
 }
 
 impl CudaVersion {
-    /// CUDA's calls give 1000 * major + 10 * minor.
+    /// CUDA's functions encode a version as 1000 * major + 10 * minor.
     fn from_code(code: c_int) -> Self {
         Self { major: code / 1000, minor: code % 1000 / 10 }
-    }
-
-    /// Whether PyTorch's build for this CUDA has fp16 tensor-core kernels for a GPU. From 12.8 on, the builds have
-    /// Blackwell and lack Volta.
-    pub fn supports(self, capability: Capability) -> bool {
-        if self < (Self { major: 12, minor: 8 }) {
-            ((7, 0)..(10, 0)).contains(&capability)
-        } else {
-            capability >= (7, 5)
-        }
     }
 }
 
@@ -40,7 +29,7 @@ impl fmt::Display for CudaVersion {
 
 /// Whether the loader finds a driver's library, which may still be unusable.
 pub fn is_present() -> bool {
-    libraries::open(libraries::DRIVER, libc::RTLD_LAZY).is_ok()
+    loader::open(loader::DRIVER, libc::RTLD_LAZY).is_ok()
 }
 
 /// The driver's version, or why there is none. Asking does not start the driver.
@@ -54,9 +43,9 @@ pub fn version() -> Result<CudaVersion, String> {
     if status == CUresult::CUDA_SUCCESS {
         return Ok(CudaVersion::from_code(code));
     }
-    // SAFETY: only looks the name up.
+    // SAFETY: this only looks the name up.
     let function = unsafe { *sys::culib().get::<*const c_void>(b"cuDriverGetVersion").expect("it was just called") };
-    let file = libraries::holder_of(function).unwrap_or_default();
+    let file = loader::holder_of(function).unwrap_or_default();
     Err(match status {
         CUresult::CUDA_ERROR_STUB_LIBRARY => format!(
             "{} is a CUDA toolkit's stub, which hides any driver; take its folder out of LD_LIBRARY_PATH",
@@ -66,18 +55,20 @@ pub fn version() -> Result<CudaVersion, String> {
     })
 }
 
-/// The CUDA that the loaded PyTorch runs on. None for a build without CUDA.
+/// The CUDA that the loaded PyTorch runs on. It is None for a build without CUDA.
 pub fn torch_cuda_version() -> Option<CudaVersion> {
-    let function = libraries::address_of(c"cudaRuntimeGetVersion")?;
+    let function = loader::address_of(c"cudaRuntimeGetVersion")?;
     let mut code = 0;
     // SAFETY: this is the function's type in `cuda_runtime_api.h`. It writes one constant, and needs no driver.
-    let status =
-        unsafe { std::mem::transmute::<*const c_void, unsafe extern "C" fn(*mut c_int) -> c_int>(function)(&mut code) };
+    let status = unsafe {
+        let get_version = std::mem::transmute::<*const c_void, unsafe extern "C" fn(*mut c_int) -> c_int>(function);
+        get_version(&mut code)
+    };
     (status == 0).then(|| CudaVersion::from_code(code))
 }
 
 /// A driver runs every minor release of its own CUDA, later ones included, and all earlier major releases.
-pub fn check_fit(driver: CudaVersion, torch: CudaVersion) -> Result<(), String> {
+pub fn check_compatible(driver: CudaVersion, torch: CudaVersion) -> Result<(), String> {
     if driver.major >= torch.major {
         return Ok(());
     }
@@ -94,27 +85,18 @@ mod tests {
 
     #[test]
     fn a_driver_runs_any_pytorch_up_to_its_own_major_release() {
-        let fit = |driver, torch| check_fit(CudaVersion::from_code(driver), CudaVersion::from_code(torch));
+        let check = |driver, torch| check_compatible(CudaVersion::from_code(driver), CudaVersion::from_code(torch));
         for (driver, torch) in [(12_020, 12_080), (12_090, 12_060), (13_000, 12_060), (13_000, 13_020)] {
-            assert_eq!(fit(driver, torch), Ok(()), "{driver} {torch}");
+            assert_eq!(check(driver, torch), Ok(()), "{driver} {torch}");
         }
-        let refusal = fit(12_090, 13_000).unwrap_err();
+        let refusal = check(12_090, 13_000).unwrap_err();
         assert!(refusal.contains("is for CUDA 12.9") && refusal.contains("build for CUDA 12"), "{refusal}");
-        assert!(fit(11_040, 12_060).unwrap_err().contains("driver 525"));
-    }
-
-    #[test]
-    fn each_build_of_pytorch_has_its_own_range_of_gpus() {
-        let supported =
-            |code| [(6, 1), (7, 0), (7, 5), (9, 0), (10, 0)].map(|gpu| CudaVersion::from_code(code).supports(gpu));
-        assert_eq!(supported(12_060), [false, true, true, true, false]);
-        assert_eq!(supported(12_080), [false, false, true, true, true]);
-        assert_eq!(supported(13_000), [false, false, true, true, true]);
+        assert!(check(11_040, 12_060).unwrap_err().contains("driver 525"));
     }
 
     #[test]
     fn pytorchs_cuda_is_known_without_a_driver() {
-        let runtime = libraries::supplier_of(c"cudaRuntimeGetVersion").unwrap();
+        let runtime = loader::supplier_of(c"cudaRuntimeGetVersion").unwrap();
         assert!(runtime.ends_with(format!("libcudart.so.{}", torch_cuda_version().unwrap().major)), "{runtime:?}");
     }
 }

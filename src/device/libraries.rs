@@ -1,14 +1,14 @@
-//! Opens libtorch's CUDA half, makes cudarc use the same libraries, and tells which this process really uses.
+//! Opens libtorch's CUDA libraries, makes cudarc use the same ones, and tells which ones this process has loaded.
 
-use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::path::Path;
 use std::sync::{LazyLock, OnceLock};
 
+pub use super::loader::holder_of;
+#[cfg(test)]
+pub use super::loader::supplier_of;
+use super::loader::{DRIVER, c_string, open};
 use super::{driver, shim};
-
-/// The name by which PyTorch opens the driver.
-pub const DRIVER: &CStr = c"libcuda.so.1";
 
 /// The file that cudarc is to take for NVRTC.
 static NVRTC: OnceLock<CString> = OnceLock::new();
@@ -17,60 +17,42 @@ unsafe extern "C" {
     fn __real_dlopen(name: *const c_char, flags: c_int) -> *mut c_void;
 }
 
-/// The linker sends the binary's own calls of `dlopen` here (see `build.rs`), and so cudarc's.
+/// The linker sends the binary's own calls of `dlopen` here (see `build.rs`), which includes cudarc's.
 ///
-/// cudarc cannot be given a library, and first tries the name without a version. That finds a CUDA toolkit's stub of
-/// the driver, an NVRTC whose output the driver may not run, and a site's other NCCL.
+/// cudarc cannot be told which file to load, and first tries the name without a version. That may find a CUDA
+/// toolkit's stub of the driver, an NVRTC whose output the driver cannot run, or an NCCL other than libtorch's.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn __wrap_dlopen(name: *const c_char, flags: c_int) -> *mut c_void {
     // SAFETY: as for `dlopen`, the name is null or a C string.
-    let corrected = match (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) }.to_bytes()) {
+    let requested = (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) }.to_bytes());
+    let corrected = match requested {
         Some(b"libcuda.so") => DRIVER.as_ptr(),
         Some(b"libnvrtc.so") => NVRTC.get().map_or(name, |file| file.as_ptr()),
-        // No name stands for all that is loaded, which includes the NCCL that libtorch brought.
+        // A null name opens everything that is loaded already, which includes libtorch's NCCL.
         Some(b"libnccl.so") => std::ptr::null(),
         _ => name,
     };
-    // SAFETY: the caller's call, with another valid name.
+    // SAFETY: this is the caller's own call, with a name that is also null or a C string.
     unsafe { __real_dlopen(corrected, flags) }
 }
 
-/// Loads one of PyTorch's or NVIDIA's libraries for good, or gives the loader's complaint.
-pub fn open(name: &CStr, flags: c_int) -> Result<(), String> {
-    // SAFETY: these are libraries that Python opens too, and after a failure `dlerror` has a text.
-    unsafe {
-        match libc::dlopen(name.as_ptr(), flags).is_null() {
-            true => Err(CStr::from_ptr(libc::dlerror()).to_string_lossy().into_owned()),
-            false => Ok(()),
-        }
-    }
-}
-
-/// Loads a library from a path, or from the library path if it is a bare name.
-pub fn open_file(file: &Path) -> Result<(), String> {
-    open(&c_string(file), libc::RTLD_LAZY)
-}
-
-/// Makes cudarc take this file for NVRTC. The first choice stands.
+/// Makes cudarc take this file for NVRTC. Later calls change nothing.
 pub fn choose_nvrtc(file: &Path) {
     NVRTC.get_or_init(|| c_string(file));
 }
 
-fn c_string(file: &Path) -> CString {
-    CString::new(file.as_os_str().as_bytes()).expect("a path has no NUL")
-}
-
-/// Opens the CUDA half on a machine with an NVIDIA driver. Elsewhere that would cost each rank 300 MB for nothing.
+/// Opens libtorch's CUDA libraries if the machine has an NVIDIA driver. Without one, they would cost each rank 300 MB
+/// for nothing.
 ///
-/// It must come before any use of libtorch, which looks for its CUDA half only once. A failure is reported when a GPU
-/// is asked for.
+/// This must come before any use of libtorch, which looks for its CUDA backend only once. A failure is reported
+/// later, when a GPU is asked for.
 pub fn prepare_for_gpus() {
     if driver::version().is_ok() {
         open_cuda_half().ok();
     }
 }
 
-/// It brings NCCL, cuBLAS and the rest with it.
+/// Loads libtorch's CUDA backend, and with it NCCL, cuBLAS and the other libraries that it links to.
 pub fn open_cuda_half() -> Result<(), String> {
     static OUTCOME: LazyLock<Result<(), String>> =
         LazyLock::new(|| open(c"libtorch.so", libc::RTLD_LAZY | libc::RTLD_GLOBAL));
@@ -82,35 +64,12 @@ pub fn torch_version() -> String {
     unsafe { CStr::from_ptr(shim::meshtune_torch_version()) }.to_string_lossy().into_owned()
 }
 
-/// Where libtorch finds `symbol`, if any library has it.
-pub fn address_of(symbol: &CStr) -> Option<*const c_void> {
-    // SAFETY: only looks the name up.
-    let address = unsafe { libc::dlsym(libc::RTLD_DEFAULT, symbol.as_ptr()) };
-    (!address.is_null()).then_some(address.cast_const())
-}
-
-/// The library that supplies `symbol` to libtorch, if any does.
-pub fn supplier_of(symbol: &CStr) -> Option<PathBuf> {
-    holder_of(address_of(symbol)?)
-}
-
-/// The library that an address lies in.
-pub fn holder_of(address: *const c_void) -> Option<PathBuf> {
-    // SAFETY: `dladdr` never reads the address, and when it succeeds it names a file.
-    let file = unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        (libc::dladdr(address, &mut info) != 0).then(|| CStr::from_ptr(info.dli_fname))?
-    };
-    // Not `canonicalize`: an environment's files may be links into a store, away from their neighbours.
-    Some(OsStr::from_bytes(file.to_bytes()).into())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn the_cuda_half_of_libtorch_opens() {
+    fn libtorchs_cuda_backend_opens() {
         open_cuda_half().unwrap();
         assert!(std::fs::read_to_string("/proc/self/maps").unwrap().contains("/libtorch_cuda.so"));
         assert_eq!(supplier_of(c"no_such_function"), None);

@@ -1,4 +1,4 @@
-//! The device that a rank computes on, and what libtorch's bindings lack.
+//! The device that a rank computes on, and the parts of libtorch and CUDA that tch does not bind.
 
 pub mod attention;
 mod clock;
@@ -9,6 +9,7 @@ pub mod driver;
 pub mod gpu;
 pub mod host;
 pub mod libraries;
+mod loader;
 pub mod memory;
 pub mod nvrtc;
 pub mod pool;
