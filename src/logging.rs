@@ -90,7 +90,7 @@ pub fn start() {
 }
 
 /// Logs only errors from here on. Every rank but rank 0 calls this, since their other lines would repeat rank 0's.
-pub fn keep_to_errors() {
+pub fn log_errors_only() {
     log::set_max_level(LevelFilter::Error);
 }
 

@@ -30,9 +30,9 @@ pub enum Op {
     /// Moves keys and values into the dict under them.
     SetItems(Items),
     /// Stores the top item in the memo, at the given index or else at the next free one.
-    Remember(Option<usize>),
+    MemoPut(Option<usize>),
     /// Pushes the item at this index of the memo.
-    Recall(usize),
+    MemoGet(usize),
     /// Pushes a class or a function.
     Global {
         module: String,
@@ -73,11 +73,11 @@ pub fn next_op(input: &mut impl BufRead) -> io::Result<Op> {
         b'e' => Op::Append(Items::DownToMark),
         b's' => Op::SetItems(Items::Top(2)),
         b'u' => Op::SetItems(Items::DownToMark),
-        0x94 => Op::Remember(None),                                      // MEMOIZE
-        b'q' | b'r' => Op::Remember(Some(number(input, code == b'r')?)), // BINPUT, LONG_BINPUT
-        b'p' => Op::Remember(Some(decimal(input)?)),                     // PUT
-        b'h' | b'j' => Op::Recall(number(input, code == b'j')?),         // BINGET, LONG_BINGET
-        b'g' => Op::Recall(decimal(input)?),                             // GET
+        0x94 => Op::MemoPut(None),                                      // MEMOIZE
+        b'q' | b'r' => Op::MemoPut(Some(number(input, code == b'r')?)), // BINPUT, LONG_BINPUT
+        b'p' => Op::MemoPut(Some(decimal(input)?)),                     // PUT
+        b'h' | b'j' => Op::MemoGet(number(input, code == b'j')?),       // BINGET, LONG_BINGET
+        b'g' => Op::MemoGet(decimal(input)?),                           // GET
         b'c' => Op::Global { module: line(input)?, name: line(input)? },
         0x93 => Op::StackGlobal,
         b'R' => Op::Reduce,

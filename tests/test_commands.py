@@ -174,5 +174,15 @@ def test_prefixes_are_not_shared_under_dropout(tmp_path):
 def test_doctor_checks_two_ranks(tmp_path):
     report = meshtune("doctor", "train.device=cpu", ranks=2, cwd=tmp_path).stdout
     passed = [line.split("  ok ")[0].strip() for line in report.splitlines() if "  ok " in line]
-    assert passed == ["all-reduce", "reduce-scatter", "all-gather", "send and receive", "fp32", "bf16", "fp16"]
+    assert passed == [
+        "all-reduce",
+        "reduce-scatter",
+        "all-gather",
+        "send and receive",
+        "all-to-all",
+        "uneven all-to-all",
+        "fp32",
+        "bf16",
+        "fp16",
+    ]
     assert report.count("All checks passed.") == 1

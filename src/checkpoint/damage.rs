@@ -36,7 +36,7 @@ fn is_missing(path: &Path) -> bool {
 /// It fails if a rank could not read the checkpoint, since skipping a good one would throw work away.
 pub fn agree_on_damage(world: &World, folder: &Path, own_error: Option<&Error>) -> Result<Option<String>> {
     const OPERATION: &str = "checking a checkpoint";
-    world.together(OPERATION, || match own_error {
+    world.on_all_ranks(OPERATION, || match own_error {
         // A rank that cannot see the folder at all has lost its file system.
         Some(error) if matches!(error, Error::Failed(_)) || !folder.exists() => Err(Error::Failed(format!(
             "{error}. The checkpoint may well be good, so run the same command again. \
@@ -45,7 +45,7 @@ pub fn agree_on_damage(world: &World, folder: &Path, own_error: Option<&Error>) 
         ))),
         _ => Ok(()),
     })?;
-    Ok(world.first_fault(OPERATION, own_error))
+    Ok(world.first_error(OPERATION, own_error))
 }
 
 #[cfg(test)]

@@ -38,7 +38,7 @@ pub fn export(checkpoint: &Checkpoint, to: &Path, merge: bool, dtype: Option<Dty
     remove_unfinished_export(&to);
     let publish = || {
         fs::create_dir_all(&partial).while_trying("create", &partial)?;
-        write_folder(checkpoint, &partial, merge, dtype.unwrap_or(checkpoint.progress().setting.base.dtype))?;
+        write_folder(checkpoint, &partial, merge, dtype.unwrap_or(checkpoint.progress().provenance.base.dtype))?;
         sync_folder(&partial)?;
         if to.exists() {
             fs::rename(&to, &replaced).while_trying("replace", &to)?;
@@ -64,7 +64,7 @@ pub fn remove_unfinished_export(to: &Path) {
 fn write_folder(checkpoint: &Checkpoint, to: &Path, merge: bool, dtype: Dtype) -> Result<()> {
     let config = checkpoint.config()?;
     let side_files = checkpoint.side_files();
-    let model = Model::new(read_spec(&side_files)?, checkpoint.progress().setting.lora.clone());
+    let model = Model::new(read_spec(&side_files)?, checkpoint.progress().provenance.lora.clone());
     checkpoint.check_fits(&model)?;
     for name in file_names(&side_files.dir)?.into_iter().filter(|name| name != CONFIG) {
         let from = side_files.dir.join(&name);
@@ -95,14 +95,14 @@ fn write_folder(checkpoint: &Checkpoint, to: &Path, merge: bool, dtype: Dtype) -
 /// transformers cannot open a `scheme://` path, so such a base is named by the run's copy of it.
 fn loadable_base(checkpoint: &Checkpoint, config: &Config) -> String {
     if remote::is_remote(&config.model.path) {
-        checkpoint.progress().setting.base.folder.display().to_string()
+        checkpoint.progress().provenance.base.folder.display().to_string()
     } else {
         config.model.path.clone()
     }
 }
 
 fn open_base(checkpoint: &Checkpoint, config: &Config, model: &Model) -> Result<Source> {
-    let recorded = &checkpoint.progress().setting.base;
+    let recorded = &checkpoint.progress().provenance.base;
     let folder = match config.model.init {
         Init::Random => checkpoint.side_files(),
         Init::Pretrained if recorded.folder.is_dir() => ModelFolder { dir: recorded.folder.clone(), revision: None },

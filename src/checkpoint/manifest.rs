@@ -55,7 +55,7 @@ pub struct Progress {
     pub position: Position,
     pub loss_scale: Option<LossScale>,
     #[serde(flatten)]
-    pub setting: Provenance,
+    pub provenance: Provenance,
 }
 
 /// What the checkpoint was trained from and on. It stays the same throughout a job.

@@ -163,7 +163,7 @@ impl Checkpoint {
         }
 
         let unverified = (0..slices.len()).filter(|&index| !is_verified[index]);
-        let outcome = world.patiently(OPERATION, || -> Result<()> {
+        let outcome = world.with_heartbeat(OPERATION, || -> Result<()> {
             for index in unverified.skip(world.rank).step_by(world.size) {
                 let (name, stored) = slices[index];
                 stored.verify(&self.folder, name)?;
@@ -176,7 +176,7 @@ impl Checkpoint {
 
 /// Whether a checkpoint that this job saved or loaded still has all its files. If it does not, what is left of it is
 /// set aside, which frees its name.
-pub fn is_still_whole(folder: &Path) -> Result<bool> {
+pub fn is_intact(folder: &Path) -> Result<bool> {
     match Checkpoint::open(folder).and_then(|checkpoint| checkpoint.verify_files(0, 1)) {
         Err(Error::Refused(damage)) => {
             if folder.exists() {

@@ -15,7 +15,7 @@ use super::disk::sync_folder;
 use super::folder::Checkpoints;
 use super::manifest::{Manifest, Progress, StoredFile, TensorEntry};
 use super::names::{BASE_FOLDER, CONFIG_FILE};
-use super::reader::is_still_whole;
+use super::reader::is_intact;
 use super::shard::{IndexEntry, ShardIndex, Snapshot};
 use crate::comm::World;
 use crate::config::Config;
@@ -118,7 +118,7 @@ impl<'a> Saver<'a> {
     }
 
     /// Whether the last save failed, and no other has been started.
-    pub fn owes_save(&self) -> bool {
+    pub fn needs_retry(&self) -> bool {
         self.last_failed && self.is_idle()
     }
 
@@ -128,7 +128,7 @@ impl<'a> Saver<'a> {
         let Committer { checkpoints, hooks, .. } = &*self.committer;
         self.world.on_rank_zero("looking for the last checkpoint", || {
             hooks.may_write()?;
-            is_still_whole(&checkpoints.folder(step))
+            is_intact(&checkpoints.folder(step))
         })
     }
 
@@ -158,7 +158,7 @@ impl<'a> Saver<'a> {
         self.urgent.store(true, Ordering::Relaxed);
         let released = self.buffers_released.take();
         if matches!(self.phase, Phase::Writing { .. }) {
-            self.world.patiently("waiting for a checkpoint's writer", || {
+            self.world.with_heartbeat("waiting for a checkpoint's writer", || {
                 if let Some(released) = released {
                     // Nothing is sent, so this returns when the channel closes.
                     released.recv().ok();
@@ -219,12 +219,12 @@ impl<'a> Saver<'a> {
         wait: impl FnOnce() -> Result<T>,
     ) -> Result<Option<T>> {
         let world = self.world;
-        let outcome = world.patiently(operation, wait);
-        let Some(error) = world.first_fault(operation, outcome.as_ref().err()) else { return outcome.map(Some) };
+        let outcome = world.with_heartbeat(operation, wait);
+        let Some(error) = world.first_error(operation, outcome.as_ref().err()) else { return outcome.map(Some) };
         let is_committed = world.on_rank_zero(operation, || self.committer.clear_failed_save(step))?;
         // If the checkpoint is intact, what failed is its export, and another save would not help.
         if is_committed || self.last_failed {
-            return world.together(operation, || outcome).map(Some);
+            return world.on_all_ranks(operation, || outcome).map(Some);
         }
         self.last_failed = true;
         log::warn!("the save of step {step} failed, and will be made again: {error}");
@@ -245,7 +245,7 @@ impl Committer {
     fn clear_failed_save(&self, step: u64) -> Result<bool> {
         self.hooks.may_write()?;
         files::discard(&self.checkpoints.partial(step));
-        is_still_whole(&self.checkpoints.folder(step))
+        is_intact(&self.checkpoints.folder(step))
     }
 
     fn commit(&self, progress: Progress, shards: Vec<ShardIndex>) -> Result<()> {

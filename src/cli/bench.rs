@@ -20,7 +20,7 @@ pub fn run(world: &World, config: &Config) -> Result<()> {
     with_inputs(world, config, |inputs| {
         let mut job = Job::new(world, binding, config, &inputs.model)?;
         let limits = inputs.model.spec.limits();
-        let length = world.together("checking the row length", || data::max_length(&config.data, limits))?;
+        let length = world.on_all_ranks("checking the row length", || data::max_length(&config.data, limits))?;
         job.choose(Workload::training(RowLengths::full(length)));
         let mut trainer = job.trainer(&inputs.source(true)?, None)?;
         let packer = job.packer();

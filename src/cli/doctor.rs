@@ -37,7 +37,7 @@ pub fn run(overrides: &[String]) -> Result<()> {
 }
 
 fn run_checks(world: &World, overrides: &[String]) -> Result<()> {
-    let Config { train, parallel, .. } = world.together("reading the settings", || settings(overrides))?;
+    let Config { train, parallel, .. } = world.on_all_ranks("reading the settings", || settings(overrides))?;
     watchdog::start(parallel.timeout);
     // The versions come first, as they help to explain a launch that is refused.
     print_section(world, "Versions", versions())?;
@@ -48,7 +48,7 @@ fn run_checks(world: &World, overrides: &[String]) -> Result<()> {
         print_section(world, "NCCL's network between nodes", networks(world, &binding))?;
     }
     failures.extend(check_kernels(world, &binding)?);
-    world.together("the verdict", || {
+    world.on_all_ranks("the verdict", || {
         if failures.is_empty() {
             Ok(())
         } else {
@@ -207,7 +207,12 @@ fn check_collectives(world: &World, binding: &Binding) -> Result<Vec<String>> {
         },
         Collective {
             name: "send and receive",
-            start: &|buffer| group.exchange(&[(next, sent.shallow_clone())], &[(previous, buffer.shallow_clone())]),
+            start: &|buffer| {
+                group.exchange(
+                    &[comm::Message { peer: next, tensor: sent.shallow_clone() }],
+                    &[comm::Message { peer: previous, tensor: buffer.shallow_clone() }],
+                )
+            },
             expected: input_of(previous),
             defined: whole.clone(),
             bus_factor: 1.0,
@@ -292,7 +297,7 @@ fn seconds_per_call(device: Device, call: impl Fn()) -> f64 {
 /// Returns the names of the checks that failed on any rank.
 fn check_kernels(world: &World, binding: &Binding) -> Result<Vec<String>> {
     let device = binding.device;
-    let kernels = world.together("building the kernels", || Kernels::new(KernelChoice::Fused, device))?;
+    let kernels = world.on_all_ranks("building the kernels", || Kernels::new(KernelChoice::Fused, device))?;
     let mut table = vec![cells(["precision", "result", "cases", "largest error"])];
     let mut failures = Vec::new();
     for (precision, kind) in [("fp32", Kind::Float), ("bf16", Kind::BFloat16), ("fp16", Kind::Half)] {
@@ -301,7 +306,7 @@ fn check_kernels(world: &World, binding: &Binding) -> Result<Vec<String>> {
             continue;
         }
         let outcomes =
-            world.together("checking the kernels", || Ok(cases::check(&kernels, Inputs { kind, device })))?;
+            world.on_all_ranks("checking the kernels", || Ok(cases::check(&kernels, Inputs { kind, device })))?;
         let failed = outcomes.iter().filter(|outcome| !outcome.passed);
         let own: Vec<_> = failed.map(|outcome| format!("{} (off by {:.1e})", outcome.name, outcome.error)).collect();
         let failed_by_rank = world.all_gather("comparing the kernels", own);

@@ -39,11 +39,11 @@ impl ConfigArgs {
 
     /// Reads the config on every rank, starts the watchdog, and checks that all ranks have the same config.
     pub fn load(&self, world: &World) -> Result<Config> {
-        let config = world.together("reading the config", || self.read())?;
+        let config = world.on_all_ranks("reading the config", || self.read())?;
         watchdog::start(config.parallel.timeout);
         let rank_zero_toml: String =
             world.on_rank_zero("comparing the configs", || Ok(config.to_table().to_string()))?;
-        world.together("comparing the configs", || {
+        world.on_all_ranks("comparing the configs", || {
             let rank_zero_config = Config::from_table(rank_zero_toml.parse().expect("rank 0 wrote TOML"), &[])?;
             match rank_zero_config.differences(&config).first() {
                 Some(Difference { key, description }) => {

@@ -136,7 +136,7 @@ fn dispatch(command: Command) -> Result<u8> {
 fn under_launcher<T>(command: impl FnOnce(&World) -> Result<T>) -> Result<T> {
     let world = World::start()?;
     if !world.is_rank_zero() {
-        logging::keep_to_errors();
+        logging::log_errors_only();
     }
     match command(&world) {
         agreed @ Err(Error::Reported { .. }) => agreed,

@@ -40,7 +40,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let on_gpu = has_gpu || config.train.device == DeviceChoice::Cuda;
     // A GPU that is not here is taken to be a recent one.
     let has_bf16 = if has_gpu { device::has_bf16(Device::Cuda(0)) } else { on_gpu };
-    config.train.precision = config.train.precision.chosen(has_bf16);
+    config.train.precision = config.train.precision.resolve(has_bf16);
     let capacity = if let Some(size) = arguments.memory {
         size.as_u64()
     } else if has_gpu {

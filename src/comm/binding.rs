@@ -29,9 +29,9 @@ pub struct Binding {
 /// All ranks call this together, before any tensor is made on a GPU.
 pub fn bind(world: &World, choice: DeviceChoice, backend: BackendChoice) -> Result<Binding> {
     // Starting the driver can take a minute on a node whose GPUs are idle.
-    let own = world.together("looking for GPUs", || Ok(inspect_environment(choice)))?;
+    let own = world.on_all_ranks("looking for GPUs", || Ok(inspect_environment(choice)))?;
     let ranks = world.all_gather("comparing devices", own.clone());
-    let assignment = world.together("choosing devices", || {
+    let assignment = world.on_all_ranks("choosing devices", || {
         let assignment = assignment::decide(&ranks, choice, backend)?;
         if let Some(assignment) = &assignment {
             cuda::select(assignment.indices[world.rank])?;
@@ -41,7 +41,7 @@ pub fn bind(world: &World, choice: DeviceChoice, backend: BackendChoice) -> Resu
 
     let cpus_of_local_ranks: Vec<_> =
         ranks.iter().filter(|other| other.host == own.host).map(|other| &other.cpus[..]).collect();
-    threads::take_share(&own.cpus, &cpus_of_local_ranks);
+    threads::set_count_for_rank(&own.cpus, &cpus_of_local_ranks);
     let mut binding = Binding {
         device: Device::Cpu,
         host: own.host.clone(),

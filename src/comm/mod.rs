@@ -20,5 +20,5 @@ mod world;
 
 pub use binding::{Binding, bind, host_name};
 pub use group::{Group, Pending};
-pub use transport::{Backend, PIPELINE_GROUP};
+pub use transport::{Backend, Message, PIPELINE_GROUP};
 pub use world::World;

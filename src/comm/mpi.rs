@@ -121,8 +121,9 @@ impl Transport for MpiGroup {
     }
 
     fn exchange(&self, sends: &[Message], receives: &[Message]) -> Completion {
-        let outgoing: Vec<_> = sends.iter().map(|(peer, tensor)| (*peer, on_host(tensor, true))).collect();
-        let mut incoming: Vec<_> = receives.iter().map(|(peer, tensor)| (*peer, on_host(tensor, false))).collect();
+        let outgoing: Vec<_> = sends.iter().map(|Message { peer, tensor }| (*peer, on_host(tensor, true))).collect();
+        let mut incoming: Vec<_> =
+            receives.iter().map(|Message { peer, tensor }| (*peer, on_host(tensor, false))).collect();
         let peer = |index: usize| self.communicator.process_at_rank(index as i32);
         let _watch = watchdog::watch("send and receive", self.name);
         mpi::request::scope(|scope| {

@@ -42,7 +42,7 @@ pub(super) unsafe fn order_launches() {
 
 /// The version and the file of the NCCL that calls go to, or `None` if PyTorch was built without it.
 pub fn library() -> Option<(String, PathBuf)> {
-    libraries::open_cuda_half().ok()?;
+    libraries::open_torch_cuda().ok()?;
     // SAFETY: only looks the name up. `device::libraries` sees to it that cudarc finds a library.
     let function = unsafe { *sys::culib().get::<*const c_void>(b"ncclGetVersion").ok()? };
     let code = result::get_nccl_version().ok()?;
@@ -166,7 +166,8 @@ impl NcclGroup {
     /// An all-to-all needs no such care: all members make it at the same point, so every peer's host does arrive.
     fn connect_neighbours(&self) {
         let options = (Kind::Float, Device::Cuda(cuda::context().ordinal()));
-        let message = |distance: usize| [((self.index + distance) % self.size, zeros([1], options))];
+        let message =
+            |distance: usize| [Message { peer: (self.index + distance) % self.size, tensor: zeros([1], options) }];
         for distance in [1, self.size - 1] {
             let complete = self.exchange(&message(distance), &message(self.size - distance));
             complete();
@@ -250,14 +251,14 @@ impl Transport for NcclGroup {
     }
 
     fn exchange(&self, sends: &[Message], receives: &[Message]) -> Completion {
-        let tensors = sends.iter().chain(receives).map(|(_, tensor)| tensor);
+        let tensors = sends.iter().chain(receives).map(|message| &message.tensor);
         // SAFETY: as in `all_reduce`.
         self.start("send and receive", tensors, |communicator, stream| unsafe {
             result::group_start()?;
-            for (to, tensor) in sends {
+            for Message { peer: to, tensor } in sends {
                 result::send(tensor.data_ptr(), byte_count(tensor), ncclUint8, *to as i32, communicator, stream)?;
             }
-            for (from, tensor) in receives {
+            for Message { peer: from, tensor } in receives {
                 result::recv(tensor.data_ptr(), byte_count(tensor), ncclUint8, *from as i32, communicator, stream)?;
             }
             result::group_end()

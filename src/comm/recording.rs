@@ -91,8 +91,8 @@ impl Transport for RecordedGroup {
     }
 
     fn exchange(&self, sends: &[Message], receives: &[Message]) -> Completion {
-        let sends = sends.iter().map(|(peer, tensor)| self.call("send", Some(*peer), tensor));
-        let receives = receives.iter().map(|(peer, tensor)| self.call("receive", Some(*peer), tensor));
+        let sends = sends.iter().map(|Message { peer, tensor }| self.call("send", Some(*peer), tensor));
+        let receives = receives.iter().map(|Message { peer, tensor }| self.call("receive", Some(*peer), tensor));
         self.record(sends.chain(receives).collect())
     }
 }

@@ -8,8 +8,12 @@ use crate::error::Result;
 /// The name of the group whose members form a ring, and send messages to the member before and the member after.
 pub const PIPELINE_GROUP: &str = "pipeline";
 
-/// The index of a member of the group, and a tensor to send to it or receive from it.
-pub type Message = (usize, Tensor);
+/// A tensor to send to another member of the group, or to receive from it.
+pub struct Message {
+    /// That member's index in the group.
+    pub peer: usize,
+    pub tensor: Tensor,
+}
 
 /// Waits for a call. Work that is queued on the device afterwards sees the call's result.
 pub type Completion = Box<dyn FnOnce()>;
@@ -61,7 +65,7 @@ fn split_by_member(tensor: &Tensor, counts: &[usize]) -> Vec<Tensor> {
 /// The parts that must travel: all but this member's own, and those that are empty.
 fn messages(parts: &[Tensor], own: usize) -> Vec<Message> {
     let travelling = parts.iter().enumerate().filter(|&(member, part)| member != own && part.numel() > 0);
-    travelling.map(|(member, part)| (member, part.shallow_clone())).collect()
+    travelling.map(|(member, part)| Message { peer: member, tensor: part.shallow_clone() }).collect()
 }
 
 pub trait Backend {

@@ -69,7 +69,7 @@ impl World {
     fn join() -> Result<Self> {
         // SAFETY: this is the start of the program, and MPI has yet to start its threads.
         unsafe { super::nccl::order_launches() };
-        // `patiently` calls MPI from a second thread.
+        // `with_heartbeat` calls MPI from a second thread.
         let (universe, threading) =
             preserving_usr1(|| mpi::initialize_with_threading(Threading::Serialized)).expect("MPI starts once");
         if threading < Threading::Serialized {
@@ -135,7 +135,7 @@ impl World {
     ///
     /// `work` must not communicate. It may outlast `parallel.timeout`: the ranks exchange heartbeats meanwhile, so
     /// only one that has stopped altogether trips the watchdog.
-    pub fn patiently<T>(&self, operation: &'static str, work: impl FnOnce() -> T) -> T {
+    pub fn with_heartbeat<T>(&self, operation: &'static str, work: impl FnOnce() -> T) -> T {
         // Nothing is sent on this channel. It closes when `work` returns or panics.
         let (working, finished) = mpsc::channel::<()>();
         let is_busy = move || finished.recv_timeout(HEARTBEAT) == Err(RecvTimeoutError::Timeout);
@@ -149,7 +149,7 @@ impl World {
     }
 
     /// Gives every rank the error of the lowest rank that has one. Use it for a failure that the job can recover from.
-    pub fn first_fault(&self, operation: &'static str, own: Option<&Error>) -> Option<String> {
+    pub fn first_error(&self, operation: &'static str, own: Option<&Error>) -> Option<String> {
         self.all_gather(operation, own.map(Error::to_string)).into_iter().flatten().next()
     }
 
@@ -161,10 +161,10 @@ impl World {
         }
     }
 
-    /// Runs `work` [patiently](World::patiently). If it fails on any rank, it fails on all, and the error is printed
+    /// Runs `work` [with_heartbeat](World::with_heartbeat). If it fails on any rank, it fails on all, and the error is printed
     /// once.
-    pub fn together<T>(&self, operation: &'static str, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let result = self.patiently(operation, work);
+    pub fn on_all_ranks<T>(&self, operation: &'static str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let result = self.with_heartbeat(operation, work);
         let own_failure =
             result.as_ref().err().map(|error| Failure { code: error.exit_code(), cause: error.message() });
         for (rank, failure) in self.all_gather(operation, own_failure).into_iter().enumerate() {
@@ -182,16 +182,16 @@ impl World {
 
     /// Prints the error of `result` once. It must be an error on all ranks or on none, since success sends no message.
     pub fn report_once<T>(&self, result: Result<T>) -> Result<T> {
-        result.or_else(|error| self.together("reporting a failure", || Err(error)))
+        result.or_else(|error| self.on_all_ranks("reporting a failure", || Err(error)))
     }
 
-    /// As [`World::together`], but only rank 0 works, and every rank gets its result.
+    /// As [`World::on_all_ranks`], but only rank 0 works, and every rank gets its result.
     pub fn on_rank_zero<T: Serialize + DeserializeOwned>(
         &self,
         operation: &'static str,
         work: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let own = self.together(operation, || self.is_rank_zero().then(work).transpose())?;
+        let own = self.on_all_ranks(operation, || self.is_rank_zero().then(work).transpose())?;
         // The result travels in a list, since JSON cannot tell `None` from a result that is itself written as null.
         let own = own.map_or_else(Vec::new, |result| vec![result]);
         let mut results = self.all_gather(operation, own);

@@ -1,6 +1,6 @@
 //! The checks that need only the config, and so run before a model or a row is read.
 
-use super::{Config, PipelineSchedule, Precision, RateSchedule};
+use super::{Config, LrSchedule, PipelineSchedule, Precision};
 use crate::error::{Error, Result};
 
 /// These limits are far above any real use, and low enough that no size derived from them overflows.
@@ -115,7 +115,7 @@ impl Config {
         let Self { train, optimizer, parallel, remote, .. } = self;
         let one_warmup = optimizer.warmup_steps.is_none() || optimizer.warmup_ratio.is_none();
         require(one_warmup, "optimizer.warmup_steps and optimizer.warmup_ratio", "set only one of them")?;
-        let decays = optimizer.schedule != RateSchedule::Constant;
+        let decays = optimizer.schedule != LrSchedule::Constant;
         require(decays || optimizer.min_lr == 0.0, "optimizer.min_lr", "needs a cosine or linear optimizer.schedule")?;
         let is_fp16 = train.precision == Precision::Fp16;
         require(is_fp16 || train.loss_scale.is_none(), "train.loss_scale", "needs train.precision = \"fp16\"")?;

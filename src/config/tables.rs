@@ -62,7 +62,7 @@ table!(Optimizer {
     eps: f64 = 1e-8,
     weight_decay: f64 = 0.0,
     clip_norm: f64 = 1.0,
-    schedule: RateSchedule = RateSchedule::Cosine,
+    schedule: LrSchedule = LrSchedule::Cosine,
     min_lr: f64 = 0.0,
     warmup_steps: Option<u64> = None,
     warmup_ratio: Option<f64> = None,

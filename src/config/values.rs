@@ -28,7 +28,7 @@ choice!(Precision { Auto = "auto", Fp32 = "fp32", Bf16 = "bf16", Fp16 = "fp16" }
 choice!(Dtype { Fp32 = "fp32", Bf16 = "bf16", Fp16 = "fp16" });
 choice!(KernelChoice { Fused = "fused", Reference = "reference" });
 choice!(Recompute { None = "none", Selective = "selective", Full = "full" });
-choice!(RateSchedule { Cosine = "cosine", Linear = "linear", Constant = "constant" });
+choice!(LrSchedule { Cosine = "cosine", Linear = "linear", Constant = "constant" });
 choice!(PipelineSchedule { OneForwardOneBackward = "1f1b", Interleaved = "interleaved", ZeroBubble = "zero-bubble" });
 choice!(BackendChoice { Auto = "auto", Nccl = "nccl", Mpi = "mpi" });
 choice!(Auto { Auto = "auto" });
@@ -45,7 +45,7 @@ impl Dtype {
 
 impl Precision {
     /// Resolves `Auto` to bf16 if all the job's GPUs support it, and otherwise to fp32.
-    pub fn chosen(self, gpus_have_bf16: bool) -> Self {
+    pub fn resolve(self, gpus_have_bf16: bool) -> Self {
         match self {
             Self::Auto if gpus_have_bf16 => Self::Bf16,
             Self::Auto => Self::Fp32,

@@ -50,7 +50,7 @@ impl Order {
     }
 
     /// Every row, unshuffled.
-    pub fn as_in_file(rows: usize, batch_size: usize) -> Self {
+    pub fn unshuffled(rows: usize, batch_size: usize) -> Self {
         Self { rows, batch_size, drop_last: false, shuffle: None, current: None }
     }
 

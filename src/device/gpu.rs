@@ -109,7 +109,7 @@ fn supports(cuda: CudaVersion, capability: Capability) -> bool {
 /// The GPUs by index, or why none can be used.
 pub fn visible() -> Result<Vec<GpuInfo>, String> {
     let driver = driver::version()?;
-    libraries::open_cuda_half().map_err(|cause| format!("PyTorch's CUDA libraries cannot be loaded: {cause}"))?;
+    libraries::open_torch_cuda().map_err(|cause| format!("PyTorch's CUDA libraries cannot be loaded: {cause}"))?;
     let torch = driver::torch_cuda_version().ok_or("this PyTorch is a build without CUDA")?;
     driver::check_compatible(driver, torch)?;
     let listed = result::init().and_then(|()| (0..result::device::get_count()?).map(GpuInfo::at).collect());

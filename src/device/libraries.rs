@@ -48,12 +48,12 @@ pub fn choose_nvrtc(file: &Path) {
 /// later, when a GPU is asked for.
 pub fn prepare_for_gpus() {
     if driver::version().is_ok() {
-        open_cuda_half().ok();
+        open_torch_cuda().ok();
     }
 }
 
 /// Loads libtorch's CUDA backend, and with it NCCL, cuBLAS and the other libraries that it links to.
-pub fn open_cuda_half() -> Result<(), String> {
+pub fn open_torch_cuda() -> Result<(), String> {
     static OUTCOME: LazyLock<Result<(), String>> =
         LazyLock::new(|| open(c"libtorch.so", libc::RTLD_LAZY | libc::RTLD_GLOBAL));
     OUTCOME.clone()
@@ -70,7 +70,7 @@ mod tests {
 
     #[test]
     fn libtorchs_cuda_backend_opens() {
-        open_cuda_half().unwrap();
+        open_torch_cuda().unwrap();
         assert!(std::fs::read_to_string("/proc/self/maps").unwrap().contains("/libtorch_cuda.so"));
         assert_eq!(supplier_of(c"no_such_function"), None);
         assert!(torch_version().starts_with("2.11."));

@@ -19,7 +19,7 @@ pub struct Compiler {
 impl Compiler {
     /// The NVRTC of the loaded PyTorch's CUDA, whose machine code any driver that runs that PyTorch can load.
     pub fn find() -> Result<Self, String> {
-        libraries::open_cuda_half()?;
+        libraries::open_torch_cuda()?;
         let cuda = driver::torch_cuda_version().ok_or("this PyTorch is a build without CUDA")?;
         let runtime = loader::supplier_of(c"cudaRuntimeGetVersion").expect("it has just been called");
         let name = format!("libnvrtc.so.{}", cuda.major);

@@ -56,7 +56,7 @@ pub fn allowed_cpus() -> Vec<usize> {
 
 /// Sets libtorch's thread count to this rank's part of the CPUs that it may share with other ranks. `host_cpus` has
 /// the allowed CPUs of each rank on this host.
-pub fn take_share(own_cpus: &[usize], host_cpus: &[&[usize]]) {
+pub fn set_count_for_rank(own_cpus: &[usize], host_cpus: &[&[usize]]) {
     // A container's quota can be far below the CPUs that it sees. It covers all the host's ranks.
     let quota = std::thread::available_parallelism().map_or(1, usize::from);
     let limit = if quota < own_cpus.len() { quota / host_cpus.len() } else { usize::MAX };

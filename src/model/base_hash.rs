@@ -40,15 +40,15 @@ pub fn base_hash(world: &World, folder: &ModelFolder, source: &Source) -> Result
 /// Reads the tensors only if the folder `records` has no hash for their files as they are `now`.
 fn recall_or_compute(world: &World, tensors: &Tensors, records: Option<&Path>, now: SystemTime) -> Result<u64> {
     // Every rank examines the files, since a node may have a copy of its own.
-    let stamps = world.gather(OPERATION, world.together(OPERATION, || Stamp::of(tensors, now))?);
+    let stamps = world.gather(OPERATION, world.on_all_ranks(OPERATION, || Stamp::of(tensors, now))?);
     let record = records.zip(record_name(&stamps)).map(|(folder, name)| folder.join(name));
     if let Some(hash) = world.on_rank_zero(OPERATION, || Ok(record.as_deref().and_then(read_record)))? {
         return Ok(hash);
     }
-    let own_part = world.together(OPERATION, || hash_part(tensors, world.rank, world.size))?;
+    let own_part = world.on_all_ranks(OPERATION, || hash_part(tensors, world.rank, world.size))?;
     let hash = world.all_gather(OPERATION, own_part).into_iter().fold(0, u64::wrapping_add);
     // If a file changed meanwhile, its old stamp never comes back, and so this record is never read.
-    world.together(OPERATION, || {
+    world.on_all_ranks(OPERATION, || {
         if let Some(record) = &record
             && let Err(error) = Staged::write(record, format!("{hash:016x}").as_bytes())
         {

@@ -142,37 +142,3 @@ impl Sum for Work {
         parts.fold(Self::default(), Add::add)
     }
 }
-
-// COST-BEGIN
-impl Cost {
-    pub fn each_token(amount: usize) -> Self {
-        Self { per_token: amount as u64, ..Self::default() }
-    }
-
-    pub fn each_token_pair(amount: usize) -> Self {
-        Self { per_token_pair: amount as u64, ..Self::default() }
-    }
-
-    pub fn each_label(amount: usize) -> Self {
-        Self { per_label: amount as u64, ..Self::default() }
-    }
-
-    /// [`Self::of_row`] in floating point, which no row can overflow.
-    pub fn estimate(&self, tokens: f64, labels: f64) -> f64 {
-        let pairs = tokens * (tokens + 1.0) / 2.0;
-        self.per_token as f64 * tokens + self.per_token_pair as f64 * pairs + self.per_label as f64 * labels
-    }
-}
-
-impl Add for Cost {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self {
-            per_token: self.per_token + other.per_token,
-            per_token_pair: self.per_token_pair + other.per_token_pair,
-            per_label: self.per_label + other.per_label,
-        }
-    }
-}
-// COST-END

@@ -1,6 +1,6 @@
 //! The learning rate of each step, as transformers' `get_*_schedule_with_warmup` gives it.
 
-use crate::config::{Optimizer, RateSchedule};
+use crate::config::{LrSchedule, Optimizer};
 
 /// `step` counts from 1, and `total` is the run's length.
 pub fn learning_rate(settings: &Optimizer, step: u64, total: u64) -> f64 {
@@ -13,9 +13,9 @@ pub fn learning_rate(settings: &Optimizer, step: u64, total: u64) -> f64 {
     }
     let progress = (done - warmup) as f64 / total.saturating_sub(warmup).max(1) as f64;
     let decay = match settings.schedule {
-        RateSchedule::Constant => return settings.lr,
-        RateSchedule::Linear => 1.0 - progress,
-        RateSchedule::Cosine => 0.5 * (1.0 + (std::f64::consts::PI * progress).cos()),
+        LrSchedule::Constant => return settings.lr,
+        LrSchedule::Linear => 1.0 - progress,
+        LrSchedule::Cosine => 0.5 * (1.0 + (std::f64::consts::PI * progress).cos()),
     };
     settings.min_lr + (settings.lr - settings.min_lr) * decay
 }
@@ -28,9 +28,9 @@ mod tests {
     fn the_learning_rate_warms_up_from_zero_and_decays_to_the_floor() {
         let root_half = 0.5_f64.sqrt();
         for (schedule, min_lr, want) in [
-            (RateSchedule::Constant, 0.0, [0.0, 2.0, 4.0, 4.0, 4.0, 4.0]),
-            (RateSchedule::Linear, 0.0, [0.0, 2.0, 4.0, 3.0, 2.0, 1.0]),
-            (RateSchedule::Cosine, 2.0, [0.0, 2.0, 4.0, 3.0 + root_half, 3.0, 3.0 - root_half]),
+            (LrSchedule::Constant, 0.0, [0.0, 2.0, 4.0, 4.0, 4.0, 4.0]),
+            (LrSchedule::Linear, 0.0, [0.0, 2.0, 4.0, 3.0, 2.0, 1.0]),
+            (LrSchedule::Cosine, 2.0, [0.0, 2.0, 4.0, 3.0 + root_half, 3.0, 3.0 - root_half]),
         ] {
             let settings = Optimizer { lr: 4.0, min_lr, schedule, warmup_ratio: Some(0.45), ..Optimizer::default() };
             assert!(

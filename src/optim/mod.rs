@@ -40,7 +40,7 @@ impl Optimizer {
     /// `step` counts from 1.
     pub fn update(&self, store: &Store, step: u64, lr: f64, grad_scale: &Tensor) {
         let config::Optimizer { eps, weight_decay, offload, ref betas, .. } = self.settings;
-        let adamw = AdamW { lr, betas: [betas[0], betas[1]], eps, weight_decay, step };
+        let adamw = AdamW { lr, beta1: betas[0], beta2: betas[1], eps, weight_decay, step };
         if offload {
             self.update_on_host(store, adamw, grad_scale);
         } else {

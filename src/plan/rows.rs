@@ -28,11 +28,19 @@ pub struct PeakLoad {
 
 impl RowLengths {
     pub fn of(data: &Prepared) -> Self {
-        let [shortest, .., longest] = data.summary.lengths;
+        let lengths = data.summary.length_stats();
         let tokens = data.tokens as usize;
         let labels = data.summary.label_tokens as usize;
         let label_fraction = labels as f64 / tokens as f64;
-        Self { shortest, mean: tokens / data.rows, longest, label_fraction, rows: data.rows, tokens, labels }
+        Self {
+            shortest: lengths.min,
+            mean: tokens / data.rows,
+            longest: lengths.max,
+            label_fraction,
+            rows: data.rows,
+            tokens,
+            labels,
+        }
     }
 
     /// Any number of rows, all of one length, and all trained.

@@ -81,7 +81,7 @@ impl<'a> Inputs<'a> {
             Ok((folder, pinned.today.unwrap_or_else(|| now[.."YYYY-MM-DD".len()].into())))
         })?;
         same_files.require("model.path", &config.model.path, || Some(vec![folder.dir.join(CONFIG)]))?;
-        let model = world.together("reading the model's config", || {
+        let model = world.on_all_ranks("reading the model's config", || {
             let mut spec = read_spec(&folder)?;
             if let Some(rate) = config.model.dropout {
                 spec.set_dropout(rate);
@@ -131,7 +131,7 @@ impl<'a> Inputs<'a> {
             data::prepare(&settings, split, &target).map(Some).or_else(|error| on_failure(error).map(|()| None))
         })?;
         let Some(prepared) = prepared else { return Ok(None) };
-        self.world.together("looking for the prepared data", || {
+        self.world.on_all_ranks("looking for the prepared data", || {
             if prepared.path.exists() {
                 return Ok(Some(prepared));
             }
@@ -154,7 +154,7 @@ impl<'a> Inputs<'a> {
         let adapter = self.config.lora.as_ref().and_then(|lora| lora.init_from.as_deref()).filter(|_| with_adapter);
         self.world
             .on_rank_zero("fetching the model's weights", || base.map_or(Ok(()), |_| self.download(Need::Weights)))?;
-        let source = self.world.together("opening the model's weights", || {
+        let source = self.world.on_all_ranks("opening the model's weights", || {
             Source::open(&self.model.parameters, base, adapter, self.config.train.seed)
         })?;
         let table = &self.model.parameters;

@@ -59,7 +59,7 @@ impl Workload {
 impl<'a> Job<'a> {
     /// Refuses a mesh that suits neither the ranks nor the model.
     pub fn new(world: &'a World, binding: Binding, config: &Config, model: &Model) -> Result<Self> {
-        let topology = world.together("checking the mesh", || {
+        let topology = world.on_all_ranks("checking the mesh", || {
             if config.train.share_prefix == Switch::Set(true) && model.has_dropout() {
                 return Err(Error::config(
                     "train.share_prefix",
@@ -74,7 +74,7 @@ impl<'a> Job<'a> {
     /// Makes the automatic choices that are still open, the same on every rank, and warns if the job cannot fit.
     pub fn choose(&mut self, Workload { rows, trains, validation, earlier_micro_batch_tokens }: Workload) {
         let device = self.binding.device;
-        self.config.train.precision = self.config.train.precision.chosen(self.binding.has_bf16);
+        self.config.train.precision = self.config.train.precision.resolve(self.binding.has_bf16);
         let own = RankMemory {
             host: self.binding.host.clone(),
             capacity: memory::capacity_bytes(device) / self.binding.ranks_on_device as u64,
@@ -132,7 +132,7 @@ impl<'a> Job<'a> {
         let config = &self.config;
         let device = self.binding.device;
         self.describe();
-        let kernels = self.world.together("building the kernels", || {
+        let kernels = self.world.on_all_ranks("building the kernels", || {
             let kind = config.train.precision.dtype().expect("a precision was chosen").kind();
             device::set_deterministic(config.train.deterministic);
             let kernels = Kernels::new(config.train.kernels, device)?;
@@ -151,7 +151,7 @@ impl<'a> Job<'a> {
             device,
             self.trains,
         ))?;
-        self.world.together("loading the weights", || {
+        self.world.on_all_ranks("loading the weights", || {
             let store = &trainer.store;
             store.load_frozen(&|parameter, region| source.read(parameter, region))?;
             match resumed {

@@ -178,7 +178,7 @@ impl Output {
         let _ = fs::remove_file(self.run.join(UPLOAD_MARKER));
         if let Err(error) = self.export(&checkpoint, &folder) {
             self.claim.check()?;
-            return if checkpoint::is_still_whole(&checkpoint)? { Err(error) } else { Ok(false) };
+            return if checkpoint::is_intact(&checkpoint)? { Err(error) } else { Ok(false) };
         }
         let kind = if self.config.lora.is_some() { "adapter" } else { "model" };
         log::info!("the {kind} is in {}", folder.display());

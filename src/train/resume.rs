@@ -95,7 +95,7 @@ impl<'a> CheckpointSearch<'a> {
         let world = self.world;
         while let Some(&step) = self.steps.get(self.faults.len()) {
             let folder = Checkpoints::of_run(self.run).folder(step);
-            let opened = world.patiently("checking a checkpoint", || {
+            let opened = world.with_heartbeat("checking a checkpoint", || {
                 let checkpoint = Checkpoint::open(&folder)?;
                 if will_load {
                     checkpoint.verify_files(world.rank, world.size)?;
@@ -108,10 +108,10 @@ impl<'a> CheckpointSearch<'a> {
                 continue;
             }
             let checkpoint = opened?;
-            let config = world.together("reading a checkpoint's config", || checkpoint.config())?;
+            let config = world.on_all_ranks("reading a checkpoint's config", || checkpoint.config())?;
             return Ok(Some(Resumed { checkpoint, config }));
         }
-        world.together("checking the checkpoints", || {
+        world.on_all_ranks("checking the checkpoints", || {
             if self.faults.is_empty() {
                 return Ok(None);
             }
@@ -166,7 +166,7 @@ pub fn list_changes(changes: &[Difference]) -> String {
 
 impl Resumed {
     fn provenance(&self) -> &Provenance {
-        &self.checkpoint.progress().setting
+        &self.checkpoint.progress().provenance
     }
 
     /// What the resumed job takes over from the earlier one. Each value is kept only if the settings that led to it are

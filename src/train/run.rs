@@ -149,7 +149,7 @@ impl Run<'_> {
 
             let vote = self.step(&saving, last_save.elapsed() >= settings.every.0)?;
             let by_step = settings.every_steps.is_some_and(|every| self.progress.step.is_multiple_of(every));
-            if vote.save_overdue || by_step || self.saver.owes_save() || self.ends_epoch_or_run() {
+            if vote.save_overdue || by_step || self.saver.needs_retry() || self.ends_epoch_or_run() {
                 saving.time(|| self.save())?;
                 last_save = Instant::now();
             } else if vote.saver_ready {
@@ -196,7 +196,7 @@ impl Run<'_> {
     }
 
     fn restore_files(&mut self) -> Result<()> {
-        self.job.world.together("checking the run's files", || match &mut self.metrics {
+        self.job.world.on_all_ranks("checking the run's files", || match &mut self.metrics {
             Some(metrics) => self.output.restore_files(metrics),
             None => Ok(()),
         })

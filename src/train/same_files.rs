@@ -44,9 +44,9 @@ impl<'a> SameFiles<'a> {
         }
         let own_digest = self
             .world
-            .patiently(OPERATION, || if self.reads_files { list().map(|files| digest(&files)) } else { None });
+            .with_heartbeat(OPERATION, || if self.reads_files { list().map(|files| digest(&files)) } else { None });
         let rank_zero_digest = self.world.on_rank_zero(OPERATION, || Ok(own_digest))?;
-        self.world.together(OPERATION, || match (own_digest, rank_zero_digest) {
+        self.world.on_all_ranks(OPERATION, || match (own_digest, rank_zero_digest) {
             (Some(own), Some(rank_zero)) if own != rank_zero => Err(Error::config(
                 key,
                 format!(

@@ -59,7 +59,7 @@ struct Loaded {
 
 pub fn train(world: &World, config: &Config, options: &Options, mut conditions: StopConditions) -> Result<Outcome> {
     let options_by_rank = world.all_gather("comparing the flags", *options);
-    let run = world.together("checking the config", || {
+    let run = world.on_all_ranks("checking the config", || {
         if options_by_rank[0] != *options {
             return Err(Error::Refused("the ranks disagree on --stop-after or --accept-changes".into()));
         }
@@ -80,7 +80,7 @@ pub fn train(world: &World, config: &Config, options: &Options, mut conditions: 
     })?;
     conditions.set_allocation_end(slurm::deadline(world)?);
     let upload_limits = UploadLimits { timeout: config.parallel.timeout.0, deadline: conditions.upload_deadline() };
-    let uploader = world.together("checking the upload command", || {
+    let uploader = world.on_all_ranks("checking the upload command", || {
         if world.is_rank_zero() { Uploader::start(&config.remote, run, upload_limits) } else { Ok(None) }
     })?;
     if prior != PriorRun::Archived {
@@ -122,7 +122,7 @@ pub fn train(world: &World, config: &Config, options: &Options, mut conditions: 
         search.accept();
     }
     log::info!("{} is finished already", run.display());
-    world.patiently("uploading the model", || output::upload_final(run, config, uploader));
+    world.with_heartbeat("uploading the model", || output::upload_final(run, config, uploader));
     Ok(Outcome::Finished)
 }
 
@@ -157,7 +157,7 @@ impl<'a> Setup<'a> {
         } else {
             None
         };
-        let order = world.together("ordering the rows", || match Order::new(config, data.rows) {
+        let order = world.on_all_ranks("ordering the rows", || match Order::new(config, data.rows) {
             Ok(order) => Ok(Some(order)),
             Err(error) => on_data_error(error).map(|()| None),
         })?;
@@ -173,13 +173,13 @@ impl<'a> Setup<'a> {
             workload.earlier_micro_batch_tokens = resumed.micro_batch_tokens(config, &provenance);
         }
         job.choose(workload);
-        let mut progress = Progress { step: 0, position: Position::default(), loss_scale: None, setting: provenance };
+        let mut progress = Progress { step: 0, position: Position::default(), loss_scale: None, provenance };
         if let Some(resumed) = &resumed {
             world.on_rank_zero("comparing the settings", || {
-                resumed.check_settings(&job.config, &progress.setting, context)?;
+                resumed.check_settings(&job.config, &progress.provenance, context)?;
                 resumed.checkpoint.check_fits(&job.model)
             })?;
-            progress = Progress { setting: progress.setting, ..resumed.checkpoint.progress().clone() };
+            progress = Progress { provenance: progress.provenance, ..resumed.checkpoint.progress().clone() };
         }
         let total_steps = order.total_steps(&config.train, progress.step, progress.position).max(progress.step);
         Ok(Some(Self { job, inputs, data, validation, order, source, resumed, progress, total_steps }))
@@ -189,14 +189,14 @@ impl<'a> Setup<'a> {
         let Self { job, inputs, data, source, .. } = self;
         let world = job.world;
         log::info!("rows: {}, steps: {}", data.rows, self.total_steps);
-        let base_files = world.together("reading the model's other files", || {
+        let base_files = world.on_all_ranks("reading the model's other files", || {
             if !world.is_rank_zero() {
                 return Ok(SideFiles::new());
             }
             let template = frozen_head::check(inputs, source, data)?;
             side_files(&inputs.folder, template.as_ref())
         })?;
-        let feed = world.together("opening the data", || {
+        let feed = world.on_all_ranks("opening the data", || {
             Feed::start(&data.path, self.order.clone(), self.progress.position, job.packer(), job.topology.mesh.at.data)
         })?;
         let trainer = job.trainer(source, self.resumed.as_ref().map(|resumed| &resumed.checkpoint))?;
@@ -221,7 +221,7 @@ impl<'a> Setup<'a> {
         }
 
         let saved_step = checkpoint.is_some().then_some(progress.step);
-        let metrics = world.together("opening the run's files", || {
+        let metrics = world.on_all_ranks("opening the run's files", || {
             let mut metrics = None;
             if world.is_rank_zero() {
                 output.begin(saved_step, damaged)?;
@@ -230,7 +230,7 @@ impl<'a> Setup<'a> {
             logging::append_to(&output.run.join(LOG_FILE))?;
             Ok(metrics)
         })?;
-        conditions.set_time_limit(job.config.train.time_limit, save_size(&job, &progress.setting));
+        conditions.set_time_limit(job.config.train.time_limit, save_size(&job, &progress.provenance));
         let saver = Saver::new(world, Checkpoints::of_run(&output.run), job.config.clone(), base_files, output.clone());
         Run { job: &job, trainer, feed, validation, saver, metrics, output, conditions, stop_after, progress }.run()
     }

@@ -15,10 +15,10 @@ pub fn validate(
     data: &Prepared,
     mut should_continue: impl FnMut() -> Result<bool>,
 ) -> Result<Option<Validation>> {
-    let order = Order::as_in_file(data.rows, job.config.train.global_batch_size);
+    let order = Order::unshuffled(data.rows, job.config.train.global_batch_size);
     let batches = order.steps_left(Position::default(), 1);
     let start = || Feed::start(&data.path, order, Position::default(), job.packer(), job.topology.mesh.at.data);
-    let feed = job.world.together("opening the validation data", start)?;
+    let feed = job.world.on_all_ranks("opening the validation data", start)?;
     let mut totals = Totals::default();
     for batch in 0..batches {
         if batch > 0 && !should_continue()? {

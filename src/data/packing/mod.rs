@@ -3,6 +3,7 @@
 //! Every rank derives the same packing from the same rows, so each knows every shape without communication.
 
 mod balance;
+mod cost;
 mod prefixes;
 #[cfg(test)]
 mod tests;
@@ -12,6 +13,7 @@ use std::ops::Range;
 use super::Row;
 use crate::ops::attention::Segment;
 use balance::{Item, balance, load, one_per_partition};
+pub use cost::Cost;
 
 /// Attention copies a shared prefix's keys for each row. To bound that memory, a micro-batch has at most this many keys
 /// for each token of its budget.
@@ -31,14 +33,6 @@ pub struct MicroBatch {
     pub targets: Vec<u32>,
 }
 
-/// The multiply-adds of a forward pass, by what they grow with.
-#[derive(Clone, Copy, Default)]
-pub struct Cost {
-    pub per_token: u64,
-    pub per_token_pair: u64,
-    pub per_label: u64,
-}
-
 #[derive(Clone)]
 pub struct Packer {
     /// The number of data-parallel ranks.
@@ -48,6 +42,7 @@ pub struct Packer {
     /// A pipeline needs a micro-batch for each stage to stay busy. A step with too few rows gets fewer.
     pub min_micro_batches: usize,
     pub share_prefixes: bool,
+    /// The multiply-adds of a forward pass.
     pub cost: Cost,
 }
 
@@ -56,13 +51,6 @@ pub struct PackedStep {
     pub micro_batches: Vec<MicroBatch>,
     pub tokens: usize,
     pub label_tokens: usize,
-}
-
-impl Cost {
-    pub fn of_row(&self, tokens: usize, labels: usize) -> u64 {
-        let tokens = tokens as u64;
-        self.per_token * tokens + self.per_token_pair * (tokens * (tokens + 1) / 2) + self.per_label * labels as u64
-    }
 }
 
 fn label_count(row: &Row) -> usize {

@@ -47,7 +47,7 @@ fn recalled_memo_keys(source: &Source) -> Result<HashSet<usize>> {
     let mut input = BufReader::new(open(&source.path, &ProgressBar::hidden())?);
     loop {
         match next_op(&mut input) {
-            Ok(Op::Recall(key)) => {
+            Ok(Op::MemoGet(key)) => {
                 recalled.insert(key);
             }
             Ok(Op::Stop | Op::Unknown(_)) | Err(_) => return Ok(recalled),
@@ -100,7 +100,7 @@ impl Unpickler<'_> {
                 let items = self.pop(items)?;
                 return self.append(items);
             }
-            Op::Remember(key) => {
+            Op::MemoPut(key) => {
                 let key = key.unwrap_or(self.next_memo_key);
                 if let Some(Item::List { memo_key, .. }) = self.stack.last_mut()
                     && self.recalled.contains(&key)
@@ -110,7 +110,7 @@ impl Unpickler<'_> {
                 }
                 self.next_memo_key += 1;
             }
-            Op::Recall(key) => {
+            Op::MemoGet(key) => {
                 let ids = match self.memo.get(&key).ok_or(WRONG_SHAPE)? {
                     MemoEntry::Complete(ids) => ids.clone(),
                     MemoEntry::OnStack(index) => match self.stack.get(*index) {

@@ -118,8 +118,8 @@ impl TurnLayout {
         let header = &before_answer[common_prefix(before_answer, &unprompted).len()..];
         let header = if header.trim().is_empty() { before_answer } else { header };
 
-        let first_marker = |gap: &str| tokenizer.first_marker(gap).map(|(text, id)| Marker { text, id });
-        let last_end = first_marker(after_last_answer);
+        let first_added_token = |gap: &str| tokenizer.first_added_token(gap).map(|(text, id)| Marker { text, id });
+        let last_end = first_added_token(after_last_answer);
         // The first marker between two turns ends the earlier one, unless it is the marker that opens every turn.
         let opening = whole.text.split(turns[0].text).next().unwrap_or_default();
         let is_end = |end: &Marker| {
@@ -131,14 +131,14 @@ impl TurnLayout {
                 None => !is_in_opening || (closes_question && !opening.starts_with(&end.text)),
             }
         };
-        let inner_end = first_marker(after_first_answer).filter(is_end);
+        let inner_end = first_added_token(after_first_answer).filter(is_end);
 
         // Some templates close the answer with one token, and then its turn with another.
         let closing = common_prefix(after_first_answer, after_last_answer);
         let mut second_end = None;
         if let Some(first) = &last_end
             && let Some(rest) = closing.strip_prefix(&first.text)
-            && let Some(second) = first_marker(rest)
+            && let Some(second) = first_added_token(rest)
             && rest.starts_with(&second.text)
         {
             let is_eos = tokenizer.named_tokens.get("eos_token") == Some(&second.text);

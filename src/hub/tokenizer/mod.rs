@@ -92,7 +92,7 @@ impl Tokenizer {
 
     /// The text and id of the first added token in `text`, such as `<|im_end|>`, that is not white space. Of two that
     /// start at the same place, the longer wins.
-    pub fn first_marker(&self, text: &str) -> Option<(String, u32)> {
+    pub fn first_added_token(&self, text: &str) -> Option<(String, u32)> {
         let added = self.backend.get_added_vocabulary().get_vocab();
         let present = added.iter().filter(|(token, _)| !token.trim().is_empty() && text.contains(token.as_str()));
         let (token, &id) = present.min_by_key(|(token, _)| (text.find(token.as_str()), Reverse(token.len())))?;

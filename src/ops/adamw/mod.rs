@@ -19,7 +19,8 @@ use crate::device::TensorExt;
 #[derive(Clone, Copy)]
 pub struct AdamW {
     pub lr: f64,
-    pub betas: [f64; 2],
+    pub beta1: f64,
+    pub beta2: f64,
     pub eps: f64,
     pub weight_decay: f64,
     /// The number of this update, counting from 1.
@@ -63,7 +64,7 @@ impl AdamW {
     }
 
     fn coefficients(&self) -> Coefficients {
-        let [beta1, beta2] = self.betas;
+        let Self { beta1, beta2, .. } = *self;
         let bias_correction1 = 1.0 - beta1.powf(self.step as f64);
         let bias_correction2 = 1.0 - beta2.powf(self.step as f64);
         Coefficients {

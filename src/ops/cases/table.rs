@@ -121,7 +121,7 @@ fn squares(kernels: &Kernels, inputs: Inputs, start: i64, length: i64) -> Vec<Te
 }
 
 fn adamw(kernels: &Kernels, inputs: Inputs, start: i64, length: i64) -> Vec<Tensor> {
-    let adamw = AdamW { lr: 0.3, betas: [0.8, 0.95], eps: 0.01, weight_decay: 0.2, step: 3 };
+    let adamw = AdamW { lr: 0.3, beta1: 0.8, beta2: 0.95, eps: 0.01, weight_decay: 0.2, step: 3 };
     let buffer = |name| inputs.fp32(name, &[start + length + 1]);
     let master = buffer("master");
     let grad = buffer("grad");

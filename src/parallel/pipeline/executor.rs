@@ -232,5 +232,8 @@ impl<'a> Execution<'a> {
 
 /// Leaves out tensors with no elements. Both ends know when a rank has no tokens, so neither waits for those.
 fn messages(peer: usize, tensors: &[Tensor]) -> impl Iterator<Item = Message> {
-    tensors.iter().filter(|tensor| tensor.numel() > 0).map(move |tensor| (peer, tensor.shallow_clone()))
+    tensors
+        .iter()
+        .filter(|tensor| tensor.numel() > 0)
+        .map(move |tensor| Message { peer, tensor: tensor.shallow_clone() })
 }

@@ -46,7 +46,7 @@ impl RunLock {
         }
         let heartbeat = world.is_rank_zero().then(|| claim.clone().start_heartbeat());
         let lock = Self { claim, run: run.into(), heartbeat, created_run };
-        world.together("looking for output.dir", || lock.wait_until_visible())?;
+        world.on_all_ranks("looking for output.dir", || lock.wait_until_visible())?;
         failure::set_marker(lock.claim.lock().join("failed"));
         Ok(Ok(lock))
     }

@@ -55,10 +55,10 @@ impl Unpickler<'_> {
                 // Attributes, such as a state dict's _metadata, are of no use here.
                 let [_attributes] = self.pop()?;
             }
-            Op::Remember(index) => {
+            Op::MemoPut(index) => {
                 self.memo.insert(index.unwrap_or(self.memo.len()), self.top()?);
             }
-            Op::Recall(index) => self.stack.push(*self.memo.get(&index).ok_or_else(malformed)?),
+            Op::MemoGet(index) => self.stack.push(*self.memo.get(&index).ok_or_else(malformed)?),
             Op::Append(items) | Op::SetItems(items) => {
                 let items = self.take(items)?;
                 self.objects.extend(self.top()?, items)?;
