@@ -143,7 +143,7 @@ impl Transport for MpiGroup {
             }
         });
         // Where no staging buffer was needed this copies a tensor onto itself, which costs nothing.
-        for (Message { tensor: tensor, .. }, (_, host)) in receives.iter().zip(incoming) {
+        for (Message { tensor, .. }, (_, host)) in receives.iter().zip(incoming) {
             tensor.assign(&host);
         }
         Box::new(|| ())
