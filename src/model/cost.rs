@@ -80,15 +80,25 @@ impl Load {
         rows * columns * FP32_BYTES
     }
 
-    /// The bytes of a matrix that an op is working on. References make fp32 copies of it, and so do the CPU kernels
-    /// in half precision.
-    pub fn working_bytes(&self, rows: usize, columns: usize) -> usize {
-        let fp32_copies = if self.uses_references { 3 } else { usize::from(self.widens_on_cpu()) };
-        self.bytes(rows, columns) + fp32_copies * self.fp32_bytes(rows, columns)
+    /// The fp32 copies that an op makes of a matrix that it reads or writes. The CPU kernels make one in half
+    /// precision, and references make several.
+    pub fn copy_bytes(&self, rows: usize, columns: usize) -> usize {
+        let copies = if self.uses_references { 3 } else { usize::from(self.widens_on_cpu()) };
+        copies * self.fp32_bytes(rows, columns)
     }
 
-    /// Whether matrix products copy their operands to fp32.
-    pub fn widens_on_cpu(&self) -> bool {
+    /// The scratch space for `x W^T` and its gradients, where `x` is `[rows, inputs]` and `W` is `[outputs, inputs]`.
+    pub fn matmul_scratch_bytes(&self, rows: usize, inputs: usize, outputs: usize, is_trained: bool) -> usize {
+        // A CPU packs all of `x` to compute a weight's gradient.
+        let packed_input = if is_trained && !self.on_gpu { self.fp32_bytes(rows, inputs) } else { 0 };
+        if !self.widens_on_cpu() {
+            return packed_input;
+        }
+        self.fp32_bytes(rows, inputs + outputs) + packed_input.max(self.fp32_bytes(outputs, inputs))
+    }
+
+    /// Whether kernels and matrix products compute on fp32 copies of their operands.
+    fn widens_on_cpu(&self) -> bool {
         !self.on_gpu && self.kind != Kind::Float
     }
 

@@ -131,6 +131,24 @@ impl Attention {
         let context = saved.output.flatten(1, 2);
         if self.output_tokens == Tokens::All { context } else { context.index_select(0, &pass.batch.labelled) }
     }
+
+    /// What the attention op's backward pass allocates, beside the gradients that it fills in.
+    fn kernel_scratch_bytes(&self, load: &Load) -> usize {
+        let queries = self.queries.len();
+        let keys = self.keys.len();
+        let for_all_tokens = if load.on_gpu {
+            // libtorch returns gradients of its own, and computes the keys' and values' for each query head first.
+            load.bytes(load.tokens, 5 * queries + 2 * keys)
+        } else {
+            // The keys' and values' gradients, as a total and as the threads' partial sums.
+            load.fp32_bytes(load.tokens, 4 * keys)
+        };
+        // A shared prefix's keys and values are copied for each of its rows, and the copies have gradients too.
+        let prefix_columns = 2 * queries + 4 * keys;
+        let for_prefixes =
+            load.bytes(load.prefix_tokens, prefix_columns) + load.copy_bytes(load.prefix_tokens, prefix_columns);
+        for_all_tokens + for_prefixes + load.copy_bytes(load.tokens, 3 * queries + 2 * keys)
+    }
 }
 
 impl Branch for Attention {
@@ -186,18 +204,20 @@ impl Branch for Attention {
     fn memory(&self, load: &Load) -> Memory {
         let projected = self.input.outputs();
         let context = self.queries.len();
-        let mut parts = self.input.memory(load).then(self.output.memory(load));
+        let input = self.input.memory(load).plus(0, load.bytes(load.tokens, self.input.inputs));
+        let kernel = Memory { transient: self.kernel_scratch_bytes(load), ..Memory::default() };
+        let mut below_output = input.then(kernel);
         for HeadNorm { norm, columns } in &self.head_norms {
             let heads = columns.len() / self.head_dim;
             // `map_heads` also holds a copy of the gradient.
-            parts = parts.then(norm.memory(load, load.tokens * heads).plus(0, load.bytes(load.tokens, columns.len())));
+            let copy = load.bytes(load.tokens, columns.len());
+            below_output = below_output.then(norm.memory(load, load.tokens * heads).plus(0, copy));
         }
+        let grad_projected = load.bytes(load.tokens, projected);
+        let grad_context = load.bytes(load.tokens, context);
         let logsumexp = load.fp32_bytes(load.tokens, context / self.head_dim);
-        let gradients = load.working_bytes(load.tokens, context + projected + self.input.inputs);
-        // The kernels copy a shared prefix's keys and values for each of its rows. The copies have gradients too, which
-        // flash attention first computes for each query head.
-        let prefixes = load.working_bytes(load.prefix_tokens, 4 * self.keys.len() + 2 * self.queries.len());
-        parts.plus(load.bytes(load.tokens, projected + context) + logsumexp, gradients + prefixes)
+        let saved = load.bytes(load.tokens, projected + context) + logsumexp;
+        below_output.plus(0, grad_projected).then(self.output.memory(load)).plus(saved, grad_context)
     }
 
     fn work(&self) -> Work {

@@ -91,11 +91,8 @@ impl DecoderLayer {
         let mixer = Memory { transient: mixer.transient.saturating_sub(feed_forward.saved), ..mixer };
         let both = mixer.then(feed_forward);
         if !(self.has_backward && load.has_backward) {
-            // The forward pass drops what it saved on its way out. Without recomputation that is nearly all that it
-            // allocates, apart from each sublayer's output.
-            let saving_all = Load { recompute: Recompute::None, ..*load };
-            let saved = self.mixer.memory(&saving_all).saved + self.feed_forward.memory(&saving_all).saved;
-            return Memory { saved: 0, deferred: 0, transient: saved + both.transient / 2 };
+            // The forward pass frees what it saved on its way out. It needs no more than both passes would.
+            return Memory { saved: 0, deferred: 0, transient: both.saved + both.transient };
         }
         if load.recompute == Recompute::Full {
             let input = load.bytes(load.local_count(Tokens::All), HiddenStates::widths(self.hidden).iter().sum());

@@ -134,12 +134,12 @@ impl Embedding {
         let mut memory = Memory {
             saved: 0,
             deferred: if self.table.is_trained { embedded } else { 0 },
-            transient: embedded
-                + load.working_bytes(load.tokens, self.width)
+            transient: 2 * embedded
+                + load.copy_bytes(load.tokens, self.width)
                 + load.collective_bytes(Tokens::All, self.width),
         };
         if let Some(projection) = &self.projection {
-            let output = load.working_bytes(local_tokens, self.hidden);
+            let output = load.bytes(local_tokens, self.hidden);
             memory = memory.then(projection.memory(load)).plus(load.bytes(local_tokens, self.width), output);
         }
         // With a projection, that keeps the same gradient alive.

@@ -112,19 +112,22 @@ impl Head {
     pub fn memory(&self, load: &Load) -> Memory {
         let local_labels = load.local_count(Tokens::Labelled);
         let chunk = load.labels.min(max_chunk_labels(load.on_gpu));
-        let logits = load.working_bytes(chunk, self.vocabulary.len());
-        let widened_weight = if load.widens_on_cpu() { load.fp32_bytes(self.vocabulary.len(), self.width) } else { 0 };
-        // The features, their gradient in chunks, and those chunks joined.
-        let features = 3 * load.bytes(load.labels, self.width) + load.collective_bytes(Tokens::Labelled, self.width);
-        let mut transient = logits + widened_weight + features;
+        let vocabulary = self.vocabulary.len();
+        let scratch = load.matmul_scratch_bytes(chunk, self.width, vocabulary, self.weight.is_trained);
+        let logits = load.bytes(chunk, vocabulary) + scratch.max(load.copy_bytes(chunk, vocabulary));
+        // The features, and their gradient in chunks. The chunks are joined once the logits are gone.
+        let features = load.bytes(load.labels, self.width);
+        let joined = features + load.collective_bytes(Tokens::Labelled, self.width);
+        let mut parts = Memory { transient: logits.max(joined), ..Memory::default() };
         if let Some(norm) = &self.norm {
-            transient += norm.memory(load, local_labels).saved;
+            parts = parts.then(norm.memory(load, local_labels));
         }
         if let Some(projection) = &self.projection {
-            let memory = projection.memory(load);
-            transient += memory.saved + memory.transient + load.bytes(local_labels, projection.inputs);
+            let input = load.bytes(local_labels, projection.inputs);
+            parts = parts.then(projection.memory(load).plus(input, input));
         }
-        Memory { saved: 0, deferred: 0, transient }
+        // Its two passes are one, so nothing outlives them.
+        Memory { saved: 0, deferred: 0, transient: 2 * features + parts.saved + parts.transient }
     }
 
     pub fn work(&self) -> Work {

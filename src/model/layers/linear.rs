@@ -198,12 +198,13 @@ impl Linear {
             Parallelism::Row => load.collective_bytes(self.tokens, self.outputs()),
             Parallelism::Replicated => 0,
         };
-        let dropout = if masked_inputs > 0 { 2 * input } else { 0 };
-        let widened_weight = if load.widens_on_cpu() { load.fp32_bytes(self.outputs(), self.inputs) } else { 0 };
+        // Dropout masks a copy of the input. Its gradient is masked earlier, which takes two such tensors and no scratch.
+        let dropout = if masked_inputs > 0 { input } else { 0 };
+        let scratch = load.matmul_scratch_bytes(rows, self.inputs, self.outputs(), self.backward_needs_input());
         Memory {
             saved: low_ranks,
             deferred: kept_inputs * input + kept_grad + 2 * low_ranks,
-            transient: collectives + dropout + widened_weight + low_ranks,
+            transient: collectives + dropout + scratch + low_ranks,
         }
     }
 

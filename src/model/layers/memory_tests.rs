@@ -36,6 +36,8 @@ struct Setup {
     model: Model,
     recompute: Recompute,
     kind: Kind,
+    /// False where only the forward pass runs, as in validation.
+    has_backward: bool,
 }
 
 /// How to run a module. The forward pass gets an input, and the backward pass gets the output's gradient.
@@ -70,7 +72,8 @@ fn setups() -> Vec<Setup> {
             for recompute in [Recompute::None, Recompute::Selective, Recompute::Full] {
                 for kind in [Kind::Float, Kind::BFloat16] {
                     let name = format!("{family}, pre-norm {is_pre_norm}, {training}, recompute {recompute}, {kind:?}");
-                    setups.push(Setup { name, model: Model::new(spec.clone(), lora.clone()), recompute, kind });
+                    let model = Model::new(spec.clone(), lora.clone());
+                    setups.push(Setup { name, model, recompute, kind, has_backward: true });
                 }
             }
         }
@@ -106,7 +109,7 @@ fn check<M, S>(
         prefix_tokens: 0,
         tensor_ranks: 1,
         is_sequence_parallel: false,
-        has_backward: true,
+        has_backward: setup.has_backward,
         recompute: setup.recompute,
         kind: setup.kind,
         on_gpu: false,
@@ -145,8 +148,8 @@ fn check<M, S>(
     let measured = Memory { deferred: run(true).deferred, ..run(false) };
     let stated = (passes.stated)(&module, &load);
 
-    // In half precision a CPU makes fp32 copies, which the statements bound only roughly.
-    let max_excess = if setup.kind == Kind::Float { 1.25 } else { 2.0 };
+    // A CPU's fp32 copies in half precision are bounded only roughly, and so is a forward pass on its own.
+    let max_excess = if setup.kind == Kind::Float && setup.has_backward { 1.25 } else { 2.0 };
     let peak = |memory: Memory| (memory.saved + memory.transient) as f64;
     let holds = stated.saved.abs_diff(measured.saved) <= SLACK_BYTES
         && stated.deferred.abs_diff(measured.deferred) <= SLACK_BYTES
@@ -156,7 +159,11 @@ fn check<M, S>(
 }
 
 fn assert_all_hold(check: impl Fn(&Setup) -> Vec<String>) {
-    let misstated: Vec<_> = setups().iter().flat_map(check).collect();
+    assert_hold_in(setups(), check);
+}
+
+fn assert_hold_in(setups: Vec<Setup>, check: impl Fn(&Setup) -> Vec<String>) {
+    let misstated: Vec<_> = setups.iter().flat_map(check).collect();
     assert!(misstated.is_empty(), "\n{}", misstated.join("\n"));
 }
 
@@ -194,7 +201,7 @@ fn a_linear_module_allocates_what_it_states() {
             forward: &|linear: &Linear, pass, x| linear.forward(pass, x),
             backward: &|linear, pass, x, saved, grad| drop(linear.backward(pass, || x.shallow_clone(), saved, &grad)),
             // The input's gradient is the caller's too.
-            stated: &|linear, load| linear.memory(load).plus(0, load.working_bytes(load.tokens, HIDDEN)),
+            stated: &|linear, load| linear.memory(load).plus(0, load.bytes(load.tokens, HIDDEN)),
             owns_its_ends: false,
         };
         check(
@@ -243,6 +250,23 @@ fn a_layer_allocates_what_it_states() {
         };
         // The last layer computes only the labelled tokens after its attention.
         [check_layer(1), check_layer(2)].concat()
+    });
+}
+
+#[test]
+fn a_layer_that_is_only_evaluated_allocates_what_it_states() {
+    let evaluating = setups().into_iter().map(|setup| Setup { has_backward: false, ..setup });
+    assert_hold_in(evaluating.collect(), |setup| {
+        let passes = Passes {
+            forward: &|layer: &DecoderLayer, pass, x| {
+                let (output, _) = layer.forward(pass, HiddenStates::new(x.shallow_clone()));
+                (output.summed(), ())
+            },
+            backward: &|_, _, _, (), _| {},
+            stated: &|layer, load| layer.memory(load),
+            owns_its_ends: true,
+        };
+        check(setup, Unit::Layer(1), |builder| DecoderLayer::new(builder, &setup.model.spec, 1), Tokens::All, passes)
     });
 }
 

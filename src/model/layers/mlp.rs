@@ -74,10 +74,17 @@ impl Branch for Mlp {
         let projected = self.input.outputs();
         let activated = self.output.inputs;
         let saved_activated = if self.saves_activated(load.is_selective()) { activated } else { 0 };
-        // The backward pass frees the saved activation before it holds the gradients of all three matrices.
-        let gradients = load.working_bytes(rows, activated + projected + self.input.inputs);
-        let projections = self.input.memory(load).then(self.output.memory(load));
-        projections.plus(load.bytes(rows, projected + saved_activated), gradients - load.bytes(rows, saved_activated))
+        let input = self.input.memory(load);
+        let output = self.output.memory(load);
+
+        // What the backward pass holds at each of its three steps.
+        let in_output = load.bytes(rows, 2 * activated) + output.transient;
+        let gradients = load.bytes(rows, activated + projected);
+        let in_activation = gradients + load.copy_bytes(rows, activated + 2 * projected);
+        let in_input = gradients + load.bytes(rows, self.input.inputs) + input.transient;
+        // The first step frees the saved activation.
+        let transient = in_output.max(in_activation).max(in_input) - load.bytes(rows, saved_activated);
+        Memory { transient, ..input.then(output).plus(load.bytes(rows, projected + saved_activated), 0) }
     }
 
     fn work(&self) -> Work {

@@ -30,6 +30,10 @@ impl Norm {
         }
     }
 
+    fn is_trained(&self) -> bool {
+        self.weight.is_trained || self.bias.is_some_and(|bias| bias.is_trained)
+    }
+
     fn op<'a>(&self, pass: &'a Pass) -> norm::Norm<'a> {
         let bias = self.bias.map(|bias| pass.weight(bias));
         norm::Norm { kind: self.kind, eps: self.eps, weight: pass.weight(self.weight), bias }
@@ -42,8 +46,7 @@ impl Norm {
 
     /// Returns the gradient of the sum, with `grad_residual` added: what reaches that sum by the residual connection.
     pub fn backward(&self, pass: &Pass, saved: &NormSaved, grad: &Tensor, grad_residual: Option<&Tensor>) -> Tensor {
-        let is_trained = self.weight.is_trained || self.bias.is_some_and(|bias| bias.is_trained);
-        let grads = self.op(pass).backward(pass.kernels, saved, grad, grad_residual, is_trained);
+        let grads = self.op(pass).backward(pass.kernels, saved, grad, grad_residual, self.is_trained());
         if let Some(parameters) = grads.parameters {
             pass.add_gradient(self.weight, || WeightGradient::RowSum(parameters.rows(0..1)));
             if let Some(bias) = self.bias {
@@ -55,10 +58,14 @@ impl Norm {
 
     /// It saves its input, and the mean and reciprocal deviation of each of the `rows`.
     pub fn memory(&self, load: &Load, rows: usize) -> Memory {
+        let partial_sums =
+            if self.is_trained() { load.fp32_bytes(norm::max_partial_sums(rows), 2 * self.width) } else { 0 };
+        // The backward pass reads the input and two gradients, and writes a third.
+        let copies = load.copy_bytes(rows, 4 * self.width);
         Memory {
             saved: load.bytes(rows, self.width) + load.fp32_bytes(rows, 2),
             deferred: 0,
-            transient: load.working_bytes(rows, self.width),
+            transient: load.bytes(rows, self.width) + partial_sums + copies,
         }
     }
 }

@@ -21,6 +21,7 @@ mod cuda;
 use tch::{Kind, Tensor};
 
 use super::Kernels;
+use super::cpu::ROWS_PER_TASK;
 use crate::device::TensorExt;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -48,6 +49,11 @@ pub struct Gradients {
     pub input: Tensor,
     /// `[2, width]` in fp32: the weight's gradient and the bias's. It is None unless the norm is trained.
     pub parameters: Option<Tensor>,
+}
+
+/// The most partial sums of the parameters' gradients that a kernel holds for this many `rows`.
+pub fn max_partial_sums(rows: usize) -> usize {
+    rows.div_ceil(ROWS_PER_TASK)
 }
 
 impl Norm<'_> {
