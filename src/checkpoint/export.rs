@@ -18,7 +18,7 @@ use crate::hub::weights::{BAND_ELEMENTS, safetensors};
 use crate::hub::{ADAPTER_CONFIG, CONFIG, ModelFolder, Need};
 use crate::mesh::Slice;
 use crate::model::params::{FileTensor, Parameter, ParameterTable};
-use crate::model::{Model, Source, base_hash, read_spec};
+use crate::model::{InitialWeights, Model, base_hash, read_spec};
 use crate::parallel::zero::State;
 use crate::remote;
 
@@ -101,14 +101,14 @@ fn loadable_base(checkpoint: &Checkpoint, config: &Config) -> String {
     }
 }
 
-fn open_base(checkpoint: &Checkpoint, config: &Config, model: &Model) -> Result<Source> {
+fn open_base(checkpoint: &Checkpoint, config: &Config, model: &Model) -> Result<InitialWeights> {
     let recorded = &checkpoint.progress().provenance.base;
     let folder = match config.model.init {
         Init::Random => checkpoint.side_files(),
         Init::Pretrained if recorded.folder.is_dir() => ModelFolder { dir: recorded.folder.clone(), revision: None },
         Init::Pretrained => ModelFolder::fetch(&config.model.path, config.model.revision.as_deref(), Need::Weights)?,
     };
-    let source = Source::open(
+    let source = InitialWeights::open(
         &model.parameters,
         (config.model.init == Init::Pretrained).then_some(&folder.dir),
         None,
@@ -127,7 +127,7 @@ fn read_trained(checkpoint: &Checkpoint, parameter: &Parameter, slice: &Slice) -
 /// A slice of a base parameter, plus `scale B A` if it has an adapter.
 fn read_merged(
     checkpoint: &Checkpoint,
-    base: &Source,
+    base: &InitialWeights,
     table: &ParameterTable,
     parameter: &Parameter,
     slice: &Slice,
@@ -215,19 +215,20 @@ mod tests {
     fn a_model_reads_back_from_several_files_in_its_own_layout() {
         // The first MLP's two inputs are stored as one transposed tensor.
         let mut spec = toy("qwen2");
-        for (name, outputs) in [("gate_proj", 0..20), ("up_proj", 20..40)] {
-            let view = FileView { tensor: "gate_up".into(), alias: None, is_transposed: true, period: 40, outputs };
+        for (name, range_in_group) in [("gate_proj", 0..20), ("up_proj", 20..40)] {
+            let view =
+                FileView { tensor: "gate_up".into(), alias: None, is_transposed: true, group_size: 40, range_in_group };
             spec.file_views.insert(format!("model.layers.0.mlp.{name}.weight"), view);
         }
         let table = Model::new(spec, None).parameters;
         let folder = tempfile::tempdir().unwrap();
-        let random = Source::open(&table, None, None, 1).unwrap();
+        let random = InitialWeights::open(&table, None, None, 1).unwrap();
         write_model(folder.path(), &table, Dtype::Bf16, 8000, &|parameter, slice| random.read(parameter, slice))
             .unwrap();
         assert!(file_names(folder.path()).unwrap().len() > 3);
         assert_eq!(open_model(folder.path()).unwrap()["gate_up"].shape, [12, 40]);
 
-        let stored = Source::open(&table, Some(folder.path()), None, 2).unwrap();
+        let stored = InitialWeights::open(&table, Some(folder.path()), None, 2).unwrap();
         for parameter in table.base() {
             let Slice { rows, columns } = Slice::whole(&parameter.shape);
             let corner = Slice { rows: rows.end / 2..rows.end, columns: 1..columns.end - 1 };

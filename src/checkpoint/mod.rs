@@ -21,5 +21,5 @@ pub use export::{export, remove_unfinished_export};
 pub use folder::Checkpoints;
 pub use manifest::{Base, Progress, Provenance};
 pub use names::{CONFIG_FILE, MANIFEST_FILE, MODEL_FOLDER};
-pub use reader::{Checkpoint, is_intact};
+pub use reader::{Checkpoint, verify_or_set_aside};
 pub use saver::{Hooks, SaveTimes, Saver};

@@ -101,7 +101,7 @@ impl Checkpoint {
     /// found no damage.
     ///
     /// Damage gives zeros and no error, since all ranks must agree to skip the checkpoint.
-    pub fn read(&self, name: &str, state: State, slice: &Slice) -> Tensor {
+    pub fn read_or_zeros(&self, name: &str, state: State, slice: &Slice) -> Tensor {
         let mut read_error = self.read_error.borrow_mut();
         if read_error.is_none() {
             match self.read_and_verify(name, state, slice) {
@@ -176,7 +176,7 @@ impl Checkpoint {
 
 /// Whether a checkpoint that this job saved or loaded still has all its files. If it does not, what is left of it is
 /// set aside, which frees its name.
-pub fn is_intact(folder: &Path) -> Result<bool> {
+pub fn verify_or_set_aside(folder: &Path) -> Result<bool> {
     match Checkpoint::open(folder).and_then(|checkpoint| checkpoint.verify_files(0, 1)) {
         Err(Error::Refused(damage)) => {
             if folder.exists() {

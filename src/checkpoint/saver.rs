@@ -15,7 +15,7 @@ use super::disk::sync_folder;
 use super::folder::Checkpoints;
 use super::manifest::{Manifest, Progress, StoredFile, TensorEntry};
 use super::names::{BASE_FOLDER, CONFIG_FILE};
-use super::reader::is_intact;
+use super::reader::verify_or_set_aside;
 use super::shard::{IndexEntry, ShardIndex, Snapshot};
 use crate::comm::World;
 use crate::config::Config;
@@ -118,7 +118,7 @@ impl<'a> Saver<'a> {
     }
 
     /// Whether the last save failed, and no other has been started.
-    pub fn needs_retry(&self) -> bool {
+    pub fn last_save_failed(&self) -> bool {
         self.last_failed && self.is_idle()
     }
 
@@ -128,7 +128,7 @@ impl<'a> Saver<'a> {
         let Committer { checkpoints, hooks, .. } = &*self.committer;
         self.world.on_rank_zero("looking for the last checkpoint", || {
             hooks.may_write()?;
-            is_intact(&checkpoints.folder(step))
+            verify_or_set_aside(&checkpoints.folder(step))
         })
     }
 
@@ -168,7 +168,7 @@ impl<'a> Saver<'a> {
     }
 
     /// Whether this rank has something for [`Saver::advance`] to pick up without waiting.
-    pub fn is_ready(&self) -> bool {
+    pub fn can_advance(&self) -> bool {
         match &self.phase {
             Phase::Idle => false,
             Phase::Writing { thread, .. } => thread.is_finished(),
@@ -245,7 +245,7 @@ impl Committer {
     fn clear_failed_save(&self, step: u64) -> Result<bool> {
         self.hooks.may_write()?;
         files::discard(&self.checkpoints.partial(step));
-        is_intact(&self.checkpoints.folder(step))
+        verify_or_set_aside(&self.checkpoints.folder(step))
     }
 
     fn commit(&self, progress: Progress, shards: Vec<ShardIndex>) -> Result<()> {

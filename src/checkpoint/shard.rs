@@ -62,7 +62,8 @@ impl Snapshot {
                     name: span.parameter.name.clone(),
                     shape: span.parameter.shape.clone(),
                     slice,
-                    states: State::ALL.map(|state| bucket.at(&bucket.state(state), &place).to_device(Device::Cpu)),
+                    states: State::ALL
+                        .map(|state| bucket.view_in_shard(&bucket.state(state), &place).to_device(Device::Cpu)),
                 });
             }
         }

@@ -21,7 +21,7 @@ pub fn run(world: &World, config: &Config) -> Result<()> {
         let mut job = Job::new(world, binding, config, &inputs.model)?;
         let limits = inputs.model.spec.limits();
         let length = world.on_all_ranks("checking the row length", || data::max_length(&config.data, limits))?;
-        job.choose(Workload::training(RowLengths::full(length)));
+        job.resolve_auto_settings(Workload::training(RowLengths::full(length)));
         let mut trainer = job.trainer(&inputs.source(true)?, None)?;
         let packer = job.packer();
 
@@ -35,7 +35,7 @@ pub fn run(world: &World, config: &Config) -> Result<()> {
             let key = Key::new(config.train.seed, "bench").with(step);
             let batch: Vec<_> =
                 (0..rows).map(|row| random_row(key.with(row as u64), length, limits.vocab_size)).collect();
-            let packed = packer.pack(&batch, job.topology.mesh.at.data);
+            let packed = packer.pack(&batch, job.topology.mesh.coords.data);
             let started = Instant::now();
             let lr = learning_rate(&config.optimizer, step, steps);
             let (result, idle) = device::idle_seconds(device, || trainer.step(step, lr, &packed, || ()));

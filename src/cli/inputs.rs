@@ -6,7 +6,7 @@ use crate::comm::{World, watchdog};
 use crate::config::{Config, Difference};
 use crate::error::{Error, Result};
 use crate::files;
-use crate::train::{Inputs, Pinned};
+use crate::train::{Inputs, KeptOnResume};
 
 /// `slurm/sweep.sh` sets this, so that its tasks do not upload over each other.
 const REMOTE_SUBFOLDER: &str = "MESHTUNE_REMOTE_SUBFOLDER";
@@ -60,7 +60,7 @@ impl ConfigArgs {
 pub fn with_inputs<T>(world: &World, config: &Config, command: impl FnOnce(Inputs) -> Result<T>) -> Result<T> {
     // The folder is in the working directory so that the other ranks can see it. Only a fetch creates it.
     let fetched = PathBuf::from(format!(".meshtune-fetched-{}", std::process::id()));
-    let result = Inputs::open(world, config, &fetched, Pinned::default()).and_then(command);
+    let result = Inputs::open(world, config, &fetched, KeptOnResume::default()).and_then(command);
     if world.is_rank_zero() {
         files::discard(&fetched);
     }

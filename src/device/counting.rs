@@ -1,4 +1,4 @@
-//! Counts the bytes of the CPU tensors that one thread allocates, for tests of stated memory.
+//! Counts the bytes of the CPU tensors that one thread allocates, for tests of the modules' memory estimates.
 
 use std::cell::RefCell;
 use std::collections::HashMap;

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 pub use slice::{Slice, offset, overlap, relative, runs, split};
 
-/// A size or a position along each axis.
+/// A size or a position along each axis. Checkpoints store it, so a new axis needs a serde default of 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Axes {
     pub pipeline: usize,
@@ -22,7 +22,7 @@ pub struct Axes {
 pub struct Mesh {
     pub size: Axes,
     /// This rank's coordinates.
-    pub at: Axes,
+    pub coords: Axes,
 }
 
 impl Mesh {
@@ -30,17 +30,29 @@ impl Mesh {
         let tensor = rank % size.tensor;
         let data = rank / size.tensor % size.data;
         let pipeline = rank / size.tensor / size.data;
-        Self { size, at: Axes { pipeline, data, tensor } }
+        Self { size, coords: Axes { pipeline, data, tensor } }
     }
 
     pub fn rank(&self) -> usize {
-        (self.at.pipeline * self.size.data + self.at.data) * self.size.tensor + self.at.tensor
+        (self.coords.pipeline * self.size.data + self.coords.data) * self.size.tensor + self.coords.tensor
+    }
+
+    /// Whether this rank's term counts in the step's loss. The other tensor ranks have copies of it.
+    pub fn counts_loss(&self) -> bool {
+        // Every axis is named, so that a new one has to be decided here.
+        let Axes { tensor, pipeline: _, data: _ } = self.coords;
+        tensor == 0
+    }
+
+    /// Whether this rank's tokens count in the step's total. The other tensor ranks and stages have the same ones.
+    pub fn counts_tokens(&self) -> bool {
+        self.counts_loss() && self.coords.pipeline == 0
     }
 
     /// The ranks, in order, whose position gives the same `key` as this rank's.
     pub fn ranks_with_same<K: PartialEq>(&self, key: impl Fn(Axes) -> K) -> Vec<usize> {
         let ranks = self.size.pipeline * self.size.data * self.size.tensor;
-        (0..ranks).filter(|&rank| key(Self::new(self.size, rank).at) == key(self.at)).collect()
+        (0..ranks).filter(|&rank| key(Self::new(self.size, rank).coords) == key(self.coords)).collect()
     }
 }
 
@@ -51,9 +63,9 @@ mod tests {
     #[test]
     fn tensor_ranks_are_neighbours_and_stages_are_far_apart() {
         let mesh = Mesh::new(Axes { pipeline: 2, data: 3, tensor: 2 }, 9);
-        assert_eq!((mesh.at, mesh.rank()), (Axes { pipeline: 1, data: 1, tensor: 1 }, 9));
-        assert_eq!(mesh.ranks_with_same(|at| (at.pipeline, at.data)), [8, 9]);
-        assert_eq!(mesh.ranks_with_same(|at| (at.pipeline, at.tensor)), [7, 9, 11]);
-        assert_eq!(mesh.ranks_with_same(|at| (at.data, at.tensor)), [3, 9]);
+        assert_eq!((mesh.coords, mesh.rank()), (Axes { pipeline: 1, data: 1, tensor: 1 }, 9));
+        assert_eq!(mesh.ranks_with_same(|coords| (coords.pipeline, coords.data)), [8, 9]);
+        assert_eq!(mesh.ranks_with_same(|coords| (coords.pipeline, coords.tensor)), [7, 9, 11]);
+        assert_eq!(mesh.ranks_with_same(|coords| (coords.data, coords.tensor)), [3, 9]);
     }
 }

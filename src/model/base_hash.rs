@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
-use super::source::Source;
+use super::initial_weights::InitialWeights;
 use crate::comm::World;
 use crate::device::host;
 use crate::error::{FileContext, Result};
@@ -27,7 +27,7 @@ const MIN_RECORDED_AGE: Duration = Duration::from_secs(3);
 
 /// Tells one base from another by its `config.json` and its tensors, however they are split into files. Checkpoints
 /// record this, so it must not change between releases. All ranks call it together.
-pub fn base_hash(world: &World, folder: &ModelFolder, source: &Source) -> Result<String> {
+pub fn base_hash(world: &World, folder: &ModelFolder, source: &InitialWeights) -> Result<String> {
     let records = user_cache().map(|cache| cache.join("meshtune/bases"));
     let tensors_hash = recall_or_compute(world, source.base(), records.as_deref(), SystemTime::now())?;
     world.on_rank_zero(OPERATION, || {

@@ -16,6 +16,7 @@ use crate::random::Key;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Tokens {
     All,
+    /// The tokens whose next token is a label.
     Labelled,
 }
 
@@ -31,7 +32,8 @@ pub struct TokenSet {
 pub struct Batch<'a> {
     pub host: &'a MicroBatch,
     pub device: Device,
-    pub rows: Rows,
+    /// Where each row and shared prefix lies among the tokens, for attention.
+    pub sequence_layout: Rows,
     pub positions: Tensor,
     /// One for each of the spec's `ropes`.
     pub angles: Vec<Angles>,
@@ -66,7 +68,7 @@ impl<'a> Batch<'a> {
             labelled_tokens: set(host.labelled.len(), keys.as_ref().map(|keys| keys.index_select(0, &labelled))),
             all_tokens: set(host.tokens.len(), keys),
             kernel_seed: dropout.map_or(0, |key| token_key(key, 0)),
-            rows: Rows::new(&host.segments, device),
+            sequence_layout: Rows::new(&host.segments, device),
             host,
             device,
             positions,

@@ -1,4 +1,4 @@
-//! The terms in which modules state their cost. The planner, the stage split, packing and `bench` only add them up.
+//! The terms in which modules estimate their cost, for the planner, the stage split, packing and `bench`.
 
 use std::iter::Sum;
 use std::ops::Add;
@@ -13,7 +13,7 @@ const FP32_BYTES: usize = size_of::<f32>();
 
 /// The size of a micro-batch, and the settings that its memory depends on.
 #[derive(Clone, Copy)]
-pub struct Load {
+pub struct Sizing {
     pub tokens: usize,
     pub labels: usize,
     /// The tokens of shared prefixes, counted once for each row that has one.
@@ -43,18 +43,18 @@ pub struct Memory {
 
 /// The computation and the traffic of a module, in a model that is not split.
 ///
-/// The last layer is stated as though every token had a label, and windows are left out. So these are upper bounds.
+/// The last layer is counted as though every token had a label, and windows are left out. So these are upper bounds.
 #[derive(Clone, Copy, Default)]
 pub struct Work {
     /// Multiply-adds in matrix products.
     pub forward: Cost,
     pub backward: Cost,
-    /// Elements that tensor-parallel ranks would sum.
-    pub forward_reduced: Cost,
-    pub backward_reduced: Cost,
+    /// Elements that tensor-parallel ranks would all-reduce.
+    pub forward_all_reduce: Cost,
+    pub backward_all_reduce: Cost,
 }
 
-impl Load {
+impl Sizing {
     pub fn count(&self, tokens: Tokens) -> usize {
         match tokens {
             Tokens::All => self.tokens,
@@ -81,7 +81,7 @@ impl Load {
     }
 
     /// The fp32 copies that an op makes of a matrix that it reads or writes. The CPU kernels make one in half
-    /// precision, and references make several.
+    /// precision, and a reference also holds about two intermediate results.
     pub fn copy_bytes(&self, rows: usize, columns: usize) -> usize {
         let copies = if self.uses_references { 3 } else { usize::from(self.widens_on_cpu()) };
         copies * self.fp32_bytes(rows, columns)
@@ -111,7 +111,7 @@ impl Load {
 
 impl Memory {
     /// The memory of this module and the `next` one together. They run in turn, so they need no transients at once.
-    pub fn then(self, next: Self) -> Self {
+    pub fn followed_by(self, next: Self) -> Self {
         Self {
             saved: self.saved + next.saved,
             deferred: self.deferred + next.deferred,
@@ -119,9 +119,14 @@ impl Memory {
         }
     }
 
-    /// Adds what the caller of a module saves for it, and what it holds while the module runs.
-    pub fn plus(self, saved: usize, transient: usize) -> Self {
-        Self { saved: self.saved + saved, transient: self.transient + transient, ..self }
+    /// Adds `bytes` that the module's caller saves for it.
+    pub fn plus_saved(self, bytes: usize) -> Self {
+        Self { saved: self.saved + bytes, ..self }
+    }
+
+    /// Adds `bytes` that the module's caller holds while the module runs.
+    pub fn plus_transient(self, bytes: usize) -> Self {
+        Self { transient: self.transient + bytes, ..self }
     }
 }
 
@@ -141,8 +146,8 @@ impl Add for Work {
         Self {
             forward: self.forward + other.forward,
             backward: self.backward + other.backward,
-            forward_reduced: self.forward_reduced + other.forward_reduced,
-            backward_reduced: self.backward_reduced + other.backward_reduced,
+            forward_all_reduce: self.forward_all_reduce + other.forward_all_reduce,
+            backward_all_reduce: self.backward_all_reduce + other.backward_all_reduce,
         }
     }
 }

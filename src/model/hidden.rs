@@ -4,8 +4,8 @@ use tch::Tensor;
 
 /// The hidden states of this rank's local tokens. Their gradient has the same form.
 ///
-/// A family that passes more between its layers adds a field here and to the three functions that flatten it. Pipeline
-/// stages exchange whatever those give.
+/// A family that passes more between its layers adds a field here and to the three functions that flatten it, and has
+/// `Sublayer` carry it through. Pipeline stages exchange whatever those functions give.
 pub struct HiddenStates {
     /// The residual stream, `[tokens, hidden]`.
     pub residual: Tensor,

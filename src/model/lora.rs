@@ -128,8 +128,8 @@ impl Lora {
         let uniform = Init::Uniform { bound: (inputs as f32).sqrt().recip() };
         let divisor = if self.rank_stabilised { (self.rank as f64).sqrt() } else { self.rank as f64 };
         Adapter {
-            a: factor("A", vec![self.rank, inputs], weight.placement.along_inputs(), uniform),
-            b: factor("B", vec![outputs, self.rank], weight.placement.along_outputs(), Init::Constant(0.0)),
+            a: factor("A", vec![self.rank, inputs], weight.placement.of_lora_a(), uniform),
+            b: factor("B", vec![outputs, self.rank], weight.placement.of_lora_b(), Init::Constant(0.0)),
             scale: self.alpha / divisor,
             dropout: self.dropout,
         }

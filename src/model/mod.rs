@@ -1,4 +1,4 @@
-//! The decoder. It sees local shapes and the [`TensorParallel`] collectives, and knows nothing of ZeRO or pipelines.
+//! The decoder. It calls the [`TensorParallel`] collectives, and makes no ZeRO or pipeline calls itself.
 //!
 //! A family reads `config.json` into a spec, and the spec declares the parameter table. Each rank then builds its
 //! stages from the two.
@@ -9,11 +9,11 @@ mod cost;
 mod families;
 mod hf_config;
 mod hidden;
+mod initial_weights;
 mod layers;
 mod lora;
 pub mod params;
 mod pass;
-mod source;
 mod spec;
 mod stage;
 mod tensor_parallel;
@@ -26,14 +26,14 @@ use std::ops::Range;
 
 pub use base_hash::base_hash;
 pub use batch::Batch;
-pub use cost::{Load, Memory, Work};
+pub use cost::{Memory, Sizing, Work};
 pub use families::read_spec;
+pub use initial_weights::InitialWeights;
 pub use layers::{DecoderLayer, Embedding, LabelScorer, LabelScores};
 pub use lora::Lora;
 use params::{Builder, LocalParameter, ParameterTable, TensorRank};
-pub use source::Source;
 pub use spec::ModelSpec;
-pub use stage::{ParameterStore, Stage, StageContext, Tape};
+pub use stage::{ParameterStore, SavedActivations, Stage, StageContext};
 pub use tensor_parallel::{PendingSum, TensorParallel};
 
 use crate::config::Switch;

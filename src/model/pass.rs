@@ -10,7 +10,7 @@ use crate::ops::dropout::Dropout;
 use crate::ops::{Kernels, matmul};
 use crate::random::Key;
 
-pub struct Pass<'a> {
+pub struct PassContext<'a> {
     pub kernels: &'a Kernels,
     pub tensor_parallel: &'a dyn TensorParallel,
     pub batch: &'a Batch<'a>,
@@ -36,7 +36,7 @@ impl DropoutSite {
     }
 }
 
-impl Pass<'_> {
+impl PassContext<'_> {
     pub fn weight(&self, id: LocalId) -> &Tensor {
         &self.weights[&id]
     }

@@ -8,7 +8,7 @@ use super::batch::Batch;
 use super::hidden::HiddenStates;
 use super::layers::{DecoderLayer, Embedding, EmbeddingSaved, Head, LabelScorer, LayerSaved};
 use super::params::{Builder, LocalId, Unit, WeightGradient, Weights};
-use super::pass::Pass;
+use super::pass::PassContext;
 use super::spec::ModelSpec;
 use super::tensor_parallel::TensorParallel;
 use crate::config::Recompute;
@@ -42,7 +42,7 @@ pub struct Stage {
 }
 
 /// What a micro-batch's forward pass through a stage saves for its backward pass.
-pub struct Tape<'a> {
+pub struct SavedActivations<'a> {
     /// `None` for an empty micro-batch, which saves nothing.
     batch: Option<Batch<'a>>,
     embedding: Option<EmbeddingSaved>,
@@ -55,9 +55,15 @@ impl StageContext<'_> {
     /// Runs one module's `work` with the weights of its `units`, while those of the `next` module are fetched.
     ///
     /// An empty micro-batch has no `batch` and does no work, but it still takes part in gathering the weights.
-    fn run<T>(&self, units: &[Unit], next: &[Unit], batch: Option<&Batch>, work: impl FnOnce(&Pass) -> T) -> Option<T> {
+    fn run<T>(
+        &self,
+        units: &[Unit],
+        next: &[Unit],
+        batch: Option<&Batch>,
+        work: impl FnOnce(&PassContext) -> T,
+    ) -> Option<T> {
         let weights = self.store.weights(units, next);
-        Some(work(&Pass {
+        Some(work(&PassContext {
             kernels: self.kernels,
             tensor_parallel: self.tensor_parallel,
             batch: batch?,
@@ -72,7 +78,7 @@ impl Stage {
     pub(super) fn new(builder: &mut Builder, spec: &ModelSpec, layers: Range<usize>) -> Self {
         let is_first = layers.start == 0;
         let is_last = layers.end == spec.layers.len();
-        builder.skip_to(if is_first { Unit::Embedding } else { Unit::Layer(layers.start) });
+        builder.start_at(if is_first { Unit::Embedding } else { Unit::Layer(layers.start) });
         Self {
             embedding: is_first.then(|| Embedding::new(builder, spec)),
             layers: layers.map(|index| DecoderLayer::new(builder, spec, index)).collect(),
@@ -118,12 +124,12 @@ impl Stage {
         batch: Option<Batch<'a>>,
         input: Option<Vec<Tensor>>,
         objective: &mut dyn FnMut(&mut LabelScorer),
-    ) -> (Option<Vec<Tensor>>, Tape<'a>) {
-        let mut tape = Tape { batch, embedding: None, layers: Vec::new(), grad_from_head: None };
-        let batch = tape.batch.as_ref();
+    ) -> (Option<Vec<Tensor>>, SavedActivations<'a>) {
+        let mut activations = SavedActivations { batch, embedding: None, layers: Vec::new(), grad_from_head: None };
+        let batch = activations.batch.as_ref();
         let mut states = input.map(|tensors| HiddenStates::from_tensors(&tensors));
         if let Some(embedding) = &self.embedding {
-            (states, tape.embedding) =
+            (states, activations.embedding) =
                 context.run(Embedding::UNITS, self.units_from(0), batch, |pass| embedding.forward(pass)).unzip();
         }
         for (index, layer) in self.layers.iter().enumerate() {
@@ -136,33 +142,39 @@ impl Stage {
                     layer.forward(pass, input)
                 };
                 if will_run_backward {
-                    tape.layers.push(saved);
+                    activations.layers.push(saved);
                 }
                 output
             });
         }
-        let Some(head) = &self.head else { return (states.map(HiddenStates::into_tensors), tape) };
+        let Some(head) = &self.head else { return (states.map(HiddenStates::into_tensors), activations) };
 
         // The top layer's backward pass comes next.
         let top_layer = self.layers.last().filter(|top| context.is_training && top.has_backward);
-        let run_head = |pass: &Pass| head.run(pass, states.expect("the head has an input"), objective);
-        tape.grad_from_head = context.run(&head.units, units_of(top_layer), batch, run_head).flatten();
+        let run_head = |pass: &PassContext| head.run(pass, states.expect("the head has an input"), objective);
+        activations.grad_from_head = context.run(&head.units, units_of(top_layer), batch, run_head).flatten();
         if context.is_training {
             context.store.end_backward(&head.units);
         }
-        (None, tape)
+        (None, activations)
     }
 
     /// Runs a micro-batch backward, from the next stage's `grad` if there is such a stage.
     ///
     /// Returns the gradient of this stage's input, unless the micro-batch is empty or nothing below is trained.
-    pub fn backward(&self, context: StageContext, mut tape: Tape, grad: Option<Vec<Tensor>>) -> Option<Vec<Tensor>> {
-        let batch = tape.batch.as_ref();
-        let mut grad = grad.map(|tensors| HiddenStates::from_tensors(&tensors)).or(tape.grad_from_head);
+    pub fn backward(
+        &self,
+        context: StageContext,
+        mut activations: SavedActivations,
+        grad: Option<Vec<Tensor>>,
+    ) -> Option<Vec<Tensor>> {
+        let batch = activations.batch.as_ref();
+        let mut grad = grad.map(|tensors| HiddenStates::from_tensors(&tensors)).or(activations.grad_from_head);
         let mut layers = self.layers.iter().rev().filter(|layer| layer.has_backward).peekable();
         while let Some(layer) = layers.next() {
-            let run_layer = |pass: &Pass| {
-                let saved = tape.layers.pop().expect("each layer with a backward pass is on the tape");
+            let run_layer = |pass: &PassContext| {
+                let saved =
+                    activations.layers.pop().expect("each layer with a backward pass has saved its activations");
                 layer.backward(pass, saved, grad.expect("a layer with a backward pass gets a gradient"))
             };
             grad = context.run(&layer.units, units_of(layers.peek().copied()), batch, run_layer).flatten();
@@ -172,7 +184,7 @@ impl Stage {
 
         if embedding.has_backward {
             context.run(Embedding::UNITS_READ_BY_BACKWARD, &[], batch, |pass| {
-                let saved = tape.embedding.expect("the embedding is on the tape");
+                let saved = activations.embedding.expect("the embedding has saved its activations");
                 embedding.backward(pass, saved, grad.expect("a trained embedding gets a gradient"));
             });
             context.store.end_backward(Embedding::UNITS);

@@ -7,11 +7,16 @@ use tch::Tensor;
 /// Waits for a sum over the ranks, and returns it.
 pub type PendingSum = Box<dyn FnOnce() -> Tensor>;
 
-/// The collectives at the edges of a tensor-parallel region, which are Megatron's `f` and `g`. The backward pass of a
-/// gather is a reduce, and that of a reduce is a gather.
+/// The collectives at the edges of a tensor-parallel region, which runs from a column-parallel layer to the next
+/// row-parallel one. Inside a region a rank has all the tokens and some of the columns. Outside it has all the columns
+/// of its local tokens.
 ///
-/// Inside a region a rank has all the tokens and some of the columns. Outside it has all the columns of its local
-/// tokens, which are all the tokens unless sequence parallelism is on.
+/// | Sequence parallelism | Local tokens | `gather` | `reduce` |
+/// |---|---|---|---|
+/// | Off | All | Nothing | All-reduce |
+/// | On | This rank's part | All-gather | Reduce-scatter |
+///
+/// The backward pass of a gather is a reduce, and that of a reduce is a gather, as with Megatron's `f` and `g`.
 pub trait TensorParallel {
     /// Which of `count` tokens this rank has outside the regions.
     fn local_tokens(&self, count: usize) -> Range<usize>;

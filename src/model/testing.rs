@@ -9,8 +9,8 @@ use tch::{Device, Kind, Tensor};
 
 use super::families::spec_from_config;
 use super::hf_config::HfConfig;
+use super::initial_weights::InitialWeights;
 use super::params::{LocalId, LocalParameter, ParameterTable, Unit, WeightGradient, Weights};
-use super::source::Source;
 use super::spec::ModelSpec;
 use super::stage::ParameterStore;
 use super::tensor_parallel::{PendingSum, TensorParallel};
@@ -77,7 +77,7 @@ pub struct PlainStore {
 
 impl PlainStore {
     pub fn new(table: &ParameterTable, locals: &[LocalParameter], kind: Kind) -> Self {
-        let source = Source::open(table, None, None, 1).unwrap();
+        let source = InitialWeights::open(table, None, None, 1).unwrap();
         let mut weights = Weights::new();
         let mut gradients = HashMap::new();
         for local in locals {

@@ -37,8 +37,8 @@ fn gradients_with(model: &Model, objective: &mut dyn FnMut(&mut LabelScorer)) ->
         recompute: Recompute::Selective,
         is_training: true,
     };
-    let (_, tape) = local.stages[0].forward(context, Some(batch), None, objective);
-    local.stages[0].backward(context, tape, None);
+    let (_, activations) = local.stages[0].forward(context, Some(batch), None, objective);
+    local.stages[0].backward(context, activations, None);
 
     let mut by_name = BTreeMap::new();
     for parameter in local.parameters.iter().filter(|parameter| parameter.id.is_trained) {

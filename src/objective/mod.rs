@@ -1,7 +1,7 @@
 //! What training minimises, as a function of the labels' log-probabilities.
 //!
 //! The head gives an objective those log-probabilities, and takes a weight for each label to start the backward pass.
-//! Packing never splits an example, so an objective always sees whole ones.
+//! Packing never splits a row, so an objective always sees whole rows.
 
 mod interface;
 mod next_token;

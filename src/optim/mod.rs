@@ -24,47 +24,51 @@ impl Optimizer {
     pub fn square_sum(&self, store: &Store) -> Tensor {
         let total = zeros([1], (Kind::Double, self.device));
         for (bucket, span) in store.owned() {
-            square_sum::add_squares(&self.kernels, &total, &bucket.at(&bucket.training().grad, &span.place));
+            square_sum::add_squares(
+                &self.kernels,
+                &total,
+                &bucket.view_in_shard(&bucket.training().grad, &span.bucket_range),
+            );
         }
         total
     }
 
     /// The factor that undoes the loss scale and clips the gradients as PyTorch does. Unless `finite` it is NaN, which
     /// makes AdamW skip the update. It stays on the device, so that the host need not wait.
-    pub fn grad_scale(&self, norm: &Tensor, finite: &Tensor, loss_scale: f64) -> Tensor {
+    pub fn unscale_and_clip_factor(&self, norm: &Tensor, finite: &Tensor, loss_scale: f64) -> Tensor {
         let clip = self.settings.clip_norm;
         let clipped = if clip > 0.0 { ((norm + 1e-6).reciprocal() * clip).clamp_max(1.0) } else { norm.ones_like() };
         (clipped / loss_scale).masked_fill(&finite.logical_not(), f64::NAN).fp32()
     }
 
     /// `step` counts from 1.
-    pub fn update(&self, store: &Store, step: u64, lr: f64, grad_scale: &Tensor) {
+    pub fn update(&self, store: &Store, step: u64, lr: f64, grad_factor: &Tensor) {
         let config::Optimizer { eps, weight_decay, offload, ref betas, .. } = self.settings;
         let adamw = AdamW { lr, beta1: betas[0], beta2: betas[1], eps, weight_decay, step };
         if offload {
-            self.update_on_host(store, adamw, grad_scale);
+            self.update_on_host(store, adamw, grad_factor);
         } else {
             for bucket in store.trained_buckets() {
                 // Weights in fp32 are the master weights themselves, and need no copy.
                 let shard = bucket.weights_shard();
                 let weights = (shard.kind() != Kind::Float).then_some(shard);
-                update_shard(&self.kernels, adamw, bucket, &bucket.training().grad, weights.as_ref(), grad_scale);
+                update_shard(&self.kernels, adamw, bucket, &bucket.training().grad, weights.as_ref(), grad_factor);
             }
         }
     }
 
-    fn update_on_host(&self, store: &Store, adamw: AdamW, grad_scale: &Tensor) {
+    fn update_on_host(&self, store: &Store, adamw: AdamW, grad_factor: &Tensor) {
         let offloaded =
             || store.trained_buckets().filter_map(|bucket| Some((bucket, bucket.training().offloaded.as_ref()?)));
         for (bucket, HostCopies { grad, .. }) in offloaded() {
             start_copy(grad, &bucket.training().grad);
         }
         synchronize(self.device);
-        let grad_scale = grad_scale.to_device(Device::Cpu);
+        let grad_factor = grad_factor.to_device(Device::Cpu);
         // A skipped update fills no host copy of the weights, so there is nothing to send back.
-        if grad_scale.double_value(&[]).is_finite() {
+        if grad_factor.double_value(&[]).is_finite() {
             for (bucket, HostCopies { grad, weights }) in offloaded() {
-                update_shard(&self.kernels.on_host(), adamw, bucket, grad, Some(weights), &grad_scale);
+                update_shard(&self.kernels.on_host(), adamw, bucket, grad, Some(weights), &grad_factor);
                 start_copy(&bucket.weights_shard(), weights);
             }
         }
@@ -77,19 +81,19 @@ fn update_shard(
     bucket: &Bucket,
     grad: &Tensor,
     weights: Option<&Tensor>,
-    grad_scale: &Tensor,
+    grad_factor: &Tensor,
 ) {
     let training = bucket.training();
     for span in bucket.layout.spans(bucket.shard.clone()) {
-        let part_of = |shard: &Tensor| bucket.at(shard, &span.place);
+        let part_of = |shard: &Tensor| bucket.view_in_shard(shard, &span.bucket_range);
         let state = Buffers {
             master: part_of(&training.master),
             grad: part_of(grad),
-            mean: part_of(&training.mean),
-            variance: part_of(&training.variance),
+            exp_avg: part_of(&training.exp_avg),
+            exp_avg_sq: part_of(&training.exp_avg_sq),
             copy: weights.map(part_of),
         };
         let weight_decay = if span.parameter.role.has_weight_decay() { adamw.weight_decay } else { 0.0 };
-        AdamW { weight_decay, ..adamw }.update(kernels, state, grad_scale);
+        AdamW { weight_decay, ..adamw }.update(kernels, state, grad_factor);
     }
 }

@@ -21,9 +21,9 @@ pub struct Groups {
     /// The first and the last pipeline rank, where both train a tied embedding. Otherwise only this rank.
     pub tied: Rc<Group>,
     /// The data-parallel ranks that hold the other ZeRO shards.
-    pub shards: Rc<Group>,
+    pub dp_shard: Rc<Group>,
     /// The data-parallel ranks that hold the same ZeRO shard.
-    pub replicas: Rc<Group>,
+    pub dp_replicate: Rc<Group>,
     pub world: Rc<Group>,
     /// Only this rank, so that its collectives do nothing.
     pub alone: Rc<Group>,
@@ -41,7 +41,7 @@ impl Groups {
             Group::new(backend, name, &mesh.ranks_with_same(key), mesh.rank(), exposed_time.clone()).map(Rc::new)
         };
 
-        let tensor = group("tensor", &|at| Axes { tensor: 0, ..at })?;
+        let tensor = group("tensor", &|coords| Axes { tensor: 0, ..coords })?;
         let replica_counts: BTreeSet<_> =
             model.parameters.trained().map(|parameter| parameter.placement.replicas(tensor.size)).collect();
         let mut tensor_replicas = BTreeMap::new();
@@ -49,22 +49,27 @@ impl Groups {
             let replicas = if count == tensor.size {
                 tensor.clone()
             } else {
-                group("KV head", &|at| Axes { tensor: at.tensor / count, ..at })?
+                group("KV head", &|coords| Axes { tensor: coords.tensor / count, ..coords })?
             };
             tensor_replicas.insert(count, replicas);
         }
 
         let trains_tied = model.spec.head.is_tied && model.parameters.get(&model.spec.head_weight()).is_trained;
-        let joins_first_stage = |at: Axes| trains_tied && at.pipeline + 1 == mesh.size.pipeline;
+        let joins_first_stage = |coords: Axes| trains_tied && coords.pipeline + 1 == mesh.size.pipeline;
         Ok(Self {
             tensor,
             tensor_replicas,
-            pipeline: group(PIPELINE_GROUP, &|at| Axes { pipeline: 0, ..at })?,
-            tied: group("tied embedding", &|at| if joins_first_stage(at) { Axes { pipeline: 0, ..at } } else { at })?,
-            shards: group("ZeRO shard", &|at| Axes { data: at.data / topology.shards, ..at })?,
-            replicas: group("data replica", &|at| Axes { data: at.data % topology.shards, ..at })?,
-            world: group("world", &|_| mesh.at)?,
-            alone: group("single rank", &|at| at)?,
+            pipeline: group(PIPELINE_GROUP, &|coords| Axes { pipeline: 0, ..coords })?,
+            tied: group("tied embedding", &|coords| {
+                if joins_first_stage(coords) { Axes { pipeline: 0, ..coords } } else { coords }
+            })?,
+            dp_shard: group("ZeRO shard", &|coords| Axes { data: coords.data / topology.dp_shard_size, ..coords })?,
+            dp_replicate: group("data replica", &|coords| Axes {
+                data: coords.data % topology.dp_shard_size,
+                ..coords
+            })?,
+            world: group("world", &|_| mesh.coords)?,
+            alone: group("single rank", &|coords| coords)?,
             exposed_time,
         })
     }

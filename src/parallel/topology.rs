@@ -14,7 +14,7 @@ pub struct Topology {
     /// The ZeRO stage in effect: 0 where there are no other ranks to shard over.
     pub zero: u8,
     /// Data-parallel ranks that share one copy of the sharded state.
-    pub shards: usize,
+    pub dp_shard_size: usize,
     pub schedule: Schedule,
     pub is_sequence_parallel: bool,
 }
@@ -53,8 +53,8 @@ impl Topology {
             );
         }
         let data = ranks / (tensor * pipeline);
-        let shards = if settings.zero == 0 { 1 } else { settings.zero_group.unwrap_or(data) };
-        if !data.is_multiple_of(shards) {
+        let dp_shard_size = if settings.zero == 0 { 1 } else { settings.zero_group.unwrap_or(data) };
+        if !data.is_multiple_of(dp_shard_size) {
             let possible: Vec<_> = divisors(data).map(|size| size.to_string()).collect();
             return Err(Error::config(
                 "parallel.zero_group",
@@ -63,8 +63,8 @@ impl Topology {
         }
         Ok(Self {
             mesh: Mesh::new(Axes { pipeline, data, tensor }, rank),
-            zero: if shards > 1 { settings.zero } else { 0 },
-            shards,
+            zero: if dp_shard_size > 1 { settings.zero } else { 0 },
+            dp_shard_size,
             schedule: Schedule {
                 ranks: pipeline,
                 chunks,

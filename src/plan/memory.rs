@@ -8,7 +8,7 @@ use tch::Kind;
 
 use crate::device::driver;
 use crate::model::params::{TensorRank, Unit};
-use crate::model::{Embedding, Load, Memory, Model, Stage};
+use crate::model::{Embedding, Memory, Model, Sizing, Stage};
 use crate::parallel::Topology;
 use crate::parallel::zero::{BucketKey, State, lay_out};
 
@@ -34,7 +34,7 @@ pub struct Footprint {
 }
 
 /// The whole model as the first tensor rank, which has the largest shards, would build it.
-pub struct LargestRank {
+pub struct FirstTensorRank {
     modules: Stage,
     buckets: BTreeMap<Unit, Vec<BucketSize>>,
 }
@@ -48,10 +48,10 @@ pub struct BucketSize {
 /// All that a layout's memory depends on.
 pub struct MemoryModel<'a> {
     pub model: &'a Model,
-    pub largest: &'a LargestRank,
+    pub largest: &'a FirstTensorRank,
     pub topology: Topology,
     /// The largest micro-batch.
-    pub load: Load,
+    pub sizing: Sizing,
     /// How many such micro-batches a step can have.
     pub micro_batches: usize,
     pub offload: bool,
@@ -82,7 +82,7 @@ impl fmt::Display for Footprint {
     }
 }
 
-impl LargestRank {
+impl FirstTensorRank {
     pub fn new(model: &Model, tensor_ranks: usize, is_training: bool) -> Self {
         let mut local = model.build_whole(TensorRank::first_of(tensor_ranks));
         let mut buckets = BTreeMap::<_, Vec<_>>::new();
@@ -127,16 +127,16 @@ impl MemoryModel<'_> {
         if rank == 0
             && let Some(embedding) = &whole.embedding
         {
-            modules.push(Module { units: Embedding::UNITS, memory: embedding.memory(&self.load) });
+            modules.push(Module { units: Embedding::UNITS, memory: embedding.memory(&self.sizing) });
         }
         for index in self.topology.layers_of(rank, self.model).into_iter().flatten() {
             let layer = &whole.layers[index];
-            modules.push(Module { units: &layer.units, memory: layer.memory(&self.load) });
+            modules.push(Module { units: &layer.units, memory: layer.memory(&self.sizing) });
         }
         if rank + 1 == self.topology.schedule.ranks
             && let Some(head) = &whole.head
         {
-            modules.push(Module { units: &head.units, memory: head.memory(&self.load) });
+            modules.push(Module { units: &head.units, memory: head.memory(&self.sizing) });
         }
         modules
     }
@@ -146,7 +146,7 @@ impl MemoryModel<'_> {
         let units: BTreeSet<_> = modules.iter().flat_map(|module| module.units).copied().collect();
         let units = Vec::from_iter(units);
         let buckets = || self.largest.buckets_of(&units);
-        let (activations, peak) = if self.load.has_backward {
+        let (activations, peak) = if self.sizing.has_backward {
             (self.activation_bytes(rank, &modules), self.training_peak(&modules))
         } else {
             (0, self.evaluation_peak(&modules))
@@ -210,7 +210,7 @@ impl MemoryModel<'_> {
     }
 
     fn library_bytes(&self) -> usize {
-        if self.load.on_gpu {
+        if self.sizing.on_gpu {
             return GPU_WORKSPACE_BYTES;
         }
         CPU_PROCESS_BYTES + driver::version().map_or(0, |_| CUDA_LIBRARY_BYTES)
@@ -219,30 +219,31 @@ impl MemoryModel<'_> {
     /// What a bucket keeps on the device at all times.
     fn state_bytes(&self, bucket: &BucketSize) -> usize {
         let topology = self.topology;
-        let sharded_if = |is_sharded: bool, bytes: usize| if is_sharded { bytes / topology.shards } else { bytes };
+        let sharded_if =
+            |is_sharded: bool, bytes: usize| if is_sharded { bytes / topology.dp_shard_size } else { bytes };
         let optimizer = if !self.offload {
-            let has_master_copy = bucket.key.format.kind(self.load.kind) != Kind::Float;
+            let has_master_copy = bucket.key.format.kind(self.sizing.kind) != Kind::Float;
             (2 + usize::from(has_master_copy)) * bucket.gradient_bytes()
-        } else if self.load.on_gpu {
+        } else if self.sizing.on_gpu {
             0
         } else {
             self.offloaded_bytes(bucket)
         };
-        sharded_if(topology.shards_weights(), bucket.weight_bytes(self.load.kind))
+        sharded_if(topology.shards_weights(), bucket.weight_bytes(self.sizing.kind))
             + sharded_if(topology.shards_gradients(), bucket.gradient_bytes())
-            + optimizer / topology.shards
+            + optimizer / topology.dp_shard_size
     }
 
     /// The master weights, the two moments, and host copies of the gradient and the weights.
     fn offloaded_bytes(&self, bucket: &BucketSize) -> usize {
-        if bucket.key.is_trained { 4 * bucket.gradient_bytes() + bucket.weight_bytes(self.load.kind) } else { 0 }
+        if bucket.key.is_trained { 4 * bucket.gradient_bytes() + bucket.weight_bytes(self.sizing.kind) } else { 0 }
     }
 
     fn host_bytes(&self, bucket: &BucketSize) -> usize {
-        if !self.load.on_gpu {
+        if !self.sizing.on_gpu {
             0
         } else if self.offload {
-            self.offloaded_bytes(bucket) / self.topology.shards
+            self.offloaded_bytes(bucket) / self.topology.dp_shard_size
         } else {
             State::ALL.len() * bucket.gradient_bytes() / self.topology.mesh.size.data
         }
@@ -253,7 +254,7 @@ impl MemoryModel<'_> {
         if !self.topology.shards_weights() {
             return 0;
         }
-        self.largest.buckets_of(units).map(|bucket| bucket.weight_bytes(self.load.kind)).sum()
+        self.largest.buckets_of(units).map(|bucket| bucket.weight_bytes(self.sizing.kind)).sum()
     }
 
     /// The whole gradient that ZeRO 2 and 3 allocate for a backward pass.

@@ -17,7 +17,7 @@ pub struct RowLengths {
 
 /// Upper bounds on one micro-batch.
 #[derive(Clone, Copy, Debug)]
-pub struct PeakLoad {
+pub struct LargestMicroBatch {
     pub tokens: usize,
     pub labels: usize,
     /// How many such micro-batches it takes to hold all of the rank's rows.
@@ -60,7 +60,7 @@ impl RowLengths {
     }
 
     /// The bounds for steps of up to `batch` rows. An epoch's last step has fewer, which may fill a micro-batch better.
-    pub fn peak_load(&self, batch: usize, packer: &Packer) -> PeakLoad {
+    pub fn largest_micro_batch(&self, batch: usize, packer: &Packer) -> LargestMicroBatch {
         let batch = batch.min(self.rows);
         // A row's last token predicts nothing, and is not computed.
         let min_computed = self.shortest - 1;
@@ -81,13 +81,13 @@ impl RowLengths {
         let may_share = packer.share_prefixes && !all_trained && batch > 1;
         let max_rows = if may_share { batch } else { batch.saturating_sub(packer.ranks) + 1 };
         let by_rows = self.tokens_in(max_rows) - max_rows;
-        let packed_together = by_cost.min(by_rows);
+        let max_in_one_batch = by_cost.min(by_rows);
         // A prefix costs a rank once, and is then computed in each micro-batch that needs it.
-        let rank_tokens = if may_share { by_rows } else { packed_together };
+        let rank_tokens = if may_share { by_rows } else { max_in_one_batch };
 
         // Micro-batches are filled evenly, to within one row.
-        let even = (rank_tokens - max_computed) / packer.min_micro_batches + max_computed;
-        let mut tokens = even.min(packed_together).min(packer.token_budget);
+        let max_if_split_evenly = (rank_tokens - max_computed) / packer.min_micro_batches + max_computed;
+        let mut tokens = max_if_split_evenly.min(max_in_one_batch).min(packer.token_budget);
         if all_trained {
             tokens = tokens.min(tokens / min_computed * max_computed);
         }
@@ -95,7 +95,7 @@ impl RowLengths {
         let tokens = tokens.max(max_computed);
         let unlabelled = self.tokens - self.labels - self.rows;
         let max_keys = packer.token_budget.saturating_mul(KEYS_PER_TOKEN);
-        PeakLoad {
+        LargestMicroBatch {
             tokens,
             labels: tokens.min(self.labels),
             micro_batches: rank_tokens.div_ceil(tokens),
@@ -145,7 +145,7 @@ mod tests {
                 cost: Cost { per_token: 100, per_token_pair: random.u64(..3), per_label: random.u64(..200) },
             };
             let batch = random.usize(1..20);
-            let peak = lengths_of(&rows).peak_load(batch, &packer);
+            let peak = lengths_of(&rows).largest_micro_batch(batch, &packer);
             for (step, rank) in rows.chunks(batch).flat_map(|step| (0..packer.ranks).map(move |rank| (step, rank))) {
                 let batches = packer.pack(step, rank).micro_batches;
                 let tokens = Vec::from_iter(batches.iter().map(|batch| batch.tokens.len()));
@@ -168,7 +168,7 @@ mod tests {
         let peak = |batch, ranks, stages, token_budget| {
             let cost = Cost { per_token: 7, per_token_pair: 3, per_label: 5 };
             let packer = Packer { ranks, token_budget, min_micro_batches: stages, share_prefixes: true, cost };
-            let peak = RowLengths::full(101).peak_load(batch, &packer);
+            let peak = RowLengths::full(101).largest_micro_batch(batch, &packer);
             (peak.tokens, peak.micro_batches)
         };
         assert_eq!(peak(5, 1, 1, 450), (400, 2));

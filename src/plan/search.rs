@@ -7,12 +7,12 @@ use bytesize::ByteSize;
 use serde::Serialize;
 use tch::Kind;
 
-use super::memory::{Footprint, LargestRank, MemoryModel};
+use super::memory::{FirstTensorRank, Footprint, MemoryModel};
 use super::rows::RowLengths;
 use super::time::TimeModel;
 use crate::config::{self, Config, KernelChoice, Recompute};
 use crate::data::Packer;
-use crate::model::{Load, Model};
+use crate::model::{Model, Sizing};
 use crate::parallel::Topology;
 use crate::parallel::zero::State;
 
@@ -70,7 +70,7 @@ impl Planner<'_> {
 
     /// Estimates the config's own layout.
     pub fn estimate(&self, topology: Topology) -> Estimate {
-        let largest = LargestRank::new(self.model, topology.mesh.size.tensor, self.trains);
+        let largest = FirstTensorRank::new(self.model, topology.mesh.size.tensor, self.trains);
         self.estimate_with(topology, self.config.parallel.zero, self.config.train.recompute, &largest)
     }
 
@@ -82,7 +82,7 @@ impl Planner<'_> {
     }
 
     /// Takes the largest of the usual micro-batch sizes that fits, unless the config names one.
-    fn estimate_with(&self, topology: Topology, zero: u8, recompute: Recompute, largest: &LargestRank) -> Estimate {
+    fn estimate_with(&self, topology: Topology, zero: u8, recompute: Recompute, largest: &FirstTensorRank) -> Estimate {
         let with_budget = |budget: usize| {
             let footprint = self.footprint(topology, recompute, largest, budget);
             Estimate {
@@ -144,11 +144,17 @@ impl Planner<'_> {
     }
 
     /// Memory is judged by the fullest step or validation batch that the rows could make.
-    fn footprint(&self, topology: Topology, recompute: Recompute, largest: &LargestRank, budget: usize) -> Footprint {
+    fn footprint(
+        &self,
+        topology: Topology,
+        recompute: Recompute,
+        largest: &FirstTensorRank,
+        budget: usize,
+    ) -> Footprint {
         let packer = packer(self.config, self.model, topology, budget);
         let footprint_for = |rows: RowLengths, has_backward: bool| {
-            let peak = rows.peak_load(self.config.train.global_batch_size, &packer);
-            let load = Load {
+            let peak = rows.largest_micro_batch(self.config.train.global_batch_size, &packer);
+            let sizing = Sizing {
                 tokens: peak.tokens,
                 labels: peak.labels,
                 prefix_tokens: peak.prefix_tokens,
@@ -161,7 +167,7 @@ impl Planner<'_> {
                 uses_references: self.config.train.kernels == KernelChoice::Reference,
             };
             let offload = self.config.optimizer.offload;
-            MemoryModel { model: self.model, largest, topology, load, micro_batches: peak.micro_batches, offload }
+            MemoryModel { model: self.model, largest, topology, sizing, micro_batches: peak.micro_batches, offload }
                 .footprint()
         };
         let footprint = footprint_for(self.rows, self.trains);
@@ -172,7 +178,7 @@ impl Planner<'_> {
     }
 
     /// Time is judged by an average step.
-    fn step_seconds(&self, topology: Topology, recompute: Recompute, largest: &LargestRank, budget: usize) -> f64 {
+    fn step_seconds(&self, topology: Topology, recompute: Recompute, largest: &FirstTensorRank, budget: usize) -> f64 {
         let step_tokens = self.step_tokens(topology);
         let wanted_micro_batches = step_tokens.div_ceil(budget).max(topology.mesh.size.pipeline);
         let time = TimeModel {
@@ -197,7 +203,7 @@ impl Planner<'_> {
         for size in Topology::possible_sizes(self.model, ranks, given.chunks_per_rank()) {
             let largest = largest_by_tensor_size
                 .entry(size.tensor)
-                .or_insert_with(|| LargestRank::new(self.model, size.tensor, self.trains));
+                .or_insert_with(|| FirstTensorRank::new(self.model, size.tensor, self.trains));
             let zero_stages = if size.data == 1 {
                 // With one data-parallel rank, all ZeRO stages are the same.
                 given.zero..=given.zero

@@ -3,7 +3,7 @@
 
 use tch::Kind;
 
-use super::memory::LargestRank;
+use super::memory::FirstTensorRank;
 use super::rows::RowLengths;
 use crate::config::Recompute;
 use crate::data::Cost;
@@ -41,7 +41,7 @@ const ZERO_BUBBLE_FRACTION: f64 = 1.0 / 3.0;
 /// All that a layout's time depends on.
 pub struct TimeModel<'a> {
     pub model: &'a Model,
-    pub largest: &'a LargestRank,
+    pub largest: &'a FirstTensorRank,
     pub topology: Topology,
     pub recompute: Recompute,
     /// The type that the run computes in.
@@ -83,13 +83,13 @@ impl TimeModel<'_> {
     /// A stage's time for all its micro-batches. `recomputable` is the part of its `work` that lies in layers.
     fn stage_seconds(&self, work: Work, recomputable: Work) -> f64 {
         let mut multiply_adds = self.per_step(work.forward + work.backward);
-        let mut reduced = self.per_step(work.forward_reduced + work.backward_reduced);
+        let mut reduced = self.per_step(work.forward_all_reduce + work.backward_all_reduce);
         match self.recompute {
             Recompute::None => {}
             Recompute::Selective => multiply_adds += SELECTIVE_FRACTION * self.per_step(recomputable.forward),
             Recompute::Full => {
                 multiply_adds += self.per_step(recomputable.forward);
-                reduced += self.per_step(recomputable.forward_reduced);
+                reduced += self.per_step(recomputable.forward_all_reduce);
             }
         }
         let hardware = self.hardware();
@@ -117,10 +117,10 @@ impl TimeModel<'_> {
             sharded_bytes += gathers as u128 * bucket.weight_bytes(self.kind) as u128;
             gradient_bytes += bucket.gradient_bytes();
         }
-        let among_shards = sharded_bytes as f64 * self.seconds_per_byte(topology.shards, size.tensor);
-        let all_reduced_bytes = 2.0 * gradient_bytes as f64 / topology.shards as f64;
-        let replicas = size.data / topology.shards;
-        let among_replicas = all_reduced_bytes * self.seconds_per_byte(replicas, size.tensor * topology.shards);
+        let among_shards = sharded_bytes as f64 * self.seconds_per_byte(topology.dp_shard_size, size.tensor);
+        let all_reduced_bytes = 2.0 * gradient_bytes as f64 / topology.dp_shard_size as f64;
+        let replicas = size.data / topology.dp_shard_size;
+        let among_replicas = all_reduced_bytes * self.seconds_per_byte(replicas, size.tensor * topology.dp_shard_size);
         (among_shards + among_replicas) / size.pipeline as f64
     }
 

@@ -43,7 +43,7 @@ pub struct Validation {
     pub val_accuracy: f64,
 }
 
-pub struct Metrics {
+pub struct MetricsWriter {
     lines: Journal,
     events: EventFile,
     total_steps: u64,
@@ -54,7 +54,7 @@ pub struct Metrics {
     pub starts_validated: bool,
 }
 
-impl Metrics {
+impl MetricsWriter {
     /// Cuts the file back to the step that the job resumes after, so that each step appears in it once.
     pub fn open(run: &Path, resumed_after: Option<u64>, total_steps: u64) -> Result<Self> {
         let path = run.join(FILE);

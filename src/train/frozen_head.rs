@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::hub::weights::BAND_ELEMENTS;
 use crate::hub::{Tokenizer, TrainedTemplate};
 use crate::mesh::Slice;
-use crate::model::Source;
+use crate::model::InitialWeights;
 use crate::model::params::Parameter;
 
 const SAMPLED_ROWS: usize = 1000;
@@ -23,7 +23,7 @@ const ALIKE_DISTANCE: f64 = 0.2;
 
 /// Warns of labels that the run cannot learn, and returns the template to export. In that, every token that a frozen
 /// head cannot tell from a stop token is a stop token too.
-pub fn check(inputs: &Inputs, source: &Source, data: &Prepared) -> Result<Option<TrainedTemplate>> {
+pub fn check(inputs: &Inputs, source: &InitialWeights, data: &Prepared) -> Result<Option<TrainedTemplate>> {
     let mut template = data.summary.template.clone();
     let head = inputs.model.parameters.get(&inputs.model.spec.head_weight());
     if head.is_trained || !source.is_stored(head) {
@@ -78,7 +78,7 @@ struct RowSurvey {
 }
 
 /// A row that was never a target has either stayed at zero, or been pushed the same way as the unused rows beside it.
-fn survey_rows(source: &Source, head: &Parameter) -> Result<RowSurvey> {
+fn survey_rows(source: &InitialWeights, head: &Parameter) -> Result<RowSurvey> {
     let mut norms = Vec::new();
     let mut like_next = Vec::new();
     for band in Slice::whole(&head.shape).bands(BAND_ELEMENTS) {
@@ -97,7 +97,7 @@ fn survey_rows(source: &Source, head: &Parameter) -> Result<RowSurvey> {
     Ok(RowSurvey { is_untrained: Vec::try_from(is_untrained).expect("one flag for each row"), median_norm })
 }
 
-fn rows_near(source: &Source, head: &Parameter, row: usize, distance: f64) -> Result<Vec<u32>> {
+fn rows_near(source: &InitialWeights, head: &Parameter, row: usize, distance: f64) -> Result<Vec<u32>> {
     let whole = Slice::whole(&head.shape);
     let center = source.read(head, &Slice { rows: row..row + 1, ..whole.clone() })?.fp32();
     let mut near = Vec::new();

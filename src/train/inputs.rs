@@ -9,7 +9,7 @@ use crate::config::{self, Config, Init, OneOrMany};
 use crate::data::{self, Prepared, Split, Target};
 use crate::error::{Error, Result};
 use crate::hub::{CONFIG, ModelFolder, Need};
-use crate::model::{Lora, Model, Source, read_spec};
+use crate::model::{InitialWeights, Lora, Model, read_spec};
 use crate::remote;
 
 pub struct Inputs<'a> {
@@ -30,7 +30,7 @@ pub struct Inputs<'a> {
 
 /// What a resumed run keeps from its first job.
 #[derive(Default)]
-pub struct Pinned {
+pub struct KeptOnResume {
     pub revision: Option<String>,
     pub today: Option<String>,
     pub lora: Option<Lora>,
@@ -67,10 +67,10 @@ fn require_same_data(world: &World, same_files: &SameFiles, settings: &config::D
 
 impl<'a> Inputs<'a> {
     /// Reads the model's config, and none of its weights.
-    pub fn open(world: &'a World, config: &'a Config, fetched: &Path, pinned: Pinned) -> Result<Self> {
+    pub fn open(world: &'a World, config: &'a Config, fetched: &Path, kept: KeptOnResume) -> Result<Self> {
         let same_files = SameFiles::new(world);
         require_same_data(world, &same_files, &config.data)?;
-        let revision = pinned.revision.or(config.model.revision.clone());
+        let revision = kept.revision.or(config.model.revision.clone());
         let (folder, today) = world.on_rank_zero("fetching the model's config", || {
             let folder = ModelFolder::fetch(
                 &local_path(config, &config.model.path, fetched)?,
@@ -78,7 +78,7 @@ impl<'a> Inputs<'a> {
                 Need::Config,
             )?;
             let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
-            Ok((folder, pinned.today.unwrap_or_else(|| now[.."YYYY-MM-DD".len()].into())))
+            Ok((folder, kept.today.unwrap_or_else(|| now[.."YYYY-MM-DD".len()].into())))
         })?;
         same_files.require("model.path", &config.model.path, || Some(vec![folder.dir.join(CONFIG)]))?;
         let model = world.on_all_ranks("reading the model's config", || {
@@ -86,15 +86,15 @@ impl<'a> Inputs<'a> {
             if let Some(rate) = config.model.dropout {
                 spec.set_dropout(rate);
             }
-            let lora = match (&config.lora, pinned.lora) {
+            let lora = match (&config.lora, kept.lora) {
                 (None, _) => None,
-                (Some(_), Some(pinned)) => Some(pinned),
+                (Some(_), Some(kept)) => Some(kept),
                 (Some(settings), None) => Some(Lora::resolve(settings, &spec)?),
             };
             Ok(Model::new(spec, lora))
         })?;
         let adapter = config.lora.as_ref().and_then(|lora| lora.init_from.clone());
-        let adapter = adapter.map(|dir| pinned.template_folder.unwrap_or(ModelFolder { dir, revision: None }));
+        let adapter = adapter.map(|dir| kept.template_folder.unwrap_or(ModelFolder { dir, revision: None }));
         Ok(Self { world, config, same_files, fetched: fetched.into(), revision, folder, model, adapter, today })
     }
 
@@ -149,13 +149,13 @@ impl<'a> Inputs<'a> {
     }
 
     /// The weights to start from. A resumed run has no more need of `lora.init_from`.
-    pub fn source(&self, with_adapter: bool) -> Result<Source> {
+    pub fn source(&self, with_adapter: bool) -> Result<InitialWeights> {
         let base = (self.config.model.init == Init::Pretrained).then_some(self.folder.dir.as_path());
         let adapter = self.config.lora.as_ref().and_then(|lora| lora.init_from.as_deref()).filter(|_| with_adapter);
         self.world
             .on_rank_zero("fetching the model's weights", || base.map_or(Ok(()), |_| self.download(Need::Weights)))?;
         let source = self.world.on_all_ranks("opening the model's weights", || {
-            Source::open(&self.model.parameters, base, adapter, self.config.train.seed)
+            InitialWeights::open(&self.model.parameters, base, adapter, self.config.train.seed)
         })?;
         let table = &self.model.parameters;
         self.same_files.require("model.path", &self.config.model.path, || Some(source.files_of(table.base())))?;

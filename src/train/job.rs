@@ -11,7 +11,7 @@ use crate::config::{Config, Switch};
 use crate::data::Packer;
 use crate::device::{self, memory};
 use crate::error::{Error, Result};
-use crate::model::{Model, Source};
+use crate::model::{InitialWeights, Model};
 use crate::ops::Kernels;
 use crate::ops::cases::{self, Inputs};
 use crate::parallel::Topology;
@@ -21,7 +21,7 @@ use crate::plan::{self, RowLengths};
 pub struct Job<'a> {
     pub world: &'a World,
     pub binding: Binding,
-    /// [`Job::choose`] replaces its "auto" settings with its choices.
+    /// [`Job::resolve_auto_settings`] replaces its "auto" settings with its choices.
     pub config: Config,
     pub model: Model,
     pub topology: Topology,
@@ -35,7 +35,7 @@ pub struct Workload {
     pub trains: bool,
     /// The rows that are evaluated between steps.
     pub validation: Option<RowLengths>,
-    /// The size to keep if it still fits, so that a resume rounds as the job before it did.
+    /// The size to keep if it still fits, so that a resume gives bit-identical results.
     pub earlier_micro_batch_tokens: Option<usize>,
 }
 
@@ -72,7 +72,10 @@ impl<'a> Job<'a> {
     }
 
     /// Makes the automatic choices that are still open, the same on every rank, and warns if the job cannot fit.
-    pub fn choose(&mut self, Workload { rows, trains, validation, earlier_micro_batch_tokens }: Workload) {
+    pub fn resolve_auto_settings(
+        &mut self,
+        Workload { rows, trains, validation, earlier_micro_batch_tokens }: Workload,
+    ) {
         let device = self.binding.device;
         self.config.train.precision = self.config.train.precision.resolve(self.binding.has_bf16);
         let own = RankMemory {
@@ -128,7 +131,7 @@ impl<'a> Job<'a> {
     }
 
     /// A trainer with its weights loaded: the trained ones from `resumed` if there is one, and the rest from `source`.
-    pub fn trainer(&self, source: &Source, resumed: Option<&Checkpoint>) -> Result<Trainer> {
+    pub fn trainer(&self, source: &InitialWeights, resumed: Option<&Checkpoint>) -> Result<Trainer> {
         let config = &self.config;
         let device = self.binding.device;
         self.describe();
@@ -157,11 +160,13 @@ impl<'a> Job<'a> {
             match resumed {
                 None => store.load_trained(State::Weight, &|parameter, region| source.read(parameter, region)),
                 Some(checkpoint) => State::ALL.into_iter().try_for_each(|state| {
-                    store.load_trained(state, &|parameter, region| Ok(checkpoint.read(&parameter.name, state, region)))
+                    store.load_trained(state, &|parameter, region| {
+                        Ok(checkpoint.read_or_zeros(&parameter.name, state, region))
+                    })
                 }),
             }
         })?;
-        trainer.store.gather_changed_weights();
+        trainer.store.mark_weights_updated();
         if trainer.loss_scale.is_some()
             && let Some(saved) = resumed.and_then(|checkpoint| checkpoint.progress().loss_scale)
         {

@@ -17,7 +17,7 @@ mod trainer;
 mod validate;
 mod warnings;
 
-pub use inputs::{Inputs, Pinned};
+pub use inputs::{Inputs, KeptOnResume};
 pub use job::{Job, Workload};
 pub use run::Outcome;
 pub use start::{Options, train};

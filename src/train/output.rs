@@ -14,7 +14,7 @@ use crate::files::{self, Staged};
 use crate::logging;
 use crate::remote::Uploader;
 use crate::run_dir::lock::{Claim, DELETION_GRACE};
-use crate::run_dir::metrics::{self, Metrics};
+use crate::run_dir::metrics::{self, MetricsWriter};
 use crate::run_dir::status::{self, RunState, RunStatus};
 use crate::run_dir::tensorboard;
 use crate::run_dir::{FINAL, LOG_FILE};
@@ -140,7 +140,7 @@ impl Output {
     }
 
     /// Restores the run's files that were moved or deleted during training. It fails only if the job has lost its lock.
-    pub fn restore_files(&self, metrics: &mut Metrics) -> Result<()> {
+    pub fn restore_files(&self, metrics: &mut MetricsWriter) -> Result<()> {
         let is_missing = |name: &str| !self.run.join(name).exists();
         if metrics.journals().iter().any(|journal| !journal.is_in_place())
             || [status::FILE, CONFIG_FILE, LOG_FILE].into_iter().any(is_missing)
@@ -178,7 +178,7 @@ impl Output {
         let _ = fs::remove_file(self.run.join(UPLOAD_MARKER));
         if let Err(error) = self.export(&checkpoint, &folder) {
             self.claim.check()?;
-            return if checkpoint::is_intact(&checkpoint)? { Err(error) } else { Ok(false) };
+            return if checkpoint::verify_or_set_aside(&checkpoint)? { Err(error) } else { Ok(false) };
         }
         let kind = if self.config.lora.is_some() { "adapter" } else { "model" };
         log::info!("the {kind} is in {}", folder.display());

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::inputs::Pinned;
+use super::inputs::KeptOnResume;
 use crate::checkpoint::{Checkpoint, Checkpoints, Provenance, agree_on_damage};
 use crate::comm::World;
 use crate::config::{Config, Difference, Precision};
@@ -171,20 +171,20 @@ impl Resumed {
 
     /// What the resumed job takes over from the earlier one. Each value is kept only if the settings that led to it are
     /// unchanged.
-    pub fn pinned(&self, config: &Config) -> Pinned {
+    pub fn kept_on_resume(&self, config: &Config) -> KeptOnResume {
         let old = &self.config;
         let provenance = self.provenance();
-        let mut pinned = Pinned { today: Some(provenance.today.clone()), ..Pinned::default() };
+        let mut kept = KeptOnResume { today: Some(provenance.today.clone()), ..KeptOnResume::default() };
         if old.model.path == config.model.path && provenance.base.requested_revision == config.model.revision {
-            pinned.revision = old.model.revision.clone();
+            kept.revision = old.model.revision.clone();
         }
         if old.lora == config.lora {
-            pinned.lora = provenance.lora.clone();
+            kept.lora = provenance.lora.clone();
             if old.data.chat_template.is_none() {
-                pinned.template_folder = Some(self.checkpoint.side_files());
+                kept.template_folder = Some(self.checkpoint.side_files());
             }
         }
-        pinned
+        kept
     }
 
     /// With `precision = "auto"`, a resume keeps the precision that the first job chose.

@@ -18,7 +18,7 @@ use crate::data::Prepared;
 use crate::device::{Stopwatch, memory};
 use crate::error::{Error, Result};
 use crate::optim::learning_rate;
-use crate::run_dir::metrics::{Metrics, StepRecord};
+use crate::run_dir::metrics::{MetricsWriter, StepRecord};
 use crate::run_dir::status::RunState;
 
 /// This is enough to get past a failed save and a deleted checkpoint. More attempts would only waste the allocation.
@@ -38,7 +38,7 @@ pub struct Run<'a> {
     pub validation: Option<Prepared>,
     pub saver: Saver<'a>,
     /// Only rank 0 writes metrics.
-    pub metrics: Option<Metrics>,
+    pub metrics: Option<MetricsWriter>,
     pub output: Arc<Output>,
     pub conditions: StopConditions,
     pub stop_after: Option<u64>,
@@ -59,8 +59,8 @@ impl Vote {
     /// This rank's view, before work that takes about `next`.
     fn new(conditions: &StopConditions, saver: &Saver, next: Duration) -> Self {
         Self {
-            stop: conditions.cause(next, saver.times()),
-            saver_ready: saver.is_ready(),
+            stop: conditions.reason_to_stop(next, saver.times()),
+            saver_ready: saver.can_advance(),
             save_overdue: false,
             peak_memory_bytes: 0,
             computed_tokens: 0,
@@ -149,7 +149,7 @@ impl Run<'_> {
 
             let vote = self.step(&saving, last_save.elapsed() >= settings.every.0)?;
             let by_step = settings.every_steps.is_some_and(|every| self.progress.step.is_multiple_of(every));
-            if vote.save_overdue || by_step || self.saver.needs_retry() || self.ends_epoch_or_run() {
+            if vote.save_overdue || by_step || self.saver.last_save_failed() || self.ends_epoch_or_run() {
                 saving.time(|| self.save())?;
                 last_save = Instant::now();
             } else if vote.saver_ready {
@@ -252,9 +252,11 @@ impl Run<'_> {
             // A job that was suspended for a minute may have lost the run's lock, and must then write nothing more.
             world.or_abort(self.output.claim.check_leniently())?;
         }
-        let feeds_first_layer = topology.mesh.at.tensor == 0 && topology.mesh.at.pipeline == 0;
-        let computed_tokens =
-            if feeds_first_layer { packed.micro_batches.iter().map(|batch| batch.tokens.len()).sum() } else { 0 };
+        let computed_tokens = if topology.mesh.counts_tokens() {
+            packed.micro_batches.iter().map(|batch| batch.tokens.len()).sum()
+        } else {
+            0
+        };
         let peak_memory_bytes = memory::peak_bytes(self.trainer.device);
         let own_vote =
             Vote { save_overdue, peak_memory_bytes, computed_tokens, ..Vote::new(&self.conditions, &self.saver, took) };

@@ -23,12 +23,12 @@ use crate::data::{Order, Position, Prepared, RULES_VERSION, Split};
 use crate::error::{Error, Result};
 use crate::hub::{SideFiles, side_files};
 use crate::logging;
-use crate::model::{Source, base_hash};
+use crate::model::{InitialWeights, base_hash};
 use crate::plan::{self, RowLengths};
 use crate::remote::{UploadLimits, Uploader};
 use crate::run_dir::LOG_FILE;
 use crate::run_dir::lock::RunLock;
-use crate::run_dir::metrics::Metrics;
+use crate::run_dir::metrics::MetricsWriter;
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Options {
@@ -43,7 +43,7 @@ struct Setup<'a> {
     data: Prepared,
     validation: Option<Prepared>,
     order: Order,
-    source: Source,
+    source: InitialWeights,
     resumed: Option<Resumed>,
     progress: Progress,
     total_steps: u64,
@@ -142,8 +142,8 @@ impl<'a> Setup<'a> {
         if context.finished && context.read_only && is_unchanged && inputs::any_remote(config) {
             return Ok(None);
         }
-        let pinned = resumed.as_ref().map(|resumed| resumed.pinned(config)).unwrap_or_default();
-        let inputs = Inputs::open(world, config, &run.join("fetched"), pinned)?;
+        let kept = resumed.as_ref().map(|resumed| resumed.kept_on_resume(config)).unwrap_or_default();
+        let inputs = Inputs::open(world, config, &run.join("fetched"), kept)?;
         let mut job = Job::new(world, binding, config, &inputs.model)?;
         let on_data_error = |error: Error| match &resumed {
             Some(resumed) => resumed.handle_data_error(error, config, context),
@@ -172,7 +172,7 @@ impl<'a> Setup<'a> {
             job.config.train.precision = resumed.precision(config);
             workload.earlier_micro_batch_tokens = resumed.micro_batch_tokens(config, &provenance);
         }
-        job.choose(workload);
+        job.resolve_auto_settings(workload);
         let mut progress = Progress { step: 0, position: Position::default(), loss_scale: None, provenance };
         if let Some(resumed) = &resumed {
             world.on_rank_zero("comparing the settings", || {
@@ -197,7 +197,13 @@ impl<'a> Setup<'a> {
             side_files(&inputs.folder, template.as_ref())
         })?;
         let feed = world.on_all_ranks("opening the data", || {
-            Feed::start(&data.path, self.order.clone(), self.progress.position, job.packer(), job.topology.mesh.at.data)
+            Feed::start(
+                &data.path,
+                self.order.clone(),
+                self.progress.position,
+                job.packer(),
+                job.topology.mesh.coords.data,
+            )
         })?;
         let trainer = job.trainer(source, self.resumed.as_ref().map(|resumed| &resumed.checkpoint))?;
         Ok(Loaded { trainer, feed, base_files })
@@ -225,7 +231,7 @@ impl<'a> Setup<'a> {
             let mut metrics = None;
             if world.is_rank_zero() {
                 output.begin(saved_step, damaged)?;
-                metrics = Some(Metrics::open(&output.run, saved_step, total_steps)?);
+                metrics = Some(MetricsWriter::open(&output.run, saved_step, total_steps)?);
             }
             logging::append_to(&output.run.join(LOG_FILE))?;
             Ok(metrics)
@@ -246,7 +252,7 @@ fn save_size(job: &Job, provenance: &Provenance) -> SaveSize {
     }
 }
 
-fn provenance(job: &Job, inputs: &Inputs, source: &Source, data: &Prepared) -> Result<Provenance> {
+fn provenance(job: &Job, inputs: &Inputs, source: &InitialWeights, data: &Prepared) -> Result<Provenance> {
     let dtype = match source.base_kind() {
         Some(Kind::BFloat16) => Dtype::Bf16,
         Some(Kind::Half) => Dtype::Fp16,

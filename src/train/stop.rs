@@ -96,15 +96,15 @@ impl StopConditions {
         self.assumed_commit = assume(size.export);
     }
 
-    /// Returns a reason to stop now, if there is one, rather than start work that takes about `next`.
-    pub fn cause(&self, next: Duration, times: SaveTimes) -> Option<Cause> {
+    /// Returns a reason to stop now, if there is one, rather than start work that takes about `next_work`.
+    pub fn reason_to_stop(&self, next_work: Duration, times: SaveTimes) -> Option<Cause> {
         let save = times.write.unwrap_or(self.assumed_write) + times.commit.unwrap_or(self.assumed_commit);
         // Time is reserved for two saves, since a save may have to wait for the one before it.
         let reserve = 2 * save + EXIT_MARGIN;
         // A save in progress overlaps with the next work, and the last save has to wait for both.
-        let before_last_save = if times.under_way { next.max(save) } else { next };
+        let before_last_save = if times.under_way { next_work.max(save) } else { next_work };
         let over_limit = self.time_limit.is_some_and(|limit| self.started.elapsed() + before_last_save + save > limit);
-        let allocation_ending = self.allocation_ends.is_some_and(|end| Instant::now() + 2 * next + reserve > end);
+        let allocation_ending = self.allocation_ends.is_some_and(|end| Instant::now() + 2 * next_work + reserve > end);
         if self.signalled.load(Ordering::Relaxed) {
             Some(Cause::Signal)
         } else if over_limit || allocation_ending {
@@ -143,12 +143,12 @@ mod tests {
         let mut conditions = without_limits();
         conditions.set_allocation_end(Some(Instant::now() + seconds(100)));
         conditions.set_time_limit(None, SaveSize { shards: 30_000_000_000, export: 0 });
-        assert_eq!(conditions.cause(seconds(1), SaveTimes::default()), None);
-        assert_eq!(conditions.cause(seconds(35), SaveTimes::default()), Some(Cause::TimeLimit));
-        assert_eq!(conditions.cause(seconds(1), timed(40, 0)), Some(Cause::TimeLimit));
-        assert_eq!(conditions.cause(seconds(1), timed(10, 0)), None);
-        assert_eq!(conditions.cause(seconds(35), timed(10, 0)), Some(Cause::TimeLimit));
-        assert_eq!(conditions.cause(seconds(1), timed(10, 30)), Some(Cause::TimeLimit));
+        assert_eq!(conditions.reason_to_stop(seconds(1), SaveTimes::default()), None);
+        assert_eq!(conditions.reason_to_stop(seconds(35), SaveTimes::default()), Some(Cause::TimeLimit));
+        assert_eq!(conditions.reason_to_stop(seconds(1), timed(40, 0)), Some(Cause::TimeLimit));
+        assert_eq!(conditions.reason_to_stop(seconds(1), timed(10, 0)), None);
+        assert_eq!(conditions.reason_to_stop(seconds(35), timed(10, 0)), Some(Cause::TimeLimit));
+        assert_eq!(conditions.reason_to_stop(seconds(1), timed(10, 30)), Some(Cause::TimeLimit));
     }
 
     #[test]
@@ -157,11 +157,11 @@ mod tests {
         // This export takes 80 seconds at the assumed speed.
         conditions.set_time_limit(Some(Period(seconds(1000))), SaveSize { shards: 0, export: 24_000_000_000 });
         let only_written = SaveTimes { commit: None, ..timed(0, 0) };
-        assert_eq!(conditions.cause(seconds(850), only_written), None);
-        assert_eq!(conditions.cause(seconds(930), only_written), Some(Cause::TimeLimit));
-        assert_eq!(conditions.cause(seconds(930), timed(0, 10)), None);
-        assert_eq!(conditions.cause(seconds(1), timed(100, 500)), None);
+        assert_eq!(conditions.reason_to_stop(seconds(850), only_written), None);
+        assert_eq!(conditions.reason_to_stop(seconds(930), only_written), Some(Cause::TimeLimit));
+        assert_eq!(conditions.reason_to_stop(seconds(930), timed(0, 10)), None);
+        assert_eq!(conditions.reason_to_stop(seconds(1), timed(100, 500)), None);
         let under_way = SaveTimes { under_way: true, ..timed(100, 500) };
-        assert_eq!(conditions.cause(seconds(1), under_way), Some(Cause::TimeLimit));
+        assert_eq!(conditions.reason_to_stop(seconds(1), under_way), Some(Cause::TimeLimit));
     }
 }

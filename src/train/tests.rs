@@ -33,8 +33,8 @@ fn record(config: &Config, model: &Model, ranks: usize, rank: usize, rows: &[Row
     let topology = Topology::new(&config.parallel, model, ranks, rank).unwrap();
     let recorder = Recorder::default();
     let mut trainer = Trainer::new(config, model, topology, &recorder, Kernels::Cpu, Device::Cpu, true).unwrap();
-    let pack = |rows: &[Row]| packer(config, model, topology, 12).pack(rows, topology.mesh.at.data);
-    trainer.store.gather_changed_weights();
+    let pack = |rows: &[Row]| packer(config, model, topology, 12).pack(rows, topology.mesh.coords.data);
+    trainer.store.mark_weights_updated();
     trainer.attempt(1, 0.1, &pack(rows), &mut || ());
     trainer.attempt(2, 0.1, &pack(&rows[..1]), &mut || ());
     trainer.evaluate(&pack(rows));

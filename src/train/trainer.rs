@@ -60,8 +60,8 @@ impl Trainer {
         let kind = config.train.precision.dtype().expect("a precision was chosen").kind();
         let groups = Rc::new(Groups::connect(backend, &topology, model, device)?);
         let mesh = topology.mesh;
-        let stage_layers = topology.layers_of(mesh.at.pipeline, model);
-        let local = model.build(TensorRank { index: mesh.at.tensor, size: mesh.size.tensor }, &stage_layers);
+        let stage_layers = topology.layers_of(mesh.coords.pipeline, model);
+        let local = model.build(TensorRank { index: mesh.coords.tensor, size: mesh.size.tensor }, &stage_layers);
         let largest = model.build(TensorRank::first_of(mesh.size.tensor), &stage_layers);
         let layouts = lay_out(local.parameters, &largest.parameters, trains);
         Ok(Self {
@@ -143,10 +143,10 @@ impl Trainer {
         let totals = Tensor::cat(&[sums, squared_norm], 0);
         self.pipeline.groups.world.all_reduce(&totals).wait();
         let norm = totals.get(-1).sqrt().g_div_scalar_(loss_scale);
-        let grad_scale = self.optimizer.grad_scale(&norm, &totals.isfinite().all(), loss_scale);
+        let grad_factor = self.optimizer.unscale_and_clip_factor(&norm, &totals.isfinite().all(), loss_scale);
         before_update();
-        self.optimizer_time.time(|| self.optimizer.update(&self.store, step, lr, &grad_scale));
-        self.store.gather_changed_weights();
+        self.optimizer_time.time(|| self.optimizer.update(&self.store, step, lr, &grad_factor));
+        self.store.mark_weights_updated();
 
         totals.get(-1).assign(&norm);
         let mut sums = read_to_host(&totals);
@@ -167,8 +167,7 @@ impl Trainer {
     /// Runs this rank's micro-batches, and returns its term of the objective's sums.
     fn local_sums(&mut self, packed: &PackedStep, mode: Mode) -> Tensor {
         let sums = self.pipeline.run(&mut self.store, &packed.micro_batches, &*self.objective, mode);
-        // All the tensor ranks of the last stage have the same sums, so only the first one's count.
-        if self.pipeline.groups.tensor.index == 0 { sums } else { sums.zeros_like() }
+        if self.pipeline.topology.mesh.counts_loss() { sums } else { sums.zeros_like() }
     }
 }
 

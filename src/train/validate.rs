@@ -17,7 +17,7 @@ pub fn validate(
 ) -> Result<Option<Validation>> {
     let order = Order::unshuffled(data.rows, job.config.train.global_batch_size);
     let batches = order.steps_left(Position::default(), 1);
-    let start = || Feed::start(&data.path, order, Position::default(), job.packer(), job.topology.mesh.at.data);
+    let start = || Feed::start(&data.path, order, Position::default(), job.packer(), job.topology.mesh.coords.data);
     let feed = job.world.on_all_ranks("opening the validation data", start)?;
     let mut totals = Totals::default();
     for batch in 0..batches {

@@ -17,9 +17,9 @@ use super::norm::{Norm, NormSaved};
 use crate::data::Cost;
 use crate::device::{TensorExt, empty};
 use crate::model::batch::Tokens;
-use crate::model::cost::{Load, Memory, Work};
+use crate::model::cost::{Memory, Sizing, Work};
 use crate::model::params::Builder;
-use crate::model::pass::{DropoutSite, Pass};
+use crate::model::pass::{DropoutSite, PassContext};
 use crate::model::spec::AttentionSpec;
 use crate::ops::attention::{self, Heads, ScoreDropout};
 use crate::ops::rope::Direction;
@@ -86,7 +86,7 @@ impl Attention {
         }
     }
 
-    fn op<'a>(&self, pass: &'a Pass) -> attention::Attention<'a> {
+    fn op<'a>(&self, pass: &'a PassContext) -> attention::Attention<'a> {
         let dropout = match (self.dropout, &pass.batch.tokens(Tokens::All).dropout_keys) {
             (Some(site), Some(token_keys)) => Some(ScoreDropout {
                 rate: site.rate,
@@ -97,7 +97,7 @@ impl Attention {
             }),
             _ => None,
         };
-        attention::Attention { rows: &pass.batch.rows, window: self.window, dropout }
+        attention::Attention { rows: &pass.batch.sequence_layout, window: self.window, dropout }
     }
 
     /// Views `[tokens, heads * head_dim]` as `[tokens, heads, head_dim]`.
@@ -111,7 +111,7 @@ impl Attention {
     }
 
     /// Applies RoPE to the keys and queries in place.
-    fn rotate(&self, pass: &Pass, projected: &Tensor, direction: Direction) {
+    fn rotate(&self, pass: &PassContext, projected: &Tensor, direction: Direction) {
         if let Some(rope) = self.rope {
             let keys_and_queries = projected.columns(self.keys.start..self.queries.end);
             pass.batch.angles[rope].rotate(pass.kernels, &keys_and_queries, direction);
@@ -127,34 +127,34 @@ impl Attention {
     }
 
     /// The output projection's input.
-    fn context(&self, pass: &Pass, saved: &attention::Saved) -> Tensor {
+    fn context(&self, pass: &PassContext, saved: &attention::Saved) -> Tensor {
         let context = saved.output.flatten(1, 2);
         if self.output_tokens == Tokens::All { context } else { context.index_select(0, &pass.batch.labelled) }
     }
 
     /// What the attention op's backward pass allocates, beside the gradients that it fills in.
-    fn kernel_scratch_bytes(&self, load: &Load) -> usize {
+    fn kernel_scratch_bytes(&self, sizing: &Sizing) -> usize {
         let queries = self.queries.len();
         let keys = self.keys.len();
-        let for_all_tokens = if load.on_gpu {
+        let for_all_tokens = if sizing.on_gpu {
             // libtorch returns gradients of its own, and computes the keys' and values' for each query head first.
-            load.bytes(load.tokens, 5 * queries + 2 * keys)
+            sizing.bytes(sizing.tokens, 5 * queries + 2 * keys)
         } else {
             // The keys' and values' gradients, as a total and as the threads' partial sums.
-            load.fp32_bytes(load.tokens, 4 * keys)
+            sizing.fp32_bytes(sizing.tokens, 4 * keys)
         };
         // A shared prefix's keys and values are copied for each of its rows, and the copies have gradients too.
         let prefix_columns = 2 * queries + 4 * keys;
-        let for_prefixes =
-            load.bytes(load.prefix_tokens, prefix_columns) + load.copy_bytes(load.prefix_tokens, prefix_columns);
-        for_all_tokens + for_prefixes + load.copy_bytes(load.tokens, 3 * queries + 2 * keys)
+        let for_prefixes = sizing.bytes(sizing.prefix_tokens, prefix_columns)
+            + sizing.copy_bytes(sizing.prefix_tokens, prefix_columns);
+        for_all_tokens + for_prefixes + sizing.copy_bytes(sizing.tokens, 3 * queries + 2 * keys)
     }
 }
 
 impl Branch for Attention {
     type Saved = AttentionSaved;
 
-    fn forward(&self, pass: &Pass, x: &Tensor) -> (Tensor, AttentionSaved) {
+    fn forward(&self, pass: &PassContext, x: &Tensor) -> (Tensor, AttentionSaved) {
         let (projected, input) = self.input.forward(pass, x);
         let mut head_norms = Vec::new();
         for HeadNorm { norm, columns } in &self.head_norms {
@@ -172,7 +172,7 @@ impl Branch for Attention {
 
     fn backward(
         &self,
-        pass: &Pass,
+        pass: &PassContext,
         x: impl FnOnce() -> Tensor,
         saved: AttentionSaved,
         grad: &Tensor,
@@ -201,23 +201,27 @@ impl Branch for Attention {
         self.input.backward_needs_input()
     }
 
-    fn memory(&self, load: &Load) -> Memory {
+    fn memory(&self, sizing: &Sizing) -> Memory {
         let projected = self.input.outputs();
         let context = self.queries.len();
-        let input = self.input.memory(load).plus(0, load.bytes(load.tokens, self.input.inputs));
-        let kernel = Memory { transient: self.kernel_scratch_bytes(load), ..Memory::default() };
-        let mut below_output = input.then(kernel);
+        let input = self.input.memory(sizing).plus_transient(sizing.bytes(sizing.tokens, self.input.inputs));
+        let kernel = Memory { transient: self.kernel_scratch_bytes(sizing), ..Memory::default() };
+        let mut below_output = input.followed_by(kernel);
         for HeadNorm { norm, columns } in &self.head_norms {
             let heads = columns.len() / self.head_dim;
             // `map_heads` also holds a copy of the gradient.
-            let copy = load.bytes(load.tokens, columns.len());
-            below_output = below_output.then(norm.memory(load, load.tokens * heads).plus(0, copy));
+            let copy = sizing.bytes(sizing.tokens, columns.len());
+            below_output = below_output.followed_by(norm.memory(sizing, sizing.tokens * heads).plus_transient(copy));
         }
-        let grad_projected = load.bytes(load.tokens, projected);
-        let grad_context = load.bytes(load.tokens, context);
-        let logsumexp = load.fp32_bytes(load.tokens, context / self.head_dim);
-        let saved = load.bytes(load.tokens, projected + context) + logsumexp;
-        below_output.plus(0, grad_projected).then(self.output.memory(load)).plus(saved, grad_context)
+        let grad_projected = sizing.bytes(sizing.tokens, projected);
+        let grad_context = sizing.bytes(sizing.tokens, context);
+        let logsumexp = sizing.fp32_bytes(sizing.tokens, context / self.head_dim);
+        let saved = sizing.bytes(sizing.tokens, projected + context) + logsumexp;
+        below_output
+            .plus_transient(grad_projected)
+            .followed_by(self.output.memory(sizing))
+            .plus_saved(saved)
+            .plus_transient(grad_context)
     }
 
     fn work(&self) -> Work {

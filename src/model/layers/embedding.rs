@@ -11,10 +11,10 @@ use super::linear::{Linear, LinearSaved};
 use crate::data::Cost;
 use crate::device::{TensorExt, upload_indices, zeros};
 use crate::model::batch::Tokens;
-use crate::model::cost::{Load, Memory, Work};
+use crate::model::cost::{Memory, Sizing, Work};
 use crate::model::hidden::HiddenStates;
 use crate::model::params::{Builder, LocalId, Unit, WeightGradient, weight_name};
-use crate::model::pass::Pass;
+use crate::model::pass::PassContext;
 use crate::model::spec::ModelSpec;
 
 pub struct Embedding {
@@ -52,7 +52,7 @@ struct Lookup {
 }
 
 impl PositionTable {
-    fn rows(&self, pass: &Pass) -> Tensor {
+    fn rows(&self, pass: &PassContext) -> Tensor {
         pass.batch.positions.rows(pass.batch.tokens(Tokens::All).local.clone()) + self.offset as i64
     }
 }
@@ -72,7 +72,7 @@ impl Embedding {
             offset: positions.offset,
         });
         Self {
-            has_backward: builder.requires_grad(),
+            has_backward: builder.has_trained_below(),
             table,
             vocabulary: builder.shard(&name).slice.rows,
             width: spec.width,
@@ -83,14 +83,14 @@ impl Embedding {
         }
     }
 
-    fn lookup(&self, pass: &Pass, skipped_id: Option<usize>) -> Lookup {
+    fn lookup(&self, pass: &PassContext, skipped_id: Option<usize>) -> Lookup {
         let ids = pass.batch.host.tokens.iter().map(|&id| id as usize).enumerate();
         let held = ids.filter(|&(_, id)| self.vocabulary.contains(&id) && Some(id) != skipped_id);
         let (tokens, rows): (Vec<_>, Vec<_>) = held.map(|(token, id)| (token, id - self.vocabulary.start)).unzip();
         Lookup { tokens: upload_indices(tokens, pass.batch.device), rows: upload_indices(rows, pass.batch.device) }
     }
 
-    pub fn forward(&self, pass: &Pass) -> (HiddenStates, EmbeddingSaved) {
+    pub fn forward(&self, pass: &PassContext) -> (HiddenStates, EmbeddingSaved) {
         let table = pass.weight(self.table);
         let Lookup { tokens, rows } = self.lookup(pass, None);
         let partial = zeros([pass.batch.host.tokens.len(), self.width], table.options()).index_copy_(
@@ -112,7 +112,7 @@ impl Embedding {
         (HiddenStates::new(x), saved)
     }
 
-    pub fn backward(&self, pass: &Pass, saved: EmbeddingSaved, grad: HiddenStates) {
+    pub fn backward(&self, pass: &PassContext, saved: EmbeddingSaved, grad: HiddenStates) {
         let mut grad = grad.residual;
         if let Some(positions) = &self.positions {
             let scatter = || WeightGradient::Scatter { rows: positions.rows(pass), values: grad.shallow_clone() };
@@ -128,29 +128,30 @@ impl Embedding {
         });
     }
 
-    pub fn memory(&self, load: &Load) -> Memory {
-        let local_tokens = load.local_count(Tokens::All);
-        let embedded = load.bytes(load.tokens, self.width);
+    pub fn memory(&self, sizing: &Sizing) -> Memory {
+        let local_tokens = sizing.local_count(Tokens::All);
+        let embedded = sizing.bytes(sizing.tokens, self.width);
         let mut memory = Memory {
             saved: 0,
             deferred: if self.table.is_trained { embedded } else { 0 },
             transient: 2 * embedded
-                + load.copy_bytes(load.tokens, self.width)
-                + load.collective_bytes(Tokens::All, self.width),
+                + sizing.copy_bytes(sizing.tokens, self.width)
+                + sizing.collective_bytes(Tokens::All, self.width),
         };
         if let Some(projection) = &self.projection {
-            let output = load.bytes(local_tokens, self.hidden);
-            memory = memory.then(projection.memory(load)).plus(load.bytes(local_tokens, self.width), output);
+            let input = sizing.bytes(local_tokens, self.width);
+            let output = sizing.bytes(local_tokens, self.hidden);
+            memory = memory.followed_by(projection.memory(sizing)).plus_saved(input).plus_transient(output);
         }
-        // With a projection, that keeps the same gradient alive.
+        // The positions' deferred gradient keeps the output's gradient alive. A projection has counted that already.
         if self.projection.is_none() && self.positions.as_ref().is_some_and(|positions| positions.id.is_trained) {
-            memory.deferred += load.bytes(local_tokens, self.hidden);
+            memory.deferred += sizing.bytes(local_tokens, self.hidden);
         }
         memory
     }
 
     pub fn work(&self) -> Work {
-        let lookup = Work { forward_reduced: Cost::each_token(self.width), ..Work::default() };
+        let lookup = Work { forward_all_reduce: Cost::each_token(self.width), ..Work::default() };
         lookup + self.projection.as_ref().map_or_else(Work::default, Linear::work)
     }
 }

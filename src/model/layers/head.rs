@@ -19,10 +19,10 @@ use crate::data::{Cost, MicroBatch};
 use crate::device::{TensorExt, upload_indices};
 use crate::mesh::split;
 use crate::model::batch::Tokens;
-use crate::model::cost::{Load, Memory, Work};
+use crate::model::cost::{Memory, Sizing, Work};
 use crate::model::hidden::HiddenStates;
 use crate::model::params::{Builder, LocalId, Unit};
-use crate::model::pass::Pass;
+use crate::model::pass::PassContext;
 use crate::model::spec::ModelSpec;
 use crate::ops::loss::{Logits, Scores};
 
@@ -40,7 +40,7 @@ pub struct Head {
 /// What an objective sees of the model: the head, ready to score one micro-batch's labels.
 pub struct LabelScorer<'a> {
     head: &'a Head,
-    pass: &'a Pass<'a>,
+    pass: &'a PassContext<'a>,
     /// The matrix's input, `[labels, width]`.
     features: Tensor,
     /// The gradient of this rank's local `features`, once there is one.
@@ -80,7 +80,7 @@ impl Head {
     /// Lets `objective` score the labels. If that asks for a backward pass, returns the gradient of `input`.
     pub fn run(
         &self,
-        pass: &Pass,
+        pass: &PassContext,
         input: HiddenStates,
         objective: &mut dyn FnMut(&mut LabelScorer),
     ) -> Option<HiddenStates> {
@@ -109,22 +109,22 @@ impl Head {
         Some(HiddenStates::new(grad))
     }
 
-    pub fn memory(&self, load: &Load) -> Memory {
-        let local_labels = load.local_count(Tokens::Labelled);
-        let chunk = load.labels.min(max_chunk_labels(load.on_gpu));
+    pub fn memory(&self, sizing: &Sizing) -> Memory {
+        let local_labels = sizing.local_count(Tokens::Labelled);
+        let chunk = sizing.labels.min(max_chunk_labels(sizing.on_gpu));
         let vocabulary = self.vocabulary.len();
-        let scratch = load.matmul_scratch_bytes(chunk, self.width, vocabulary, self.weight.is_trained);
-        let logits = load.bytes(chunk, vocabulary) + scratch.max(load.copy_bytes(chunk, vocabulary));
+        let scratch = sizing.matmul_scratch_bytes(chunk, self.width, vocabulary, self.weight.is_trained);
+        let logits = sizing.bytes(chunk, vocabulary) + scratch.max(sizing.copy_bytes(chunk, vocabulary));
         // The features, and their gradient in chunks. The chunks are joined once the logits are gone.
-        let features = load.bytes(load.labels, self.width);
-        let joined = features + load.collective_bytes(Tokens::Labelled, self.width);
+        let features = sizing.bytes(sizing.labels, self.width);
+        let joined = features + sizing.collective_bytes(Tokens::Labelled, self.width);
         let mut parts = Memory { transient: logits.max(joined), ..Memory::default() };
         if let Some(norm) = &self.norm {
-            parts = parts.then(norm.memory(load, local_labels));
+            parts = parts.followed_by(norm.memory(sizing, local_labels));
         }
         if let Some(projection) = &self.projection {
-            let input = load.bytes(local_labels, projection.inputs);
-            parts = parts.then(projection.memory(load).plus(input, input));
+            let input = sizing.bytes(local_labels, projection.inputs);
+            parts = parts.followed_by(projection.memory(sizing).plus_saved(input).plus_transient(input));
         }
         // Its two passes are one, so nothing outlives them.
         Memory { saved: 0, deferred: 0, transient: 2 * features + parts.saved + parts.transient }
@@ -132,7 +132,7 @@ impl Head {
 
     pub fn work(&self) -> Work {
         let logits = Work::of_matrix(self.vocabulary.len() * self.width, self.weight.is_trained, Cost::each_label);
-        let logits = Work { backward_reduced: Cost::each_label(self.width), ..logits };
+        let logits = Work { backward_all_reduce: Cost::each_label(self.width), ..logits };
         logits + self.projection.as_ref().map_or_else(Work::default, Linear::work)
     }
 }

@@ -17,9 +17,9 @@ use crate::data::Cost;
 use crate::device::TensorExt;
 use crate::mesh::relative;
 use crate::model::batch::Tokens;
-use crate::model::cost::{Load, Memory, Work};
+use crate::model::cost::{Memory, Sizing, Work};
 use crate::model::params::{Builder, LocalId, Placement, WeightGradient, bias_name, weight_name};
-use crate::model::pass::Pass;
+use crate::model::pass::PassContext;
 use crate::model::spec::ProjectionSpec;
 use crate::model::tensor_parallel::PendingSum;
 use crate::ops::matmul::{Addend, product};
@@ -60,7 +60,7 @@ pub struct LinearSaved {
 impl Linear {
     /// The output has the `projections`' columns in the order given.
     pub fn new(builder: &mut Builder, projections: &[&ProjectionSpec], tokens: Tokens) -> Self {
-        let needs_input_grad = builder.requires_grad();
+        let needs_input_grad = builder.has_trained_below();
         let table = builder.table;
         let mut columns = Vec::new();
         let mut adapters = Vec::new();
@@ -99,15 +99,15 @@ impl Linear {
         self.matrices.iter().any(|matrix| matrix.weight.is_trained) || !self.adapters.is_empty()
     }
 
-    fn gather_if(&self, parallelism: Parallelism, pass: &Pass, x: &Tensor) -> Tensor {
+    fn gather_if(&self, parallelism: Parallelism, pass: &PassContext, x: &Tensor) -> Tensor {
         if self.parallelism == parallelism { pass.gather(x, self.tokens) } else { x.shallow_clone() }
     }
 
-    fn reduce_if(&self, parallelism: Parallelism, pass: &Pass, x: Tensor) -> PendingSum {
+    fn reduce_if(&self, parallelism: Parallelism, pass: &PassContext, x: Tensor) -> PendingSum {
         if self.parallelism == parallelism { pass.tensor_parallel.reduce(x) } else { Box::new(|| x) }
     }
 
-    pub fn forward(&self, pass: &Pass, input: &Tensor) -> (Tensor, LinearSaved) {
+    pub fn forward(&self, pass: &PassContext, input: &Tensor) -> (Tensor, LinearSaved) {
         let input = self.gather_if(Parallelism::Column, pass, input);
         let low_ranks = Vec::from_iter(self.adapters.iter().map(|group| group.low_rank(pass, &input)));
         let mut parts = Vec::new();
@@ -129,7 +129,7 @@ impl Linear {
     /// Returns the input's gradient, if anything below is trained. `input` is called only if it is needed.
     pub fn backward(
         &self,
-        pass: &Pass,
+        pass: &PassContext,
         input: impl FnOnce() -> Tensor,
         saved: LinearSaved,
         grad: &Tensor,
@@ -160,7 +160,7 @@ impl Linear {
     }
 
     /// This rank's term of the input's gradient.
-    fn partial_grad_input(&self, pass: &Pass, grad: &Tensor, grad_low_ranks: &[Tensor]) -> Tensor {
+    fn partial_grad_input(&self, pass: &PassContext, grad: &Tensor, grad_low_ranks: &[Tensor]) -> Tensor {
         let through = |matrix: &Matrix, addends: &[Addend]| {
             product(pass.kernels, &grad.columns(matrix.columns.clone()), pass.weight(matrix.weight), None, addends)
         };
@@ -178,29 +178,29 @@ impl Linear {
     }
 
     /// The input, the output and their gradients are the caller's, and count only towards `deferred`.
-    pub fn memory(&self, load: &Load) -> Memory {
+    pub fn memory(&self, sizing: &Sizing) -> Memory {
         let rows = match self.parallelism {
-            Parallelism::Replicated => load.local_count(self.tokens),
-            Parallelism::Column | Parallelism::Row => load.count(self.tokens),
+            Parallelism::Replicated => sizing.local_count(self.tokens),
+            Parallelism::Column | Parallelism::Row => sizing.count(self.tokens),
         };
-        let low_ranks = load.bytes(rows, self.adapters.iter().map(AdapterGroup::rank).sum());
-        let input = load.bytes(rows, self.inputs);
+        let low_ranks = sizing.bytes(rows, self.adapters.iter().map(AdapterGroup::rank).sum());
+        let input = sizing.bytes(rows, self.inputs);
         let masked_inputs = self.adapters.iter().filter(|group| group.has_dropout()).count();
         let keeps_plain_input =
             self.matrices.iter().any(|matrix| matrix.weight.is_trained) || masked_inputs < self.adapters.len();
         let keeps_grad = self.backward_needs_input()
             || self.matrices.iter().any(|matrix| matrix.bias.is_some_and(|bias| bias.is_trained));
         let kept_inputs = masked_inputs + usize::from(keeps_plain_input);
-        let kept_grad = if keeps_grad { load.bytes(rows, self.outputs()) } else { 0 };
+        let kept_grad = if keeps_grad { sizing.bytes(rows, self.outputs()) } else { 0 };
 
         let collectives = match self.parallelism {
-            Parallelism::Column => load.collective_bytes(self.tokens, self.inputs),
-            Parallelism::Row => load.collective_bytes(self.tokens, self.outputs()),
+            Parallelism::Column => sizing.collective_bytes(self.tokens, self.inputs),
+            Parallelism::Row => sizing.collective_bytes(self.tokens, self.outputs()),
             Parallelism::Replicated => 0,
         };
         // Dropout masks a copy of the input. Its gradient is masked earlier, which takes two such tensors and no scratch.
         let dropout = if masked_inputs > 0 { input } else { 0 };
-        let scratch = load.matmul_scratch_bytes(rows, self.inputs, self.outputs(), self.backward_needs_input());
+        let scratch = sizing.matmul_scratch_bytes(rows, self.inputs, self.outputs(), self.backward_needs_input());
         Memory {
             saved: low_ranks,
             deferred: kept_inputs * input + kept_grad + 2 * low_ranks,
@@ -215,8 +215,8 @@ impl Linear {
         let adapters = self.adapters.iter().map(|group| of_matrix(group.elements(self.inputs), true));
         let mut work: Work = base.chain(adapters).sum();
         match self.parallelism {
-            Parallelism::Column => work.backward_reduced = Cost::each_token(self.inputs),
-            Parallelism::Row => work.forward_reduced = Cost::each_token(self.outputs()),
+            Parallelism::Column => work.backward_all_reduce = Cost::each_token(self.inputs),
+            Parallelism::Row => work.forward_all_reduce = Cost::each_token(self.outputs()),
             Parallelism::Replicated => {}
         }
         work

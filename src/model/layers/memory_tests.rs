@@ -1,4 +1,4 @@
-//! Holds each module's stated memory against what it allocates.
+//! Holds each module's estimated memory against what it allocates.
 
 use std::cell::RefCell;
 
@@ -16,10 +16,10 @@ use crate::data::Row;
 use crate::device::counting::AllocationCounter;
 use crate::device::{TensorExt, zeros};
 use crate::model::batch::{Batch, Tokens};
-use crate::model::cost::{Load, Memory};
+use crate::model::cost::{Memory, Sizing};
 use crate::model::hidden::HiddenStates;
 use crate::model::params::{Builder, TensorRank, Unit};
-use crate::model::pass::Pass;
+use crate::model::pass::PassContext;
 use crate::model::spec::BranchSpec;
 use crate::model::stage::ParameterStore;
 use crate::model::testing::{OneRank, PlainStore, lora_on, micro_batch, toy_with};
@@ -42,10 +42,10 @@ struct Setup {
 
 /// How to run a module. The forward pass gets an input, and the backward pass gets the output's gradient.
 struct Passes<'a, M, S> {
-    forward: &'a dyn Fn(&M, &Pass, &Tensor) -> (Tensor, S),
-    backward: &'a dyn Fn(&M, &Pass, Tensor, S, Tensor),
-    stated: &'a dyn Fn(&M, &Load) -> Memory,
-    /// Whether the statement counts the input and the output's gradient. Otherwise they are the caller's.
+    forward: &'a dyn Fn(&M, &PassContext, &Tensor) -> (Tensor, S),
+    backward: &'a dyn Fn(&M, &PassContext, Tensor, S, Tensor),
+    estimated: &'a dyn Fn(&M, &Sizing) -> Memory,
+    /// Whether the estimate counts the input and the output's gradient. Otherwise they are the caller's.
     owns_its_ends: bool,
 }
 
@@ -88,7 +88,7 @@ fn rows() -> Vec<Row> {
     (0..8).map(|index| row(100 * index)).collect()
 }
 
-/// Builds a module, runs it, and returns how its allocations differ from its statement.
+/// Builds a module, runs it, and returns how its allocations differ from its estimate.
 fn check<M, S>(
     setup: &Setup,
     unit: Unit,
@@ -97,13 +97,13 @@ fn check<M, S>(
     passes: Passes<M, S>,
 ) -> Vec<String> {
     let mut builder = Builder::new(&setup.model.parameters, TensorRank::ONLY);
-    builder.skip_to(unit);
+    builder.start_at(unit);
     let module = build(&mut builder);
     let store = PlainStore::new(&setup.model.parameters, &builder.finish(), setup.kind);
     let host = micro_batch(&setup.model, &rows());
     let dropout = setup.model.has_dropout().then(|| Key::new(0, "dropout"));
     let batch = Batch::new(&host, &setup.model.spec, &OneRank, dropout, Device::Cpu);
-    let load = Load {
+    let sizing = Sizing {
         tokens: host.tokens.len(),
         labels: host.targets.len(),
         prefix_tokens: 0,
@@ -118,7 +118,7 @@ fn check<M, S>(
 
     let run = |defers: bool| {
         let deferred = RefCell::new(Vec::new());
-        let pass = Pass {
+        let pass = PassContext {
             kernels: &Kernels::Cpu,
             tensor_parallel: &OneRank,
             batch: &batch,
@@ -126,36 +126,36 @@ fn check<M, S>(
             gradient_sink: &|id, gradient| {
                 if defers { deferred.borrow_mut().push(gradient) } else { store.add_gradient(id, gradient) }
             },
-            is_selective: load.is_selective(),
+            is_selective: sizing.is_selective(),
         };
         let counter = AllocationCounter::start();
-        let mut input = zeros([load.count(tokens), HIDDEN], (setup.kind, Device::Cpu));
+        let mut input = zeros([sizing.count(tokens), HIDDEN], (setup.kind, Device::Cpu));
         let (output, saved) = (passes.forward)(&module, &pass, &input);
         let mut ends = 0;
         if passes.owns_its_ends {
             input = Tensor::new();
         } else {
-            ends = load.bytes(input.numel() + output.numel(), 1);
+            ends = sizing.bytes(input.numel() + output.numel(), 1);
         }
         let shape = output.size();
         drop(output);
         let grad = Tensor::zeros(shape, (setup.kind, Device::Cpu));
-        let callers = if passes.owns_its_ends { load.bytes(grad.numel(), 1) } else { ends };
+        let callers = if passes.owns_its_ends { sizing.bytes(grad.numel(), 1) } else { ends };
         let saved_bytes = counter.live() - callers;
         (passes.backward)(&module, &pass, input, saved, grad);
         Memory { saved: saved_bytes, deferred: counter.live(), transient: counter.peak() - ends - saved_bytes }
     };
     let measured = Memory { deferred: run(true).deferred, ..run(false) };
-    let stated = (passes.stated)(&module, &load);
+    let estimated = (passes.estimated)(&module, &sizing);
 
     // A CPU's fp32 copies in half precision are bounded only roughly, and so is a forward pass on its own.
     let max_excess = if setup.kind == Kind::Float && setup.has_backward { 1.25 } else { 2.0 };
     let peak = |memory: Memory| (memory.saved + memory.transient) as f64;
-    let holds = stated.saved.abs_diff(measured.saved) <= SLACK_BYTES
-        && stated.deferred.abs_diff(measured.deferred) <= SLACK_BYTES
-        && peak(measured) <= peak(stated) + SLACK_BYTES as f64
-        && peak(stated) <= max_excess * peak(measured);
-    if holds { Vec::new() } else { vec![format!("{}: stated {stated:?}, measured {measured:?}", setup.name)] }
+    let holds = estimated.saved.abs_diff(measured.saved) <= SLACK_BYTES
+        && estimated.deferred.abs_diff(measured.deferred) <= SLACK_BYTES
+        && peak(measured) <= peak(estimated) + SLACK_BYTES as f64
+        && peak(estimated) <= max_excess * peak(measured);
+    if holds { Vec::new() } else { vec![format!("{}: estimated {estimated:?}, measured {measured:?}", setup.name)] }
 }
 
 fn assert_all_hold(check: impl Fn(&Setup) -> Vec<String>) {
@@ -163,22 +163,22 @@ fn assert_all_hold(check: impl Fn(&Setup) -> Vec<String>) {
 }
 
 fn assert_hold_in(setups: Vec<Setup>, check: impl Fn(&Setup) -> Vec<String>) {
-    let misstated: Vec<_> = setups.iter().flat_map(check).collect();
-    assert!(misstated.is_empty(), "\n{}", misstated.join("\n"));
+    let wrong: Vec<_> = setups.iter().flat_map(check).collect();
+    assert!(wrong.is_empty(), "\n{}", wrong.join("\n"));
 }
 
 fn check_branch<B: Branch>(setup: &Setup, build: impl Fn(&mut Builder) -> B) -> Vec<String> {
     let passes = Passes {
         forward: &|branch: &B, pass, x| branch.forward(pass, x),
         backward: &|branch, pass, x, saved, grad| drop(branch.backward(pass, || x.shallow_clone(), saved, &grad)),
-        stated: &|branch, load| branch.memory(load),
+        estimated: &|branch, sizing| branch.memory(sizing),
         owns_its_ends: false,
     };
     check(setup, Unit::Layer(1), build, Tokens::All, passes)
 }
 
 #[test]
-fn attention_allocates_what_it_states() {
+fn attention_allocates_what_it_estimates() {
     assert_all_hold(|setup| {
         let spec = setup.model.spec.layers[1].attention().unwrap();
         check_branch(setup, |builder| Attention::new(builder, spec, Tokens::All))
@@ -186,7 +186,7 @@ fn attention_allocates_what_it_states() {
 }
 
 #[test]
-fn an_mlp_allocates_what_it_states() {
+fn an_mlp_allocates_what_it_estimates() {
     assert_all_hold(|setup| {
         let BranchSpec::Mlp(spec) = &setup.model.spec.layers[1].feed_forward.branch else { unreachable!() };
         check_branch(setup, |builder| Mlp::new(builder, spec, Tokens::All))
@@ -194,14 +194,14 @@ fn an_mlp_allocates_what_it_states() {
 }
 
 #[test]
-fn a_linear_module_allocates_what_it_states() {
+fn a_linear_module_allocates_what_it_estimates() {
     assert_all_hold(|setup| {
         let spec = setup.model.spec.layers[1].attention().unwrap();
         let passes = Passes {
             forward: &|linear: &Linear, pass, x| linear.forward(pass, x),
             backward: &|linear, pass, x, saved, grad| drop(linear.backward(pass, || x.shallow_clone(), saved, &grad)),
             // The input's gradient is the caller's too.
-            stated: &|linear, load| linear.memory(load).plus(0, load.bytes(load.tokens, HIDDEN)),
+            estimated: &|linear, sizing| linear.memory(sizing).plus_transient(sizing.bytes(sizing.tokens, HIDDEN)),
             owns_its_ends: false,
         };
         check(
@@ -215,12 +215,12 @@ fn a_linear_module_allocates_what_it_states() {
 }
 
 #[test]
-fn a_norm_allocates_what_it_states() {
+fn a_norm_allocates_what_it_estimates() {
     assert_all_hold(|setup| {
         let passes = Passes {
             forward: &|norm: &Norm, pass, x| norm.forward(pass, x, Some(x)),
             backward: &|norm, pass, _x, saved, grad| drop(norm.backward(pass, &saved, &grad, None)),
-            stated: &|norm, load| norm.memory(load, load.tokens),
+            estimated: &|norm, sizing| norm.memory(sizing, sizing.tokens),
             owns_its_ends: false,
         };
         let spec = &setup.model.spec.layers[1].mixer.norm;
@@ -229,7 +229,7 @@ fn a_norm_allocates_what_it_states() {
 }
 
 #[test]
-fn a_layer_allocates_what_it_states() {
+fn a_layer_allocates_what_it_estimates() {
     assert_all_hold(|setup| {
         let check_layer = |index: usize| {
             let passes = Passes {
@@ -242,7 +242,7 @@ fn a_layer_allocates_what_it_states() {
                     (output.summed(), saved)
                 },
                 backward: &|layer, pass, _, saved, grad| drop(layer.backward(pass, saved, HiddenStates::new(grad))),
-                stated: &|layer, load| layer.memory(load),
+                estimated: &|layer, sizing| layer.memory(sizing),
                 owns_its_ends: true,
             };
             let build = |builder: &mut Builder| DecoderLayer::new(builder, &setup.model.spec, index);
@@ -254,7 +254,7 @@ fn a_layer_allocates_what_it_states() {
 }
 
 #[test]
-fn a_layer_that_is_only_evaluated_allocates_what_it_states() {
+fn a_layer_that_is_only_evaluated_allocates_what_it_estimates() {
     let evaluating = setups().into_iter().map(|setup| Setup { has_backward: false, ..setup });
     assert_hold_in(evaluating.collect(), |setup| {
         let passes = Passes {
@@ -263,7 +263,7 @@ fn a_layer_that_is_only_evaluated_allocates_what_it_states() {
                 (output.summed(), ())
             },
             backward: &|_, _, _, (), _| {},
-            stated: &|layer, load| layer.memory(load),
+            estimated: &|layer, sizing| layer.memory(sizing),
             owns_its_ends: true,
         };
         check(setup, Unit::Layer(1), |builder| DecoderLayer::new(builder, &setup.model.spec, 1), Tokens::All, passes)
@@ -271,7 +271,7 @@ fn a_layer_that_is_only_evaluated_allocates_what_it_states() {
 }
 
 #[test]
-fn the_embedding_allocates_what_it_states() {
+fn the_embedding_allocates_what_it_estimates() {
     assert_all_hold(|setup| {
         let passes = Passes {
             forward: &|embedding: &Embedding, pass, _| {
@@ -280,7 +280,9 @@ fn the_embedding_allocates_what_it_states() {
             },
             backward: &|embedding, pass, _, saved, grad| embedding.backward(pass, saved, HiddenStates::new(grad)),
             // It has no input, so the one that the check makes is extra.
-            stated: &|embedding, load| embedding.memory(load).plus(0, load.bytes(load.tokens, HIDDEN)),
+            estimated: &|embedding, sizing| {
+                embedding.memory(sizing).plus_transient(sizing.bytes(sizing.tokens, HIDDEN))
+            },
             owns_its_ends: true,
         };
         check(setup, Unit::Embedding, |builder| Embedding::new(builder, &setup.model.spec), Tokens::All, passes)
@@ -288,19 +290,19 @@ fn the_embedding_allocates_what_it_states() {
 }
 
 #[test]
-fn the_head_allocates_what_it_states() {
+fn the_head_allocates_what_it_estimates() {
     assert_all_hold(|setup| {
         let passes = Passes {
             forward: &|head: &Head, pass, x| {
                 // A schedule never defers the head's gradients.
-                let pass = Pass { gradient_sink: &|_, _| {}, ..*pass };
+                let pass = PassContext { gradient_sink: &|_, _| {}, ..*pass };
                 let weights = zeros([x.row_count()], (Kind::Float, Device::Cpu));
                 let input = HiddenStates::new(x.shallow_clone());
                 let grad = head.run(&pass, input, &mut |scorer| drop(scorer.score_and_backward(&weights)));
                 (grad.unwrap().summed(), ())
             },
             backward: &|_, _, _, (), _| {},
-            stated: &|head, load| head.memory(load),
+            estimated: &|head, sizing| head.memory(sizing),
             owns_its_ends: true,
         };
         check(setup, Unit::Output, |builder| Head::new(builder, &setup.model.spec), Tokens::Labelled, passes)

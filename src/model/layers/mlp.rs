@@ -11,9 +11,9 @@ use tch::Tensor;
 use super::branch::Branch;
 use super::linear::{Linear, LinearSaved};
 use crate::model::batch::Tokens;
-use crate::model::cost::{Load, Memory, Work};
+use crate::model::cost::{Memory, Sizing, Work};
 use crate::model::params::Builder;
-use crate::model::pass::Pass;
+use crate::model::pass::PassContext;
 use crate::model::spec::MlpSpec;
 use crate::ops::activation::Activation;
 
@@ -49,7 +49,7 @@ impl Mlp {
 impl Branch for Mlp {
     type Saved = MlpSaved;
 
-    fn forward(&self, pass: &Pass, x: &Tensor) -> (Tensor, MlpSaved) {
+    fn forward(&self, pass: &PassContext, x: &Tensor) -> (Tensor, MlpSaved) {
         let (projected, input) = self.input.forward(pass, x);
         let activated = self.activation.forward(pass.kernels, &projected);
         let (y, output) = self.output.forward(pass, &activated);
@@ -57,7 +57,13 @@ impl Branch for Mlp {
         (y, MlpSaved { input, projected, activated, output })
     }
 
-    fn backward(&self, pass: &Pass, x: impl FnOnce() -> Tensor, saved: MlpSaved, grad: &Tensor) -> Option<Tensor> {
+    fn backward(
+        &self,
+        pass: &PassContext,
+        x: impl FnOnce() -> Tensor,
+        saved: MlpSaved,
+        grad: &Tensor,
+    ) -> Option<Tensor> {
         let MlpSaved { input, projected, activated, output } = saved;
         let activated = || activated.unwrap_or_else(|| self.activation.forward(pass.kernels, &projected));
         let grad_activated = self.output.backward(pass, activated, output, grad)?;
@@ -69,22 +75,22 @@ impl Branch for Mlp {
         self.input.backward_needs_input()
     }
 
-    fn memory(&self, load: &Load) -> Memory {
-        let rows = load.count(self.tokens);
+    fn memory(&self, sizing: &Sizing) -> Memory {
+        let rows = sizing.count(self.tokens);
         let projected = self.input.outputs();
         let activated = self.output.inputs;
-        let saved_activated = if self.saves_activated(load.is_selective()) { activated } else { 0 };
-        let input = self.input.memory(load);
-        let output = self.output.memory(load);
+        let saved_activated = if self.saves_activated(sizing.is_selective()) { activated } else { 0 };
+        let input = self.input.memory(sizing);
+        let output = self.output.memory(sizing);
 
         // What the backward pass holds at each of its three steps.
-        let in_output = load.bytes(rows, 2 * activated) + output.transient;
-        let gradients = load.bytes(rows, activated + projected);
-        let in_activation = gradients + load.copy_bytes(rows, activated + 2 * projected);
-        let in_input = gradients + load.bytes(rows, self.input.inputs) + input.transient;
+        let in_output = sizing.bytes(rows, 2 * activated) + output.transient;
+        let gradients = sizing.bytes(rows, activated + projected);
+        let in_activation = gradients + sizing.copy_bytes(rows, activated + 2 * projected);
+        let in_input = gradients + sizing.bytes(rows, self.input.inputs) + input.transient;
         // The first step frees the saved activation.
-        let transient = in_output.max(in_activation).max(in_input) - load.bytes(rows, saved_activated);
-        Memory { transient, ..input.then(output).plus(load.bytes(rows, projected + saved_activated), 0) }
+        let transient = in_output.max(in_activation).max(in_input) - sizing.bytes(rows, saved_activated);
+        Memory { transient, ..input.followed_by(output).plus_saved(sizing.bytes(rows, projected + saved_activated)) }
     }
 
     fn work(&self) -> Work {

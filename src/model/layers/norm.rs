@@ -3,9 +3,9 @@
 use tch::Tensor;
 
 use crate::device::TensorExt;
-use crate::model::cost::{Load, Memory};
+use crate::model::cost::{Memory, Sizing};
 use crate::model::params::{Builder, LocalId, WeightGradient, bias_name, weight_name};
-use crate::model::pass::Pass;
+use crate::model::pass::PassContext;
 use crate::model::spec::NormSpec;
 use crate::ops::norm::{self, NormKind};
 
@@ -34,18 +34,24 @@ impl Norm {
         self.weight.is_trained || self.bias.is_some_and(|bias| bias.is_trained)
     }
 
-    fn op<'a>(&self, pass: &'a Pass) -> norm::Norm<'a> {
+    fn op<'a>(&self, pass: &'a PassContext) -> norm::Norm<'a> {
         let bias = self.bias.map(|bias| pass.weight(bias));
         norm::Norm { kind: self.kind, eps: self.eps, weight: pass.weight(self.weight), bias }
     }
 
     /// Normalises `x + added`, and saves that sum.
-    pub fn forward(&self, pass: &Pass, x: &Tensor, added: Option<&Tensor>) -> (Tensor, NormSaved) {
+    pub fn forward(&self, pass: &PassContext, x: &Tensor, added: Option<&Tensor>) -> (Tensor, NormSaved) {
         self.op(pass).forward(pass.kernels, x, added)
     }
 
     /// Returns the gradient of the sum, with `grad_residual` added: what reaches that sum by the residual connection.
-    pub fn backward(&self, pass: &Pass, saved: &NormSaved, grad: &Tensor, grad_residual: Option<&Tensor>) -> Tensor {
+    pub fn backward(
+        &self,
+        pass: &PassContext,
+        saved: &NormSaved,
+        grad: &Tensor,
+        grad_residual: Option<&Tensor>,
+    ) -> Tensor {
         let grads = self.op(pass).backward(pass.kernels, saved, grad, grad_residual, self.is_trained());
         if let Some(parameters) = grads.parameters {
             pass.add_gradient(self.weight, || WeightGradient::RowSum(parameters.rows(0..1)));
@@ -57,15 +63,15 @@ impl Norm {
     }
 
     /// It saves its input, and the mean and reciprocal deviation of each of the `rows`.
-    pub fn memory(&self, load: &Load, rows: usize) -> Memory {
+    pub fn memory(&self, sizing: &Sizing, rows: usize) -> Memory {
         let partial_sums =
-            if self.is_trained() { load.fp32_bytes(norm::max_partial_sums(rows), 2 * self.width) } else { 0 };
+            if self.is_trained() { sizing.fp32_bytes(norm::max_partial_sums(rows), 2 * self.width) } else { 0 };
         // The backward pass reads the input and two gradients, and writes a third.
-        let copies = load.copy_bytes(rows, 4 * self.width);
+        let copies = sizing.copy_bytes(rows, 4 * self.width);
         Memory {
-            saved: load.bytes(rows, self.width) + load.fp32_bytes(rows, 2),
+            saved: sizing.bytes(rows, self.width) + sizing.fp32_bytes(rows, 2),
             deferred: 0,
-            transient: load.bytes(rows, self.width) + partial_sums + copies,
+            transient: sizing.bytes(rows, self.width) + partial_sums + copies,
         }
     }
 }

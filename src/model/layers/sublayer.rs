@@ -13,18 +13,18 @@ use super::branch::Branch;
 use super::norm::{Norm, NormSaved};
 use crate::device::TensorExt;
 use crate::model::batch::Tokens;
-use crate::model::cost::{Load, Memory, Work};
+use crate::model::cost::{Memory, Sizing, Work};
 use crate::model::hidden::HiddenStates;
 use crate::model::params::Builder;
-use crate::model::pass::{DropoutSite, Pass};
+use crate::model::pass::{DropoutSite, PassContext};
 use crate::model::spec::{NormPlace, SublayerSpec};
 
 /// A [`Sublayer`] with any kind of branch, so that layers of different kinds have one type.
 pub trait AnySublayer {
-    fn forward(&self, pass: &Pass, input: HiddenStates) -> (HiddenStates, Box<dyn Any>);
+    fn forward(&self, pass: &PassContext, input: HiddenStates) -> (HiddenStates, Box<dyn Any>);
     /// `saved` is what `forward` returned. Returns the input's gradient, if anything below is trained.
-    fn backward(&self, pass: &Pass, saved: Box<dyn Any>, grad: HiddenStates) -> Option<HiddenStates>;
-    fn memory(&self, load: &Load) -> Memory;
+    fn backward(&self, pass: &PassContext, saved: Box<dyn Any>, grad: HiddenStates) -> Option<HiddenStates>;
+    fn memory(&self, sizing: &Sizing) -> Memory;
     fn work(&self) -> Work;
 }
 
@@ -53,7 +53,7 @@ impl<B: Branch> Sublayer<B> {
         output_tokens: Tokens,
         build_branch: impl FnOnce(&mut Builder) -> B,
     ) -> Self {
-        let needs_input_grad = builder.requires_grad();
+        let needs_input_grad = builder.has_trained_below();
         let norm;
         let branch;
         if spec.norm_place == NormPlace::Pre {
@@ -72,12 +72,12 @@ impl<B: Branch> Sublayer<B> {
         self.branch.backward_needs_input() && !(is_selective && self.norm_place == NormPlace::Pre)
     }
 
-    fn apply_dropout(&self, pass: &Pass, x: &Tensor) -> Tensor {
+    fn apply_dropout(&self, pass: &PassContext, x: &Tensor) -> Tensor {
         pass.dropout(self.dropout, x, self.output_tokens, 0)
     }
 
     /// The residual connection: from this rank's local input tokens to its local output tokens.
-    fn skip_forward(&self, pass: &Pass, x: &Tensor) -> Tensor {
+    fn residual_forward(&self, pass: &PassContext, x: &Tensor) -> Tensor {
         if self.input_tokens == self.output_tokens {
             return x.shallow_clone();
         }
@@ -85,7 +85,7 @@ impl<B: Branch> Sublayer<B> {
         pass.gather(x, Tokens::All).index_select(0, &local_labelled)
     }
 
-    fn skip_backward(&self, pass: &Pass, grad: &Tensor) -> Tensor {
+    fn residual_backward(&self, pass: &PassContext, grad: &Tensor) -> Tensor {
         if self.input_tokens == self.output_tokens {
             return grad.shallow_clone();
         }
@@ -94,7 +94,7 @@ impl<B: Branch> Sublayer<B> {
 }
 
 impl<B: Branch + 'static> AnySublayer for Sublayer<B> {
-    fn forward(&self, pass: &Pass, input: HiddenStates) -> (HiddenStates, Box<dyn Any>) {
+    fn forward(&self, pass: &PassContext, input: HiddenStates) -> (HiddenStates, Box<dyn Any>) {
         let save = |norm, branch_input, branch| {
             let branch_input = self.saves_branch_input(pass.is_selective).then_some(branch_input);
             Box::new(SublayerSaved::<B> { norm, branch_input, branch })
@@ -106,7 +106,7 @@ impl<B: Branch + 'static> AnySublayer for Sublayer<B> {
                 drop(input);
                 let (branch_output, branch_saved) = self.branch.forward(pass, &normed);
                 let output = HiddenStates {
-                    residual: self.skip_forward(pass, &norm_saved.input),
+                    residual: self.residual_forward(pass, &norm_saved.input),
                     branch_output: Some(self.apply_dropout(pass, &branch_output)),
                 };
                 (output, save(norm_saved, normed, branch_saved))
@@ -116,7 +116,7 @@ impl<B: Branch + 'static> AnySublayer for Sublayer<B> {
                 let (branch_output, branch_saved) = self.branch.forward(pass, &x);
                 let (normed, norm_saved) = self.norm.forward(
                     pass,
-                    &self.skip_forward(pass, &x),
+                    &self.residual_forward(pass, &x),
                     Some(&self.apply_dropout(pass, &branch_output)),
                 );
                 (HiddenStates::new(normed), save(norm_saved, x, branch_saved))
@@ -124,7 +124,7 @@ impl<B: Branch + 'static> AnySublayer for Sublayer<B> {
         }
     }
 
-    fn backward(&self, pass: &Pass, saved: Box<dyn Any>, grad: HiddenStates) -> Option<HiddenStates> {
+    fn backward(&self, pass: &PassContext, saved: Box<dyn Any>, grad: HiddenStates) -> Option<HiddenStates> {
         let SublayerSaved::<B> { norm, branch_input, branch } = *saved.downcast().expect("this sublayer saved it");
         let branch_input = || {
             branch_input.unwrap_or_else(|| {
@@ -136,28 +136,28 @@ impl<B: Branch + 'static> AnySublayer for Sublayer<B> {
         let grad_input = match self.norm_place {
             NormPlace::Pre => {
                 let grad_normed = self.branch.backward(pass, branch_input, branch, &self.apply_dropout(pass, &grad))?;
-                self.norm.backward(pass, &norm, &grad_normed, Some(&self.skip_backward(pass, &grad)))
+                self.norm.backward(pass, &norm, &grad_normed, Some(&self.residual_backward(pass, &grad)))
             }
             NormPlace::Post => {
                 let grad_sum = self.norm.backward(pass, &norm, &grad, None);
                 let grad_x = self.branch.backward(pass, branch_input, branch, &self.apply_dropout(pass, &grad_sum))?;
-                grad_x + self.skip_backward(pass, &grad_sum)
+                grad_x + self.residual_backward(pass, &grad_sum)
             }
         };
         self.needs_input_grad.then(|| HiddenStates::new(grad_input))
     }
 
-    fn memory(&self, load: &Load) -> Memory {
-        let input = load.bytes(load.local_count(self.input_tokens), self.norm.width);
-        let output = load.bytes(load.local_count(self.output_tokens), self.norm.width);
+    fn memory(&self, sizing: &Sizing) -> Memory {
+        let input = sizing.bytes(sizing.local_count(self.input_tokens), self.norm.width);
+        let output = sizing.bytes(sizing.local_count(self.output_tokens), self.norm.width);
         let norm_tokens = if self.norm_place == NormPlace::Pre { self.input_tokens } else { self.output_tokens };
-        let parts = self.norm.memory(load, load.local_count(norm_tokens)).then(self.branch.memory(load));
+        let parts = self.norm.memory(sizing, sizing.local_count(norm_tokens)).followed_by(self.branch.memory(sizing));
         // The output's gradient is alive throughout, and so are its copies after a post-norm and after dropout.
         let output_grads = 1 + usize::from(self.norm_place == NormPlace::Post) + usize::from(self.dropout.is_some());
-        if self.saves_branch_input(load.is_selective()) {
-            parts.plus(input, output_grads * output)
+        if self.saves_branch_input(sizing.is_selective()) {
+            parts.plus_saved(input).plus_transient(output_grads * output)
         } else {
-            parts.plus(0, input + output_grads * output)
+            parts.plus_transient(input + output_grads * output)
         }
     }
 

@@ -77,11 +77,11 @@ mod tests {
         for _ in 0..300 {
             let groups = random.usize(1..4);
             let lengths = Vec::from_iter((0..random.usize(1..4)).map(|_| random.usize(1..4)));
-            let period: usize = lengths.iter().sum();
+            let group_size: usize = lengths.iter().sum();
             let is_matrix = random.bool();
             let is_transposed = is_matrix && random.bool();
             let shape_with = |outputs: usize| if is_matrix { vec![outputs, 3] } else { vec![outputs] };
-            let sizes = Vec::from_iter(shape_with(groups * period).into_iter().map(|size| size as i64));
+            let sizes = Vec::from_iter(shape_with(groups * group_size).into_iter().map(|size| size as i64));
             let by_output = Tensor::randn(sizes, (Kind::Float, Device::Cpu));
             let stored = if is_transposed { by_output.tr() } else { by_output.shallow_clone() };
 
@@ -92,8 +92,8 @@ mod tests {
                 let name = format!("part{start}");
                 let part = by_output.unflatten(0, [groups as i64, -1]).columns(start..start + length);
                 values.insert(name.clone(), part.flatten(0, 1));
-                let outputs = start..start + length;
-                let file = FileView { tensor: "fused".into(), alias: None, is_transposed, period, outputs };
+                let range_in_group = start..start + length;
+                let file = FileView { tensor: "fused".into(), alias: None, is_transposed, group_size, range_in_group };
                 let shape = shape_with(groups * length);
                 let plain =
                     Parameter::new(name, shape, Role::Bias, Unit::Input, Placement::Replicated, Init::Constant(0.0));

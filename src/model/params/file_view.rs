@@ -10,9 +10,14 @@ use crate::mesh::Slice;
 
 /// A parameter's view of one tensor in the files.
 ///
-/// That tensor's outputs come in groups of `period`, and the parameter has the range `outputs` of each group. So a
-/// whole tensor is one group with all its outputs, a part of a fused tensor is one group with some of them, and a part
-/// that is interleaved by head has a group for each head.
+/// That tensor's outputs come in groups of `group_size`, and the parameter has `range_in_group` of each group. Take
+/// queries, keys and values with 2 heads of 4 outputs each. The keys' view would be:
+///
+/// | The files store | `group_size` | `range_in_group` |
+/// |---|---|---|
+/// | A tensor for each | 8 | `0..8` |
+/// | One fused tensor: `q q k k v v` | 24 | `8..16` |
+/// | One tensor, interleaved by head: `q k v q k v` | 12 | `4..8` |
 #[derive(Clone, Debug, PartialEq)]
 pub struct FileView {
     /// The tensor's name in the files.
@@ -21,8 +26,8 @@ pub struct FileView {
     pub alias: Option<String>,
     /// Whether the files store the matrix as `[inputs, outputs]`.
     pub is_transposed: bool,
-    pub period: usize,
-    pub outputs: Range<usize>,
+    pub group_size: usize,
+    pub range_in_group: Range<usize>,
 }
 
 /// The same elements as a slice of the tensor that is being read, and as a slice of the one that is being filled.
@@ -33,18 +38,24 @@ struct Correspondence {
 
 impl FileView {
     pub fn whole(name: &str, shape: &[usize]) -> Self {
-        Self { tensor: name.into(), alias: None, is_transposed: false, period: shape[0], outputs: 0..shape[0] }
+        Self {
+            tensor: name.into(),
+            alias: None,
+            is_transposed: false,
+            group_size: shape[0],
+            range_in_group: 0..shape[0],
+        }
     }
 
     /// Whether the tensor in the files is simply the parameter.
     pub(super) fn is_whole(&self) -> bool {
-        !self.is_transposed && self.outputs.len() == self.period
+        !self.is_transposed && self.range_in_group.len() == self.group_size
     }
 
     /// The shape of the tensor in the files, for a parameter of this `shape`.
     pub fn file_shape(&self, shape: &[usize]) -> Vec<usize> {
         let mut file_shape = shape.to_vec();
-        file_shape[0] = shape[0] / self.outputs.len() * self.period;
+        file_shape[0] = shape[0] / self.range_in_group.len() * self.group_size;
         if self.is_transposed {
             file_shape.reverse();
         }
@@ -88,9 +99,9 @@ impl FileView {
             [_, inputs] => Slice { rows: outputs, columns: 0..*inputs },
             _ => Slice { rows: 0..1, columns: outputs },
         };
-        let length = self.outputs.len();
+        let length = self.range_in_group.len();
         (0..shape[0] / length).map(move |group| {
-            let start = group * self.period + self.outputs.start;
+            let start = group * self.group_size + self.range_in_group.start;
             Correspondence {
                 source: self.transposed_if_needed(with_outputs(start..start + length)),
                 target: with_outputs(group * length..(group + 1) * length),

@@ -67,13 +67,13 @@ impl<'a> Builder<'a> {
         Self { table, rank, locals: Vec::new(), ids: HashMap::new(), has_trained_below: false }
     }
 
-    /// Goes on from the start of `unit`, since the units below it may be on other ranks.
-    pub fn skip_to(&mut self, unit: Unit) {
+    /// Makes `unit` the next to be built, and notes whether an earlier one is trained, on this rank or another.
+    pub fn start_at(&mut self, unit: Unit) {
         self.has_trained_below = self.table.has_trained_below(unit);
     }
 
     /// Whether anything up to this point of the forward pass is trained, so that gradients must flow back through it.
-    pub fn requires_grad(&self) -> bool {
+    pub fn has_trained_below(&self) -> bool {
         self.has_trained_below
     }
 

@@ -47,7 +47,7 @@ pub enum Unit {
     Output,
 }
 
-/// How a parameter's values are held in memory.
+/// How a parameter's values are held in memory. A bucket has one format, so a quantised or fp32 one is a new variant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Format {
     /// In the type that the run computes in, which `train.precision` sets.

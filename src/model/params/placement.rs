@@ -22,11 +22,11 @@ pub enum Placement {
     ShardedOutputs(Partition),
     /// Each rank holds some of a matrix's inputs. This is Megatron's row-parallel layer.
     ShardedInputs(Partition),
-    /// Every rank holds all of it, and uses it outside the tensor-parallel regions. Under sequence parallelism each
+    /// Every rank holds all of it, and uses it on the residual stream. Under sequence parallelism each
     /// rank has the gradient of its own tokens, and otherwise each has the whole gradient.
     Replicated,
     /// Every rank holds all of it, and uses it on its own heads or columns. So each has a partial gradient.
-    ReplicatedInRegion,
+    ReplicatedPartialGrad,
     /// Only the first rank holds it. This is the bias of a row-parallel layer, which must be added once.
     FirstRank,
 }
@@ -64,7 +64,7 @@ impl Placement {
     pub fn partition(self) -> Option<Partition> {
         match self {
             Self::ShardedOutputs(partition) | Self::ShardedInputs(partition) => Some(partition),
-            Self::Replicated | Self::ReplicatedInRegion | Self::FirstRank => None,
+            Self::Replicated | Self::ReplicatedPartialGrad | Self::FirstRank => None,
         }
     }
 
@@ -78,28 +78,27 @@ impl Placement {
                 Slice { columns: partition.range(rank), ..whole }
             }
             Self::FirstRank if rank.index > 0 => Slice { columns: 0..0, ..whole },
-            Self::Replicated | Self::ReplicatedInRegion | Self::FirstRank => whole,
+            Self::Replicated | Self::ReplicatedPartialGrad | Self::FirstRank => whole,
         }
     }
 
     /// How many consecutive ranks hold each element, and so must sum its gradient.
     pub fn replicas(self, tensor_ranks: usize) -> usize {
         match self {
-            Self::Replicated | Self::ReplicatedInRegion => tensor_ranks,
+            Self::Replicated | Self::ReplicatedPartialGrad => tensor_ranks,
             Self::ShardedOutputs(Partition::KvHeads(heads)) => heads.kv_replicas(tensor_ranks),
             Self::ShardedOutputs(_) | Self::ShardedInputs(_) | Self::FirstRank => 1,
         }
     }
 
-    /// The placement of something that has one entry for each output of a matrix with this placement, and that is
-    /// applied before the ranks' results are summed.
-    pub fn along_outputs(self) -> Self {
-        if matches!(self, Self::ShardedInputs(_)) { Self::ReplicatedInRegion } else { self }
+    /// The placement of LoRA's B factor, for a weight with this placement.
+    pub fn of_lora_b(self) -> Self {
+        if matches!(self, Self::ShardedInputs(_)) { Self::ReplicatedPartialGrad } else { self }
     }
 
-    /// The same for something that has one entry for each of the matrix's inputs.
-    pub fn along_inputs(self) -> Self {
-        if matches!(self, Self::ShardedOutputs(_)) { Self::ReplicatedInRegion } else { self }
+    /// The placement of LoRA's A factor, for a weight with this placement.
+    pub fn of_lora_a(self) -> Self {
+        if matches!(self, Self::ShardedOutputs(_)) { Self::ReplicatedPartialGrad } else { self }
     }
 }
 

@@ -84,7 +84,10 @@ impl LayerSpec {
 
 impl SublayerSpec {
     pub(super) fn has_dropout(&self) -> bool {
-        let in_branch = matches!(&self.branch, BranchSpec::Attention(attention) if attention.dropout > 0.0);
+        let in_branch = match &self.branch {
+            BranchSpec::Attention(attention) => attention.dropout > 0.0,
+            BranchSpec::Mlp(_) => false,
+        };
         in_branch || self.dropout.is_some_and(|rate| rate > 0.0)
     }
 
@@ -92,8 +95,9 @@ impl SublayerSpec {
         if let Some(own) = &mut self.dropout {
             *own = rate;
         }
-        if let BranchSpec::Attention(attention) = &mut self.branch {
-            attention.dropout = rate;
+        match &mut self.branch {
+            BranchSpec::Attention(attention) => attention.dropout = rate,
+            BranchSpec::Mlp(_) => {}
         }
     }
 
@@ -134,8 +138,8 @@ impl AttentionSpec {
             projection.declare(declarations);
         }
         if let Some(norms) = &self.qk_norms {
-            norms.query.declare(declarations, Placement::ReplicatedInRegion);
-            norms.key.declare(declarations, Placement::ReplicatedInRegion);
+            norms.query.declare(declarations, Placement::ReplicatedPartialGrad);
+            norms.key.declare(declarations, Placement::ReplicatedPartialGrad);
         }
         self.output.declare(declarations);
     }

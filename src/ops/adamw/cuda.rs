@@ -7,16 +7,16 @@ use crate::ops::cuda::{Address, Gpu, Grid, Launch, body_and_tail};
 #[repr(C)]
 struct Arguments {
     master: Address,
-    mean: Address,
-    variance: Address,
+    exp_avg: Address,
+    exp_avg_sq: Address,
     grad: Address,
-    grad_scale: Address,
+    grad_factor: Address,
     copy: Address,
     length: usize,
     coefficients: Coefficients,
 }
 
-pub fn update(gpu: &dyn Gpu, coefficients: Coefficients, state: Buffers, grad_scale: &Tensor) {
+pub fn update(gpu: &dyn Gpu, coefficients: Coefficients, state: Buffers, grad_factor: &Tensor) {
     for part in body_and_tail(state.master.numel()) {
         let length = part.len();
         let copy = state.copy.as_ref().map(|copy| copy.rows(part.clone()));
@@ -24,10 +24,10 @@ pub fn update(gpu: &dyn Gpu, coefficients: Coefficients, state: Buffers, grad_sc
         let mut part_of = |buffer: &Tensor| launch.floats(&buffer.rows(part.clone()), length);
         let arguments = Arguments {
             master: part_of(&state.master),
-            mean: part_of(&state.mean),
-            variance: part_of(&state.variance),
+            exp_avg: part_of(&state.exp_avg),
+            exp_avg_sq: part_of(&state.exp_avg_sq),
             grad: part_of(&state.grad),
-            grad_scale: launch.scalars(grad_scale, Kind::Float, 1),
+            grad_factor: launch.scalars(grad_factor, Kind::Float, 1),
             copy: launch.output(copy.as_ref(), length),
             length,
             coefficients,

@@ -1,11 +1,11 @@
 //! PyTorch's AdamW update, in one pass over flat buffers.
 //!
 //! ```text
-//! g        = grad * grad_scale
-//! mean     = beta1 * mean + (1 - beta1) * g
-//! variance = beta2 * variance + (1 - beta2) * g^2
-//! master   = (1 - lr * weight_decay) * master
-//!            - lr * (mean / (1 - beta1^step)) / (sqrt(variance / (1 - beta2^step)) + eps)
+//! g          = grad * grad_factor
+//! exp_avg    = beta1 * exp_avg + (1 - beta1) * g
+//! exp_avg_sq = beta2 * exp_avg_sq + (1 - beta2) * g^2
+//! master     = (1 - lr * weight_decay) * master
+//!              - lr * (exp_avg / (1 - beta1^step)) / (sqrt(exp_avg_sq / (1 - beta2^step)) + eps)
 //! ```
 
 mod cpu;
@@ -31,8 +31,8 @@ pub struct AdamW {
 pub struct Buffers {
     pub master: Tensor,
     pub grad: Tensor,
-    pub mean: Tensor,
-    pub variance: Tensor,
+    pub exp_avg: Tensor,
+    pub exp_avg_sq: Tensor,
     /// The weights that the model computes with, where those are not `master` itself.
     pub copy: Option<Tensor>,
 }
@@ -53,13 +53,13 @@ struct Coefficients {
 }
 
 impl AdamW {
-    /// Updates with `grad * grad_scale`. The scale is one fp32 value on the tensors' device, so that the host need not
+    /// Updates with `grad * grad_factor`. The factor is one fp32 value on the tensors' device, so that the host need not
     /// wait for the gradient's norm. If it is NaN, nothing changes.
-    pub fn update(&self, kernels: &Kernels, state: Buffers, grad_scale: &Tensor) {
+    pub fn update(&self, kernels: &Kernels, state: Buffers, grad_factor: &Tensor) {
         match kernels {
-            Kernels::Cpu => cpu::update(self.coefficients(), state, grad_scale),
-            Kernels::Cuda(gpu) => cuda::update(&**gpu, self.coefficients(), state, grad_scale),
-            Kernels::Reference => reference_update(self.coefficients(), state, grad_scale),
+            Kernels::Cpu => cpu::update(self.coefficients(), state, grad_factor),
+            Kernels::Cuda(gpu) => cuda::update(&**gpu, self.coefficients(), state, grad_factor),
+            Kernels::Reference => reference_update(self.coefficients(), state, grad_factor),
         }
     }
 
@@ -78,15 +78,15 @@ impl AdamW {
     }
 }
 
-fn reference_update(coefficients: Coefficients, state: Buffers, grad_scale: &Tensor) {
-    let grad = &state.grad * grad_scale;
-    let skipped = grad_scale.isnan();
-    let mean = state.mean.lerp(&grad, f64::from(coefficients.one_minus_beta1));
-    let variance = state.variance.lerp(&grad.square(), f64::from(coefficients.one_minus_beta2));
-    let denominator = variance.sqrt() * f64::from(coefficients.std_correction) + f64::from(coefficients.eps);
-    let master =
-        &state.master * f64::from(coefficients.decay_factor) - &mean / denominator * f64::from(coefficients.step_size);
-    for (old, new) in [(&state.mean, mean), (&state.variance, variance), (&state.master, master)] {
+fn reference_update(coefficients: Coefficients, state: Buffers, grad_factor: &Tensor) {
+    let grad = &state.grad * grad_factor;
+    let skipped = grad_factor.isnan();
+    let exp_avg = state.exp_avg.lerp(&grad, f64::from(coefficients.one_minus_beta1));
+    let exp_avg_sq = state.exp_avg_sq.lerp(&grad.square(), f64::from(coefficients.one_minus_beta2));
+    let denominator = exp_avg_sq.sqrt() * f64::from(coefficients.std_correction) + f64::from(coefficients.eps);
+    let master = &state.master * f64::from(coefficients.decay_factor)
+        - &exp_avg / denominator * f64::from(coefficients.step_size);
+    for (old, new) in [(&state.exp_avg, exp_avg), (&state.exp_avg_sq, exp_avg_sq), (&state.master, master)] {
         old.assign(&old.where_self(&skipped, &new));
     }
     if let Some(copy) = state.copy {

@@ -125,21 +125,21 @@ fn adamw(kernels: &Kernels, inputs: Inputs, start: i64, length: i64) -> Vec<Tens
     let buffer = |name| inputs.fp32(name, &[start + length + 1]);
     let master = buffer("master");
     let grad = buffer("grad");
-    let mean = buffer("mean");
-    let variance = buffer("root").square();
+    let exp_avg = buffer("mean");
+    let exp_avg_sq = buffer("root").square();
     let copy = master.zeros_like().to_kind(inputs.kind);
     let part = |buffer: &Tensor| buffer.narrow(0, start, length);
-    for (grad_scale, copies) in [(0.5, false), (0.7, true), (f32::NAN, true)] {
+    for (grad_factor, copies) in [(0.5, false), (0.7, true), (f32::NAN, true)] {
         let state = Buffers {
             master: part(&master),
             grad: part(&grad),
-            mean: part(&mean),
-            variance: part(&variance),
+            exp_avg: part(&exp_avg),
+            exp_avg_sq: part(&exp_avg_sq),
             copy: copies.then(|| part(&copy)),
         };
-        adamw.update(kernels, state, &upload(&[grad_scale], inputs.device).squeeze());
+        adamw.update(kernels, state, &upload(&[grad_factor], inputs.device).squeeze());
     }
-    vec![master, grad, mean, variance, copy]
+    vec![master, grad, exp_avg, exp_avg_sq, copy]
 }
 
 /// Four rows, of which the middle two have the first as their prefix if `shared` is set.

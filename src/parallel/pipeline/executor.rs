@@ -12,7 +12,9 @@ use crate::comm::{Message, Pending};
 use crate::config::Recompute;
 use crate::data::MicroBatch;
 use crate::device::{TensorExt, empty, zeros};
-use crate::model::{Batch, LabelScorer, ModelSpec, ParameterStore, Stage, StageContext, Tape, TensorParallel};
+use crate::model::{
+    Batch, LabelScorer, ModelSpec, ParameterStore, SavedActivations, Stage, StageContext, TensorParallel,
+};
 use crate::objective::Objective;
 use crate::ops::Kernels;
 use crate::parallel::groups::Groups;
@@ -68,7 +70,7 @@ struct Execution<'a> {
     /// The oldest comes first.
     exchanges: VecDeque<Exchange>,
     /// Keyed by the backward task that will use each.
-    tapes: HashMap<Task, Tape<'a>>,
+    saved_activations: HashMap<Task, SavedActivations<'a>>,
     /// Keyed by the task that will compute them.
     deferred: HashMap<Task, DeferredGradients>,
     sums: Tensor,
@@ -85,7 +87,7 @@ impl Pipeline {
     ) -> Tensor {
         let is_training = matches!(mode, Mode::Train { .. });
         let mut actions_by_rank = self.topology.schedule.actions(micro_batches.len(), is_training);
-        let actions = actions_by_rank.swap_remove(self.topology.mesh.at.pipeline);
+        let actions = actions_by_rank.swap_remove(self.topology.mesh.coords.pipeline);
         if is_training {
             let uses: Vec<_> = self.stages.iter().flat_map(Stage::units).collect();
             store.begin_step(&uses, micro_batches.len());
@@ -104,7 +106,7 @@ impl Pipeline {
             tensor_parallel: &tensor_parallel,
             inputs: HashMap::new(),
             exchanges: VecDeque::new(),
-            tapes: HashMap::new(),
+            saved_activations: HashMap::new(),
             deferred: HashMap::new(),
             sums: zeros([objective.sum_count()], (Kind::Double, self.device)),
         };
@@ -154,26 +156,27 @@ impl<'a> Execution<'a> {
                 Mode::Evaluate => self.objective.evaluate(scorer),
             });
         };
-        let (output, tape) = self.stage(task).forward(self.context(), batch, input, &mut apply_objective);
+        let (output, activations) = self.stage(task).forward(self.context(), batch, input, &mut apply_objective);
         if let (Some(consumer), Some(output)) = (pipeline.topology.schedule.consumer(task), output) {
             self.inputs.insert(consumer, output);
         }
         if self.context().is_training {
-            self.tapes.insert(Task { phase: Phase::Backward, ..task }, tape);
+            self.saved_activations.insert(Task { phase: Phase::Backward, ..task }, activations);
         }
     }
 
     fn backward(&mut self, task: Task) {
         let schedule = self.pipeline.topology.schedule;
         let grad = self.take_input(task);
-        let tape = self.tapes.remove(&task).expect("the forward task came first");
+        let activations = self.saved_activations.remove(&task).expect("the forward task came first");
         let grad_input = if schedule.splits_backward {
             let store = DeferringStore::new(self.store);
-            let grad_input = self.stage(task).backward(StageContext { store: &store, ..self.context() }, tape, grad);
+            let grad_input =
+                self.stage(task).backward(StageContext { store: &store, ..self.context() }, activations, grad);
             self.deferred.insert(Task { phase: Phase::Weights, ..task }, store.finish());
             grad_input
         } else {
-            self.stage(task).backward(self.context(), tape, grad)
+            self.stage(task).backward(self.context(), activations, grad)
         };
         if let Some(consumer) = schedule.consumer(task) {
             // The stage before expects a gradient even if it has nothing to train.

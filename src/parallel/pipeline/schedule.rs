@@ -157,7 +157,7 @@ impl Schedule {
     fn pick(&self, rank: usize, queues: &mut Queues, ready: &HashSet<Task>) -> Option<Task> {
         let Queues { forward, backward, weights } = queues;
         let has_room = backward.tasks.is_empty() || forward.done - backward.done < self.max_in_flight(rank);
-        // Deferring weight gradients may cost a rank as much memory as the first rank needs anyway.
+        // Deferred weight gradients hold memory, so a rank's unfinished micro-batches are capped at rank 0's limit.
         let may_defer = weights.tasks.is_empty() || forward.done - weights.done < self.max_in_flight(0);
         if forward.is_next_ready(ready) && has_room && may_defer {
             forward.pop()

@@ -12,7 +12,7 @@ use std::ops::Range;
 use tch::{Device, Kind, Tensor};
 
 use super::bucket_groups::BucketGroups;
-use super::layout::{Entry, Layout};
+use super::layout::{BucketLayout, Entry};
 use crate::comm::Pending;
 use crate::device::{TensorExt, empty, staging, zeros};
 use crate::mesh::{relative, split};
@@ -30,7 +30,7 @@ pub struct Storage {
 }
 
 pub struct Bucket {
-    pub layout: Layout,
+    pub layout: BucketLayout,
     pub(super) groups: BucketGroups,
     /// This rank's range of the bucket.
     pub shard: Range<usize>,
@@ -41,7 +41,7 @@ pub struct Bucket {
     /// Under ZeRO 1 and 2, whether other ranks have updated their shards since `weights` was gathered.
     is_stale: bool,
     /// `None` in a frozen bucket.
-    training: Option<Training>,
+    training: Option<TrainingState>,
 }
 
 /// A collective that has been started, with the whole-bucket buffer that it works on.
@@ -51,11 +51,11 @@ pub(super) struct InFlight {
 }
 
 /// What a trained bucket has beside its weights. The tensors are fp32, and the size of the shard unless they say not.
-pub struct Training {
+pub struct TrainingState {
     /// A view of the weights themselves, where those are fp32 and on the same device.
     pub master: Tensor,
-    pub mean: Tensor,
-    pub variance: Tensor,
+    pub exp_avg: Tensor,
+    pub exp_avg_sq: Tensor,
     pub grad: Tensor,
     pub offloaded: Option<HostCopies>,
     /// Below ZeRO 2, the whole gradient, which is kept between backward passes. `grad` is then a view of it.
@@ -89,14 +89,14 @@ impl InFlight {
 }
 
 impl Bucket {
-    pub(super) fn new(mut layout: Layout, groups: BucketGroups, topology: &Topology, storage: Storage) -> Self {
-        layout.pad_for(groups.shards.size);
-        let shard = split(layout.len, groups.shards.size, groups.shards.index);
+    pub(super) fn new(mut layout: BucketLayout, groups: BucketGroups, topology: &Topology, storage: Storage) -> Self {
+        layout.pad_for(groups.dp_shard.size);
+        let shard = split(layout.len, groups.dp_shard.size, groups.dp_shard.index);
         let held = if topology.shards_weights() { shard.len() } else { layout.len };
         let weights = zeros([held], (layout.key.format.kind(storage.kind), storage.device));
         let mut bucket = Self { layout, groups, shard, weights, gathering: None, is_stale: false, training: None };
         if bucket.layout.key.is_trained {
-            bucket.training = Some(Training::new(&bucket, topology, storage.offload));
+            bucket.training = Some(TrainingState::new(&bucket, topology, storage.offload));
         }
         bucket
     }
@@ -109,9 +109,9 @@ impl Bucket {
         self.weights.rows(if self.holds_whole_weights() { self.shard.clone() } else { 0..self.shard.len() })
     }
 
-    /// Views the part of a shard-sized tensor that lies at `place` in the bucket.
-    pub fn at(&self, shard: &Tensor, place: &Range<usize>) -> Tensor {
-        shard.rows(relative(place, self.shard.start))
+    /// Views the part of a shard-sized tensor that lies at `bucket_range` in the bucket.
+    pub fn view_in_shard(&self, shard: &Tensor, bucket_range: &Range<usize>) -> Tensor {
+        shard.rows(relative(bucket_range, self.shard.start))
     }
 
     /// Starts gathering the weights for a pass, unless this rank has them all or is gathering them already.
@@ -126,12 +126,12 @@ impl Bucket {
         } else {
             return;
         };
-        self.gathering = Some(InFlight { pending: self.groups.shards.all_gather(&whole), whole });
+        self.gathering = Some(InFlight { pending: self.groups.dp_shard.all_gather(&whole), whole });
     }
 
     /// Notes that every rank has changed its shard. Returns whether this rank has a copy of the others' to refresh.
     pub(super) fn mark_changed(&mut self) -> bool {
-        self.is_stale = self.holds_whole_weights() && self.groups.shards.size > 1;
+        self.is_stale = self.holds_whole_weights() && self.groups.dp_shard.size > 1;
         self.is_stale
     }
 
@@ -152,11 +152,11 @@ impl Bucket {
         whole.rows(*offset..offset + local.elements()).view(&local.shape()[..])
     }
 
-    pub fn training(&self) -> &Training {
+    pub fn training(&self) -> &TrainingState {
         self.training.as_ref().expect("only trained buckets have gradients")
     }
 
-    fn training_mut(&mut self) -> &mut Training {
+    fn training_mut(&mut self) -> &mut TrainingState {
         self.training.as_mut().expect("only trained buckets have gradients")
     }
 
@@ -202,7 +202,7 @@ impl Bucket {
         for index in (0..is_written.len()).filter(|&index| !is_written[index]) {
             drop(self.entry_view(&whole, index).zero_());
         }
-        Some(InFlight { pending: self.groups.shards.reduce_scatter(&whole), whole })
+        Some(InFlight { pending: self.groups.dp_shard.reduce_scatter(&whole), whole })
     }
 
     /// Waits for a reduce-scatter and keeps this rank's shard. After the step's last, starts summing that over the
@@ -219,11 +219,11 @@ impl Bucket {
             training.has_grad = true;
         }
         let is_complete = training.passes_left == 0;
-        is_complete.then(|| self.groups.replicas.all_reduce(&self.training().grad))
+        is_complete.then(|| self.groups.dp_replicate.all_reduce(&self.training().grad))
     }
 }
 
-impl Training {
+impl TrainingState {
     fn new(bucket: &Bucket, topology: &Topology, offload: bool) -> Self {
         let (kind, device) = bucket.weights.options();
         let length = bucket.shard.len();
@@ -232,8 +232,8 @@ impl Training {
         let whole_grad = (!topology.shards_gradients()).then(|| zeros([bucket.layout.len], (Kind::Float, device)));
         Self {
             master: if kind == Kind::Float && !offload { bucket.weights_shard() } else { optimizer_state() },
-            mean: optimizer_state(),
-            variance: optimizer_state(),
+            exp_avg: optimizer_state(),
+            exp_avg_sq: optimizer_state(),
             grad: match &whole_grad {
                 Some(whole_grad) => whole_grad.rows(bucket.shard.clone()),
                 None => zeros([length], (Kind::Float, device)),
@@ -252,7 +252,8 @@ impl Bucket {
     /// The elements of all the buffers that it keeps alive, with each view counted as the buffer behind it.
     pub fn elements_held(&self) -> usize {
         let training = self.training();
-        let mut buffers = vec![&self.weights, &training.master, &training.mean, &training.variance, &training.grad];
+        let mut buffers =
+            vec![&self.weights, &training.master, &training.exp_avg, &training.exp_avg_sq, &training.grad];
         let optional = [
             training.whole_grad.as_ref(),
             training.accumulator.as_ref().map(|accumulator| &accumulator.whole),

@@ -13,11 +13,11 @@ use crate::parallel::topology::Topology;
 /// need only a key and groups of their own.
 pub struct BucketGroups {
     /// The ranks that hold the bucket's other ZeRO shards.
-    pub shards: Rc<Group>,
+    pub dp_shard: Rc<Group>,
     /// The data-parallel ranks that hold the same ZeRO shard.
-    pub replicas: Rc<Group>,
+    pub dp_replicate: Rc<Group>,
     /// The pipeline ranks that train the same bucket, as the first and the last do a tied embedding.
-    pub stages: Rc<Group>,
+    pub tied: Rc<Group>,
     /// See [`Groups::tensor_replicas`].
     pub tensor_replicas: BTreeMap<usize, Rc<Group>>,
     tensor_ranks: usize,
@@ -28,9 +28,9 @@ impl BucketGroups {
         // Frozen weights have no gradient or optimizer state, so there is nothing to shard below ZeRO 3.
         let is_sharded = key.is_trained || topology.shards_weights();
         Self {
-            shards: if is_sharded { &groups.shards } else { &groups.alone }.clone(),
-            replicas: groups.replicas.clone(),
-            stages: if key.unit == Unit::Embedding { &groups.tied } else { &groups.alone }.clone(),
+            dp_shard: if is_sharded { &groups.dp_shard } else { &groups.alone }.clone(),
+            dp_replicate: groups.dp_replicate.clone(),
+            tied: if key.unit == Unit::Embedding { &groups.tied } else { &groups.alone }.clone(),
             tensor_replicas: groups.tensor_replicas.clone(),
             tensor_ranks: groups.tensor.size,
         }

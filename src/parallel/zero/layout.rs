@@ -20,7 +20,7 @@ pub struct BucketKey {
     pub format: Format,
 }
 
-pub struct Layout {
+pub struct BucketLayout {
     pub key: BucketKey,
     pub entries: Vec<Entry>,
     /// The bucket's elements, including its padding.
@@ -36,30 +36,30 @@ pub struct Entry {
 pub struct Span<'a> {
     pub parameter: &'a Parameter,
     /// Their range in the bucket.
-    pub place: Range<usize>,
+    pub bucket_range: Range<usize>,
     /// This tensor rank's slice of the parameter.
     slice: &'a Slice,
     /// Their range in that slice, counted row by row.
     elements: Range<usize>,
 }
 
-/// Sorts a rank's local parameters into buckets. `largest` has the same ones as the first tensor rank holds them.
+/// Sorts a rank's local parameters into buckets. `largest` is tensor rank 0's list, whose sizes set the offsets.
 ///
 /// Unless `is_training`, every bucket is frozen, and so needs no gradient or optimizer state.
-pub fn lay_out(locals: Vec<LocalParameter>, largest: &[LocalParameter], is_training: bool) -> Vec<Layout> {
+pub fn lay_out(locals: Vec<LocalParameter>, largest: &[LocalParameter], is_training: bool) -> Vec<BucketLayout> {
     let mut layouts = BTreeMap::new();
     for (local, largest) in locals.into_iter().zip(largest) {
         assert!(local.elements() <= largest.elements());
         let &Parameter { unit, is_trained, format, .. } = local.first_parameter();
         let key = BucketKey { unit, is_trained: is_training && is_trained, format };
-        let layout = layouts.entry(key).or_insert(Layout { key, entries: Vec::new(), len: 0 });
+        let layout = layouts.entry(key).or_insert(BucketLayout { key, entries: Vec::new(), len: 0 });
         layout.entries.push(Entry { local, offset: layout.len });
         layout.len += largest.elements().next_multiple_of(ALIGNMENT);
     }
     layouts.into_values().collect()
 }
 
-impl Layout {
+impl BucketLayout {
     /// Pads the bucket so that it divides into this many aligned shards.
     pub(super) fn pad_for(&mut self, shards: usize) {
         self.len = self.len.next_multiple_of(ALIGNMENT * shards);
@@ -72,10 +72,10 @@ impl Layout {
             let mut start = entry.offset;
             for shard in &entry.local.shards {
                 let end = start + shard.slice.len();
-                let place = overlap(&(start..end), &range);
-                if !place.is_empty() {
-                    let elements = relative(&place, start);
-                    spans.push(Span { parameter: &shard.parameter, place, slice: &shard.slice, elements });
+                let bucket_range = overlap(&(start..end), &range);
+                if !bucket_range.is_empty() {
+                    let elements = relative(&bucket_range, start);
+                    spans.push(Span { parameter: &shard.parameter, bucket_range, slice: &shard.slice, elements });
                 }
                 start = end;
             }
@@ -88,6 +88,6 @@ impl Span<'_> {
     /// The span as up to three slices of the global parameter, each with its range in the bucket.
     pub fn slices(&self) -> impl Iterator<Item = (Slice, Range<usize>)> {
         let parts = self.slice.cover(self.elements.clone());
-        parts.into_iter().map(|(slice, elements)| (slice, offset(&elements, self.place.start)))
+        parts.into_iter().map(|(slice, elements)| (slice, offset(&elements, self.bucket_range.start)))
     }
 }

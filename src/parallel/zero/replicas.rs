@@ -14,7 +14,7 @@ use crate::model::params::Placement;
 impl Bucket {
     /// Sums the gradient's shard over the pipeline and tensor ranks that hold the same elements.
     pub(super) fn sum_over_model_replicas(&self, is_sequence_parallel: bool) {
-        self.groups.stages.all_reduce(&self.training().grad).wait();
+        self.groups.tied.all_reduce(&self.training().grad).wait();
         for group in self.groups.tensor_replicas.values() {
             self.sum_over_tensor_replicas(group, is_sequence_parallel);
         }
@@ -27,7 +27,7 @@ impl Bucket {
             if !self.groups.tensor_replicas_of(span.parameter).is_some_and(|own| Rc::ptr_eq(own, group)) {
                 continue;
             }
-            let mut grad = self.at(&self.training().grad, &span.place);
+            let mut grad = self.view_in_shard(&self.training().grad, &span.bucket_range);
             // Each rank has this whole gradient already, but only up to rounding. So all take the first rank's.
             if span.parameter.placement == Placement::Replicated && !is_sequence_parallel && group.index > 0 {
                 drop(grad.zero_());
@@ -48,10 +48,10 @@ impl Bucket {
     /// The elements that this rank counts in the gradient's norm and writes to checkpoints. Over all ranks, each element
     /// of a trained parameter is owned exactly once.
     pub(super) fn owned_spans(&self) -> Vec<Span<'_>> {
-        if self.groups.stages.index > 0 {
+        if self.groups.tied.index > 0 {
             return Vec::new();
         }
-        let part = split(self.shard.len(), self.groups.replicas.size, self.groups.replicas.index);
+        let part = split(self.shard.len(), self.groups.dp_replicate.size, self.groups.dp_replicate.index);
         let mut spans = self.layout.spans(offset(&part, self.shard.start));
         spans.retain(|span| self.groups.tensor_replicas_of(span.parameter).is_none_or(|group| group.index == 0));
         spans

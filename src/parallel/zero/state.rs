@@ -14,18 +14,18 @@ use crate::model::params::Parameter;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum State {
     Weight,
-    Mean,
-    Variance,
+    ExpAvg,
+    ExpAvgSq,
 }
 
 impl State {
-    pub const ALL: [Self; 3] = [Self::Weight, Self::Mean, Self::Variance];
+    pub const ALL: [Self; 3] = [Self::Weight, Self::ExpAvg, Self::ExpAvgSq];
 }
 
 /// Reads a slice of a parameter.
 type Read<'a> = &'a dyn Fn(&Parameter, &Slice) -> Result<Tensor>;
 
-/// Each rank loads its own shards and does not communicate, so call [`Store::gather_changed_weights`] afterwards.
+/// Each rank loads its own shards and does not communicate, so call [`Store::mark_weights_updated`] afterwards.
 impl Store {
     pub fn load_frozen(&self, read: Read) -> Result<()> {
         let mut frozen = self.buckets.iter().filter(|bucket| !bucket.layout.key.is_trained);
@@ -49,8 +49,8 @@ impl Bucket {
         let training = self.training();
         match state {
             State::Weight => &training.master,
-            State::Mean => &training.mean,
-            State::Variance => &training.variance,
+            State::ExpAvg => &training.exp_avg,
+            State::ExpAvgSq => &training.exp_avg_sq,
         }
         .shallow_clone()
     }
@@ -61,7 +61,8 @@ impl Bucket {
             for (slice, place) in span.slices() {
                 for band in slice.bands(BAND_ELEMENTS) {
                     let start = place.start + (band.rows.start - slice.rows.start) * band.columns.len();
-                    self.at(shard, &(start..start + band.len())).assign(&read(span.parameter, &band)?.view([-1]));
+                    self.view_in_shard(shard, &(start..start + band.len()))
+                        .assign(&read(span.parameter, &band)?.view([-1]));
                 }
             }
         }

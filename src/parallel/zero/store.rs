@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::bucket::{Bucket, InFlight, Storage};
 use super::bucket_groups::BucketGroups;
-use super::layout::{Layout, Span};
+use super::layout::{BucketLayout, Span};
 use crate::comm::Pending;
 use crate::model::params::{LocalId, Unit, WeightGradient, Weights};
 use crate::parallel::groups::Groups;
@@ -29,7 +29,7 @@ struct Location {
 
 impl Store {
     /// Allocates the buckets, filled with zeros.
-    pub fn new(layouts: Vec<Layout>, topology: Topology, groups: &Groups, storage: Storage) -> Self {
+    pub fn new(layouts: Vec<BucketLayout>, topology: Topology, groups: &Groups, storage: Storage) -> Self {
         let mut locations = HashMap::new();
         let mut buckets = Vec::new();
         for (bucket, layout) in layouts.into_iter().enumerate() {
@@ -51,13 +51,13 @@ impl Store {
         self.trained_buckets().flat_map(|bucket| bucket.owned_spans().into_iter().map(move |span| (bucket, span)))
     }
 
-    /// Call this when every rank has changed its shards. Under ZeRO 1 and 2 it has them gathered, and a pass then waits
-    /// only for the buckets that it needs.
-    pub fn gather_changed_weights(&mut self) {
+    /// Call this when every rank has changed its shards. Under ZeRO 1 and 2 each bucket's all-gather starts now or at
+    /// its next prefetch, and a pass waits only for the buckets that it needs.
+    pub fn mark_weights_updated(&mut self) {
         // NCCL starts calls in order, so the first layer's tensor-parallel sum would wait for nearly all these gathers.
         // Where there is such a sum, each gather is left to its prefetch. Later stages wait for their input anyway.
         let mesh = self.topology.mesh;
-        let starts_now = mesh.size.tensor == 1 || mesh.at.pipeline > 0;
+        let starts_now = mesh.size.tensor == 1 || mesh.coords.pipeline > 0;
         for bucket in &mut self.buckets {
             let is_stale = bucket.mark_changed();
             if is_stale && starts_now {
@@ -105,8 +105,8 @@ impl Store {
 
     /// Notes that a module has added all its gradients to `units`, for one micro-batch.
     pub fn end_backward(&mut self, units: &[Unit]) {
-        // This must come first. One of these buckets may have a reduction in flight, which would be taken for the
-        // step's last if this pass had been counted already.
+        // Earlier reductions must finish before this pass is counted, because `finish_reduce` treats a reduction as
+        // the step's last if no passes are left.
         self.finish_reducing();
         for (index, bucket) in self.buckets.iter_mut().enumerate() {
             if units.contains(&bucket.layout.key.unit)

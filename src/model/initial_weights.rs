@@ -13,7 +13,7 @@ use crate::hub::weights::{self, BAND_ELEMENTS, StoredTensor, Tensors};
 use crate::mesh::Slice;
 use crate::random::Key;
 
-pub struct Source {
+pub struct InitialWeights {
     /// Keyed by the names in the parameters' file views, as is `adapter`.
     base: Tensors,
     adapter: Tensors,
@@ -22,7 +22,7 @@ pub struct Source {
     pub unused: Vec<String>,
 }
 
-impl Source {
+impl InitialWeights {
     /// Checks that the files hold every parameter. Where a folder is `None`, its parameters are drawn from the seed.
     pub fn open(table: &ParameterTable, base: Option<&Path>, adapter: Option<&Path>, seed: u64) -> Result<Self> {
         let mut source = Self { base: Tensors::new(), adapter: Tensors::new(), seed, unused: Vec::new() };
