@@ -34,7 +34,6 @@ class Machine:
             (self.bin / tool).symlink_to(shutil.which(tool))
         self.program("bin/id", "echo 1000")
         self.program("bin/cargo", "echo cargo 1.200.0")
-        self.program("bin/make")
         self.program("gcc/bin/gcc")
         self.program("gcc/bin/g++", f"echo '{folder}/gcc/lib64/libstdc++.so.6'")
         self.program("my mpi/bin/mpicc", f"""echo 'gcc -L"{folder}/my mpi/lib" -L/usr/lib64 -lmpi'""")
@@ -263,11 +262,6 @@ def test_root_or_sudo_installs_only_what_is_missing(machine, manager, packages, 
     (install,) = [call for call in machine.calls().splitlines() if call.startswith(f"{manager} install")]
     assert " ".join(word for word in install.split()[2:] if not word.startswith("-")) == packages
     assert ("sudo -n" in machine.calls()) == (user != 0)
-
-
-def test_a_missing_make_is_named_before_the_build(machine):
-    (machine.bin / "make").unlink()
-    assert "have the package make installed" in machine.run(code=1)
 
 
 def test_rust_is_installed_where_there_is_none(machine):

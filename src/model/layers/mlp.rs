@@ -83,14 +83,19 @@ impl Branch for Mlp {
         let input = self.input.memory(sizing);
         let output = self.output.memory(sizing);
 
-        // What the backward pass holds at each of its three steps.
-        let in_output = sizing.bytes(rows, 2 * activated) + output.transient;
-        let gradients = sizing.bytes(rows, activated + projected);
-        let in_activation = gradients + sizing.copy_bytes(rows, activated + 2 * projected);
-        let in_input = gradients + sizing.bytes(rows, self.input.inputs) + input.transient;
-        // The first step frees the saved activation.
-        let transient = in_output.max(in_activation).max(in_input) - sizing.bytes(rows, saved_activated);
-        Memory { transient, ..input.followed_by(output).plus_saved(sizing.bytes(rows, projected + saved_activated)) }
+        let saved = sizing.bytes(rows, projected + saved_activated);
+        let held = if sizing.has_backward {
+            // What the backward pass holds at each of its three steps. The first frees the saved activation.
+            let in_output = sizing.bytes(rows, 2 * activated) + output.transient;
+            let gradients = sizing.bytes(rows, activated + projected);
+            let in_activation = gradients + sizing.copy_bytes(rows, activated + 2 * projected);
+            let in_input = gradients + sizing.bytes(rows, self.input.inputs) + input.transient;
+            in_output.max(in_activation).max(in_input)
+        } else {
+            let scratch = input.transient.max(sizing.copy_bytes(rows, activated + projected)).max(output.transient);
+            sizing.bytes(rows, activated) + scratch
+        };
+        Memory { transient: held - sizing.bytes(rows, saved_activated), ..input.followed_by(output).plus_saved(saved) }
     }
 
     fn work(&self) -> Work {
