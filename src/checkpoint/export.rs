@@ -1,20 +1,19 @@
-//! From any checkpoint to a Hugging Face model or a PEFT adapter, a band of one tensor at a time.
+//! From any checkpoint to a Hugging Face model or a PEFT adapter.
 
-use std::fs::{self, File};
-use std::io::Write;
+use std::fs;
 use std::path::{Path, PathBuf};
 
-use serde_json::{Map, Value, json};
-use tch::{Kind, Tensor};
+use serde_json::{Value, json};
+use tch::Tensor;
 
 use super::disk::{file_names, sync_folder};
 use super::reader::Checkpoint;
+use super::weight_files::{Exported, write_file, write_model};
 use crate::comm::World;
 use crate::config::{Config, Dtype, Init};
-use crate::device::{TensorExt, host};
+use crate::device::TensorExt;
 use crate::error::{Error, FileContext, Result};
 use crate::files::{Staged, discard};
-use crate::hub::weights::{BAND_ELEMENTS, safetensors};
 use crate::hub::{ADAPTER_CONFIG, CONFIG, ModelFolder, Need};
 use crate::mesh::Slice;
 use crate::model::params::{FileTensor, Parameter, ParameterTable};
@@ -26,9 +25,6 @@ use crate::remote;
 const MAX_FILE_BYTES: usize = 5_000_000_000;
 const PARTIAL: &str = "partial";
 const REPLACED: &str = "replaced";
-
-/// Reads a slice of a parameter.
-type Read<'a> = &'a dyn Fn(&Parameter, &Slice) -> Result<Tensor>;
 
 /// The folder `to` appears whole or not at all, and replaces any that is there. `dtype` defaults to the base's.
 pub fn export(checkpoint: &Checkpoint, to: &Path, merge: bool, dtype: Option<Dtype>) -> Result<()> {
@@ -71,25 +67,46 @@ fn write_folder(checkpoint: &Checkpoint, to: &Path, merge: bool, dtype: Dtype) -
         Staged::write(&to.join(name), &fs::read(&from).in_file(&from)?)?;
     }
     let table = &model.parameters;
-    let trained = |parameter: &Parameter, slice: &Slice| read_trained(checkpoint, parameter, slice);
     match &model.lora {
-        None if merge => return Err(Error::config("--merge", "this checkpoint has no LoRA adapter to merge")),
-        None => write_model(to, table, dtype, MAX_FILE_BYTES, &trained)?,
-        Some(_) if merge => {
-            let base = open_base(checkpoint, &config, &model)?;
-            let merged = |parameter: &Parameter, slice: &Slice| read_merged(checkpoint, &base, table, parameter, slice);
-            write_model(to, table, dtype, MAX_FILE_BYTES, &merged)?;
-        }
-        Some(lora) => {
+        None if merge => Err(Error::config("--merge", "this checkpoint has no LoRA adapter to merge")),
+        Some(lora) if !merge => {
             let base = loadable_base(checkpoint, &config);
-            let peft = lora.peft_config(&model.spec, &base, config.model.revision.as_deref());
-            write_json(&to.join(ADAPTER_CONFIG), &peft)?;
             // An adapter gets no config.json, since transformers would then look for a whole model here.
-            let tensors = FileTensor::holding(table.adapter());
-            return write_file(&to.join("adapter_model.safetensors"), &tensors, dtype, &trained);
+            write_json(
+                &to.join(ADAPTER_CONFIG),
+                &lora.peft_config(&model.spec, &base, config.model.revision.as_deref()),
+            )?;
+            let read = |parameter: &Parameter, slice: &Slice| read_trained(checkpoint, parameter, slice);
+            let tensors = FileTensor::holding(table.adapter()).into_iter();
+            let tensors = tensors.map(|tensor| Exported::of_parameters(tensor.name.into(), tensor, dtype, &read));
+            write_file(&to.join("adapter_model.safetensors"), tensors.collect())
+        }
+        _ => {
+            write_whole_model(checkpoint, &config, &model, to, dtype)?;
+            write_json(&to.join(CONFIG), &with_dtype(side_files.config()?, dtype))
         }
     }
-    write_json(&to.join(CONFIG), &with_dtype(side_files.config()?, dtype))
+}
+
+/// The checkpoint has what was trained. Only the rest needs the base: frozen weights, and tensors to take along.
+fn write_whole_model(checkpoint: &Checkpoint, config: &Config, model: &Model, to: &Path, dtype: Dtype) -> Result<()> {
+    let table = &model.parameters;
+    let needs_base =
+        checkpoint.progress().provenance.base.carried_bytes > 0 || table.base().any(|parameter| !parameter.is_trained);
+    let base = if needs_base { open_base(checkpoint, config, model)? } else { InitialWeights::default() };
+    let read = |parameter: &Parameter, slice: &Slice| match parameter.is_trained {
+        true => read_trained(checkpoint, parameter, slice),
+        false => read_merged(checkpoint, &base, table, parameter, slice),
+    };
+    let mut tensors = Vec::new();
+    for tensor in FileTensor::holding(table.base()) {
+        // Beside tensors that keep their names, the others must be spelt in the same style.
+        let stored_name = base.stored_name(tensor.name).filter(|_| !base.carried.is_empty());
+        let name = stored_name.map_or_else(|| model.spec.file_names.usual_name(tensor.name), str::to_owned);
+        tensors.push(Exported::of_parameters(name, tensor, dtype, &read));
+    }
+    tensors.extend(base.carried.iter().map(|(name, tensor)| Exported::carried(name, tensor)));
+    write_model(to, tensors, MAX_FILE_BYTES)
 }
 
 /// transformers cannot open a `scheme://` path, so such a base is named by the run's copy of it.
@@ -110,12 +127,16 @@ fn open_base(checkpoint: &Checkpoint, config: &Config, model: &Model) -> Result<
     };
     let source = InitialWeights::open(
         &model.parameters,
+        &model.spec.file_names,
         (config.model.init == Init::Pretrained).then_some(&folder.dir),
         None,
         config.train.seed,
     )?;
-    if base_hash(&World::alone(), &folder, &source)? != recorded.hash {
-        return Err(Error::input(&config.model.path, "is no longer the model that this adapter was trained on"));
+    if base_hash(&World::alone(), &folder, &source)? != recorded.hash
+        || source.carried_bytes() != recorded.carried_bytes
+    {
+        let trained = if model.lora.is_some() { "adapter was trained on" } else { "run started from" };
+        return Err(Error::input(&config.model.path, format!("is no longer the model that this {trained}")));
     }
     Ok(source)
 }
@@ -139,7 +160,7 @@ fn read_merged(
     Ok(weight.fp32() + b.mm(&a) * adapter.scale)
 }
 
-/// Sets the key in transformers 5's spelling, and in version 4's where the base has that.
+/// Sets the key in transformers 5's spelling, and also in version 4's and in `text_config` where the base has those.
 fn with_dtype(mut config: Value, dtype: Dtype) -> Value {
     let name = match dtype {
         Dtype::Fp32 => "float32",
@@ -147,93 +168,14 @@ fn with_dtype(mut config: Value, dtype: Dtype) -> Value {
         Dtype::Fp16 => "float16",
     };
     config["dtype"] = json!(name);
-    if let Some(old_spelling) = config.get_mut("torch_dtype") {
-        *old_spelling = json!(name);
+    for place in ["/torch_dtype", "/text_config/dtype", "/text_config/torch_dtype"] {
+        if let Some(value) = config.pointer_mut(place) {
+            *value = json!(name);
+        }
     }
     config
 }
 
 fn write_json(path: &Path, value: &Value) -> Result<()> {
     Staged::write(path, format!("{value:#}\n").as_bytes())
-}
-
-/// Writes the base model's tensors, in as many files as it takes to keep each within `max_file_bytes`.
-fn write_model(folder: &Path, table: &ParameterTable, dtype: Dtype, max_file_bytes: usize, read: Read) -> Result<()> {
-    let mut files: Vec<Vec<FileTensor>> = Vec::new();
-    let mut last_file_bytes = 0;
-    let mut total_bytes = 0;
-    for tensor in FileTensor::holding(table.base()) {
-        let bytes = tensor.elements() * dtype.kind().elt_size_in_bytes();
-        if files.is_empty() || last_file_bytes + bytes > max_file_bytes {
-            files.push(Vec::new());
-            last_file_bytes = 0;
-        }
-        files.last_mut().expect("there is a file").push(tensor);
-        last_file_bytes += bytes;
-        total_bytes += bytes;
-    }
-    if let [only] = &files[..] {
-        return write_file(&folder.join("model.safetensors"), only, dtype, read);
-    }
-    let mut weight_map = Map::new();
-    for (index, tensors) in files.iter().enumerate() {
-        let name = format!("model-{:05}-of-{:05}.safetensors", index + 1, files.len());
-        write_file(&folder.join(&name), tensors, dtype, read)?;
-        weight_map.extend(tensors.iter().map(|tensor| (tensor.name.to_owned(), json!(name))));
-    }
-    let index = json!({"metadata": {"total_size": total_bytes}, "weight_map": weight_map});
-    write_json(&folder.join("model.safetensors.index.json"), &index)
-}
-
-fn write_file(path: &Path, tensors: &[FileTensor], dtype: Dtype, read: Read) -> Result<()> {
-    let mut file = File::create(path).while_trying("write", path)?;
-    let shapes = tensors.iter().map(|tensor| (tensor.name.to_owned(), tensor.shape.clone()));
-    file.write_all(&safetensors::header(shapes, dtype.kind())).while_trying("write", path)?;
-    for tensor in tensors {
-        for band in Slice::whole(&tensor.shape).bands(BAND_ELEMENTS) {
-            let values = tensor.read(&band, read)?.to_kind(dtype.kind());
-            if values.isfinite().all().to_kind(Kind::Int64).int64_value(&[]) == 0 {
-                return Err(Error::Failed(format!(
-                    "tensor {} is not finite in {dtype}; a wider output.dtype may hold it",
-                    tensor.name
-                )));
-            }
-            file.write_all(host::bytes(&values)).while_trying("write", path)?;
-        }
-    }
-    file.sync_all().while_trying("write", path)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::hub::weights::open_model;
-    use crate::model::params::FileView;
-    use crate::model::testing::toy;
-
-    #[test]
-    fn a_model_reads_back_from_several_files_in_its_own_layout() {
-        // The first MLP's two inputs are stored as one transposed tensor.
-        let mut spec = toy("qwen2");
-        for (name, range_in_group) in [("gate_proj", 0..20), ("up_proj", 20..40)] {
-            let view =
-                FileView { tensor: "gate_up".into(), alias: None, is_transposed: true, group_size: 40, range_in_group };
-            spec.file_views.insert(format!("model.layers.0.mlp.{name}.weight"), view);
-        }
-        let table = Model::new(spec, None).parameters;
-        let folder = tempfile::tempdir().unwrap();
-        let random = InitialWeights::open(&table, None, None, 1).unwrap();
-        write_model(folder.path(), &table, Dtype::Bf16, 8000, &|parameter, slice| random.read(parameter, slice))
-            .unwrap();
-        assert!(file_names(folder.path()).unwrap().len() > 3);
-        assert_eq!(open_model(folder.path()).unwrap()["gate_up"].shape, [12, 40]);
-
-        let stored = InitialWeights::open(&table, Some(folder.path()), None, 2).unwrap();
-        for parameter in table.base() {
-            let Slice { rows, columns } = Slice::whole(&parameter.shape);
-            let corner = Slice { rows: rows.end / 2..rows.end, columns: 1..columns.end - 1 };
-            let written = random.read(parameter, &corner).unwrap().to_kind(Kind::BFloat16);
-            assert!(stored.read(parameter, &corner).unwrap().fp32().equal(&written.fp32()));
-        }
-    }
 }

@@ -80,6 +80,9 @@ pub struct Base {
     pub requested_revision: Option<String>,
     pub hash: String,
     pub dtype: Dtype,
+    /// The size of its tensors that an export takes along, such as a vision tower's.
+    #[serde(default)]
+    pub carried_bytes: u64,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -13,6 +13,7 @@ mod reader;
 mod saver;
 mod shard;
 mod verifier;
+mod weight_files;
 mod writer;
 
 pub use damage::agree_on_damage;

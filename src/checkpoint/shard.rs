@@ -90,7 +90,8 @@ impl Snapshot {
                 (format!("{state}/{name}/{},{}", rows.start, columns.start), vec![rows.len(), columns.len()])
             })
         });
-        let header = safetensors::header(entries, Kind::Float);
+        let header =
+            safetensors::header(entries.map(|(name, shape)| safetensors::HeaderEntry::new(name, shape, Kind::Float)));
         file.write_all(&header)?;
         let mut offset = header.len() as u64;
         let mut slices = Vec::new();

@@ -34,14 +34,22 @@ pub fn bytes_mut(tensor: &mut Tensor) -> &mut [u8] {
 }
 
 /// The rows of an fp32 matrix, which may be a view of some columns of a wider one.
+pub fn rows(matrix: &Tensor) -> impl Iterator<Item = &[f32]> {
+    // SAFETY: each row lies inside the tensor's storage, which outlives the slice.
+    row_pointers(matrix).map(|row| unsafe { &*row })
+}
+
 pub fn rows_mut(matrix: &mut Tensor) -> impl Iterator<Item = &mut [f32]> {
-    let [stride, 1] = matrix.stride()[..] else {
-        panic!("expected a matrix with contiguous rows, got {matrix:?}");
-    };
-    let (rows, width) = matrix.size2().expect("it has two strides");
-    assert!(matrix.device() == Device::Cpu && matrix.kind() == tch::Kind::Float && (stride >= width || rows <= 1));
+    // SAFETY: as in `rows`, and rows do not overlap.
+    row_pointers(matrix).map(|row| unsafe { &mut *row })
+}
+
+fn row_pointers(matrix: &Tensor) -> impl Iterator<Item = *mut [f32]> + use<> {
+    let (rows, width) = matrix.size2().expect("a matrix");
+    let (stride, column_stride) = matrix.stride2().expect("a matrix");
+    assert!(matrix.device() == Device::Cpu && matrix.kind() == tch::Kind::Float);
+    assert!(rows == 0 || ((column_stride == 1 || width == 1) && (stride >= width || rows == 1)), "rows are contiguous");
     let first = matrix.data_ptr().cast::<f32>();
-    // SAFETY: each row lies inside the tensor's storage, and rows do not overlap.
     (0..rows)
-        .map(move |row| unsafe { std::slice::from_raw_parts_mut(first.add((row * stride) as usize), width as usize) })
+        .map(move |row| std::ptr::slice_from_raw_parts_mut(first.wrapping_add((row * stride) as usize), width as usize))
 }

@@ -95,6 +95,11 @@ impl ModelFolder {
     }
 }
 
+/// A key of `config.json` such as `eos_token_id`. A multimodal model may have it only in its `text_config`.
+fn special_token_setting<'a>(config: &'a Value, key: &str) -> &'a Value {
+    if config[key].is_null() { &config["text_config"][key] } else { &config[key] }
+}
+
 pub fn read_object(path: &Path) -> Result<Map<String, Value>> {
     serde_json::from_str(&read_text(path)?).in_file(path)
 }

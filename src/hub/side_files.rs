@@ -6,7 +6,9 @@ use std::fs;
 use serde_json::{Map, Value, json};
 
 use super::files::{NAMED_TEMPLATES_DIR, TEMPLATE_FILE, is_named_template, is_side_file};
-use super::{CONFIG, DEFAULT_TEMPLATE, ModelFolder, TOKENIZER_CONFIG, Templates, TrainedTemplate};
+use super::{
+    CONFIG, DEFAULT_TEMPLATE, ModelFolder, TOKENIZER_CONFIG, Templates, TrainedTemplate, special_token_setting,
+};
 use crate::error::{FileContext, Result};
 use crate::files::readable_entries;
 
@@ -48,7 +50,11 @@ fn has_named_templates(base: &ModelFolder) -> bool {
 /// Every version of transformers reads templates from `tokenizer_config.json`. Newer versions prefer a template file,
 /// so the two must agree.
 fn set_templates(base: &ModelFolder, sources: &Templates, files: &mut SideFiles) -> Result<()> {
-    files.retain(|name, _| name != TEMPLATE_FILE && name != "chat_template.json");
+    files.remove(TEMPLATE_FILE);
+    // A processor prefers this file of its own, so it stays only if the template has not changed.
+    if *sources != base.chat_templates()? {
+        files.remove("chat_template.json");
+    }
     let entry = match sources.get(DEFAULT_TEMPLATE) {
         Some(source) if sources.len() == 1 => {
             files.insert(TEMPLATE_FILE.into(), source.clone().into_bytes());
@@ -66,10 +72,10 @@ fn generation_config(base: &ModelFolder, stop_tokens: &[u32]) -> Result<Map<Stri
     let mut config = match base.optional_object(GENERATION_CONFIG)? {
         Some(config) => config,
         None => {
-            let mut config = base.optional_object(CONFIG)?.unwrap_or_default();
-            let token_keys = ["bos_token_id", "eos_token_id", "pad_token_id"];
-            config.retain(|key, id| token_keys.contains(&key.as_str()) && !id.is_null());
-            config
+            let model_config = base.optional_object(CONFIG)?.unwrap_or_default().into();
+            let entry = |key: &str| (key.to_owned(), special_token_setting(&model_config, key).clone());
+            let entries = ["bos_token_id", "eos_token_id", "pad_token_id"].map(entry);
+            entries.into_iter().filter(|(_, id)| !id.is_null()).collect()
         }
     };
     let mut eos_ids = eos_token_ids(&config);

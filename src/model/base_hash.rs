@@ -127,20 +127,22 @@ mod tests {
     use tch::Kind;
 
     use super::*;
-    use crate::hub::weights::{open_model, safetensors};
+    use crate::hub::weights::safetensors::{self, HeaderEntry};
+    use crate::hub::weights::{floating_point, open_model};
 
     #[test]
     fn a_base_is_read_once_until_it_is_edited() {
         let folder = tempfile::tempdir().unwrap();
         let weights = folder.path().join("model.safetensors");
         let records = folder.path().join("records");
-        let header = safetensors::header([("weight".into(), vec![4096, 1024])].into_iter(), Kind::Float);
+        let header =
+            safetensors::header([HeaderEntry::new("weight".into(), vec![4096, 1024], Kind::Float)].into_iter());
         fs::write(&weights, &header).unwrap();
         let file = File::options().write(true).open(&weights).unwrap();
         file.set_len(header.len() as u64 + MIN_RECORDED_BYTES).unwrap();
         let written = file.metadata().unwrap();
         let later = SystemTime::now() + Duration::from_secs(3600);
-        let tensors = open_model(folder.path()).unwrap();
+        let tensors = floating_point(&open_model(folder.path()).unwrap());
         let hash_at = |now| recall_or_compute(&World::alone(), &tensors, Some(&records), now).unwrap();
 
         let first = hash_at(written.modified().unwrap());

@@ -9,6 +9,8 @@ use super::tensor_parallel::TensorParallel;
 use crate::data::MicroBatch;
 use crate::device::{upload, upload_indices};
 use crate::ops::attention::Rows;
+use crate::ops::convolution::Windows;
+use crate::ops::delta_rule::Chunks;
 use crate::ops::rope::Angles;
 use crate::random::Key;
 
@@ -29,6 +31,19 @@ pub struct TokenSet {
     pub dropout_keys: Option<Tensor>,
 }
 
+/// A rotary embedding at the positions of a micro-batch's tokens.
+pub struct Rotation {
+    pub angles: Angles,
+    /// `[tokens, 1]`: what each token's queries are multiplied by. It is `None` where all would be 1.
+    pub query_factors: Option<Tensor>,
+}
+
+/// The order of the tokens, in the forms that a delta-rule layer's ops take.
+pub struct Recurrence {
+    pub windows: Windows,
+    pub chunks: Chunks,
+}
+
 pub struct Batch<'a> {
     pub host: &'a MicroBatch,
     pub device: Device,
@@ -36,13 +51,32 @@ pub struct Batch<'a> {
     pub sequence_layout: Rows,
     pub positions: Tensor,
     /// One for each of the spec's `ropes`.
-    pub angles: Vec<Angles>,
+    pub rotations: Vec<Rotation>,
+    recurrence: Option<Recurrence>,
     /// The indices of the tokens that predict a label.
     pub labelled: Tensor,
     /// Random bits for a kernel that makes its own dropout mask.
     pub kernel_seed: u32,
     all_tokens: TokenSet,
     labelled_tokens: TokenSet,
+}
+
+impl Rotation {
+    fn new(rope: &Rope, host: &MicroBatch, positions: &Tensor) -> Self {
+        let device = positions.device();
+        let mut frequencies = upload(&rope.frequencies, device);
+        if let Some(long) = &rope.long {
+            let both = Tensor::stack(&[frequencies, upload(&long.frequencies, device)], 0);
+            let is_long = host.row_lengths.iter().map(|&length| usize::from(length > long.max_short_tokens));
+            frequencies = both.index_select(0, &upload_indices(is_long, device));
+        }
+        let scaling = rope.query_scaling.filter(|scaling| host.positions.iter().any(|&at| at >= scaling.period));
+        let query_factors = scaling.map(|scaling| {
+            let factors = Vec::from_iter(host.positions.iter().map(|&position| scaling.factor(position)));
+            upload(&factors, device).unsqueeze(1)
+        });
+        Self { angles: Angles::new(positions, &frequencies, rope.attention_factor, rope.head_dim), query_factors }
+    }
 }
 
 impl<'a> Batch<'a> {
@@ -56,9 +90,11 @@ impl<'a> Batch<'a> {
     ) -> Self {
         let positions = upload_indices(host.positions.iter().copied(), device);
         let labelled = upload_indices(host.labelled.iter().copied(), device);
-        let angles_of =
-            |rope: &Rope| Angles::new(&positions, &upload(&rope.frequencies, device), rope.attention_factor);
-        let angles = spec.ropes.iter().map(angles_of).collect();
+        let rotations = spec.ropes.iter().map(|rope| Rotation::new(rope, host, &positions)).collect();
+        let recurrence = spec.convolution_taps().map(|taps| Recurrence {
+            windows: Windows::new(&host.segments, taps, device),
+            chunks: Chunks::new(&host.segments, device),
+        });
         let token_key =
             |key: Key, token: usize| key.with(host.rows[token] as u64).with(host.positions[token] as u64).bits();
         let keys = dropout
@@ -72,9 +108,14 @@ impl<'a> Batch<'a> {
             host,
             device,
             positions,
-            angles,
+            rotations,
+            recurrence,
             labelled,
         }
+    }
+
+    pub fn recurrence(&self) -> &Recurrence {
+        self.recurrence.as_ref().expect("the model has delta-rule layers")
     }
 
     pub fn tokens(&self, which: Tokens) -> &TokenSet {

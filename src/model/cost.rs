@@ -18,6 +18,8 @@ pub struct Sizing {
     pub labels: usize,
     /// The tokens of shared prefixes, counted once for each row that has one.
     pub prefix_tokens: usize,
+    /// The rows and the shared prefixes.
+    pub segments: usize,
     pub tensor_ranks: usize,
     pub is_sequence_parallel: bool,
     /// False while rows are evaluated.

@@ -14,6 +14,7 @@ pub const MAX_HIDDEN: usize = 1 << 17;
 pub const MAX_MLP_WIDTH: usize = 1 << 20;
 pub const MAX_HEADS: usize = 1 << 12;
 pub const MAX_HEAD_DIM: usize = 1 << 12;
+pub const MAX_CONVOLUTION_TAPS: usize = 1 << 6;
 pub const MAX_POSITIONS: usize = 1 << 27;
 /// The loss carries token ids in fp32, which is exact up to here.
 pub const MAX_VOCABULARY: usize = 1 << 24;
@@ -23,11 +24,18 @@ pub const MAX_LORA_RANK: usize = 1 << 16;
 pub struct HfConfig<'a> {
     pub file: &'a Path,
     pub json: &'a Value,
+    /// Whether this is, or lies within, a multimodal model's `text_config`.
+    pub is_wrapped: bool,
 }
 
 impl<'a> HfConfig<'a> {
+    pub fn new(file: &'a Path, json: &'a Value) -> Self {
+        Self { file, json, is_wrapped: false }
+    }
+
     pub fn refuse(&self, key: &str, problem: impl Display) -> Error {
-        Error::input(self.file.display(), format!("{key}: {problem}"))
+        let table = if self.is_wrapped { "text_config: " } else { "" };
+        Error::input(self.file.display(), format!("{table}{key}: {problem}"))
     }
 
     /// `None` if the key is absent or null.

@@ -1,46 +1,98 @@
 //! Where a run's first weights come from: the base's files, an adapter's, or the seed.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 use tch::{Kind, Tensor};
 
-use super::params::{FileTensor, Init, Parameter, ParameterTable};
+use super::lora::adapter_spellings;
+use super::params::{FileTensor, FileView, Init, Parameter, ParameterTable};
+use super::spec::FileNames;
 use crate::device::TensorExt;
 use crate::error::{Error, Result};
-use crate::hub::weights::{self, BAND_ELEMENTS, StoredTensor, Tensors};
+use crate::hub::weights::{self, BAND_ELEMENTS, RawTensors, StoredTensor, Tensors};
 use crate::mesh::Slice;
 use crate::random::Key;
 
+/// Older files hold these constants, which transformers now computes.
+const OBSOLETE_BUFFERS: [&str; 4] = ["inv_freq", ".attn.bias", ".attention.bias", ".masked_bias"];
+
+#[derive(Default)]
 pub struct InitialWeights {
     /// Keyed by the names in the parameters' file views, as is `adapter`.
     base: Tensors,
     adapter: Tensors,
+    /// For each key of `base`, the name in the files.
+    stored_names: HashMap<String, String>,
     seed: u64,
-    /// Tensors in the base's files that the model has no place for.
+    /// The other tensors in the base's files, in a family whose exports take those along.
+    pub carried: RawTensors,
+    /// The other tensors' names, in any other family.
     pub unused: Vec<String>,
 }
 
 impl InitialWeights {
+    /// Draws every parameter from the seed.
+    pub fn random(seed: u64) -> Self {
+        Self { seed, ..Self::default() }
+    }
+
     /// Checks that the files hold every parameter. Where a folder is `None`, its parameters are drawn from the seed.
-    pub fn open(table: &ParameterTable, base: Option<&Path>, adapter: Option<&Path>, seed: u64) -> Result<Self> {
-        let mut source = Self { base: Tensors::new(), adapter: Tensors::new(), seed, unused: Vec::new() };
+    pub fn open(
+        table: &ParameterTable,
+        names: &FileNames,
+        base: Option<&Path>,
+        adapter: Option<&Path>,
+        seed: u64,
+    ) -> Result<Self> {
+        let mut weights = Self::random(seed);
         if let Some(folder) = base {
-            let mut found = weights::open_model(folder)?;
-            for parameter in table.base() {
-                if let Some(alias) = &parameter.file.alias {
-                    merge_tied(&mut found, &parameter.file.tensor, alias, folder)?;
-                }
-            }
-            source.base = take_tensors(&mut found, FileTensor::holding(table.base()), folder)?;
-            source.unused = found.into_keys().filter(|name| !name.ends_with("inv_freq")).collect();
+            weights.open_base(table, names, folder)?;
         }
         if let Some(folder) = adapter {
             let mut found = weights::open_adapter(folder)?;
-            source.adapter = take_tensors(&mut found, FileTensor::holding(table.adapter()), folder)?;
+            for wanted in FileTensor::holding(table.adapter()) {
+                let name = name_in(&found, adapter_spellings(names, wanted.name));
+                weights.adapter.insert(wanted.name.into(), take_tensor(&mut found, &name, &wanted.shape, folder)?);
+            }
         }
-        Ok(source)
+        Ok(weights)
+    }
+
+    fn open_base(&mut self, table: &ParameterTable, names: &FileNames, folder: &Path) -> Result<()> {
+        let mut others = weights::open_model(folder)?;
+        let mut found = weights::floating_point(&others);
+        for FileView { tensor, alias, .. } in table.base().map(|parameter| &parameter.file) {
+            if let Some(alias) = alias {
+                let embedding_name = name_in(&found, names.spellings(tensor));
+                let head_name = name_in(&found, names.spellings(alias));
+                merge_tied(&mut found, embedding_name, &head_name, folder)?;
+                others.remove(&head_name);
+            }
+        }
+        for wanted in FileTensor::holding(table.base()) {
+            let name = name_in(&found, names.spellings(wanted.name));
+            self.base.insert(wanted.name.into(), take_tensor(&mut found, &name, &wanted.shape, folder)?);
+            others.remove(&name);
+            self.stored_names.insert(wanted.name.into(), name);
+        }
+        if names.carries_other_tensors {
+            self.carried = others;
+        } else {
+            let is_obsolete = |name: &String| OBSOLETE_BUFFERS.iter().any(|end| name.ends_with(end));
+            self.unused = found.into_keys().filter(|name| !is_obsolete(name)).collect();
+        }
+        Ok(())
+    }
+
+    /// What the base's files call the tensor that a file view names, if there are files.
+    pub fn stored_name(&self, tensor: &str) -> Option<&str> {
+        self.stored_names.get(tensor).map(String::as_str)
+    }
+
+    pub fn carried_bytes(&self) -> u64 {
+        self.carried.values().map(|tensor| tensor.bytes).sum()
     }
 
     fn stored(&self, parameter: &Parameter) -> Option<&StoredTensor> {
@@ -78,6 +130,7 @@ impl InitialWeights {
                 Init::Constant(value) => value,
                 Init::Normal { std } => std * key.normal(),
                 Init::Uniform { bound } => bound * (2.0 * key.uniform() - 1.0),
+                Init::LogOfUniform { min, max } => (min + (max - min) * key.uniform()).ln(),
             }
         };
         let values: Vec<_> = (0..slice.len()).into_par_iter().map(value_at).collect();
@@ -95,35 +148,27 @@ impl InitialWeights {
     }
 }
 
-/// The name that a tensor has in the files. A bare decoder is saved without the `model.` prefix.
-fn name_in(found: &Tensors, name: &str) -> String {
-    match name.strip_prefix("model.") {
-        Some(bare) if !found.contains_key(name) && found.contains_key(bare) => bare.into(),
-        _ => name.into(),
+/// The first of a tensor's `spellings` that the files have, or else the first of all.
+fn name_in(found: &Tensors, mut spellings: Vec<String>) -> String {
+    spellings.swap_remove(spellings.iter().position(|name| found.contains_key(name)).unwrap_or(0))
+}
+
+/// Moves a tensor out of `found`, and checks its shape and type.
+fn take_tensor(found: &mut Tensors, name: &str, shape: &[usize], folder: &Path) -> Result<StoredTensor> {
+    let refuse = |problem: String| Err(Error::input(folder.display(), format!("tensor {name} {problem}")));
+    match found.remove(name) {
+        Some(stored) if stored.shape != shape => {
+            refuse(format!("has shape {:?}, but the config gives {shape:?}", stored.shape))
+        }
+        Some(stored) => Ok(stored),
+        None => refuse("is missing from the weight files, or is not floating-point".into()),
     }
 }
 
-/// Moves the `wanted` tensors out of `found`, and checks their shapes and types.
-fn take_tensors(found: &mut Tensors, wanted: Vec<FileTensor>, folder: &Path) -> Result<Tensors> {
-    let take = |FileTensor { name, shape, .. }| {
-        let refuse = |problem: String| Err(Error::input(folder.display(), format!("tensor {name} {problem}")));
-        match found.remove(&name_in(found, name)) {
-            Some(stored) if stored.shape != shape => {
-                refuse(format!("has shape {:?}, but the config gives {shape:?}", stored.shape))
-            }
-            Some(stored) if matches!(stored.kind, Kind::Float | Kind::BFloat16 | Kind::Half | Kind::Double) => {
-                Ok((name.to_owned(), stored))
-            }
-            _ => refuse("is missing from the weight files, or is not floating-point".into()),
-        }
-    };
-    wanted.into_iter().map(take).collect()
-}
-
 /// A tied embedding may be saved under its own name, under the head's, or under both.
-fn merge_tied(found: &mut Tensors, embedding_name: &str, head_name: &str, folder: &Path) -> Result<()> {
+fn merge_tied(found: &mut Tensors, embedding_name: String, head_name: &str, folder: &Path) -> Result<()> {
     let Some(head) = found.remove(head_name) else { return Ok(()) };
-    let embedding = found.entry(name_in(found, embedding_name)).or_insert_with(|| head.clone());
+    let embedding = found.entry(embedding_name).or_insert_with(|| head.clone());
     if embedding.shape == head.shape && agree_at_both_ends(embedding, &head)? {
         return Ok(());
     }

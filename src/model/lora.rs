@@ -8,11 +8,14 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::hf_config::{HfConfig, MAX_LORA_RANK};
-use super::params::{Adapter, Init, Parameter, ParameterTable, Role};
-use super::spec::ModelSpec;
+use super::params::{Adapter, FileLayout, FileView, Init, Parameter, ParameterTable, Role};
+use super::spec::{FileNames, ModelSpec};
 use crate::config;
 use crate::error::{Error, Result};
 use crate::hub::{ADAPTER_CONFIG, read_object, weights};
+
+/// What PEFT puts before the names of the base's modules.
+const PEFT_ROOT: &str = "base_model.model.";
 
 /// Checkpoints store this, so its fields keep their names.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -42,7 +45,7 @@ impl Lora {
                 modules: targets.unwrap_or(adaptable),
             });
         };
-        let lora = Self::of_adapter(folder, adaptable, settings.dropout)?;
+        let lora = Self::of_adapter(folder, spec, settings.dropout)?;
         let conflicts = [
             ("lora.rank", settings.rank.is_some_and(|rank| rank != lora.rank)),
             ("lora.alpha", settings.alpha.is_some_and(|alpha| alpha != lora.alpha)),
@@ -56,9 +59,10 @@ impl Lora {
         }
     }
 
-    fn of_adapter(folder: &Path, mut modules: BTreeSet<String>, dropout: f64) -> Result<Self> {
+    fn of_adapter(folder: &Path, spec: &ModelSpec, dropout: f64) -> Result<Self> {
         let file = &folder.join(ADAPTER_CONFIG);
-        let config = HfConfig { file, json: &read_object(file)?.into() };
+        let json = &read_object(file)?.into();
+        let config = HfConfig::new(file, json);
         config.only("peft_type", &[json!("LORA")])?;
         for variant in [
             "rank_pattern",
@@ -84,15 +88,19 @@ impl Lora {
         }
         // The tensors say what was targeted, however the config spells it.
         let mut tensors = weights::open_adapter(folder)?;
+        let mut take = |name: String| {
+            adapter_spellings(&spec.file_names, &name).iter().any(|spelling| tensors.remove(spelling).is_some())
+        };
+        let mut modules = adaptable_modules(spec);
         modules.retain(|module| {
-            let has_a = tensors.remove(&factor_name(module, "A")).is_some();
-            let has_b = tensors.remove(&factor_name(module, "B")).is_some();
+            let has_a = take(factor_name(module, "A"));
+            let has_b = take(factor_name(module, "B"));
             has_a || has_b
         });
         if let Some(name) = tensors.keys().next() {
             return Err(Error::input(
                 folder.display(),
-                format!("tensor {name} is no LoRA factor of one of this model's projections"),
+                format!("tensor {name} is no LoRA factor of one of the text model's projections"),
             ));
         }
         if modules.is_empty() {
@@ -121,18 +129,28 @@ impl Lora {
     fn adapter_of(&self, weight: &Parameter) -> Adapter {
         let outputs = weight.shape[0];
         let inputs = weight.shape[1];
-        let factor = |letter, shape, placement, init| {
-            let name = factor_name(weight.module(), letter);
-            Arc::new(Parameter::new(name, shape, Role::LoraFactor, weight.unit, placement, init))
-        };
+        let factor =
+            |name, shape, placement, init| Parameter::new(name, shape, Role::LoraFactor, weight.unit, placement, init);
         let uniform = Init::Uniform { bound: (inputs as f32).sqrt().recip() };
+        let a =
+            factor(factor_name(weight.module(), "A"), vec![self.rank, inputs], weight.placement.of_lora_a(), uniform);
+        // A part of a fused module has the same part of that module's B.
+        let part = weight.name.strip_suffix(".weight").expect("a projection's matrix is its weight");
+        let b = Parameter {
+            file: FileView {
+                tensor: factor_name(weight.module(), "B"),
+                layout: FileLayout::Plain,
+                ..weight.file.clone()
+            },
+            ..factor(
+                factor_name(part, "B"),
+                vec![outputs, self.rank],
+                weight.placement.of_lora_b(),
+                Init::Constant(0.0),
+            )
+        };
         let divisor = if self.rank_stabilised { (self.rank as f64).sqrt() } else { self.rank as f64 };
-        Adapter {
-            a: factor("A", vec![self.rank, inputs], weight.placement.of_lora_a(), uniform),
-            b: factor("B", vec![outputs, self.rank], weight.placement.of_lora_b(), Init::Constant(0.0)),
-            scale: self.alpha / divisor,
-            dropout: self.dropout,
-        }
+        Adapter { a: Arc::new(a), b: Arc::new(b), scale: self.alpha / divisor, dropout: self.dropout }
     }
 
     /// The contents of [`ADAPTER_CONFIG`].
@@ -140,7 +158,9 @@ impl Lora {
         let short: BTreeSet<_> = self.modules.iter().map(|module| short_name(module)).collect();
         let in_every_layer =
             adaptable_modules(spec).iter().all(|name| self.modules.contains(name) == short.contains(short_name(name)));
-        json!({
+        // In a multimodal model, a short name would match the towers' modules too.
+        let has_short_names = in_every_layer && !spec.is_wrapped;
+        let mut config = json!({
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
             "base_model_name_or_path": base,
@@ -150,16 +170,26 @@ impl Lora {
             "lora_alpha": if self.alpha.fract() == 0.0 { json!(self.alpha as u64) } else { json!(self.alpha) },
             "use_rslora": self.rank_stabilised,
             "lora_dropout": self.dropout,
-            "target_modules": if in_every_layer { json!(short) } else { json!(self.modules) },
+            "target_modules": if has_short_names { json!(short) } else { json!(self.modules) },
             "bias": "none",
             "inference_mode": true,
-        })
+        });
+        if spec.parameters().iter().any(|parameter| parameter.file.is_transposed()) {
+            config["fan_in_fan_out"] = json!(true);
+        }
+        config
     }
 }
 
 /// PEFT's name for a module's factor "A" or "B".
 fn factor_name(module: &str, letter: &str) -> String {
-    format!("base_model.model.{module}.lora_{letter}.weight")
+    format!("{PEFT_ROOT}{module}.lora_{letter}.weight")
+}
+
+/// Each name that an adapter's files may give to the factor `name`. They depend on how its base was loaded.
+pub(super) fn adapter_spellings(names: &FileNames, name: &str) -> Vec<String> {
+    let in_base = name.strip_prefix(PEFT_ROOT).expect("it is a factor's name");
+    names.spellings(in_base).into_iter().map(|spelling| format!("{PEFT_ROOT}{spelling}")).collect()
 }
 
 fn adaptable_modules(spec: &ModelSpec) -> BTreeSet<String> {

@@ -28,6 +28,7 @@ pub use base_hash::base_hash;
 pub use batch::Batch;
 pub use cost::{Memory, Sizing, Work};
 pub use families::read_spec;
+pub use hidden::Boundary;
 pub use initial_weights::InitialWeights;
 pub use layers::{DecoderLayer, Embedding, LabelScorer, LabelScores};
 pub use lora::Lora;
@@ -48,7 +49,7 @@ pub struct Model {
     pub lora: Option<Lora>,
 }
 
-/// The work that each of a model's modules states.
+/// The work that each of a model's modules estimates.
 #[derive(Clone)]
 pub struct ModelWork {
     pub embedding: Work,

@@ -75,9 +75,42 @@ impl PassContext<'_> {
         Dropout { rate: site.rate, token_keys, site: site.key, first_column }.apply(self.kernels, x)
     }
 
-    /// From a row for each labelled token to a row for every token. The other tokens' rows are zero.
-    pub fn scatter_labelled(&self, rows: &Tensor) -> Tensor {
-        let mut all = zeros([self.batch.tokens(Tokens::All).count, rows.column_count()], rows.options());
-        all.index_copy_(0, &self.batch.labelled, rows)
+    /// From a row for every token to a row for each of the `tokens`.
+    pub fn select(&self, all: &Tensor, tokens: Tokens) -> Tensor {
+        match tokens {
+            Tokens::All => all.shallow_clone(),
+            Tokens::Labelled => all.index_select(0, &self.batch.labelled),
+        }
     }
+
+    /// The backward pass of [`Self::select`]. The other tokens' rows are zero.
+    pub fn scatter(&self, rows: Tensor, tokens: Tokens) -> Tensor {
+        if tokens == Tokens::All {
+            return rows;
+        }
+        let mut all = zeros([self.batch.tokens(Tokens::All).count, rows.column_count()], rows.options());
+        all.index_copy_(0, &self.batch.labelled, &rows)
+    }
+
+    /// [`Self::select`] outside the tensor-parallel regions, from this rank's local tokens to its local `tokens`.
+    pub fn select_local(&self, local: &Tensor, tokens: Tokens) -> Tensor {
+        if tokens == Tokens::All {
+            return local.shallow_clone();
+        }
+        let local_labelled = self.batch.labelled.rows(self.batch.tokens(tokens).local.clone());
+        self.gather(local, Tokens::All).index_select(0, &local_labelled)
+    }
+
+    /// The backward pass of [`Self::select_local`].
+    pub fn scatter_local(&self, grad: &Tensor, tokens: Tokens) -> Tensor {
+        if tokens == Tokens::All {
+            return grad.shallow_clone();
+        }
+        self.scatter(self.gather(grad, tokens), tokens).rows(self.batch.tokens(Tokens::All).local.clone())
+    }
+}
+
+/// `x * factor`, which costs nothing where the factor is 1.
+pub fn scaled(x: Tensor, factor: f64) -> Tensor {
+    if factor == 1.0 { x } else { x * factor }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use tch::Tensor;
 
 use super::batch::Batch;
-use super::hidden::HiddenStates;
+use super::hidden::{Boundary, HiddenStates};
 use super::layers::{DecoderLayer, Embedding, EmbeddingSaved, Head, LabelScorer, LayerSaved};
 use super::params::{Builder, LocalId, Unit, WeightGradient, Weights};
 use super::pass::PassContext;
@@ -38,7 +38,9 @@ pub struct Stage {
     pub embedding: Option<Embedding>,
     pub layers: Vec<DecoderLayer>,
     pub head: Option<Head>,
-    hidden: usize,
+    /// What passes between this stage and the one before it, and the one after it.
+    pub below: Boundary,
+    pub above: Boundary,
 }
 
 /// What a micro-batch's forward pass through a stage saves for its backward pass.
@@ -80,10 +82,11 @@ impl Stage {
         let is_last = layers.end == spec.layers.len();
         builder.start_at(if is_first { Unit::Embedding } else { Unit::Layer(layers.start) });
         Self {
+            below: Boundary::below(spec, layers.start, builder.rank),
+            above: Boundary::below(spec, layers.end, builder.rank),
             embedding: is_first.then(|| Embedding::new(builder, spec)),
             layers: layers.map(|index| DecoderLayer::new(builder, spec, index)).collect(),
             head: is_last.then(|| Head::new(builder, spec)),
-            hidden: spec.hidden,
         }
     }
 
@@ -98,11 +101,6 @@ impl Stage {
             units.extend(&head.units);
         }
         units
-    }
-
-    /// The widths of the tensors that pass between this stage and its neighbours. Each has a row for each local token.
-    pub fn boundary_widths(&self) -> Vec<usize> {
-        HiddenStates::widths(self.hidden)
     }
 
     /// The units of the layer at `index`, or those of whatever follows the last layer.
@@ -127,7 +125,7 @@ impl Stage {
     ) -> (Option<Vec<Tensor>>, SavedActivations<'a>) {
         let mut activations = SavedActivations { batch, embedding: None, layers: Vec::new(), grad_from_head: None };
         let batch = activations.batch.as_ref();
-        let mut states = input.map(|tensors| HiddenStates::from_tensors(&tensors));
+        let mut states = input.map(|tensors| self.below.unflatten(tensors));
         if let Some(embedding) = &self.embedding {
             (states, activations.embedding) =
                 context.run(Embedding::UNITS, self.units_from(0), batch, |pass| embedding.forward(pass)).unzip();
@@ -147,7 +145,7 @@ impl Stage {
                 output
             });
         }
-        let Some(head) = &self.head else { return (states.map(HiddenStates::into_tensors), activations) };
+        let Some(head) = &self.head else { return (flatten(&self.above, states, batch), activations) };
 
         // The top layer's backward pass comes next.
         let top_layer = self.layers.last().filter(|top| context.is_training && top.has_backward);
@@ -169,7 +167,7 @@ impl Stage {
         grad: Option<Vec<Tensor>>,
     ) -> Option<Vec<Tensor>> {
         let batch = activations.batch.as_ref();
-        let mut grad = grad.map(|tensors| HiddenStates::from_tensors(&tensors)).or(activations.grad_from_head);
+        let mut grad = grad.map(|tensors| self.above.unflatten(tensors)).or(activations.grad_from_head);
         let mut layers = self.layers.iter().rev().filter(|layer| layer.has_backward).peekable();
         while let Some(layer) = layers.next() {
             let run_layer = |pass: &PassContext| {
@@ -180,7 +178,7 @@ impl Stage {
             grad = context.run(&layer.units, units_of(layers.peek().copied()), batch, run_layer).flatten();
             context.store.end_backward(&layer.units);
         }
-        let Some(embedding) = &self.embedding else { return grad.map(HiddenStates::into_tensors) };
+        let Some(embedding) = &self.embedding else { return flatten(&self.below, grad, batch) };
 
         if embedding.has_backward {
             context.run(Embedding::UNITS_READ_BY_BACKWARD, &[], batch, |pass| {
@@ -191,6 +189,10 @@ impl Stage {
         }
         None
     }
+}
+
+fn flatten(boundary: &Boundary, states: Option<HiddenStates>, batch: Option<&Batch>) -> Option<Vec<Tensor>> {
+    Some(boundary.flatten(states?, batch?.host.tokens.len()))
 }
 
 fn units_of(layer: Option<&DecoderLayer>) -> &[Unit] {

@@ -7,16 +7,20 @@ use std::ops::Range;
 use serde_json::{Value, json};
 use tch::{Device, Kind, Tensor};
 
-use super::families::spec_from_config;
+use super::families::{FAMILIES, spec_from_config};
 use super::hf_config::HfConfig;
 use super::initial_weights::InitialWeights;
-use super::params::{LocalId, LocalParameter, ParameterTable, Unit, WeightGradient, Weights};
+use super::params::{LocalId, LocalParameter, Unit, WeightGradient, Weights};
 use super::spec::ModelSpec;
 use super::stage::ParameterStore;
 use super::tensor_parallel::{PendingSum, TensorParallel};
 use super::{Lora, Model};
 use crate::config::{self, OneOrMany};
 use crate::data::{MicroBatch, Packer, Row};
+
+pub fn family_names() -> Vec<&'static str> {
+    FAMILIES.iter().map(|(name, _)| *name).collect()
+}
 
 /// A tiny model of a family, with sizes that divide badly.
 pub fn toy(model_type: &str) -> ModelSpec {
@@ -30,10 +34,32 @@ pub fn toy_with(model_type: &str, changes: Value) -> ModelSpec {
         "intermediate_size": 20, "ffn_dim": 20, "num_hidden_layers": 8,
         "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 4, "tie_word_embeddings": true,
     });
-    for (key, value) in changes.as_object().unwrap() {
+    let own = match model_type {
+        "gemma3_text" => json!({"sliding_window": 3, "sliding_window_pattern": 2}),
+        "gemma4_text" | "gemma4_unified_text" => {
+            let layers = changes["num_hidden_layers"].as_u64().unwrap_or(8);
+            let types =
+                Vec::from_iter((0..layers).map(|index| ["sliding_attention", "full_attention"][index as usize % 2]));
+            let vocab_size = changes["vocab_size"].as_u64().unwrap_or(37);
+            json!({
+                "layer_types": types, "sliding_window": 3, "num_kv_shared_layers": (layers / 2).min(layers - 2),
+                "global_head_dim": 8, "attention_k_eq_v": true, "num_global_key_value_heads": 1,
+                "hidden_size_per_layer_input": 6, "vocab_size_per_layer_input": vocab_size, "final_logit_softcapping": 3,
+            })
+        }
+        "gpt2" => json!({"n_inner": 20, "resid_pdrop": 0, "attn_pdrop": 0, "embd_pdrop": 0}),
+        "gpt_neox" => json!({"rotary_pct": 1}),
+        "granite" => json!({"residual_multiplier": 0.5, "embedding_multiplier": 2, "logits_scaling": 3}),
+        "qwen3_5_text" => json!({
+            "full_attention_interval": 3, "partial_rotary_factor": 0.5, "linear_num_key_heads": 2,
+            "linear_num_value_heads": 6, "linear_key_head_dim": 5, "linear_value_head_dim": 3,
+        }),
+        _ => json!({}),
+    };
+    for (key, value) in own.as_object().unwrap().iter().chain(changes.as_object().unwrap()) {
         json[key] = value.clone();
     }
-    spec_from_config(HfConfig { file: "config.json".as_ref(), json: &json }).unwrap()
+    spec_from_config(HfConfig::new("config.json".as_ref(), &json)).unwrap()
 }
 
 pub fn lora_on(spec: &ModelSpec, target: &str, dropout: f64) -> Lora {
@@ -44,7 +70,14 @@ pub fn lora_on(spec: &ModelSpec, target: &str, dropout: f64) -> Lora {
 /// All the `rows` as one micro-batch, with no shared prefixes.
 pub fn micro_batch(model: &Model, rows: &[Row]) -> MicroBatch {
     let cost = model.work.total().forward;
-    let packer = Packer { ranks: 1, token_budget: 1 << 20, min_micro_batches: 1, share_prefixes: false, cost };
+    let packer = Packer {
+        ranks: 1,
+        token_budget: 1 << 20,
+        min_micro_batches: 1,
+        share_prefixes: false,
+        max_short_row_tokens: usize::MAX,
+        cost,
+    };
     packer.pack(rows, 0).micro_batches.remove(0)
 }
 
@@ -76,8 +109,8 @@ pub struct PlainStore {
 }
 
 impl PlainStore {
-    pub fn new(table: &ParameterTable, locals: &[LocalParameter], kind: Kind) -> Self {
-        let source = InitialWeights::open(table, None, None, 1).unwrap();
+    pub fn new(locals: &[LocalParameter], kind: Kind) -> Self {
+        let source = InitialWeights::random(1);
         let mut weights = Weights::new();
         let mut gradients = HashMap::new();
         for local in locals {

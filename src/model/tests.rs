@@ -6,7 +6,7 @@ use serde_json::json;
 use tch::{Device, Kind, Tensor};
 
 use super::params::{ParameterTable, TensorRank};
-use super::testing::{OneRank, PlainStore, lora_on, micro_batch, toy, toy_with};
+use super::testing::{OneRank, PlainStore, family_names, lora_on, micro_batch, toy, toy_with};
 use super::{Batch, LabelScorer, Model, ModelSpec, StageContext};
 use crate::config::Recompute;
 use crate::data::Row;
@@ -19,13 +19,17 @@ fn specs() -> Vec<ModelSpec> {
         with_two_layers("qwen2", "use_cache"),
         with_two_layers("qwen3", "tie_word_embeddings"),
         with_two_layers("opt", "do_layer_norm_before"),
+        with_two_layers("olmo2", "use_cache"),
+        with_two_layers("gpt_neox", "tie_word_embeddings"),
+        toy_with("qwen3_5_text", json!({"num_hidden_layers": 4})),
+        toy_with("gemma4_text", json!({"num_hidden_layers": 4})),
     ]
 }
 
 /// Runs one micro-batch with the given objective, and returns each trained parameter's gradient by name.
 fn gradients_with(model: &Model, objective: &mut dyn FnMut(&mut LabelScorer)) -> BTreeMap<String, Tensor> {
     let local = model.build_whole(TensorRank::ONLY);
-    let store = PlainStore::new(&model.parameters, &local.parameters, Kind::Float);
+    let store = PlainStore::new(&local.parameters, Kind::Float);
     let rows =
         [Row { tokens: vec![3, 9, 4, 20, 7], mask: vec![0, 0, 1, 0, 1] }, Row { tokens: vec![5, 6], mask: vec![0, 1] }];
     let host = micro_batch(model, &rows);
@@ -59,7 +63,7 @@ fn assert_close(name: &str, got: &Tensor, want: &Tensor) {
 
 #[test]
 fn the_modules_use_every_parameter_in_the_table_once() {
-    for spec in specs() {
+    for spec in specs().into_iter().chain(family_names().into_iter().map(toy)) {
         let model = Model::new(spec.clone(), Some(lora_on(&spec, "all-linear", 0.0)));
         let local = model.build_whole(TensorRank::ONLY);
         let shards = local.parameters.iter().flat_map(|parameter| &parameter.shards);
@@ -78,7 +82,7 @@ fn freezing_some_parameters_leaves_the_gradients_of_the_others() {
         for trained_fraction in [0.05, 0.1, 0.5, 0.9].repeat(8) {
             let mut parameters = spec.parameters();
             for parameter in &mut parameters {
-                parameter.is_trained = random.f64() < trained_fraction;
+                parameter.is_trained &= random.f64() < trained_fraction;
             }
             let partly_frozen = Model { parameters: ParameterTable::new(parameters), ..full.clone() };
             let got = gradients(&partly_frozen);
@@ -138,7 +142,7 @@ fn an_objective_may_score_first_and_weigh_each_label_by_itself() {
 }
 
 #[test]
-fn the_stated_flops_are_the_textbook_ones() {
+fn the_estimated_flops_are_the_textbook_ones() {
     let spec = toy("llama");
     let in_layers = 8 * 12 * (2 * (6 + 2) * 4 + 3 * 20);
     let matrices = (in_layers + 37 * 12) as f64;

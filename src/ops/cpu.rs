@@ -64,6 +64,63 @@ pub fn exp(x: f32) -> f32 {
     if x < -60.0 { 0.0 } else { series * power_of_two }
 }
 
+/// A function's value and its derivative, at one point.
+pub struct Point {
+    pub value: f32,
+    pub slope: f32,
+}
+
+#[inline(always)]
+pub fn sigmoid(x: f32) -> Point {
+    let value = 1.0 / (1.0 + exp(-x));
+    Point { value, slope: value * (1.0 - value) }
+}
+
+#[inline(always)]
+pub fn silu(x: f32) -> Point {
+    let gate = sigmoid(x).value;
+    Point { value: x * gate, slope: gate * (1.0 + x * (1.0 - gate)) }
+}
+
+/// `sums += a * b`, element by element.
+#[inline(always)]
+pub fn add_products(sums: &mut [f32], a: &[f32], b: &[f32]) {
+    for (sum, (a, b)) in sums.iter_mut().zip(a.iter().zip(b)) {
+        *sum += a * b;
+    }
+}
+
+/// `sums += factor * values`.
+#[inline(always)]
+pub fn add_scaled(sums: &mut [f32], values: &[f32], factor: f32) {
+    for (sum, value) in sums.iter_mut().zip(values) {
+        *sum += factor * value;
+    }
+}
+
+/// Lets an fp32 kernel overwrite a tensor of any precision.
+pub struct Fp32Output<'a> {
+    /// The destination itself if that is fp32, and otherwise a buffer of its shape.
+    pub values: Tensor,
+    destination: &'a Tensor,
+}
+
+impl<'a> Fp32Output<'a> {
+    pub fn new(destination: &'a Tensor) -> Self {
+        let values = match destination.kind() {
+            Kind::Float => destination.shallow_clone(),
+            _ => Tensor::empty(destination.size(), (Kind::Float, destination.device())),
+        };
+        Self { values, destination }
+    }
+
+    pub fn finish(self) {
+        if self.destination.kind() != Kind::Float {
+            self.destination.assign(&self.values);
+        }
+    }
+}
+
 /// Lets an fp32 kernel change a tensor of any precision in place.
 pub fn in_fp32(tensor: &Tensor, change: impl FnOnce(&mut Tensor)) {
     let mut fp32 = tensor.fp32();

@@ -3,9 +3,11 @@
 use tch::{Device, Kind, Reduction, Tensor};
 
 use super::Kernels::{self, Reference};
-use super::activation::Activation;
+use super::activation::{Activation, Operands};
 use super::attention::{Attention, Rows, ScoreDropout, Segment};
 use super::cases::{self, Inputs, heads_of, relative_error};
+use super::convolution::{Convolution, Windows};
+use super::delta_rule::{self, Chunks, DeltaRule, Shape};
 use super::dropout::Dropout;
 use super::loss::{Logits, Scores};
 use super::norm::{Norm, NormKind};
@@ -54,7 +56,8 @@ fn norms_match_autograd() {
             NormKind::Layer => sum.layer_norm([14], Some(&weight), Some(&bias), 0.1, false),
         };
         let grad = backpropagate(&want);
-        let norm = Norm { kind, eps: 0.1, weight: &weight.detach(), bias: Some(&bias.detach()) };
+        let norm =
+            Norm { kind, eps: 0.1, weight: &(weight.detach() - 1.0), weight_offset: 1.0, bias: Some(&bias.detach()) };
         let (output, saved) = norm.forward(&Reference, &x.detach(), Some(&residual.detach()));
         let grads = norm.backward(&Reference, &saved, &grad, Some(&grad_residual), true);
         assert_close(&output, &want);
@@ -65,10 +68,85 @@ fn norms_match_autograd() {
 
 #[test]
 fn activations_match_autograd() {
-    for activation in [Activation::SwiGlu, Activation::Relu, Activation::Gelu] {
-        let x = leaf("x", &[5, 14]);
-        let grad = backpropagate(&activation.forward(&Reference, &x));
-        assert_close(&activation.backward(&Reference, &x.detach(), &grad), &x.grad());
+    for activation in [Activation::Silu, Activation::Relu, Activation::Gelu, Activation::GeluTanh, Activation::Sigmoid]
+    {
+        for is_gated in [false, true] {
+            let x = leaf("x", &[5, 14]);
+            let operands = |matrix: &Tensor| Operands::side_by_side(matrix, is_gated);
+            let grad = backpropagate(&activation.forward(&Reference, &operands(&x)));
+            let grad_x = x.empty_like();
+            activation.backward(&Reference, &operands(&x.detach()), &grad, &operands(&grad_x));
+            assert_close(&grad_x, &x.grad());
+        }
+    }
+}
+
+#[test]
+fn a_convolution_matches_libtorchs_on_each_row_alone() {
+    let segments = cases::segments(true);
+    let x = leaf("x", &[50, 6]);
+    let weight = leaf("weight", &[6, 4]);
+    let convolve = |segment: &Segment| {
+        let row = Tensor::cat(&[x.rows(segment.prefix.clone()), x.rows(segment.tokens.clone())], 0);
+        let sums = row.tr().conv1d::<Tensor>(&weight.unsqueeze(1), None, 1, 3, 1, 6).tr();
+        sums.rows(segment.prefix.len()..row.row_count()).silu()
+    };
+    let want = Tensor::cat(&segments.each_ref().map(convolve), 0);
+    let grad = backpropagate(&want);
+    let convolution = Convolution { windows: &Windows::new(&segments, 4, Device::Cpu), weight: &weight.detach() };
+    let grad_x = x.empty_like();
+    assert_close(&convolution.forward(&Reference, &x.detach()), &want);
+    assert_close(&convolution.backward(&Reference, &x.detach(), &grad, &grad_x), &weight.grad());
+    assert_close(&grad_x, &x.grad());
+}
+
+#[test]
+fn the_delta_rule_matches_autograd_on_each_row_alone() {
+    let shape = Shape { key_heads: 2, value_heads: 4, key_dim: 5, value_dim: 3 };
+    let segments = cases::recurrent_segments();
+    let inputs = cases::delta_inputs(INPUTS, shape, &segments, 1.0);
+    let leaves = [&inputs.qkv, &inputs.log_decay, &inputs.beta].map(|input| input.copy().set_requires_grad(true));
+    let run_alone = |segment: &Segment| {
+        let [qkv, log_decay, beta] = leaves
+            .each_ref()
+            .map(|all| Tensor::cat(&[all.rows(segment.prefix.clone()), all.rows(segment.tokens.clone())], 0));
+        let length = qkv.row_count();
+        let chunks = &Chunks::new(&[Segment { tokens: 0..length, prefix: 0..0 }], Device::Cpu);
+        let output = DeltaRule { chunks, shape }.forward(&Reference, &delta_rule::Inputs { qkv, log_decay, beta });
+        output.rows(segment.prefix.len()..length)
+    };
+    let want = Tensor::cat(&Vec::from_iter(segments.iter().map(run_alone)), 0);
+    let grad = backpropagate(&want);
+    let rule = DeltaRule { chunks: &Chunks::new(&segments, Device::Cpu), shape };
+    assert_close(&rule.forward(&Reference, &inputs), &want);
+    let grads = rule.backward(&Reference, &inputs, &grad);
+    for (got, leaf) in [grads.qkv, grads.log_decay, grads.beta].iter().zip(&leaves) {
+        assert_close(got, &leaf.grad());
+    }
+}
+
+#[test]
+fn the_cpu_delta_rule_matches_its_reference_on_random_rows_and_decays() {
+    let mut random = fastrand::Rng::with_seed(12);
+    for decay_rate in [1e-3, 0.1, 1.0, 30.0].repeat(4) {
+        let mut segments = Vec::<Segment>::new();
+        let mut root = 0..0;
+        for _ in 0..random.usize(1..5) {
+            let start = segments.last().map_or(0, |last| last.tokens.end);
+            let tokens = start..start + random.usize(1..110);
+            let prefix = if random.bool() { root.clone() } else { 0..0 };
+            if prefix.is_empty() {
+                root = tokens.clone();
+            }
+            segments.push(Segment { tokens, prefix });
+        }
+        let key_heads = random.usize(1..3);
+        let value_heads = key_heads * random.usize(1..3);
+        let shape = Shape { key_heads, value_heads, key_dim: random.usize(4..40), value_dim: random.usize(1..40) };
+        let run = |kernels| cases::delta_rule(kernels, INPUTS, shape, &segments, decay_rate);
+        for (got, want) in run(&Kernels::Cpu).iter().zip(run(&Reference)) {
+            assert!(relative_error(got, &want) < 2e-5, "{shape:?} on {segments:?} at {decay_rate}");
+        }
     }
 }
 
@@ -82,7 +160,7 @@ fn rope_matches_autograd_on_complex_products() {
     let want = Tensor::stack(&[rotated.real(), rotated.imag()], 2).flatten(1, 3);
     let grad = backpropagate(&want).copy();
     let output = x.detach().copy().flatten(1, 3);
-    let angles = Angles::new(&positions, &frequencies, 1.5);
+    let angles = Angles::new(&positions, &frequencies, 1.5, 8);
     angles.rotate(&Reference, &output, Direction::Forward);
     angles.rotate(&Reference, &grad, Direction::Backward);
     assert_close(&output, &want);
@@ -104,14 +182,21 @@ fn dropout_keeps_the_mean_and_ignores_the_column_split() {
 
 #[test]
 fn a_split_loss_matches_autograd() {
+    check_split_loss(None);
+    check_split_loss(Some(1.5));
+}
+
+fn check_split_loss(soft_cap: Option<f64>) {
     let logits = leaf("logits", &[9, 23]);
     let targets = Tensor::cat(&[logits.argmax(1, false).rows(0..4), logits.argmin(1, false).rows(4..9)], 0);
-    let want = logits.cross_entropy_loss::<Tensor>(&targets, None, Reduction::None, -100, 0.0);
+    let capped = soft_cap.map_or_else(|| logits.shallow_clone(), |cap| (&logits / cap).tanh() * cap);
+    let want = capped.cross_entropy_loss::<Tensor>(&targets, None, Reduction::None, -100, 0.0);
     let weights = leaf("weights", &[9]).detach();
     want.dot(&weights).backward();
     let values = logits.detach().copy();
     let parts = [0..10, 10..11, 11..23].map(|ids| (ids.start, values.columns(ids)));
-    let slices = parts.each_ref().map(|(first_id, values)| Logits { values, targets: &targets, first_id: *first_id });
+    let slices =
+        parts.each_ref().map(|(first_id, values)| Logits { values, targets: &targets, first_id: *first_id, soft_cap });
     let summaries = slices.each_ref().map(|slice| slice.summarise(&Reference));
     let scores = Scores::combine(&Tensor::stack(&summaries, 0), &targets);
     for slice in slices {
@@ -134,7 +219,7 @@ fn attend_row_by_row(fused: &Tensor, segments: &[Segment], window: Option<usize>
         let query = heads.query.transpose(0, 1);
         let key = heads.key.transpose(0, 1);
         let value = heads.value.transpose(0, 1);
-        let output = Tensor::scaled_dot_product_attention(&query, &key, &value, Some(visible), 0.0, false, None, true);
+        let output = Tensor::scaled_dot_product_attention(&query, &key, &value, Some(visible), 0.0, false, 0.3, true);
         output.transpose(0, 1).rows(segment.prefix.len()..row.row_count())
     };
     Tensor::cat(&segments.iter().map(attend).collect::<Vec<_>>(), 0)
@@ -149,7 +234,7 @@ fn attention_matches_autograd_across_tiles() {
         let want = attend_row_by_row(&fused, &segments, window);
         let grad = backpropagate(&want);
         for kernels in [Reference, Kernels::Cpu] {
-            let attention = Attention { rows: &Rows::new(&segments, Device::Cpu), window, dropout: None };
+            let attention = Attention { rows: &Rows::new(&segments, Device::Cpu), scale: 0.3, window, dropout: None };
             let heads = heads_of(&fused.detach());
             let grads = fused.empty_like();
             let saved = attention.forward(&kernels, &heads);
@@ -166,7 +251,7 @@ fn attention_with_dropout_matches_autograd() {
     let rows = Rows::new(&cases::segments(false), Device::Cpu);
     let dropout =
         ScoreDropout { rate: 0.4, token_keys: &INPUTS.indices(50, 1 << 32), site: 3, first_head: 2, kernel_seed: 0 };
-    let attention = Attention { rows: &rows, window: None, dropout: Some(dropout) };
+    let attention = Attention { rows: &rows, scale: 0.3, window: None, dropout: Some(dropout) };
     let saved = attention.forward(&Reference, &heads_of(&fused));
     let grad = backpropagate(&saved.output);
     let grads = fused.empty_like();

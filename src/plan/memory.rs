@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::ops::Range;
 
 use bytesize::ByteSize;
 use tch::Kind;
 
 use crate::device::driver;
 use crate::model::params::{TensorRank, Unit};
-use crate::model::{Embedding, Memory, Model, Sizing, Stage};
+use crate::model::{Boundary, Embedding, Memory, Model, Sizing, Stage};
 use crate::parallel::Topology;
 use crate::parallel::zero::{BucketKey, State, lay_out};
 
@@ -36,6 +37,8 @@ pub struct Footprint {
 /// The whole model as the first tensor rank, which has the largest shards, would build it.
 pub struct FirstTensorRank {
     modules: Stage,
+    /// The boundary below each layer, and the one above the last.
+    boundaries: Vec<Boundary>,
     buckets: BTreeMap<Unit, Vec<BucketSize>>,
 }
 
@@ -89,7 +92,9 @@ impl FirstTensorRank {
         for layout in lay_out(local.parameters.clone(), &local.parameters, is_training) {
             buckets.entry(layout.key.unit).or_default().push(BucketSize { key: layout.key, elements: layout.len });
         }
-        Self { modules: local.stages.remove(0), buckets }
+        let boundary = |index| Boundary::below(&model.spec, index, TensorRank::first_of(tensor_ranks));
+        let boundaries = (0..=model.spec.layers.len()).map(boundary).collect();
+        Self { modules: local.stages.remove(0), boundaries, buckets }
     }
 
     pub fn all_buckets(&self) -> impl Iterator<Item = &BucketSize> {
@@ -129,9 +134,12 @@ impl MemoryModel<'_> {
         {
             modules.push(Module { units: Embedding::UNITS, memory: embedding.memory(&self.sizing) });
         }
-        for index in self.topology.layers_of(rank, self.model).into_iter().flatten() {
-            let layer = &whole.layers[index];
-            modules.push(Module { units: &layer.units, memory: layer.memory(&self.sizing) });
+        for stage in self.topology.layers_of(rank, self.model) {
+            for index in stage.clone() {
+                let layer = &whole.layers[index];
+                let side = if index == stage.start { self.side_bytes(stage.clone()) } else { 0 };
+                modules.push(Module { units: &layer.units, memory: layer.memory(&self.sizing).plus_saved(side) });
+            }
         }
         if rank + 1 == self.topology.schedule.ranks
             && let Some(head) = &whole.head
@@ -139,6 +147,12 @@ impl MemoryModel<'_> {
             modules.push(Module { units: &head.units, memory: head.memory(&self.sizing) });
         }
         modules
+    }
+
+    /// The side states that a stage with these `layers` holds for a micro-batch: the most that cross any of its boundaries.
+    fn side_bytes(&self, layers: Range<usize>) -> usize {
+        let crossing = &self.largest.boundaries[layers.start..=layers.end];
+        crossing.iter().map(|boundary| boundary.side_bytes(&self.sizing)).max().unwrap_or(0)
     }
 
     fn rank_footprint(&self, rank: usize) -> Footprint {

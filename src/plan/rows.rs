@@ -24,6 +24,8 @@ pub struct LargestMicroBatch {
     pub micro_batches: usize,
     /// The tokens of shared prefixes, counted once for each row that has one.
     pub prefix_tokens: usize,
+    /// The rows and the shared prefixes.
+    pub segments: usize,
 }
 
 impl RowLengths {
@@ -95,7 +97,11 @@ impl RowLengths {
         let tokens = tokens.max(max_computed);
         let unlabelled = self.tokens - self.labels - self.rows;
         let max_keys = packer.token_budget.saturating_mul(KEYS_PER_TOKEN);
+        // A row after a prefix may have a single token of its own, and a prefix has at least two rows.
+        let rows =
+            max_rows.min(if may_share { max_keys / min_computed } else { tokens / min_computed }).clamp(1, tokens);
         LargestMicroBatch {
+            segments: if may_share { rows + rows / 2 } else { rows },
             tokens,
             labels: tokens.min(self.labels),
             micro_batches: rank_tokens.div_ceil(tokens),
@@ -142,6 +148,7 @@ mod tests {
                 token_budget: random.usize(1..400),
                 min_micro_batches: [1, 1, 2, 4][random.usize(..4)],
                 share_prefixes: random.bool(),
+                max_short_row_tokens: usize::MAX,
                 cost: Cost { per_token: 100, per_token_pair: random.u64(..3), per_label: random.u64(..200) },
             };
             let batch = random.usize(1..20);
@@ -167,7 +174,14 @@ mod tests {
     fn rows_of_one_length_are_counted_whole() {
         let peak = |batch, ranks, stages, token_budget| {
             let cost = Cost { per_token: 7, per_token_pair: 3, per_label: 5 };
-            let packer = Packer { ranks, token_budget, min_micro_batches: stages, share_prefixes: true, cost };
+            let packer = Packer {
+                ranks,
+                token_budget,
+                min_micro_batches: stages,
+                share_prefixes: true,
+                max_short_row_tokens: usize::MAX,
+                cost,
+            };
             let peak = RowLengths::full(101).largest_micro_batch(batch, &packer);
             (peak.tokens, peak.micro_batches)
         };

@@ -59,6 +59,7 @@ pub fn packer(config: &Config, model: &Model, topology: Topology, budget: usize)
         token_budget: budget,
         min_micro_batches: topology.mesh.size.pipeline,
         share_prefixes: model.shares_prefixes(config.train.share_prefix),
+        max_short_row_tokens: model.spec.max_short_row_tokens(),
         cost: model.work.total().forward,
     }
 }
@@ -158,6 +159,7 @@ impl Planner<'_> {
                 tokens: peak.tokens,
                 labels: peak.labels,
                 prefix_tokens: peak.prefix_tokens,
+                segments: peak.segments,
                 tensor_ranks: topology.mesh.size.tensor,
                 is_sequence_parallel: topology.is_sequence_parallel,
                 has_backward,

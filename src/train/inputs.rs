@@ -155,7 +155,13 @@ impl<'a> Inputs<'a> {
         self.world
             .on_rank_zero("fetching the model's weights", || base.map_or(Ok(()), |_| self.download(Need::Weights)))?;
         let source = self.world.on_all_ranks("opening the model's weights", || {
-            InitialWeights::open(&self.model.parameters, base, adapter, self.config.train.seed)
+            InitialWeights::open(
+                &self.model.parameters,
+                &self.model.spec.file_names,
+                base,
+                adapter,
+                self.config.train.seed,
+            )
         })?;
         let table = &self.model.parameters;
         self.same_files.require("model.path", &self.config.model.path, || Some(source.files_of(table.base())))?;

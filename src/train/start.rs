@@ -246,9 +246,11 @@ fn save_size(job: &Job, provenance: &Provenance) -> SaveSize {
     // An export reads each weight in fp32, and writes it in its own type.
     let exported = job.config.output.dtype.unwrap_or(provenance.base.dtype).kind().elt_size_in_bytes();
     let export = job.model.parameters.trained_elements() * (size_of::<f32>() + exported);
+    // A whole model also reads and writes what it takes along.
+    let carried = if job.model.lora.is_none() { 2 * provenance.base.carried_bytes } else { 0 };
     SaveSize {
         shards: plan::checkpoint_bytes(&job.model),
-        export: if job.config.checkpoint.export { export as u64 } else { 0 },
+        export: if job.config.checkpoint.export { export as u64 + carried } else { 0 },
     }
 }
 
@@ -263,6 +265,7 @@ fn provenance(job: &Job, inputs: &Inputs, source: &InitialWeights, data: &Prepar
         requested_revision: job.config.model.revision.clone(),
         hash: base_hash(job.world, &inputs.folder, source)?,
         dtype,
+        carried_bytes: source.carried_bytes(),
     };
     Ok(Provenance {
         mesh: job.topology.mesh.size,

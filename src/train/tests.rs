@@ -8,7 +8,7 @@ use crate::config::Config;
 use crate::data::Row;
 use crate::mesh::Axes;
 use crate::model::params::ParameterTable;
-use crate::model::testing::{lora_on, toy};
+use crate::model::testing::{family_names, lora_on, toy};
 use crate::model::{Model, ModelSpec};
 use crate::ops::Kernels;
 use crate::parallel::Topology;
@@ -66,11 +66,15 @@ fn random_overrides(random: &mut fastrand::Rng, size: Axes, zero: u8) -> Vec<Str
 /// Replays every mesh under every ZeRO stage, with the other settings at random.
 fn assert_calls_match(seed: u64, make_model: impl Fn(&mut fastrand::Rng, ModelSpec) -> Model) {
     let mut random = fastrand::Rng::with_seed(seed);
+    // These two have the most kinds of collectives and transfers, and so get a larger share of the meshes.
+    let mut families = [family_names(), ["gemma4_text", "qwen3_5_text"].repeat(3)].concat();
+    random.shuffle(&mut families);
+    let mut families = families.into_iter().cycle();
     for size in MESHES {
         for zero in 0..4 {
             let overrides = random_overrides(&mut random, size, zero);
             let config = Config::from_table(toml::Table::new(), &overrides).unwrap();
-            let spec = toy(["llama", "qwen2", "qwen3", "opt"][random.usize(..4)]);
+            let spec = toy(families.next().expect("the cycle has no end"));
             let model = make_model(&mut random, spec);
             let row = |length: usize| Row {
                 tokens: (0..length as u32).collect(),
@@ -94,8 +98,10 @@ fn the_ranks_calls_match_in_full_training() {
 #[test]
 fn the_ranks_calls_match_with_lora() {
     assert_calls_match(10, |random, spec| {
-        let target = if random.bool() { "all-linear" } else { "layers.5.self_attn.v_proj" };
-        let lora = lora_on(&spec, target, 0.0);
+        let mut lora = lora_on(&spec, "all-linear", 0.0);
+        if random.bool() {
+            lora.modules = lora.modules.iter().skip(random.usize(..lora.modules.len())).take(1).cloned().collect();
+        }
         Model::new(spec, Some(lora))
     });
 }
@@ -106,7 +112,7 @@ fn the_ranks_calls_match_whichever_parameters_are_frozen() {
         let mut parameters = spec.parameters();
         let trained_fraction = if random.bool() { 0.05 } else { 0.6 };
         for parameter in &mut parameters {
-            parameter.is_trained = random.f64() < trained_fraction;
+            parameter.is_trained &= random.f64() < trained_fraction;
         }
         Model { parameters: ParameterTable::new(parameters), ..Model::new(spec, None) }
     });

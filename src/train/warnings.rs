@@ -5,7 +5,7 @@ use crate::model::ModelSpec;
 
 /// Warns if a pretrained model starts no better than a uniform guess.
 pub fn loss_of_random_weights(config: &Config, spec: &ModelSpec, first_loss: f64) {
-    let uniform_loss = (spec.embedding.vocab_size as f64).ln();
+    let uniform_loss = (spec.embedding.tokens.vocab_size as f64).ln();
     if config.model.init == Init::Pretrained && first_loss > 0.95 * uniform_loss {
         log::warn!(
             "the first loss, {first_loss:.2}, is that of random weights ({uniform_loss:.2} or more); \

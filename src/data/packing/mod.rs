@@ -26,6 +26,8 @@ pub struct MicroBatch {
     /// For each token, the index of its row among the step's rows.
     pub rows: Vec<usize>,
     pub positions: Vec<usize>,
+    /// For each token, the length of its whole row. A shared prefix has that of one of its rows.
+    pub row_lengths: Vec<usize>,
     pub segments: Vec<Segment>,
     /// The indices of the tokens that predict a label.
     pub labelled: Vec<usize>,
@@ -42,6 +44,8 @@ pub struct Packer {
     /// A pipeline needs a micro-batch for each stage to stay busy. A step with too few rows gets fewer.
     pub min_micro_batches: usize,
     pub share_prefixes: bool,
+    /// A row with more tokens than this shares no prefix with a row that has at most this many.
+    pub max_short_row_tokens: usize,
     /// The multiply-adds of a forward pass.
     pub cost: Cost,
 }
@@ -82,7 +86,7 @@ impl Packer {
 
     /// Each rank's rows. The ranks are balanced by cost, but the loads of the items that come back are in tokens.
     fn assign_to_ranks(&self, rows: &[Row]) -> Vec<Vec<Item>> {
-        let by_tokens = prefixes::group_rows(rows, self.share_prefixes);
+        let by_tokens = prefixes::group_rows(rows, self.share_prefixes, self.max_short_row_tokens);
         let mut by_cost = Vec::with_capacity(rows.len());
         for item in &by_tokens {
             let row = &rows[item.row];
@@ -161,6 +165,7 @@ impl MicroBatch {
             self.tokens.push(row.tokens[position]);
             self.rows.push(index);
             self.positions.push(position);
+            self.row_lengths.push(row.tokens.len());
         }
         self.segments.push(Segment { tokens: start..self.tokens.len(), prefix });
     }

@@ -10,9 +10,10 @@ const MAX_ROW_TO_PREFIX_RATIO: usize = 32;
 /// Bounds the search, which is otherwise quadratic. A larger group becomes several.
 const MAX_GROUP_ROWS: usize = 512;
 
-/// The tokens of a row that may be part of a shared prefix. These sort by their tokens first.
+/// The tokens of a row that may be part of a shared prefix. Short rows sort before long ones, and then by these tokens.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Shareable<'a> {
+    is_long: bool,
     tokens: &'a [u32],
     row: usize,
 }
@@ -26,7 +27,7 @@ struct Grouping {
 }
 
 /// For each row in order: its group, and how many of its tokens lie inside and after that group's prefix.
-pub fn group_rows(rows: &[Row], share_prefixes: bool) -> Vec<Item> {
+pub fn group_rows(rows: &[Row], share_prefixes: bool, max_short_row_tokens: usize) -> Vec<Item> {
     let mut items = Vec::with_capacity(rows.len());
     for (index, row) in rows.iter().enumerate() {
         items.push(Item { row: index, group: index, prefix: 0, suffix: computed_length(row) as u64 });
@@ -34,11 +35,17 @@ pub fn group_rows(rows: &[Row], share_prefixes: bool) -> Vec<Item> {
     if !share_prefixes {
         return items;
     }
-    let mut sorted: Vec<_> =
-        rows.iter().enumerate().map(|(index, row)| Shareable { tokens: shareable_tokens(row), row: index }).collect();
+    let mut sorted: Vec<_> = rows
+        .iter()
+        .enumerate()
+        .map(|(index, row)| Shareable {
+            is_long: row.tokens.len() > max_short_row_tokens,
+            tokens: shareable_tokens(row),
+            row: index,
+        })
+        .collect();
     sorted.sort_unstable();
-    let common_with_next: Vec<_> =
-        sorted.windows(2).map(|pair| common_prefix_length(pair[0].tokens, pair[1].tokens)).collect();
+    let common_with_next: Vec<_> = sorted.windows(2).map(|pair| common_prefix_length(&pair[0], &pair[1])).collect();
 
     // A group is a run of the sorted rows, so dynamic programming finds the best cuts. `best[end]` is the best grouping
     // of the first `end` of them.
@@ -82,6 +89,6 @@ fn shareable_tokens(row: &Row) -> &[u32] {
     &row.tokens[..length]
 }
 
-fn common_prefix_length(a: &[u32], b: &[u32]) -> usize {
-    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+fn common_prefix_length(a: &Shareable, b: &Shareable) -> usize {
+    if a.is_long == b.is_long { a.tokens.iter().zip(b.tokens).take_while(|(a, b)| a == b).count() } else { 0 }
 }

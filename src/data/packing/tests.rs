@@ -3,7 +3,14 @@ use super::*;
 const BY_TOKENS: Cost = Cost { per_token: 1, per_token_pair: 0, per_label: 0 };
 
 fn packer(ranks: usize, token_budget: usize) -> Packer {
-    Packer { ranks, token_budget, min_micro_batches: 1, share_prefixes: true, cost: BY_TOKENS }
+    Packer {
+        ranks,
+        token_budget,
+        min_micro_batches: 1,
+        share_prefixes: true,
+        max_short_row_tokens: usize::MAX,
+        cost: BY_TOKENS,
+    }
 }
 
 /// A row of `prefix` unlabelled copies of the token `group`, then random tokens of which some are labels.
@@ -26,6 +33,18 @@ fn predictions(batch: &MicroBatch) -> impl Iterator<Item = Vec<u32>> {
         assert!(seen.iter().map(|&token| batch.positions[token]).eq(0..seen.len()));
         seen.into_iter().map(|token| batch.tokens[token]).chain([target]).collect()
     })
+}
+
+#[test]
+fn a_prefix_is_shared_only_among_long_rows_or_among_short_ones() {
+    let mut random = fastrand::Rng::with_seed(5);
+    let rows = [5, 20, 6, 21, 10].map(|rest| row(&mut random, 1, 30, rest));
+    let batch = Packer { max_short_row_tokens: 40, ..packer(1, 1000) }.pack(&rows, 0).micro_batches.remove(0);
+    let is_long = |token: usize| batch.row_lengths[token] > 40;
+    assert_eq!(batch.segments.len(), 2 + rows.len());
+    for segment in batch.segments.iter().filter(|segment| !segment.prefix.is_empty()) {
+        assert_eq!(is_long(segment.prefix.start), is_long(segment.tokens.start));
+    }
 }
 
 #[test]

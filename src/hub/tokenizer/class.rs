@@ -5,13 +5,19 @@ use serde_json::{Map, Value, json};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::{ModelWrapper, NormalizerWrapper, PreTokenizerWrapper, Tokenizer};
 
-use super::words::{ONE_DIGIT, qwen_llama3_pattern};
+use super::words::{ONE_DIGIT, qwen_llama3_pattern, qwen3_5_pattern};
+
+/// The model types whose `tokenizer.json` holds, whatever class is declared. Many of their published files declare the
+/// class of an older family, which splits text differently.
+const TAKEN_AS_WRITTEN: [&str; 9] =
+    ["granite", "ministral3", "mistral", "mistral3", "olmo2", "olmo3", "phi3", "qwen3_5", "qwen3_5_text"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Class {
     Gpt2,
     GptNeoX,
     Qwen2,
+    Qwen3_5,
     Llama,
     CodeLlama,
     Gemma,
@@ -31,12 +37,14 @@ impl Class {
         let is_byte_level =
             || json!([backend.get_pre_tokenizer(), backend.get_decoder()]).to_string().contains("\"ByteLevel\"");
         match (declared_class, model_config["model_type"].as_str()) {
-            (_, Some("mistral")) if has_tokenizer_json => None,
+            (_, Some(model_type)) if has_tokenizer_json && TAKEN_AS_WRITTEN.contains(&model_type) => None,
+            (_, Some("qwen3_5" | "qwen3_5_text")) => Some(Self::Qwen3_5),
             (Some(_), Some("qwen2")) => Some(Self::Qwen2),
             (Some(class), _) if !class.is_sentencepiece() || (has_tokenizer_json && !is_byte_level()) => Some(class),
             _ if has_tokenizer_json && declared.is_some() => None,
             (_, Some("qwen2" | "qwen3")) => Some(Self::Qwen2),
-            (_, Some("opt")) => Some(Self::Gpt2),
+            (_, Some("opt" | "gpt2")) => Some(Self::Gpt2),
+            (_, Some("gpt_neox")) => Some(Self::GptNeoX),
             _ => (!has_tokenizer_json).then_some(Self::Gpt2),
         }
     }
@@ -66,7 +74,7 @@ impl Class {
             Self::GptNeoX => {
                 &[("bos_token", END), ("eos_token", END), ("unk_token", END), ("pad_token", "<|padding|>")]
             }
-            Self::Qwen2 => &[("eos_token", END), ("unk_token", END), ("pad_token", END)],
+            Self::Qwen2 | Self::Qwen3_5 => &[("eos_token", END), ("unk_token", END), ("pad_token", END)],
             Self::Llama => &[("bos_token", "<s>"), ("eos_token", "</s>"), ("unk_token", "<unk>")],
             Self::CodeLlama => &[
                 ("bos_token", "<s>"),
@@ -100,13 +108,14 @@ impl Class {
         let byte_level = |use_regex: bool| ByteLevel::new(prefix_space, false, use_regex);
         let normalizer = match self {
             Self::Gpt2 | Self::Llama | Self::CodeLlama => Value::Null,
-            Self::GptNeoX | Self::Qwen2 => json!({"type": "NFC"}),
+            Self::GptNeoX | Self::Qwen2 | Self::Qwen3_5 => json!({"type": "NFC"}),
             Self::Gemma => json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"}),
         };
         let pre_tokenizer = match self {
             Self::Gpt2 | Self::GptNeoX => json!(byte_level(true)),
-            Self::Qwen2 => {
-                let pattern = json!({"Regex": qwen_llama3_pattern(ONE_DIGIT)});
+            Self::Qwen2 | Self::Qwen3_5 => {
+                let pattern = if self == Self::Qwen2 { qwen_llama3_pattern(ONE_DIGIT) } else { qwen3_5_pattern() };
+                let pattern = json!({"Regex": pattern});
                 let split = json!({"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": false});
                 json!({"type": "Sequence", "pretokenizers": [split, byte_level(false)]})
             }

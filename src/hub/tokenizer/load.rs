@@ -14,7 +14,7 @@ use super::{SpecialIds, Tokenizer};
 use crate::error::{Error, FileContext, Result};
 use crate::files::read_text;
 use crate::hub::files::{TOKENIZER_FILES, refuse_lfs_pointer};
-use crate::hub::{ModelFolder, TOKENIZER_CONFIG};
+use crate::hub::{ModelFolder, TOKENIZER_CONFIG, special_token_setting};
 
 const TOKENIZER_JSON: &str = "tokenizer.json";
 /// If the vocabulary lacks some of these tokens, transformers gives them new ids in this order.
@@ -48,7 +48,8 @@ pub fn load(folder: &ModelFolder) -> Result<Tokenizer> {
     }
     add_tokens(folder, &settings, &named_tokens, &mut backend)?;
     // If the tokenizer names no EOS, transformers' generic class has none. We take the one in the model's config.
-    let model_eos = model_config["eos_token_id"].as_u64().or(model_config["eos_token_id"][0].as_u64());
+    let model_eos = special_token_setting(&model_config, "eos_token_id");
+    let model_eos = model_eos.as_u64().or(model_eos[0].as_u64());
     if let Some(token) = model_eos.and_then(|id| backend.id_to_token(id.try_into().ok()?)) {
         named_tokens.entry("eos_token".into()).or_insert(token);
     }

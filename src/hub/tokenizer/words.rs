@@ -30,6 +30,11 @@ pub fn qwen_llama3_pattern(number: &str) -> String {
     format!(r"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+{SPACE_RULE}")
 }
 
+/// Qwen3.5's pattern counts combining marks as letters.
+pub fn qwen3_5_pattern() -> String {
+    qwen_llama3_pattern(ONE_DIGIT).replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
+}
+
 /// One of the tokens that a word is merged into.
 struct WordToken {
     id: u32,
@@ -159,7 +164,7 @@ fn word_pattern(pre_tokenizer: &Value) -> Option<String> {
     if !isolates_matches || !is_byte_level(byte_level, false) {
         return None;
     }
-    let supported = [qwen_llama3_pattern(ONE_DIGIT), qwen_llama3_pattern(UP_TO_THREE_DIGITS)];
+    let supported = [qwen_llama3_pattern(ONE_DIGIT), qwen_llama3_pattern(UP_TO_THREE_DIGITS), qwen3_5_pattern()];
     supported.into_iter().find(|pattern| split["pattern"]["Regex"] == *pattern)
 }
 

@@ -17,7 +17,7 @@ use tch::{Device, Kind, Tensor};
 use super::files::{ADAPTER_WEIGHTS, MODEL_WEIGHTS, WeightNames, refuse_lfs_pointer, weight_files};
 use crate::device::{TensorExt, empty, host};
 use crate::error::{Error, FileContext, Result};
-use crate::mesh::{Slice, relative};
+use crate::mesh::{Slice, relative, runs};
 
 /// How many elements to read at a time, where a whole tensor would be too much.
 pub const BAND_ELEMENTS: usize = 1 << 21;
@@ -42,11 +42,32 @@ pub struct StoredTensor {
 
 pub type Tensors = BTreeMap<String, StoredTensor>;
 
-impl StoredTensor {
-    fn contiguous(file: &Path, offset: u64, kind: Kind, shape: Vec<usize>) -> Self {
-        Self { kind, parts: vec![Part { file: file.into(), offset, slice: Slice::whole(&shape) }], shape }
-    }
+/// A tensor of any type, as the bytes that it takes in a file.
+pub struct RawTensor {
+    pub dtype: ::safetensors::Dtype,
+    pub shape: Vec<usize>,
+    pub file: PathBuf,
+    offset: u64,
+    pub bytes: u64,
+}
 
+pub type RawTensors = BTreeMap<String, RawTensor>;
+
+impl RawTensor {
+    /// Gives all its bytes to `take`, in order.
+    pub fn read_in_runs(&self, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        let file = File::open(&self.file).in_file(&self.file)?;
+        let mut buffer = Vec::new();
+        for run in runs(self.bytes as usize, MAX_RUN_BYTES) {
+            buffer.resize(run.len(), 0);
+            file.read_exact_at(&mut buffer, self.offset + run.start as u64).in_file(&self.file)?;
+            take(&buffer)?;
+        }
+        Ok(())
+    }
+}
+
+impl StoredTensor {
     /// Returns the slice as a `[rows, columns]` tensor on the CPU, in the stored type.
     pub fn read(&self, slice: &Slice) -> Result<Tensor> {
         let result = empty([slice.rows.len(), slice.columns.len()], (self.kind, Device::Cpu));
@@ -112,37 +133,48 @@ impl StridedRows {
     }
 }
 
-/// The tensors of a model folder.
-pub fn open_model(folder: &Path) -> Result<Tensors> {
+/// All the tensors of a model folder.
+pub fn open_model(folder: &Path) -> Result<RawTensors> {
     open(folder, &MODEL_WEIGHTS)
 }
 
-/// The tensors of a PEFT adapter's folder.
+/// The floating-point tensors of a PEFT adapter's folder.
 pub fn open_adapter(folder: &Path) -> Result<Tensors> {
-    open(folder, &ADAPTER_WEIGHTS)
+    Ok(floating_point(&open(folder, &ADAPTER_WEIGHTS)?))
 }
 
-fn open(folder: &Path, names: &WeightNames) -> Result<Tensors> {
+/// The tensors that can be weights. Any others are buffers, or belong to a quantised model.
+pub fn floating_point(tensors: &RawTensors) -> Tensors {
+    let as_stored = |(name, RawTensor { dtype, shape, file, offset, .. }): (&String, &RawTensor)| {
+        let kind = safetensors::floating_point_kind(*dtype)?;
+        let whole = Part { file: file.clone(), offset: *offset, slice: Slice::whole(shape) };
+        Some((name.clone(), StoredTensor { kind, shape: shape.clone(), parts: vec![whole] }))
+    };
+    tensors.iter().filter_map(as_stored).collect()
+}
+
+fn open(folder: &Path, names: &WeightNames) -> Result<RawTensors> {
     let Some(entry) = names.entry_file(|name| folder.join(name).exists()) else {
         let WeightNames { safetensors, pytorch } = names;
         let problem = format!("has no weights: found neither {safetensors} nor {pytorch}, whole or sharded");
         return Err(Error::input(folder.display(), problem));
     };
-    let mut tensors = Tensors::new();
+    let mut tensors = RawTensors::new();
     for name in weight_files(folder, &entry)? {
         tensors.extend(open_file(&folder.join(name))?);
     }
     Ok(tensors)
 }
 
-fn open_file(file: &Path) -> Result<Tensors> {
+fn open_file(file: &Path) -> Result<RawTensors> {
     refuse_lfs_pointer(file)?;
     if file.extension().is_some_and(|extension| extension == "safetensors") {
         return safetensors::index(file);
     }
-    let mut tensors = Tensors::new();
-    for (name, entry) in pytorch::index(file)? {
-        tensors.insert(name, StoredTensor::contiguous(file, entry.offset, entry.kind, entry.shape));
+    let mut tensors = RawTensors::new();
+    for (name, pytorch::Entry { kind, shape, offset }) in pytorch::index(file)? {
+        let bytes = (shape.iter().product::<usize>() * kind.elt_size_in_bytes()) as u64;
+        tensors.insert(name, RawTensor { dtype: safetensors::dtype_of(kind), shape, file: file.into(), offset, bytes });
     }
     Ok(tensors)
 }

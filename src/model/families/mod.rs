@@ -1,50 +1,100 @@
 //! A family is a function from its `config.json` to a [`ModelSpec`]. An absent key takes transformers' default.
 
+mod common;
+mod decoder;
+mod gemma3;
+mod gemma4;
+mod gpt2;
+mod gpt_neox;
+mod granite;
+mod layer_types;
 mod llama;
+mod ministral3;
+mod olmo;
 mod opt;
+mod phi3;
+mod qwen3_5;
 mod rope;
+mod smollm3;
 #[cfg(test)]
 mod tests;
+mod wrappers;
+
+use serde_json::json;
 
 use super::hf_config::{HfConfig, MAX_POSITIONS};
 use super::params::Parameter;
 use super::spec::{LayerSpec, ModelSpec};
 use crate::error::Result;
 use crate::hub::{CONFIG, ModelFolder};
+use wrappers::WRAPPERS;
 
 type Family = fn(HfConfig) -> Result<ModelSpec>;
 
-/// Each `model_type`, with its family.
-const FAMILIES: [(&str, Family); 5] = [
+/// Each text model's `model_type`, with its family.
+pub const FAMILIES: [(&str, Family); 17] = [
+    ("gemma3_text", gemma3::gemma3),
+    ("gemma4_text", gemma4::gemma4),
+    ("gemma4_unified_text", gemma4::gemma4_unified),
+    ("gpt2", gpt2::gpt2),
+    ("gpt_neox", gpt_neox::gpt_neox),
+    ("granite", granite::granite),
     ("llama", llama::llama),
+    ("ministral3", ministral3::ministral3),
     ("mistral", llama::mistral),
+    ("olmo2", olmo::olmo2),
+    ("olmo3", olmo::olmo3),
+    ("opt", opt::opt),
+    ("phi3", phi3::phi3),
     ("qwen2", llama::qwen2),
     ("qwen3", llama::qwen3),
-    ("opt", opt::opt),
+    ("qwen3_5_text", qwen3_5::qwen3_5),
+    ("smollm3", smollm3::smollm3),
 ];
 /// Sizes that are each within their bound may still multiply to more than the counts of bytes and FLOPs can hold.
 const MAX_PARAMETERS: usize = 10_000_000_000_000;
 
 /// Reads the spec of the model in `folder`.
 pub fn read_spec(folder: &ModelFolder) -> Result<ModelSpec> {
-    spec_from_config(HfConfig { file: &folder.dir.join(CONFIG), json: &folder.config()? })
+    spec_from_config(HfConfig::new(&folder.dir.join(CONFIG), &folder.config()?))
 }
 
 pub fn spec_from_config(config: HfConfig) -> Result<ModelSpec> {
     let model_type: String = config.required("model_type")?;
+    match WRAPPERS.iter().find(|wrapper| wrapper.model_type == model_type) {
+        Some(wrapper) => {
+            refuse_quantised(config)?;
+            wrapper.read(config, read_text_model)
+        }
+        None => read_text_model(&model_type, config),
+    }
+}
+
+fn read_text_model(model_type: &str, config: HfConfig) -> Result<ModelSpec> {
     let Some((_, family)) = FAMILIES.iter().find(|(name, _)| *name == model_type) else {
-        let known = FAMILIES.map(|(name, _)| name).join(", ");
-        return Err(config.refuse("model_type", format!("{model_type:?} is not supported; these are: {known}")));
+        let mut known = FAMILIES.map(|(name, _)| name).to_vec();
+        known.extend(WRAPPERS.map(|wrapper| wrapper.model_type));
+        known.sort_unstable();
+        let problem = format!("{model_type:?} is not supported; these are: {}", known.join(", "));
+        return Err(config.refuse("model_type", problem));
     };
-    if config.table("quantization_config")?.is_some() {
-        return Err(config.refuse(
-            "quantization_config",
-            "quantised weights cannot be trained; use the model that they were made from",
-        ));
+    refuse_quantised(config)?;
+    // transformers obeys these two keys in any family.
+    config.only("is_causal", &[json!(true)])?;
+    if !model_type.starts_with("gemma4") {
+        config.only("per_layer_config", &[json!({})])?;
     }
     let spec = family(config)?;
     check(config, &spec)?;
     Ok(spec)
+}
+
+fn refuse_quantised(config: HfConfig) -> Result<()> {
+    if config.table("quantization_config")?.is_none() {
+        return Ok(());
+    }
+    Err(config
+        .refuse("quantization_config", "quantised weights cannot be trained; use the model that they were made from"))
 }
 
 /// The checks that every family needs.

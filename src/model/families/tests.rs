@@ -4,7 +4,7 @@ use super::*;
 
 fn read(model_type: &str, mut json: Value) -> Result<ModelSpec, String> {
     json["model_type"] = model_type.into();
-    spec_from_config(HfConfig { file: "config.json".as_ref(), json: &json }).map_err(|error| error.to_string())
+    spec_from_config(HfConfig::new("config.json".as_ref(), &json)).map_err(|error| error.to_string())
 }
 
 #[test]

@@ -34,30 +34,34 @@ pub struct AdapterGroup {
 
 struct BFactor {
     id: LocalId,
-    /// Its columns of `low_rank`.
+    /// Its columns of `low_rank`. The parts of a fused module have the same ones.
     low_rank_columns: Range<usize>,
     /// Its columns of the output.
     columns: Range<usize>,
 }
 
 impl AdapterGroup {
-    /// Groups neighbouring adapters of one scale. Under dropout each has its own mask, and so its own input.
+    /// Groups neighbouring adapters of one scale. Under dropout each A factor has its own mask, and so its own input.
     pub fn group(builder: &mut Builder, adapters: &[PlacedAdapter], tokens: Tokens) -> Vec<Self> {
         let can_fuse = |first: &Adapter, second: &Adapter| {
-            first.scale == second.scale && first.dropout == 0.0 && second.dropout == 0.0
+            first.a.name == second.a.name
+                || (first.scale == second.scale && first.dropout == 0.0 && second.dropout == 0.0)
         };
         let groups = adapters.chunk_by(|first, second| can_fuse(first.adapter, second.adapter));
         groups.map(|group| Self::new(builder, group, tokens)).collect()
     }
 
     fn new(builder: &mut Builder, adapters: &[PlacedAdapter], tokens: Tokens) -> Self {
-        let a = builder.fused(&Vec::from_iter(adapters.iter().map(|placed| &placed.adapter.a.name)));
+        let by_a = || adapters.chunk_by(|first, second| first.adapter.a.name == second.adapter.a.name);
+        let a = builder.fused(&Vec::from_iter(by_a().map(|parts| &parts[0].adapter.a.name)));
         let mut b_factors = Vec::new();
-        let mut first_column = 0;
-        for PlacedAdapter { adapter, columns } in adapters {
-            let low_rank_columns = first_column..first_column + adapter.rank();
-            first_column = low_rank_columns.end;
-            b_factors.push(BFactor { id: builder.local(&adapter.b.name), low_rank_columns, columns: columns.clone() });
+        let mut low_rank_columns = 0..0;
+        for parts in by_a() {
+            low_rank_columns = low_rank_columns.end..low_rank_columns.end + parts[0].adapter.rank();
+            for PlacedAdapter { adapter, columns } in parts {
+                let id = builder.local(&adapter.b.name);
+                b_factors.push(BFactor { id, low_rank_columns: low_rank_columns.clone(), columns: columns.clone() });
+            }
         }
         let first = adapters[0].adapter;
         Self {
@@ -70,14 +74,14 @@ impl AdapterGroup {
         }
     }
 
-    /// The sum of the adapters' ranks.
+    /// The sum of the A factors' ranks.
     pub fn rank(&self) -> usize {
-        self.b_factors.iter().map(|b| b.low_rank_columns.len()).sum()
+        self.b_factors.last().map_or(0, |last| last.low_rank_columns.end)
     }
 
     /// The elements of all the factors, for an input of this width.
     pub fn elements(&self, inputs: usize) -> usize {
-        self.b_factors.iter().map(|b| b.low_rank_columns.len() * (inputs + b.columns.len())).sum()
+        self.rank() * inputs + self.b_factors.iter().map(|b| b.low_rank_columns.len() * b.columns.len()).sum::<usize>()
     }
 
     pub fn has_dropout(&self) -> bool {
@@ -104,7 +108,9 @@ impl AdapterGroup {
     /// The gradient of `dropout(x) A^T`, from that of the output.
     pub fn grad_low_rank(&self, pass: &PassContext, grad: &Tensor) -> Tensor {
         let through = |b: &BFactor| pass.matmul(&grad.columns(b.columns.clone()), pass.weight(b.id));
-        Tensor::cat(&Vec::from_iter(self.b_factors.iter().map(through)), 1) * self.scale
+        let by_a = self.b_factors.chunk_by(|first, second| first.low_rank_columns == second.low_rank_columns);
+        let sums = by_a.map(|parts| parts[1..].iter().fold(through(&parts[0]), |sum, part| sum + through(part)));
+        Tensor::cat(&Vec::from_iter(sums), 1) * self.scale
     }
 
     /// Without dropout, the adapters' term of the input's gradient, for the base's matrix product to add as it goes.

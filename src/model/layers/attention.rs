@@ -1,11 +1,14 @@
 //! Grouped-query self-attention.
 //!
 //! ```text
-//! v, k, q = x W_vkq^T                        [tokens, (2 * kv_heads + heads) * head_dim]
-//! k, q    = rope(norm(k)), rope(norm(q))     where the spec has them
-//! context = softmax(q k^T / sqrt(head_dim)) v, causally and within each row
-//! y       = context W_o^T                    [tokens, hidden]
+//! v, k, q, gate = x W_in^T                         [tokens, (2 * kv_heads + heads) * head_dim], and more for a gate
+//! v, k, q       = norm(v), rope(norm(k)), rope(norm(q))
+//! context       = softmax(scale * q k^T) v         causally and within each row
+//! y             = (context * sigmoid(gate)) W_o^T  [tokens, hidden]
 //! ```
+//!
+//! The norms, RoPE and the gate are there only if the spec has them. `v` may start as a copy of `k`, and both may come
+//! ready from an earlier layer.
 
 use std::ops::Range;
 
@@ -13,73 +16,94 @@ use tch::Tensor;
 
 use super::branch::Branch;
 use super::linear::{Linear, LinearSaved};
-use super::norm::{Norm, NormSaved};
+use super::norm::NormSaved;
+use super::qk_norm::QkNorm;
 use crate::data::Cost;
 use crate::device::{TensorExt, empty};
+use crate::mesh::offset;
 use crate::model::batch::Tokens;
 use crate::model::cost::{Memory, Sizing, Work};
-use crate::model::params::Builder;
+use crate::model::hidden::{Side, SideStates};
+use crate::model::params::{Builder, Partition};
 use crate::model::pass::{DropoutSite, PassContext};
-use crate::model::spec::AttentionSpec;
+use crate::model::spec::{AttentionSpec, KeysAndValues};
+use crate::ops::activation::{Activation, Operands};
 use crate::ops::attention::{self, Heads, ScoreDropout};
 use crate::ops::rope::Direction;
 
+/// The functions below call one matrix `projected`. It has the values and the keys, unless those are borrowed, then the
+/// queries, and then any gate. Keys and queries are adjacent, so that one call rotates both. Queries come after the
+/// keys, so that ranks which share a KV head but differ in their query heads keep it at one offset of their buckets.
 pub struct Attention {
     input: Linear,
-    /// These three are columns of the input projection's output.
-    values: Range<usize>,
-    keys: Range<usize>,
+    /// The local width of the keys, and also of the values.
+    key_width: usize,
+    /// Whether the input projection has no values, which are then a copy of its keys.
+    copies_keys: bool,
+    /// These two are columns of `projected`.
     queries: Range<usize>,
-    /// The keys' norm and the queries', or neither.
-    head_norms: Vec<HeadNorm>,
+    gate: Option<Range<usize>>,
+    norms: Vec<QkNorm>,
+    /// Where this layer takes its keys and values from, if it has none of its own.
+    borrowed_from: Option<Side>,
+    /// Where it leaves them, if a later layer takes them.
+    lent_as: Option<Side>,
     output: Linear,
     output_tokens: Tokens,
     head_dim: usize,
     /// The global index of this rank's first query head, which dropout masks depend on.
     first_head: usize,
+    scale: f64,
     rope: Option<usize>,
     window: Option<usize>,
     dropout: Option<DropoutSite>,
 }
 
-/// A norm that is applied to each head in some columns.
-struct HeadNorm {
-    norm: Norm,
-    columns: Range<usize>,
-}
-
 pub struct AttentionSaved {
     input: LinearSaved,
-    head_norms: Vec<NormSaved>,
-    /// The values, keys and queries, after the norms and RoPE.
+    norms: Vec<NormSaved>,
+    /// After the norms and RoPE.
     projected: Tensor,
+    /// A matrix that starts with the values and the keys: `projected`, or an earlier layer's.
+    keys_and_values: Tensor,
     attention: attention::Saved,
     output: LinearSaved,
 }
 
 impl Attention {
-    pub fn new(builder: &mut Builder, spec: &AttentionSpec, output_tokens: Tokens) -> Self {
-        // Keys and queries are adjacent, so that one call rotates both. Queries come last, so that ranks which share a
-        // KV head but have different numbers of query heads keep that KV head at the same offset of their buckets.
-        let input = Linear::new(builder, &[&spec.value, &spec.key, &spec.query], Tokens::All);
-        let values = input.columns[0].clone();
-        let keys = input.columns[1].clone();
-        let queries = input.columns[2].clone();
-        let mut head_norms = Vec::new();
-        if let Some(norms) = &spec.qk_norms {
-            head_norms.push(HeadNorm { norm: Norm::new(builder, &norms.key), columns: keys.clone() });
-            head_norms.push(HeadNorm { norm: Norm::new(builder, &norms.query), columns: queries.clone() });
+    pub fn new(builder: &mut Builder, spec: &AttentionSpec, lent_as: Option<Side>, output_tokens: Tokens) -> Self {
+        let own = if let KeysAndValues::Own(own) = &spec.keys_and_values { Some(own) } else { None };
+        let value = own.and_then(|own| own.value.as_ref());
+        let projections = [value, own.map(|own| &own.key), Some(&spec.query), spec.gate.as_ref()];
+        let input = Linear::new(builder, &Vec::from_iter(projections.into_iter().flatten()), Tokens::All);
+
+        let key_width = Partition::KvHeads(spec.heads).range(builder.rank).len();
+        let query_width = Partition::QueryHeads(spec.heads).range(builder.rank).len();
+        let queries = offset(&(0..query_width), if own.is_some() { 2 * key_width } else { 0 });
+        let mut norms = Vec::new();
+        for (norm, columns) in [
+            (own.and_then(|own| own.value_norm.as_ref()), 0..key_width),
+            (own.and_then(|own| own.key_norm.as_ref()), key_width..2 * key_width),
+            (spec.query_norm.as_ref(), queries.clone()),
+        ] {
+            if let Some(norm) = norm {
+                norms.push(QkNorm::new(builder, norm, spec.heads.dim, columns));
+            }
         }
         Self {
             input,
-            values,
-            keys,
+            key_width,
+            copies_keys: own.is_some() && value.is_none(),
+            gate: spec.gate.as_ref().map(|_| offset(&queries, query_width)),
             queries,
-            head_norms,
+            norms,
+            borrowed_from: spec.lender().map(Side::KeysAndValues),
+            lent_as,
             output: Linear::new(builder, &[&spec.output], output_tokens),
             output_tokens,
             head_dim: spec.heads.dim,
             first_head: spec.heads.local_query_heads(builder.rank).start,
+            scale: spec.scale,
             rope: spec.rope,
             window: spec.window,
             dropout: DropoutSite::new(spec.dropout, &spec.module),
@@ -97,7 +121,7 @@ impl Attention {
             }),
             _ => None,
         };
-        attention::Attention { rows: &pass.batch.sequence_layout, window: self.window, dropout }
+        attention::Attention { rows: &pass.batch.sequence_layout, scale: self.scale, window: self.window, dropout }
     }
 
     /// Views `[tokens, heads * head_dim]` as `[tokens, heads, head_dim]`.
@@ -105,37 +129,69 @@ impl Attention {
         matrix.unflatten(1, [-1, self.head_dim as i64])
     }
 
-    fn heads(&self, projected: &Tensor) -> Heads {
-        let view = |columns: &Range<usize>| self.by_head(&projected.columns(columns.clone()));
-        Heads { query: view(&self.queries), key: view(&self.keys), value: view(&self.values) }
-    }
-
-    /// Applies RoPE to the keys and queries in place.
-    fn rotate(&self, pass: &PassContext, projected: &Tensor, direction: Direction) {
-        if let Some(rope) = self.rope {
-            let keys_and_queries = projected.columns(self.keys.start..self.queries.end);
-            pass.batch.angles[rope].rotate(pass.kernels, &keys_and_queries, direction);
+    fn heads(&self, projected: &Tensor, keys_and_values: &Tensor) -> Heads {
+        Heads {
+            query: self.by_head(&projected.columns(self.queries.clone())),
+            key: self.by_head(&keys_and_values.columns(self.key_width..2 * self.key_width)),
+            value: self.by_head(&keys_and_values.columns(0..self.key_width)),
         }
     }
 
-    /// Copies some columns to a matrix with a row for each head, and overwrites them with `change` of that matrix.
-    fn map_heads(&self, projected: &Tensor, columns: &Range<usize>, change: impl FnOnce(&Tensor) -> Tensor) {
-        let place = projected.columns(columns.clone());
-        let copy = empty([place.numel() / self.head_dim, self.head_dim], place.options());
-        copy.view_as(&place).assign(&place);
-        place.assign(&change(&copy).view_as(&place));
+    /// Applies RoPE to the queries and to this layer's own keys, in place.
+    fn rotate(&self, pass: &PassContext, projected: &Tensor, direction: Direction) {
+        let Some(rope) = self.rope else { return };
+        let rotation = &pass.batch.rotations[rope];
+        let first = if self.borrowed_from.is_some() { 0 } else { self.key_width };
+        rotation.angles.rotate(pass.kernels, &projected.columns(first..self.queries.end), direction);
+        if let Some(factors) = &rotation.query_factors {
+            drop(projected.columns(self.queries.clone()).g_mul_(factors));
+        }
+    }
+
+    /// The gate and what it multiplies, in a layer that has one.
+    fn gate_operands(&self, projected: &Tensor, context: &Tensor) -> Option<Operands> {
+        self.gate.as_ref().map(|gate| Operands::gated(&projected.columns(gate.clone()), context))
     }
 
     /// The output projection's input.
-    fn context(&self, pass: &PassContext, saved: &attention::Saved) -> Tensor {
-        let context = saved.output.flatten(1, 2);
-        if self.output_tokens == Tokens::All { context } else { context.index_select(0, &pass.batch.labelled) }
+    fn gated_context(&self, pass: &PassContext, projected: &Tensor, saved: &attention::Saved) -> Tensor {
+        let mut context = saved.output.flatten(1, 2);
+        if let Some(operands) = self.gate_operands(projected, &context) {
+            context = Activation::Sigmoid.forward(pass.kernels, &operands);
+        }
+        pass.select(&context, self.output_tokens)
+    }
+
+    /// Fills in the gradients of the queries, the keys and the values, from that of the attention's result.
+    fn attend_backward(
+        &self,
+        pass: &PassContext,
+        heads: &Heads,
+        saved: &attention::Saved,
+        grad_context: &Tensor,
+        grad_projected: &Tensor,
+        side_grads: &mut SideStates,
+    ) {
+        let fill = |grad_keys_and_values: &Tensor| {
+            let grads = self.heads(grad_projected, grad_keys_and_values);
+            self.op(pass).backward(pass.kernels, heads, saved, &self.by_head(grad_context), &grads);
+        };
+        if let Some(lender) = self.borrowed_from {
+            let grad = empty([grad_projected.row_count(), 2 * self.key_width], grad_projected.options());
+            fill(&grad);
+            side_grads.entry(lender).and_modify(|sum| sum.accumulate(&grad)).or_insert(grad);
+            return;
+        }
+        fill(grad_projected);
+        if let Some(from_borrowers) = self.lent_as.and_then(|side| side_grads.remove(&side)) {
+            grad_projected.columns(0..2 * self.key_width).accumulate(&from_borrowers);
+        }
     }
 
     /// What the attention op's backward pass allocates, beside the gradients that it fills in.
     fn kernel_scratch_bytes(&self, sizing: &Sizing) -> usize {
         let queries = self.queries.len();
-        let keys = self.keys.len();
+        let keys = self.key_width;
         let for_all_tokens = if sizing.on_gpu {
             // libtorch returns gradients of its own, and computes the keys' and values' for each query head first.
             sizing.bytes(sizing.tokens, 5 * queries + 2 * keys)
@@ -154,20 +210,21 @@ impl Attention {
 impl Branch for Attention {
     type Saved = AttentionSaved;
 
-    fn forward(&self, pass: &PassContext, x: &Tensor) -> (Tensor, AttentionSaved) {
-        let (projected, input) = self.input.forward(pass, x);
-        let mut head_norms = Vec::new();
-        for HeadNorm { norm, columns } in &self.head_norms {
-            self.map_heads(&projected, columns, |heads| {
-                let (normed, saved) = norm.forward(pass, heads, None);
-                head_norms.push(saved);
-                normed
-            });
+    fn forward(&self, pass: &PassContext, x: &Tensor, side: &mut SideStates) -> (Tensor, AttentionSaved) {
+        let (mut projected, input) = self.input.forward(pass, x);
+        if self.copies_keys {
+            projected = Tensor::cat(&[projected.columns(0..self.key_width), projected], 1);
         }
+        let norms = self.norms.iter().map(|norm| norm.forward(pass, &projected)).collect();
         self.rotate(pass, &projected, Direction::Forward);
-        let attention = self.op(pass).forward(pass.kernels, &self.heads(&projected));
-        let (y, output) = self.output.forward(pass, &self.context(pass, &attention));
-        (y, AttentionSaved { input, head_norms, projected, attention, output })
+        if let Some(lent_as) = self.lent_as {
+            // This makes a copy, since a view would keep the queries in memory under full recomputation.
+            side.insert(lent_as, projected.columns(0..2 * self.key_width).copy());
+        }
+        let keys_and_values = self.borrowed_from.map_or(&projected, |lender| &side[&lender]).shallow_clone();
+        let attention = self.op(pass).forward(pass.kernels, &self.heads(&projected, &keys_and_values));
+        let (y, output) = self.output.forward(pass, &self.gated_context(pass, &projected, &attention));
+        (y, AttentionSaved { input, norms, projected, keys_and_values, attention, output })
     }
 
     fn backward(
@@ -176,25 +233,31 @@ impl Branch for Attention {
         x: impl FnOnce() -> Tensor,
         saved: AttentionSaved,
         grad: &Tensor,
+        side_grads: &mut SideStates,
     ) -> Option<Tensor> {
+        let AttentionSaved { input, norms, projected, keys_and_values, attention, output } = saved;
+        let gated_context = || self.gated_context(pass, &projected, &attention);
         let mut grad_context =
-            self.output.backward(pass, || self.context(pass, &saved.attention), saved.output, grad)?;
-        if self.output_tokens == Tokens::Labelled {
-            grad_context = pass.scatter_labelled(&grad_context);
+            pass.scatter(self.output.backward(pass, gated_context, output, grad)?, self.output_tokens);
+        let mut grad_projected = projected.empty_like();
+        if let Some(operands) = self.gate_operands(&projected, &attention.output.flatten(1, 2)) {
+            let before_gate = grad_context.empty_like();
+            let grads = self.gate_operands(&grad_projected, &before_gate).expect("the layer has a gate");
+            Activation::Sigmoid.backward(pass.kernels, &operands, &grad_context, &grads);
+            grad_context = before_gate;
         }
-        let grad_projected = saved.projected.empty_like();
-        self.op(pass).backward(
-            pass.kernels,
-            &self.heads(&saved.projected),
-            &saved.attention,
-            &self.by_head(&grad_context),
-            &self.heads(&grad_projected),
-        );
+        let heads = self.heads(&projected, &keys_and_values);
+        self.attend_backward(pass, &heads, &attention, &grad_context, &grad_projected, side_grads);
         self.rotate(pass, &grad_projected, Direction::Backward);
-        for (HeadNorm { norm, columns }, saved) in self.head_norms.iter().zip(&saved.head_norms) {
-            self.map_heads(&grad_projected, columns, |grad| norm.backward(pass, saved, grad, None));
+        for (norm, saved) in self.norms.iter().zip(&norms) {
+            norm.backward(pass, saved, &grad_projected);
         }
-        self.input.backward(pass, x, saved.input, &grad_projected)
+        if self.copies_keys {
+            let grad_values = grad_projected.columns(0..self.key_width);
+            grad_projected = grad_projected.columns(self.key_width..grad_projected.column_count()).copy();
+            grad_projected.columns(0..self.key_width).accumulate(&grad_values);
+        }
+        self.input.backward(pass, x, input, &grad_projected)
     }
 
     fn backward_needs_input(&self) -> bool {
@@ -202,26 +265,28 @@ impl Branch for Attention {
     }
 
     fn memory(&self, sizing: &Sizing) -> Memory {
-        let projected = self.input.outputs();
+        let of_all_tokens = |columns: usize| sizing.bytes(sizing.tokens, columns);
+        let only_transient = |transient: usize| Memory { transient, ..Memory::default() };
         let context = self.queries.len();
-        let input = self.input.memory(sizing).plus_transient(sizing.bytes(sizing.tokens, self.input.inputs));
-        let kernel = Memory { transient: self.kernel_scratch_bytes(sizing), ..Memory::default() };
-        let mut below_output = input.followed_by(kernel);
-        for HeadNorm { norm, columns } in &self.head_norms {
-            let heads = columns.len() / self.head_dim;
-            // `map_heads` also holds a copy of the gradient.
-            let copy = sizing.bytes(sizing.tokens, columns.len());
-            below_output = below_output.followed_by(norm.memory(sizing, sizing.tokens * heads).plus_transient(copy));
+        let projected = self.gate.as_ref().unwrap_or(&self.queries).end;
+        let keys_and_values = 2 * self.key_width;
+
+        let without_copied_keys = if self.copies_keys { self.input.outputs() } else { 0 };
+        let input = self.input.memory(sizing).plus_transient(of_all_tokens(self.input.inputs + without_copied_keys));
+        let mut below_output = input.followed_by(only_transient(self.kernel_scratch_bytes(sizing)));
+        for norm in &self.norms {
+            below_output = below_output.followed_by(norm.memory(sizing));
         }
-        let grad_projected = sizing.bytes(sizing.tokens, projected);
-        let grad_context = sizing.bytes(sizing.tokens, context);
+        let mut output = self.output.memory(sizing);
+        if self.gate.is_some() {
+            let in_gate = of_all_tokens(context) + sizing.copy_bytes(sizing.tokens, 5 * context);
+            below_output = below_output.followed_by(only_transient(in_gate));
+            output = output.plus_transient(of_all_tokens(context));
+        }
+        let borrowed = if self.borrowed_from.is_some() { keys_and_values } else { 0 };
         let logsumexp = sizing.fp32_bytes(sizing.tokens, context / self.head_dim);
-        let saved = sizing.bytes(sizing.tokens, projected + context) + logsumexp;
-        below_output
-            .plus_transient(grad_projected)
-            .followed_by(self.output.memory(sizing))
-            .plus_saved(saved)
-            .plus_transient(grad_context)
+        let all = below_output.plus_transient(of_all_tokens(projected + borrowed)).followed_by(output);
+        all.plus_saved(of_all_tokens(projected + context) + logsumexp).plus_transient(of_all_tokens(context))
     }
 
     fn work(&self) -> Work {

@@ -3,6 +3,7 @@
 use tch::Tensor;
 
 use crate::model::cost::{Memory, Sizing, Work};
+use crate::model::hidden::SideStates;
 use crate::model::pass::PassContext;
 
 /// What a sublayer adds to the residual stream. Its input and output are `[local tokens, hidden]`, so the branch itself
@@ -13,14 +14,17 @@ pub trait Branch {
     /// What the forward pass saves for the backward pass. The input is not part of it, as the sublayer supplies that.
     type Saved: 'static;
 
-    fn forward(&self, pass: &PassContext, x: &Tensor) -> (Tensor, Self::Saved);
-    /// Returns the gradient of `x`, if anything below the branch is trained.
+    /// A branch may read `side`, and may add to it what later layers will read.
+    fn forward(&self, pass: &PassContext, x: &Tensor, side: &mut SideStates) -> (Tensor, Self::Saved);
+    /// Returns the gradient of `x`, if anything below the branch is trained. It takes from `side_grads` the gradients
+    /// of the side states that it added, and adds to those of the ones that it read.
     fn backward(
         &self,
         pass: &PassContext,
         x: impl FnOnce() -> Tensor,
         saved: Self::Saved,
         grad: &Tensor,
+        side_grads: &mut SideStates,
     ) -> Option<Tensor>;
     /// Whether `backward` calls `x`, so that the sublayer must save the input or be able to compute it again.
     fn backward_needs_input(&self) -> bool;

@@ -1,7 +1,7 @@
 //! From the residual stream to each label's log-probability, and straight back.
 //!
 //! ```text
-//! logits      = norm(x) W^T                         [labels, vocabulary]
+//! logits      = scale * norm(x) W^T                 [labels, vocabulary], and then under any soft cap
 //! log_probs   = logits[target] - logsumexp(logits)  [labels]
 //! grad_logits = weight * (softmax(logits) - one_hot(target))
 //! ```
@@ -22,7 +22,7 @@ use crate::model::batch::Tokens;
 use crate::model::cost::{Memory, Sizing, Work};
 use crate::model::hidden::HiddenStates;
 use crate::model::params::{Builder, LocalId, Unit};
-use crate::model::pass::PassContext;
+use crate::model::pass::{PassContext, scaled};
 use crate::model::spec::ModelSpec;
 use crate::ops::loss::{Logits, Scores};
 
@@ -35,6 +35,8 @@ pub struct Head {
     vocabulary: Range<usize>,
     /// The width of the matrix's input.
     width: usize,
+    logit_scale: f64,
+    soft_cap: Option<f64>,
 }
 
 /// What an objective sees of the model: the head, ready to score one micro-batch's labels.
@@ -73,7 +75,9 @@ impl Head {
                 .map(|projection| Linear::new(builder, &[projection], Tokens::Labelled)),
             weight: builder.local(&name),
             vocabulary: builder.shard(&name).slice.rows,
-            width: model.embedding.width,
+            width: model.embedding.tokens.width,
+            logit_scale: spec.logit_scale,
+            soft_cap: spec.soft_cap,
         }
     }
 
@@ -90,15 +94,16 @@ impl Head {
                 drop(input);
                 (normed, Some(saved))
             }
-            None => (input.summed(), None),
+            None => (input.summed().residual, None),
         };
         let (projected, projection_saved) =
             self.projection.as_ref().map(|projection| projection.forward(pass, &normed)).unzip();
 
-        let features = pass.gather(projected.as_ref().unwrap_or(&normed), Tokens::Labelled);
+        // Scaling the features is far cheaper than scaling the logits.
+        let features = scaled(pass.gather(projected.as_ref().unwrap_or(&normed), Tokens::Labelled), self.logit_scale);
         let mut scorer = LabelScorer { head: self, pass, features, grad_features: None };
         objective(&mut scorer);
-        let mut grad = scorer.grad_features?;
+        let mut grad = scaled(scorer.grad_features?, self.logit_scale);
 
         if let (Some(projection), Some(saved)) = (&self.projection, projection_saved) {
             grad = projection.backward(pass, || normed, saved, &grad)?;
@@ -127,7 +132,11 @@ impl Head {
             parts = parts.followed_by(projection.memory(sizing).plus_saved(input).plus_transient(input));
         }
         // Its two passes are one, so nothing outlives them.
-        Memory { saved: 0, deferred: 0, transient: 2 * features + parts.saved + parts.transient }
+        Memory {
+            saved: 0,
+            deferred: 0,
+            transient: (2 + usize::from(self.logit_scale != 1.0)) * features + parts.saved + parts.transient,
+        }
     }
 
     pub fn work(&self) -> Work {
@@ -180,7 +189,12 @@ impl LabelScorer<'_> {
         for chunk in (0..chunks).map(|index| split(labels, chunks, index)) {
             let targets = all_targets.rows(chunk.clone());
             let values = pass.matmul(&self.features.rows(chunk.clone()), &pass.weight(self.head.weight).tr());
-            let logits = Logits { values: &values, targets: &targets, first_id: self.head.vocabulary.start };
+            let logits = Logits {
+                values: &values,
+                targets: &targets,
+                first_id: self.head.vocabulary.start,
+                soft_cap: self.head.soft_cap,
+            };
             let scores = Scores::combine(&pass.tensor_parallel.stack(logits.summarise(pass.kernels)), &targets);
             use_logits(chunk, logits, &scores.logsumexp);
             log_probs.push(scores.log_probs);

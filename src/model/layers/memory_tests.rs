@@ -7,6 +7,7 @@ use tch::{Device, Kind, Tensor};
 
 use super::attention::Attention;
 use super::branch::Branch;
+use super::delta_net::DeltaNet;
 use super::linear::Linear;
 use super::mlp::Mlp;
 use super::norm::Norm;
@@ -17,7 +18,7 @@ use crate::device::counting::AllocationCounter;
 use crate::device::{TensorExt, zeros};
 use crate::model::batch::{Batch, Tokens};
 use crate::model::cost::{Memory, Sizing};
-use crate::model::hidden::HiddenStates;
+use crate::model::hidden::{Boundary, HiddenStates, SideStates};
 use crate::model::params::{Builder, TensorRank, Unit};
 use crate::model::pass::PassContext;
 use crate::model::spec::BranchSpec;
@@ -52,22 +53,25 @@ struct Passes<'a, M, S> {
 fn spec(family: &str, is_pre_norm: bool) -> ModelSpec {
     let sizes = json!({
         "vocab_size": 1000, "hidden_size": HIDDEN, "word_embed_proj_dim": if is_pre_norm { HIDDEN } else { 64 },
-        "intermediate_size": 384, "ffn_dim": 512, "num_hidden_layers": 3, "num_attention_heads": 8,
-        "num_key_value_heads": 2, "head_dim": 16, "do_layer_norm_before": is_pre_norm,
+        "intermediate_size": 384, "ffn_dim": 512, "num_hidden_layers": 4, "num_attention_heads": 8,
+        "num_key_value_heads": 2, "head_dim": 16, "do_layer_norm_before": is_pre_norm, "n_inner": 512,
+        "global_head_dim": 32, "hidden_size_per_layer_input": 32, "sliding_window": 20, "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32, "full_attention_interval": 2,
     });
     toy_with(family, sizes)
 }
 
 fn setups() -> Vec<Setup> {
     let mut setups = Vec::new();
-    for (family, is_pre_norm) in [("llama", true), ("qwen3", true), ("opt", true), ("opt", false)] {
+    let pre_norm =
+        ["llama", "qwen3", "opt", "gemma4_text", "qwen3_5_text", "olmo2", "gpt_neox"].map(|family| (family, true));
+    for (family, is_pre_norm) in pre_norm.into_iter().chain([("opt", false)]) {
         let spec = spec(family, is_pre_norm);
-        let adapters = [
-            ("full", None),
-            ("LoRA", Some(lora_on(&spec, "all-linear", 0.0))),
-            ("LoRA with dropout", Some(lora_on(&spec, "all-linear", 0.1))),
-            ("LoRA on v_proj", Some(lora_on(&spec, "v_proj", 0.0))),
-        ];
+        let mut adapters = vec![("full", None), ("LoRA", Some(lora_on(&spec, "all-linear", 0.0)))];
+        if ["llama", "opt"].contains(&family) {
+            adapters.push(("LoRA with dropout", Some(lora_on(&spec, "all-linear", 0.1))));
+            adapters.push(("LoRA on v_proj", Some(lora_on(&spec, "v_proj", 0.0))));
+        }
         for (training, lora) in adapters {
             for recompute in [Recompute::None, Recompute::Selective, Recompute::Full] {
                 for kind in [Kind::Float, Kind::BFloat16] {
@@ -88,6 +92,14 @@ fn rows() -> Vec<Row> {
     (0..8).map(|index| row(100 * index)).collect()
 }
 
+/// Side states for the layer at `index`. The planner counts those apart from the modules.
+fn side_states(setup: &Setup, index: usize) -> HiddenStates {
+    let tokens = micro_batch(&setup.model, &rows()).tokens.len();
+    let boundary = Boundary::below(&setup.model.spec, index, TensorRank::ONLY);
+    let shapes = boundary.shapes(tokens, tokens).into_iter();
+    boundary.unflatten(shapes.map(|shape| zeros(shape, (setup.kind, Device::Cpu))).collect())
+}
+
 /// Builds a module, runs it, and returns how its allocations differ from its estimate.
 fn check<M, S>(
     setup: &Setup,
@@ -99,7 +111,7 @@ fn check<M, S>(
     let mut builder = Builder::new(&setup.model.parameters, TensorRank::ONLY);
     builder.start_at(unit);
     let module = build(&mut builder);
-    let store = PlainStore::new(&setup.model.parameters, &builder.finish(), setup.kind);
+    let store = PlainStore::new(&builder.finish(), setup.kind);
     let host = micro_batch(&setup.model, &rows());
     let dropout = setup.model.has_dropout().then(|| Key::new(0, "dropout"));
     let batch = Batch::new(&host, &setup.model.spec, &OneRank, dropout, Device::Cpu);
@@ -107,6 +119,7 @@ fn check<M, S>(
         tokens: host.tokens.len(),
         labels: host.targets.len(),
         prefix_tokens: 0,
+        segments: host.segments.len(),
         tensor_ranks: 1,
         is_sequence_parallel: false,
         has_backward: setup.has_backward,
@@ -169,8 +182,10 @@ fn assert_hold_in(setups: Vec<Setup>, check: impl Fn(&Setup) -> Vec<String>) {
 
 fn check_branch<B: Branch>(setup: &Setup, build: impl Fn(&mut Builder) -> B) -> Vec<String> {
     let passes = Passes {
-        forward: &|branch: &B, pass, x| branch.forward(pass, x),
-        backward: &|branch, pass, x, saved, grad| drop(branch.backward(pass, || x.shallow_clone(), saved, &grad)),
+        forward: &|branch: &B, pass, x| branch.forward(pass, x, &mut SideStates::new()),
+        backward: &|branch, pass, x, saved, grad| {
+            drop(branch.backward(pass, || x.shallow_clone(), saved, &grad, &mut SideStates::new()))
+        },
         estimated: &|branch, sizing| branch.memory(sizing),
         owns_its_ends: false,
     };
@@ -181,14 +196,23 @@ fn check_branch<B: Branch>(setup: &Setup, build: impl Fn(&mut Builder) -> B) -> 
 fn attention_allocates_what_it_estimates() {
     assert_all_hold(|setup| {
         let spec = setup.model.spec.layers[1].attention().unwrap();
-        check_branch(setup, |builder| Attention::new(builder, spec, Tokens::All))
+        check_branch(setup, |builder| Attention::new(builder, spec, None, Tokens::All))
+    });
+}
+
+#[test]
+fn a_delta_rule_mixer_allocates_what_it_estimates() {
+    let recurrent = setups().into_iter().filter(|setup| setup.model.spec.convolution_taps().is_some());
+    assert_hold_in(recurrent.collect(), |setup| {
+        let BranchSpec::DeltaNet(spec) = setup.model.spec.layers[2].mixer() else { unreachable!() };
+        check_branch(setup, |builder| DeltaNet::new(builder, spec, Tokens::All))
     });
 }
 
 #[test]
 fn an_mlp_allocates_what_it_estimates() {
     assert_all_hold(|setup| {
-        let BranchSpec::Mlp(spec) = &setup.model.spec.layers[1].feed_forward.branch else { unreachable!() };
+        let BranchSpec::Mlp(spec) = &setup.model.spec.layers[1].sublayers[1].branch else { unreachable!() };
         check_branch(setup, |builder| Mlp::new(builder, spec, Tokens::All))
     });
 }
@@ -196,7 +220,9 @@ fn an_mlp_allocates_what_it_estimates() {
 #[test]
 fn a_linear_module_allocates_what_it_estimates() {
     assert_all_hold(|setup| {
-        let spec = setup.model.spec.layers[1].attention().unwrap();
+        let mut spec = setup.model.spec.layers[1].attention().unwrap().clone();
+        let own = spec.own_keys();
+        let projections = Vec::from_iter([own.value.as_ref(), Some(&own.key)].into_iter().flatten());
         let passes = Passes {
             forward: &|linear: &Linear, pass, x| linear.forward(pass, x),
             backward: &|linear, pass, x, saved, grad| drop(linear.backward(pass, || x.shallow_clone(), saved, &grad)),
@@ -204,13 +230,7 @@ fn a_linear_module_allocates_what_it_estimates() {
             estimated: &|linear, sizing| linear.memory(sizing).plus_transient(sizing.bytes(sizing.tokens, HIDDEN)),
             owns_its_ends: false,
         };
-        check(
-            setup,
-            Unit::Layer(1),
-            |builder| Linear::new(builder, &[&spec.value, &spec.key], Tokens::All),
-            Tokens::All,
-            passes,
-        )
+        check(setup, Unit::Layer(1), |builder| Linear::new(builder, &projections, Tokens::All), Tokens::All, passes)
     });
 }
 
@@ -223,7 +243,7 @@ fn a_norm_allocates_what_it_estimates() {
             estimated: &|norm, sizing| norm.memory(sizing, sizing.tokens),
             owns_its_ends: false,
         };
-        let spec = &setup.model.spec.layers[1].mixer.norm;
+        let spec = setup.model.spec.layers[1].sublayers[0].first_norm();
         check(setup, Unit::Layer(1), |builder| Norm::new(builder, spec), Tokens::All, passes)
     });
 }
@@ -232,14 +252,15 @@ fn a_norm_allocates_what_it_estimates() {
 fn a_layer_allocates_what_it_estimates() {
     assert_all_hold(|setup| {
         let check_layer = |index: usize| {
+            let side = side_states(setup, index);
             let passes = Passes {
                 forward: &|layer: &DecoderLayer, pass, x| {
-                    let input = HiddenStates::new(x.shallow_clone());
+                    let input = HiddenStates { residual: x.shallow_clone(), ..side.shallow_clone() };
                     let (output, saved) = match setup.recompute {
                         Recompute::Full => layer.forward_checkpointed(pass, input),
                         _ => layer.forward(pass, input),
                     };
-                    (output.summed(), saved)
+                    (output.summed().residual, saved)
                 },
                 backward: &|layer, pass, _, saved, grad| drop(layer.backward(pass, saved, HiddenStates::new(grad))),
                 estimated: &|layer, sizing| layer.memory(sizing),
@@ -248,8 +269,8 @@ fn a_layer_allocates_what_it_estimates() {
             let build = |builder: &mut Builder| DecoderLayer::new(builder, &setup.model.spec, index);
             check(setup, Unit::Layer(index), build, Tokens::All, passes)
         };
-        // The last layer computes only the labelled tokens after its attention.
-        [check_layer(1), check_layer(2)].concat()
+        // In a hybrid model the first two differ, and the last computes only the labelled tokens after its mixer.
+        (1..4).flat_map(check_layer).collect()
     });
 }
 
@@ -257,10 +278,12 @@ fn a_layer_allocates_what_it_estimates() {
 fn a_layer_that_is_only_evaluated_allocates_what_it_estimates() {
     let evaluating = setups().into_iter().map(|setup| Setup { has_backward: false, ..setup });
     assert_hold_in(evaluating.collect(), |setup| {
+        let side = side_states(setup, 1);
         let passes = Passes {
             forward: &|layer: &DecoderLayer, pass, x| {
-                let (output, _) = layer.forward(pass, HiddenStates::new(x.shallow_clone()));
-                (output.summed(), ())
+                let (output, _) =
+                    layer.forward(pass, HiddenStates { residual: x.shallow_clone(), ..side.shallow_clone() });
+                (output.summed().residual, ())
             },
             backward: &|_, _, _, (), _| {},
             estimated: &|layer, sizing| layer.memory(sizing),
@@ -273,12 +296,15 @@ fn a_layer_that_is_only_evaluated_allocates_what_it_estimates() {
 #[test]
 fn the_embedding_allocates_what_it_estimates() {
     assert_all_hold(|setup| {
+        let side_grads = side_states(setup, 0);
         let passes = Passes {
             forward: &|embedding: &Embedding, pass, _| {
                 let (output, saved) = embedding.forward(pass);
-                (output.summed(), saved)
+                (output.summed().residual, saved)
             },
-            backward: &|embedding, pass, _, saved, grad| embedding.backward(pass, saved, HiddenStates::new(grad)),
+            backward: &|embedding, pass, _, saved, grad| {
+                embedding.backward(pass, saved, HiddenStates { residual: grad, ..side_grads.shallow_clone() });
+            },
             // It has no input, so the one that the check makes is extra.
             estimated: &|embedding, sizing| {
                 embedding.memory(sizing).plus_transient(sizing.bytes(sizing.tokens, HIDDEN))
@@ -299,7 +325,7 @@ fn the_head_allocates_what_it_estimates() {
                 let weights = zeros([x.row_count()], (Kind::Float, Device::Cpu));
                 let input = HiddenStates::new(x.shallow_clone());
                 let grad = head.run(&pass, input, &mut |scorer| drop(scorer.score_and_backward(&weights)));
-                (grad.unwrap().summed(), ())
+                (grad.unwrap().summed().residual, ())
             },
             backward: &|_, _, _, (), _| {},
             estimated: &|head, sizing| head.memory(sizing),

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! projected = x W_in^T                 [tokens, width], or [tokens, 2 * width] with a gate
-//! activated = activation(projected)    [tokens, width]
+//! activated = activation(projected)    [tokens, width]; with a gate, activation(gate) * up
 //! y         = activated W_out^T        [tokens, hidden]
 //! ```
 
@@ -12,14 +12,16 @@ use super::branch::Branch;
 use super::linear::{Linear, LinearSaved};
 use crate::model::batch::Tokens;
 use crate::model::cost::{Memory, Sizing, Work};
+use crate::model::hidden::SideStates;
 use crate::model::params::Builder;
 use crate::model::pass::PassContext;
 use crate::model::spec::MlpSpec;
-use crate::ops::activation::Activation;
+use crate::ops::activation::{Activation, Operands};
 
 pub struct Mlp {
     input: Linear,
     activation: Activation,
+    is_gated: bool,
     output: Linear,
     tokens: Tokens,
 }
@@ -34,11 +36,16 @@ pub struct MlpSaved {
 impl Mlp {
     pub fn new(builder: &mut Builder, spec: &MlpSpec, tokens: Tokens) -> Self {
         Self {
-            input: Linear::new(builder, &Vec::from_iter(&spec.inputs), tokens),
+            input: Linear::new(builder, &spec.inputs(), tokens),
             activation: spec.activation,
+            is_gated: spec.up.is_some(),
             output: Linear::new(builder, &[&spec.output], tokens),
             tokens,
         }
+    }
+
+    fn operands(&self, projected: &Tensor) -> Operands {
+        Operands::side_by_side(projected, self.is_gated)
     }
 
     fn saves_activated(&self, is_selective: bool) -> bool {
@@ -49,9 +56,9 @@ impl Mlp {
 impl Branch for Mlp {
     type Saved = MlpSaved;
 
-    fn forward(&self, pass: &PassContext, x: &Tensor) -> (Tensor, MlpSaved) {
+    fn forward(&self, pass: &PassContext, x: &Tensor, _side: &mut SideStates) -> (Tensor, MlpSaved) {
         let (projected, input) = self.input.forward(pass, x);
-        let activated = self.activation.forward(pass.kernels, &projected);
+        let activated = self.activation.forward(pass.kernels, &self.operands(&projected));
         let (y, output) = self.output.forward(pass, &activated);
         let activated = self.saves_activated(pass.is_selective).then_some(activated);
         (y, MlpSaved { input, projected, activated, output })
@@ -63,11 +70,19 @@ impl Branch for Mlp {
         x: impl FnOnce() -> Tensor,
         saved: MlpSaved,
         grad: &Tensor,
+        _side_grads: &mut SideStates,
     ) -> Option<Tensor> {
         let MlpSaved { input, projected, activated, output } = saved;
-        let activated = || activated.unwrap_or_else(|| self.activation.forward(pass.kernels, &projected));
+        let activated =
+            || activated.unwrap_or_else(|| self.activation.forward(pass.kernels, &self.operands(&projected)));
         let grad_activated = self.output.backward(pass, activated, output, grad)?;
-        let grad_projected = self.activation.backward(pass.kernels, &projected, &grad_activated);
+        let grad_projected = projected.empty_like();
+        self.activation.backward(
+            pass.kernels,
+            &self.operands(&projected),
+            &grad_activated,
+            &self.operands(&grad_projected),
+        );
         self.input.backward(pass, x, input, &grad_projected)
     }
 

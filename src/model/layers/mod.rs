@@ -7,14 +7,18 @@ mod adapters;
 mod attention;
 mod branch;
 mod decoder_layer;
+mod delta_net;
 mod embedding;
 mod head;
+mod layer_inputs;
 mod linear;
 #[cfg(test)]
 mod memory_tests;
 mod mlp;
 mod norm;
+mod qk_norm;
 mod sublayer;
+mod token_table;
 
 pub use decoder_layer::{DecoderLayer, LayerSaved};
 pub use embedding::{Embedding, EmbeddingSaved};

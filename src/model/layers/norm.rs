@@ -6,7 +6,7 @@ use crate::device::TensorExt;
 use crate::model::cost::{Memory, Sizing};
 use crate::model::params::{Builder, LocalId, WeightGradient, bias_name, weight_name};
 use crate::model::pass::PassContext;
-use crate::model::spec::NormSpec;
+use crate::model::spec::{NormScale, NormSpec};
 use crate::ops::norm::{self, NormKind};
 
 pub type NormSaved = norm::Saved;
@@ -15,7 +15,8 @@ pub struct Norm {
     kind: NormKind,
     eps: f64,
     pub width: usize,
-    weight: LocalId,
+    weight: Option<LocalId>,
+    weight_offset: f64,
     bias: Option<LocalId>,
 }
 
@@ -25,23 +26,38 @@ impl Norm {
             kind: spec.kind,
             eps: spec.eps,
             width: spec.width,
-            weight: builder.local(&weight_name(&spec.module)),
+            weight: (spec.scale != NormScale::One).then(|| builder.local(&weight_name(&spec.module))),
+            weight_offset: if spec.scale == NormScale::OnePlusWeight { 1.0 } else { 0.0 },
             bias: spec.has_bias().then(|| builder.local(&bias_name(&spec.module))),
         }
     }
 
     fn is_trained(&self) -> bool {
-        self.weight.is_trained || self.bias.is_some_and(|bias| bias.is_trained)
+        self.weight.is_some_and(|weight| weight.is_trained) || self.bias.is_some_and(|bias| bias.is_trained)
     }
 
-    fn op<'a>(&self, pass: &'a PassContext) -> norm::Norm<'a> {
+    /// Ones, of the type of `like`, in a norm that has no weight.
+    fn weight(&self, pass: &PassContext, like: &Tensor) -> Tensor {
+        match self.weight {
+            Some(weight) => pass.weight(weight).shallow_clone(),
+            None => Tensor::ones([self.width as i64], like.options()),
+        }
+    }
+
+    fn op<'a>(&self, pass: &'a PassContext, weight: &'a Tensor) -> norm::Norm<'a> {
         let bias = self.bias.map(|bias| pass.weight(bias));
-        norm::Norm { kind: self.kind, eps: self.eps, weight: pass.weight(self.weight), bias }
+        norm::Norm { kind: self.kind, eps: self.eps, weight, weight_offset: self.weight_offset, bias }
     }
 
     /// Normalises `x + added`, and saves that sum.
     pub fn forward(&self, pass: &PassContext, x: &Tensor, added: Option<&Tensor>) -> (Tensor, NormSaved) {
-        self.op(pass).forward(pass.kernels, x, added)
+        self.op(pass, &self.weight(pass, x)).forward(pass.kernels, x, added)
+    }
+
+    /// The forward pass's output again.
+    pub fn recompute(&self, pass: &PassContext, saved: &NormSaved) -> Tensor {
+        let (output, _) = self.forward(pass, &saved.input, None);
+        output
     }
 
     /// Returns the gradient of the sum, with `grad_residual` added: what reaches that sum by the residual connection.
@@ -52,9 +68,17 @@ impl Norm {
         grad: &Tensor,
         grad_residual: Option<&Tensor>,
     ) -> Tensor {
-        let grads = self.op(pass).backward(pass.kernels, saved, grad, grad_residual, self.is_trained());
+        let grads = self.op(pass, &self.weight(pass, grad)).backward(
+            pass.kernels,
+            saved,
+            grad,
+            grad_residual,
+            self.is_trained(),
+        );
         if let Some(parameters) = grads.parameters {
-            pass.add_gradient(self.weight, || WeightGradient::RowSum(parameters.rows(0..1)));
+            if let Some(weight) = self.weight {
+                pass.add_gradient(weight, || WeightGradient::RowSum(parameters.rows(0..1)));
+            }
             if let Some(bias) = self.bias {
                 pass.add_gradient(bias, || WeightGradient::RowSum(parameters.rows(1..2)));
             }

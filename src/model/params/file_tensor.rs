@@ -32,10 +32,6 @@ impl<'a> FileTensor<'a> {
         tensors
     }
 
-    pub fn elements(&self) -> usize {
-        self.shape.iter().product()
-    }
-
     /// Reads a slice of this tensor, given a way to read slices of its parameters.
     pub fn read(&self, slice: &Slice, read: &dyn Fn(&Parameter, &Slice) -> Result<Tensor>) -> Result<Tensor> {
         if let [only] = self.parameters[..]
@@ -55,7 +51,7 @@ impl<'a> FileTensor<'a> {
 mod tests {
     use super::*;
     use crate::device::TensorExt;
-    use crate::model::params::{FileView, Init, Placement, Role, Unit};
+    use crate::model::params::{FileLayout, FileView, Init, Placement, Role, Unit};
 
     fn cut(tensor: &Tensor, slice: &Slice) -> Tensor {
         let matrix = if tensor.dim() == 1 { tensor.unsqueeze(0) } else { tensor.shallow_clone() };
@@ -93,7 +89,8 @@ mod tests {
                 let part = by_output.unflatten(0, [groups as i64, -1]).columns(start..start + length);
                 values.insert(name.clone(), part.flatten(0, 1));
                 let range_in_group = start..start + length;
-                let file = FileView { tensor: "fused".into(), alias: None, is_transposed, group_size, range_in_group };
+                let layout = if is_transposed { FileLayout::Transposed } else { FileLayout::Plain };
+                let file = FileView { tensor: "fused".into(), alias: None, layout, group_size, range_in_group };
                 let shape = shape_with(groups * length);
                 let plain =
                     Parameter::new(name, shape, Role::Bias, Unit::Input, Placement::Replicated, Init::Constant(0.0));

@@ -20,14 +20,24 @@ use crate::mesh::Slice;
 /// | One tensor, interleaved by head: `q k v q k v` | 12 | `4..8` |
 #[derive(Clone, Debug, PartialEq)]
 pub struct FileView {
-    /// The tensor's name in the files.
+    /// The tensor's name in transformers' module tree. The files may spell its start otherwise.
     pub tensor: String,
     /// A second name that the files may use as well or instead, as they do for a tied embedding.
     pub alias: Option<String>,
-    /// Whether the files store the matrix as `[inputs, outputs]`.
-    pub is_transposed: bool,
+    pub layout: FileLayout,
     pub group_size: usize,
     pub range_in_group: Range<usize>,
+}
+
+/// The dimensions of a tensor in the files.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum FileLayout {
+    /// `[outputs, inputs]`, or `[outputs]`.
+    Plain,
+    /// `[inputs, outputs]`.
+    Transposed,
+    /// `[outputs, 1, taps]`, as a convolution of each column on its own has.
+    Depthwise,
 }
 
 /// The same elements as a slice of the tensor that is being read, and as a slice of the one that is being filled.
@@ -41,23 +51,29 @@ impl FileView {
         Self {
             tensor: name.into(),
             alias: None,
-            is_transposed: false,
+            layout: FileLayout::Plain,
             group_size: shape[0],
             range_in_group: 0..shape[0],
         }
     }
 
+    pub fn is_transposed(&self) -> bool {
+        self.layout == FileLayout::Transposed
+    }
+
     /// Whether the tensor in the files is simply the parameter.
     pub(super) fn is_whole(&self) -> bool {
-        !self.is_transposed && self.range_in_group.len() == self.group_size
+        !self.is_transposed() && self.range_in_group.len() == self.group_size
     }
 
     /// The shape of the tensor in the files, for a parameter of this `shape`.
     pub fn file_shape(&self, shape: &[usize]) -> Vec<usize> {
         let mut file_shape = shape.to_vec();
         file_shape[0] = shape[0] / self.range_in_group.len() * self.group_size;
-        if self.is_transposed {
-            file_shape.reverse();
+        match self.layout {
+            FileLayout::Plain => {}
+            FileLayout::Transposed => file_shape.reverse(),
+            FileLayout::Depthwise => file_shape.insert(1, 1),
         }
         file_shape
     }
@@ -110,7 +126,7 @@ impl FileView {
     }
 
     fn transposed_if_needed(&self, slice: Slice) -> Slice {
-        if self.is_transposed { Slice { rows: slice.columns, columns: slice.rows } } else { slice }
+        if self.is_transposed() { Slice { rows: slice.columns, columns: slice.rows } } else { slice }
     }
 
     /// Copies into `values`, which holds the slice `wanted` of the target, whatever part of `group` lies in it.
@@ -128,7 +144,7 @@ impl FileView {
         let within_group = self.transposed_if_needed(part.relative_to(&group.target));
         let read = read_source(&within_group.offset_by(&group.source))?;
         let place = part.relative_to(wanted);
-        values.rows(place.rows).columns(place.columns).assign(&if self.is_transposed { read.tr() } else { read });
+        values.rows(place.rows).columns(place.columns).assign(&if self.is_transposed() { read.tr() } else { read });
         Ok(())
     }
 }

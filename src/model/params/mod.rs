@@ -12,7 +12,7 @@ mod placement;
 mod table;
 
 pub use file_tensor::FileTensor;
-pub use file_view::FileView;
+pub use file_view::{FileLayout, FileView};
 pub use gradient::WeightGradient;
 pub use local::{Builder, LocalId, LocalParameter, Weights};
 pub use parameter::{Format, Init, Parameter, Role, Unit, bias_name, weight_name};

@@ -9,7 +9,8 @@ use crate::mesh::Slice;
 
 #[derive(Clone, Debug)]
 pub struct Parameter {
-    /// The name in transformers' or PEFT's module tree. Checkpoints and random initial values are keyed by it.
+    /// The name in transformers' or PEFT's module tree, unless this is only a part of a tensor there. Checkpoints and
+    /// random initial values are keyed by it.
     pub name: String,
     /// The global shape: `[outputs, inputs]` for a matrix, or `[outputs]` for a vector.
     pub shape: Vec<usize>,
@@ -29,8 +30,12 @@ pub enum Role {
     Embedding,
     /// The matrix of a linear module.
     Projection,
+    Convolution,
+    /// A bias, or another vector that is added to something.
     Bias,
     NormWeight,
+    /// A stored constant, which is never trained.
+    Buffer,
     LoraFactor,
 }
 
@@ -40,8 +45,10 @@ pub enum Role {
 pub enum Unit {
     /// The token embedding. It is a unit of its own, since a tied head uses it too, perhaps on another stage.
     Embedding,
-    /// Whatever else comes before the first layer.
+    /// The embedding's other parameters, apart from token tables.
     Input,
+    /// The table of per-layer embeddings. It is a unit of its own, since the backward pass does not read it.
+    LayerEmbedding,
     Layer(usize),
     /// Whatever comes after the last layer.
     Output,
@@ -60,6 +67,7 @@ pub enum Init {
     Constant(f32),
     Normal { std: f32 },
     Uniform { bound: f32 },
+    LogOfUniform { min: f32, max: f32 },
 }
 
 pub fn weight_name(module: &str) -> String {
@@ -71,15 +79,25 @@ pub fn bias_name(module: &str) -> String {
 }
 
 impl Parameter {
-    /// A trained parameter, which the files store under its own name and shape.
+    /// A parameter that the files store under its own name and shape. It is trained, unless it is a buffer.
     pub fn new(name: String, shape: Vec<usize>, role: Role, unit: Unit, placement: Placement, init: Init) -> Self {
         let file = FileView::whole(&name, &shape);
-        Self { name, shape, role, unit, placement, is_trained: true, format: Format::Compute, init, file }
+        Self {
+            name,
+            shape,
+            role,
+            unit,
+            placement,
+            is_trained: role != Role::Buffer,
+            format: Format::Compute,
+            init,
+            file,
+        }
     }
 
-    /// The name without its `.weight` or `.bias`.
+    /// The module in transformers that has this parameter, whole or as a part of a fused one.
     pub fn module(&self) -> &str {
-        self.name.rsplit_once('.').map_or(&self.name, |(module, _)| module)
+        self.file.tensor.rsplit_once('.').map_or(&self.file.tensor, |(module, _)| module)
     }
 
     pub fn elements(&self) -> usize {
@@ -94,7 +112,7 @@ impl Parameter {
 
 impl Role {
     pub fn has_weight_decay(self) -> bool {
-        !matches!(self, Self::Bias | Self::NormWeight)
+        !matches!(self, Self::Bias | Self::NormWeight | Self::Buffer)
     }
 
     pub fn is_lora_target(self) -> bool {

@@ -18,7 +18,7 @@ pub struct ParameterTable {
 /// A LoRA adapter. It adds `scale * dropout(x) A^T B^T` to a projection's output.
 #[derive(Clone)]
 pub struct Adapter {
-    /// `[rank, inputs]`.
+    /// `[rank, inputs]`. The parts of a fused module share it.
     pub a: Arc<Parameter>,
     /// `[outputs, rank]`.
     pub b: Arc<Parameter>,
@@ -42,7 +42,9 @@ impl ParameterTable {
     }
 
     pub fn add_adapter(&mut self, weight_name: &str, adapter: Adapter) {
-        self.push(adapter.a.clone());
+        if !self.index_by_name.contains_key(&adapter.a.name) {
+            self.push(adapter.a.clone());
+        }
         self.push(adapter.b.clone());
         self.adapters.insert(weight_name.into(), adapter);
     }

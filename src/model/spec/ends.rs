@@ -5,14 +5,25 @@ use crate::model::params::{Partition, Placement, Role, Unit};
 
 #[derive(Clone, Debug)]
 pub struct EmbeddingSpec {
-    pub module: String,
-    pub vocab_size: usize,
-    /// The width of a token's embedding. Where it is not the hidden size, projections lead in and out.
-    pub width: usize,
-    /// As in transformers, looking this token up adds nothing to the embedding's gradient.
-    pub padding_token: Option<usize>,
+    /// Where its width is not the hidden size, projections lead in and out.
+    pub tokens: TokenTableSpec,
     pub projection: Option<ProjectionSpec>,
     pub positions: Option<LearnedPositions>,
+    /// The dropout rate on the embedding's output. `None` in a family that has no such dropout.
+    pub dropout: Option<f64>,
+    pub layer_inputs: Option<LayerInputsSpec>,
+}
+
+/// A matrix with a row for each token. Tensor ranks divide the vocabulary.
+#[derive(Clone, Debug)]
+pub struct TokenTableSpec {
+    pub module: String,
+    pub vocab_size: usize,
+    pub width: usize,
+    /// As in transformers, looking this token up adds nothing to the table's gradient.
+    pub padding_token: Option<usize>,
+    /// What a row is multiplied by when it is looked up.
+    pub scale: f64,
 }
 
 #[derive(Clone, Debug)]
@@ -23,6 +34,14 @@ pub struct LearnedPositions {
     pub offset: usize,
 }
 
+/// Gemma 4's per-layer embeddings. The table and the projection have `norm.width` columns for each layer.
+#[derive(Clone, Debug)]
+pub struct LayerInputsSpec {
+    pub table: TokenTableSpec,
+    pub projection: ProjectionSpec,
+    pub norm: NormSpec,
+}
+
 #[derive(Clone, Debug)]
 pub struct HeadSpec {
     pub norm: Option<NormSpec>,
@@ -30,18 +49,34 @@ pub struct HeadSpec {
     pub module: String,
     /// Whether the head uses the token embedding's weight, and has none of its own.
     pub is_tied: bool,
+    pub logit_scale: f64,
+    /// With a cap `c`, each logit `x` becomes `c * tanh(x / c)`.
+    pub soft_cap: Option<f64>,
+}
+
+impl TokenTableSpec {
+    /// Declares a table of this shape under the name `module`.
+    fn declare(&self, declarations: &mut Declarations, module: &str) {
+        let placement = Placement::ShardedOutputs(Partition::Even(self.vocab_size));
+        declarations.matrix(module, self.vocab_size, self.width, Role::Embedding, placement);
+    }
 }
 
 impl EmbeddingSpec {
-    /// Declares a matrix with a row for each token. Tensor ranks divide the vocabulary.
-    fn declare_table(&self, declarations: &mut Declarations, module: &str) {
-        let placement = Placement::ShardedOutputs(Partition::Even(self.vocab_size));
-        declarations.matrix(module, self.vocab_size, self.width, Role::Embedding, placement);
+    /// A token table with nothing else.
+    pub fn new(module: String, vocab_size: usize, width: usize, padding_token: Option<usize>) -> Self {
+        Self {
+            tokens: TokenTableSpec { module, vocab_size, width, padding_token, scale: 1.0 },
+            projection: None,
+            positions: None,
+            dropout: None,
+            layer_inputs: None,
+        }
     }
 
     pub(super) fn declare(&self, declarations: &mut Declarations, hidden: usize) {
         declarations.unit = Unit::Embedding;
-        self.declare_table(declarations, &self.module);
+        self.tokens.declare(declarations, &self.tokens.module);
         declarations.unit = Unit::Input;
         if let Some(projection) = &self.projection {
             projection.declare(declarations);
@@ -49,10 +84,21 @@ impl EmbeddingSpec {
         if let Some(positions) = &self.positions {
             declarations.matrix(&positions.module, positions.rows, hidden, Role::Embedding, Placement::Replicated);
         }
+        if let Some(LayerInputsSpec { table, projection, norm }) = &self.layer_inputs {
+            projection.declare(declarations);
+            norm.declare(declarations, Placement::Replicated);
+            declarations.unit = Unit::LayerEmbedding;
+            table.declare(declarations, &table.module);
+        }
     }
 }
 
 impl HeadSpec {
+    /// A head named `lm_head`, with plain logits.
+    pub fn new(norm: Option<NormSpec>, is_tied: bool) -> Self {
+        Self { norm, projection: None, module: "lm_head".into(), is_tied, logit_scale: 1.0, soft_cap: None }
+    }
+
     pub(super) fn declare(&self, declarations: &mut Declarations, embedding: &EmbeddingSpec) {
         declarations.unit = Unit::Output;
         if let Some(norm) = &self.norm {
@@ -62,7 +108,7 @@ impl HeadSpec {
             projection.declare(declarations);
         }
         if !self.is_tied {
-            embedding.declare_table(declarations, &self.module);
+            embedding.tokens.declare(declarations, &self.module);
         }
     }
 }

@@ -1,92 +1,116 @@
 //! The spec of one decoder layer.
 
+use super::attention::AttentionSpec;
+use super::delta_net::DeltaNetSpec;
 use super::primitives::{Declarations, NormSpec, ProjectionSpec};
-use crate::model::params::{Heads, Partition, Placement};
+use crate::model::params::{Init, Partition, Placement, Role};
 use crate::ops::activation::Activation;
 
 #[derive(Clone, Debug)]
 pub struct LayerSpec {
-    /// The sublayer that mixes information between tokens.
-    pub mixer: SublayerSpec,
-    /// The sublayer that works on each token alone.
-    pub feed_forward: SublayerSpec,
+    /// The first is the mixer, which passes information between tokens. The others work on each token alone.
+    pub sublayers: Vec<SublayerSpec>,
+    /// The name of a stored scalar that multiplies the layer's output.
+    pub output_scale: Option<String>,
 }
 
-/// A branch with its norm, its dropout and its residual connection.
+/// A branch with its norms, its dropout and its residual connection. Without the parts that are `None`, it is:
+///
+/// ```text
+/// y = sum_norm(x + branch_scale * dropout(output_norm(branch(input_norm(x)))))
+/// ```
 #[derive(Clone, Debug)]
 pub struct SublayerSpec {
-    pub norm: NormSpec,
-    pub norm_place: NormPlace,
+    pub input_norm: Option<NormSpec>,
     pub branch: BranchSpec,
+    pub output_norm: Option<NormSpec>,
     /// The dropout rate on the branch's output. `None` in a family that has no such dropout.
     pub dropout: Option<f64>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum NormPlace {
-    /// `x + branch(norm(x))`.
-    Pre,
-    /// `norm(x + branch(x))`.
-    Post,
+    pub branch_scale: f64,
+    pub sum_norm: Option<NormSpec>,
+    /// Whether `input_norm` reads what the sublayer before it read, so that the two branches run side by side.
+    pub is_parallel: bool,
 }
 
 /// What a sublayer adds to the residual stream.
 #[derive(Clone, Debug)]
 pub enum BranchSpec {
     Attention(Box<AttentionSpec>),
-    Mlp(MlpSpec),
-}
-
-#[derive(Clone, Debug)]
-pub struct AttentionSpec {
-    pub module: String,
-    pub heads: Heads,
-    pub query: ProjectionSpec,
-    pub key: ProjectionSpec,
-    pub value: ProjectionSpec,
-    pub output: ProjectionSpec,
-    pub qk_norms: Option<QkNorms>,
-    /// An index into the model's `ropes`, in a layer that has rotary embeddings.
-    pub rope: Option<usize>,
-    /// How many keys a query sees, its own included, in a sliding-window layer.
-    pub window: Option<usize>,
-    /// The dropout rate on the attention probabilities.
-    pub dropout: f64,
-}
-
-/// The norms of each query head and each key head, which come before RoPE.
-#[derive(Clone, Debug)]
-pub struct QkNorms {
-    pub query: NormSpec,
-    pub key: NormSpec,
+    DeltaNet(Box<DeltaNetSpec>),
+    Mlp(Box<MlpSpec>),
+    LayerInputGate(Box<LayerInputGateSpec>),
 }
 
 #[derive(Clone, Debug)]
 pub struct MlpSpec {
-    /// One projection for each of the activation's inputs: the gate and the up projection, or just one.
-    pub inputs: Vec<ProjectionSpec>,
+    /// The activation's input. In a gated MLP this is the gate projection.
+    pub input: ProjectionSpec,
+    /// In a gated MLP, what multiplies the activation.
+    pub up: Option<ProjectionSpec>,
+    pub activation: Activation,
+    pub output: ProjectionSpec,
+}
+
+/// Like a gated MLP, whose activation multiplies this layer's input from the embedding.
+#[derive(Clone, Debug)]
+pub struct LayerInputGateSpec {
+    pub gate: ProjectionSpec,
     pub activation: Activation,
     pub output: ProjectionSpec,
 }
 
 impl LayerSpec {
-    pub fn sublayers(&self) -> impl Iterator<Item = &SublayerSpec> {
-        [&self.mixer, &self.feed_forward].into_iter()
+    pub fn new(mixer: SublayerSpec, feed_forward: SublayerSpec) -> Self {
+        Self { sublayers: vec![mixer, feed_forward], output_scale: None }
+    }
+
+    pub fn mixer(&self) -> &BranchSpec {
+        &self.sublayers[0].branch
     }
 
     pub fn attention(&self) -> Option<&AttentionSpec> {
-        match &self.mixer.branch {
-            BranchSpec::Attention(attention) => Some(attention),
-            BranchSpec::Mlp(_) => None,
+        if let BranchSpec::Attention(attention) = self.mixer() { Some(attention) } else { None }
+    }
+
+    pub(super) fn declare(&self, declarations: &mut Declarations) {
+        for sublayer in &self.sublayers {
+            sublayer.declare(declarations);
+        }
+        if let Some(name) = &self.output_scale {
+            declarations.add(name.clone(), vec![1], Role::Buffer, Placement::Replicated, Init::Constant(1.0));
         }
     }
 }
 
 impl SublayerSpec {
+    /// `x + branch(x)`, to which a family adds its norms.
+    pub fn bare(branch: impl Into<BranchSpec>) -> Self {
+        Self {
+            input_norm: None,
+            branch: branch.into(),
+            output_norm: None,
+            dropout: None,
+            branch_scale: 1.0,
+            sum_norm: None,
+            is_parallel: false,
+        }
+    }
+
+    /// `x + branch(norm(x))`.
+    pub fn pre_norm(norm: NormSpec, branch: impl Into<BranchSpec>) -> Self {
+        Self { input_norm: Some(norm), ..Self::bare(branch) }
+    }
+
+    /// The first of its norms. Every sublayer has one, and its dropout masks are drawn from that one's name.
+    pub fn first_norm(&self) -> &NormSpec {
+        let first = self.input_norm.as_ref().or(self.output_norm.as_ref()).or(self.sum_norm.as_ref());
+        first.expect("a sublayer has a norm")
+    }
+
     pub(super) fn has_dropout(&self) -> bool {
         let in_branch = match &self.branch {
             BranchSpec::Attention(attention) => attention.dropout > 0.0,
-            BranchSpec::Mlp(_) => false,
+            BranchSpec::DeltaNet(_) | BranchSpec::Mlp(_) | BranchSpec::LayerInputGate(_) => false,
         };
         in_branch || self.dropout.is_some_and(|rate| rate > 0.0)
     }
@@ -97,59 +121,77 @@ impl SublayerSpec {
         }
         match &mut self.branch {
             BranchSpec::Attention(attention) => attention.dropout = rate,
-            BranchSpec::Mlp(_) => {}
-        }
-    }
-
-    pub(super) fn declare(&self, declarations: &mut Declarations) {
-        self.norm.declare(declarations, Placement::Replicated);
-        match &self.branch {
-            BranchSpec::Attention(attention) => attention.declare(declarations),
-            BranchSpec::Mlp(mlp) => mlp.declare(declarations),
-        }
-    }
-}
-
-impl AttentionSpec {
-    /// Full causal attention with no positions, norms or dropout. A family then sets the fields in which it differs.
-    ///
-    /// The projections are `q_proj`, `k_proj`, `v_proj` and `output_name`, inside `module`.
-    pub fn new(module: String, output_name: &str, hidden: usize, heads: Heads, has_biases: bool) -> Self {
-        let input = |name: &str, outputs: Partition| {
-            ProjectionSpec::column_parallel(format!("{module}.{name}"), hidden, outputs, has_biases)
-        };
-        let output_module = format!("{module}.{output_name}");
-        Self {
-            heads,
-            query: input("q_proj", Partition::QueryHeads(heads)),
-            key: input("k_proj", Partition::KvHeads(heads)),
-            value: input("v_proj", Partition::KvHeads(heads)),
-            output: ProjectionSpec::row_parallel(output_module, Partition::QueryHeads(heads), hidden, has_biases),
-            qk_norms: None,
-            rope: None,
-            window: None,
-            dropout: 0.0,
-            module,
+            BranchSpec::DeltaNet(_) | BranchSpec::Mlp(_) | BranchSpec::LayerInputGate(_) => {}
         }
     }
 
     fn declare(&self, declarations: &mut Declarations) {
-        for projection in [&self.query, &self.key, &self.value] {
-            projection.declare(declarations);
+        for norm in [&self.input_norm, &self.output_norm, &self.sum_norm].into_iter().flatten() {
+            norm.declare(declarations, Placement::Replicated);
         }
-        if let Some(norms) = &self.qk_norms {
-            norms.query.declare(declarations, Placement::ReplicatedPartialGrad);
-            norms.key.declare(declarations, Placement::ReplicatedPartialGrad);
+        match &self.branch {
+            BranchSpec::Attention(attention) => attention.declare(declarations),
+            BranchSpec::DeltaNet(delta_net) => delta_net.declare(declarations),
+            BranchSpec::Mlp(mlp) => {
+                for projection in mlp.inputs() {
+                    projection.declare(declarations);
+                }
+                mlp.output.declare(declarations);
+            }
+            BranchSpec::LayerInputGate(gate) => {
+                gate.gate.declare(declarations);
+                gate.output.declare(declarations);
+            }
         }
-        self.output.declare(declarations);
     }
 }
 
 impl MlpSpec {
-    fn declare(&self, declarations: &mut Declarations) {
-        for projection in &self.inputs {
-            projection.declare(declarations);
+    /// An MLP with no gate, whose two projections have these module names.
+    pub fn plain(
+        input: String,
+        output: String,
+        hidden: usize,
+        width: Partition,
+        activation: Activation,
+        has_biases: bool,
+    ) -> Self {
+        Self {
+            input: ProjectionSpec::column_parallel(input, hidden, width, has_biases),
+            up: None,
+            activation,
+            output: ProjectionSpec::row_parallel(output, width, hidden, has_biases),
         }
-        self.output.declare(declarations);
+    }
+
+    pub fn inputs(&self) -> Vec<&ProjectionSpec> {
+        match &self.up {
+            Some(up) => vec![&self.input, up],
+            None => vec![&self.input],
+        }
+    }
+}
+
+impl From<AttentionSpec> for BranchSpec {
+    fn from(spec: AttentionSpec) -> Self {
+        Self::Attention(Box::new(spec))
+    }
+}
+
+impl From<DeltaNetSpec> for BranchSpec {
+    fn from(spec: DeltaNetSpec) -> Self {
+        Self::DeltaNet(Box::new(spec))
+    }
+}
+
+impl From<MlpSpec> for BranchSpec {
+    fn from(spec: MlpSpec) -> Self {
+        Self::Mlp(Box::new(spec))
+    }
+}
+
+impl From<LayerInputGateSpec> for BranchSpec {
+    fn from(spec: LayerInputGateSpec) -> Self {
+        Self::LayerInputGate(Box::new(spec))
     }
 }

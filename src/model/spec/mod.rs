@@ -3,12 +3,20 @@
 //! A family fills these in from its `config.json`. Each spec declares its parameters, and `layers/` has the module that
 //! computes it.
 
+mod attention;
+mod delta_net;
 mod ends;
+mod file_names;
 mod layer;
 mod model;
 mod primitives;
+mod rope;
 
-pub use ends::{EmbeddingSpec, HeadSpec, LearnedPositions};
-pub use layer::{AttentionSpec, BranchSpec, LayerSpec, MlpSpec, NormPlace, QkNorms, SublayerSpec};
-pub use model::{ModelSpec, Rope};
-pub use primitives::{NormSpec, ProjectionSpec};
+pub use attention::{AttentionSpec, KeysAndValues};
+pub use delta_net::DeltaNetSpec;
+pub use ends::{EmbeddingSpec, HeadSpec, LayerInputsSpec, LearnedPositions, TokenTableSpec};
+pub use file_names::{FileNames, Prefix};
+pub use layer::{BranchSpec, LayerInputGateSpec, LayerSpec, MlpSpec, SublayerSpec};
+pub use model::ModelSpec;
+pub use primitives::{NormScale, NormSpec, ProjectionSpec, fuse};
+pub use rope::{LongFrequencies, QueryScaling, Rope};

@@ -1,12 +1,12 @@
 //! The spec of a whole model.
 
-use std::collections::HashMap;
-
 use super::ends::{EmbeddingSpec, HeadSpec};
-use super::layer::{LayerSpec, SublayerSpec};
+use super::file_names::FileNames;
+use super::layer::{BranchSpec, LayerSpec, SublayerSpec};
 use super::primitives::Declarations;
+use super::rope::Rope;
 use crate::data::ModelLimits;
-use crate::model::params::{FileView, Parameter, Unit, weight_name};
+use crate::model::params::{Parameter, Unit, weight_name};
 
 #[derive(Clone, Debug)]
 pub struct ModelSpec {
@@ -20,62 +20,68 @@ pub struct ModelSpec {
     pub ropes: Vec<Rope>,
     /// The standard deviation of a random matrix's elements.
     pub init_std: f64,
-    /// Where the files keep each parameter that they do not store under its own name and shape, by that name.
-    pub file_views: HashMap<String, FileView>,
-}
-
-#[derive(Clone, Debug)]
-pub struct Rope {
-    /// Radians per position, for each pair of a head's elements.
-    pub frequencies: Vec<f32>,
-    /// What the cosines and sines are multiplied by. It is 1 except under YaRN.
-    pub attention_factor: f64,
+    pub file_names: FileNames,
+    /// Whether this is the text model inside a multimodal one.
+    pub is_wrapped: bool,
 }
 
 impl ModelSpec {
-    /// Every parameter of the Hugging Face model, once, from the bottom up. All are marked as trained.
+    /// Every parameter of the text model, once, from the bottom up. All but buffers are marked as trained.
     pub fn parameters(&self) -> Vec<Parameter> {
         let mut declarations =
             Declarations { parameters: Vec::new(), unit: Unit::Embedding, init_std: self.init_std as f32 };
         self.embedding.declare(&mut declarations, self.hidden);
+        if self.head.is_tied {
+            declarations.parameters[0].file.alias = Some(weight_name(&self.head.module));
+        }
         for (index, layer) in self.layers.iter().enumerate() {
             declarations.unit = Unit::Layer(index);
-            for sublayer in layer.sublayers() {
-                sublayer.declare(&mut declarations);
-            }
+            layer.declare(&mut declarations);
         }
         self.head.declare(&mut declarations, &self.embedding);
-
-        let mut parameters = declarations.parameters;
-        for parameter in &mut parameters {
-            if let Some(view) = self.file_views.get(&parameter.name) {
-                parameter.file = view.clone();
-            }
-            if self.head.is_tied && parameter.unit == Unit::Embedding {
-                parameter.file.alias = Some(weight_name(&self.head.module));
-            }
-        }
-        parameters
+        declarations.parameters
     }
 
     /// The name of the parameter that gives the logits.
     pub fn head_weight(&self) -> String {
-        weight_name(if self.head.is_tied { &self.embedding.module } else { &self.head.module })
+        weight_name(if self.head.is_tied { &self.embedding.tokens.module } else { &self.head.module })
     }
 
     pub fn limits(&self) -> ModelLimits {
-        ModelLimits { vocab_size: self.embedding.vocab_size, max_positions: self.max_positions }
+        ModelLimits { vocab_size: self.embedding.tokens.vocab_size, max_positions: self.max_positions }
+    }
+
+    /// The last layer that takes its keys and values from the layer at `index`, if any does.
+    pub fn last_borrower_of(&self, index: usize) -> Option<usize> {
+        self.layers.iter().rposition(|layer| layer.attention().is_some_and(|own| own.lender() == Some(index)))
+    }
+
+    /// The window of the delta-rule layers' convolution, which is the same in all of them.
+    pub fn convolution_taps(&self) -> Option<usize> {
+        self.layers.iter().find_map(|layer| match layer.mixer() {
+            BranchSpec::DeltaNet(delta_net) => Some(delta_net.taps),
+            _ => None,
+        })
+    }
+
+    /// A row with more tokens than this is computed differently from its start, and so shares no prefix with a shorter.
+    pub fn max_short_row_tokens(&self) -> usize {
+        let long = self.ropes.iter().find_map(|rope| rope.long.as_ref());
+        long.map_or(usize::MAX, |long| long.max_short_tokens)
     }
 
     pub fn has_dropout(&self) -> bool {
-        self.layers.iter().flat_map(LayerSpec::sublayers).any(SublayerSpec::has_dropout)
+        self.embedding.dropout.is_some_and(|rate| rate > 0.0)
+            || self.layers.iter().flat_map(|layer| &layer.sublayers).any(SublayerSpec::has_dropout)
     }
 
     /// Replaces the rate of every dropout that the family has.
     pub fn set_dropout(&mut self, rate: f64) {
-        for layer in &mut self.layers {
-            layer.mixer.set_dropout(rate);
-            layer.feed_forward.set_dropout(rate);
+        if let Some(own) = &mut self.embedding.dropout {
+            *own = rate;
+        }
+        for sublayer in self.layers.iter_mut().flat_map(|layer| &mut layer.sublayers) {
+            sublayer.set_dropout(rate);
         }
     }
 }

@@ -1,43 +1,48 @@
 use tch::Tensor;
 
-use super::Activation;
+use super::{Activation, Operands};
 use crate::device::{TensorExt, empty};
-use crate::ops::cuda::{Address, Gpu, Grid, Launch};
+use crate::ops::cuda::{Gpu, Grid, Launch, Strided};
 
 #[repr(C)]
 struct Arguments {
-    x: Address,
-    grad: Address,
-    result: Address,
+    input: Strided,
+    multiplier: Strided,
+    /// The output in the forward pass, and its gradient in the backward pass.
+    output: Strided,
+    grad_input: Strided,
+    grad_multiplier: Strided,
     rows: usize,
     width: usize,
-    gelu: bool,
+    function: Activation,
 }
 
-pub fn forward(gpu: &dyn Gpu, activation: Activation, x: &Tensor) -> Tensor {
-    let kernel = if activation == Activation::SwiGlu { "gated_forward" } else { "plain_forward" };
-    run(gpu, kernel, activation, x, None)
+pub fn forward(gpu: &dyn Gpu, activation: Activation, operands: &Operands) -> Tensor {
+    let input = &operands.input;
+    let output = empty([input.row_count(), input.column_count()], input.options());
+    run(gpu, activation, operands, &output, None);
+    output
 }
 
-pub fn backward(gpu: &dyn Gpu, activation: Activation, x: &Tensor, grad: &Tensor) -> Tensor {
-    let kernel = if activation == Activation::SwiGlu { "gated_backward" } else { "plain_backward" };
-    run(gpu, kernel, activation, x, Some(grad))
+pub fn backward(gpu: &dyn Gpu, activation: Activation, operands: &Operands, grad: &Tensor, grads: &Operands) {
+    run(gpu, activation, operands, grad, Some(grads));
 }
 
-fn run(gpu: &dyn Gpu, kernel: &str, activation: Activation, x: &Tensor, grad: Option<&Tensor>) -> Tensor {
-    let rows = x.row_count();
-    let width = x.column_count() / activation.inputs();
-    let result = empty([rows, if grad.is_some() { x.column_count() } else { width }], x.options());
-    let mut launch = Launch::new(gpu, x.kind(), width);
+fn run(gpu: &dyn Gpu, function: Activation, operands: &Operands, output: &Tensor, grads: Option<&Operands>) {
+    let rows = output.row_count();
+    let width = output.column_count();
+    let mut launch = Launch::new(gpu, output.kind(), width);
     let arguments = Arguments {
-        x: launch.input(x, rows * width * activation.inputs()),
-        grad: launch.input(grad, rows * width),
-        result: launch.output(&result, result.numel()),
+        input: launch.strided(&operands.input, rows),
+        multiplier: launch.strided(&operands.multiplier, rows),
+        output: launch.strided(output, rows),
+        grad_input: launch.strided(grads.map(|grads| &grads.input), rows),
+        grad_multiplier: launch.strided(grads.and_then(|grads| grads.multiplier.as_ref()), rows),
         rows,
         width,
-        gelu: activation == Activation::Gelu,
+        function,
     };
+    let kernel = if grads.is_some() { "activation_backward" } else { "activation_forward" };
     // SAFETY: `Arguments` mirrors the kernels' struct, and the buffers have the sizes that it states.
     unsafe { launch.run(kernel, Grid::items(rows * launch.packs()), &arguments) };
-    result
 }

@@ -90,7 +90,7 @@ mod tests {
             let fresh = || Heads { query: normal(kv_heads * group), key: normal(kv_heads), value: normal(kv_heads) };
             let rows = Rows::new(&segments, Device::Cpu);
             let window = random.bool().then(|| random.usize(2..100));
-            let attention = Attention { rows: &rows, window, dropout: None };
+            let attention = Attention { rows: &rows, scale: 0.3, window, dropout: None };
             let heads = rows.with_prefixes(&fresh());
             let grad = normal(kv_heads * group);
             let got = fresh();

@@ -21,9 +21,15 @@ fn choose(gpu: &dyn Gpu, attention: &Attention, query: &Tensor) -> Option<Kernel
         return None;
     }
     let window = attention.window.filter(|&window| window < seqlens.max_seqlen_k);
-    // Flash's backward pass on larger heads needs the shared memory of an A100 or an H100.
-    let max_head_dim = if matches!(gpu.capability(), (8 | 9, 0)) { 256 } else { 192 };
-    if gpu.capability() >= AMPERE && query.kind() != Kind::Float && query.size()[2] <= max_head_dim {
+    // As in PyTorch, GPUs with less shared memory run flash's backward pass on only some of the larger heads.
+    let has_less_memory = matches!(gpu.capability(), (8, 6..) | (12, _));
+    let fits_flash = match query.size()[2] {
+        ..=192 => true,
+        193..=224 => !has_less_memory,
+        225..=256 => !has_less_memory || dropout.is_none(),
+        _ => false,
+    };
+    if gpu.capability() >= AMPERE && query.kind() != Kind::Float && fits_flash {
         let seed = match dropout {
             Some(dropout) => u64::from(dropout.site ^ dropout.kernel_seed) << 32 | dropout.first_head as u64,
             None => 0,
@@ -67,7 +73,7 @@ fn call<'a>(kernel: Kernel, attention: &Attention<'a>, heads: &Heads) -> Call<'a
     };
     let key = repeated(&heads.key);
     let value = repeated(&heads.value);
-    let scale = (heads.query.size()[2] as f64).powf(-0.5);
+    let scale = attention.scale;
     Call { kernel, heads: Heads { query: padded(&heads.query), key, value }, seqlens: &attention.rows.seqlens, scale }
 }
 

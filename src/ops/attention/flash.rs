@@ -64,7 +64,7 @@ struct BackwardTask {
 
 pub fn forward(attention: &Attention, groups: Vec<HeadGroup>, heads: &Heads) -> Saved {
     let output = Tensor::empty(heads.query.size(), heads.query.options());
-    let window = attention.window;
+    let &Attention { window, scale, .. } = attention;
     let tasks = groups.into_iter().map(|group| ForwardTask {
         heads: group.of(heads),
         output: group.of_output(&output),
@@ -79,7 +79,7 @@ pub fn forward(attention: &Attention, groups: Vec<HeadGroup>, heads: &Heads) -> 
             0.0,
             mask.is_none(),
             mask.as_ref(),
-            None,
+            Some(scale),
         );
         output.assign(&part.get(0));
         logsumexp
@@ -95,7 +95,7 @@ pub fn backward(
     grad: &Tensor,
     grads: &Heads,
 ) {
-    let window = attention.window;
+    let &Attention { window, scale, .. } = attention;
     let destinations: Vec<_> = groups.iter().map(|group| group.of(grads)).collect();
     let tasks = groups.into_iter().zip(&saved.extras).map(|(group, logsumexp)| BackwardTask {
         heads: group.of(heads),
@@ -116,7 +116,7 @@ pub fn backward(
             0.0,
             mask.is_none(),
             mask.as_ref(),
-            None,
+            Some(scale),
         );
         Heads { query: query.get(0), key: key.get(0), value: value.get(0) }
     });

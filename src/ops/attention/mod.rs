@@ -1,7 +1,7 @@
 //! Causal attention over unpadded rows, with grouped KV heads and an optional window.
 //!
 //! ```text
-//! scores        = query key^T / sqrt(head_dim) + mask    query: [tokens, heads, head_dim]
+//! scores        = scale * query key^T + mask             query: [tokens, heads, head_dim]
 //! probabilities = softmax(scores)                        key, value: [tokens, kv_heads, head_dim]
 //! output        = dropout(probabilities) value           output: [tokens, heads, head_dim]
 //! ```
@@ -25,6 +25,8 @@ pub use rows::{Rows, Segment};
 
 pub struct Attention<'a> {
     pub rows: &'a Rows,
+    /// What the scores are multiplied by. It is above 0, and usually `1 / sqrt(head_dim)`.
+    pub scale: f64,
     /// How many keys a query sees, its own included.
     pub window: Option<usize>,
     pub dropout: Option<ScoreDropout<'a>>,

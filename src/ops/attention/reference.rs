@@ -20,7 +20,7 @@ impl ScoredTile {
     fn new(attention: &Attention, tile: &Tile, heads: &Heads) -> Self {
         let Heads { query, key, value } = tile.of(heads);
         let head_count = query.row_count();
-        let scale = (query.size()[2] as f64).powf(-0.5);
+        let scale = attention.scale;
         let grouped = |heads: &Tensor| heads.fp32().unflatten(0, [key.row_count() as i64, -1]);
         let heads = Heads { query: grouped(&query), key: grouped(&key), value: grouped(&value) };
         let scores = heads.query.matmul(&heads.key.mt()) * scale + tile.mask(attention.window, query.device());

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::random::Key;
 use table::{PRODUCTS, products, table};
 #[cfg(test)]
-pub use table::{heads_of, segments};
+pub use table::{delta_inputs, delta_rule, heads_of, recurrent_segments, segments};
 
 /// Makes the same inputs for a kernel and its reference.
 #[derive(Clone, Copy)]

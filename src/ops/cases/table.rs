@@ -4,9 +4,11 @@ use tch::{Kind, Tensor};
 
 use super::{Case, Inputs, Outcome, compare, relative_error};
 use crate::device::{TensorExt, upload, zeros};
-use crate::ops::activation::Activation;
+use crate::ops::activation::{Activation, Operands};
 use crate::ops::adamw::{AdamW, Buffers};
 use crate::ops::attention::{Attention, Heads, Rows, ScoreDropout, Segment};
+use crate::ops::convolution::{Convolution, Windows};
+use crate::ops::delta_rule::{self, Chunks, DeltaRule, Shape};
 use crate::ops::dropout::Dropout;
 use crate::ops::loss::{Logits, Scores};
 use crate::ops::matmul::Addend;
@@ -23,18 +25,42 @@ pub fn table() -> Vec<Case> {
         for (op, kind) in [("rms norm", NormKind::Rms), ("layer norm", NormKind::Layer)] {
             cases.push(Case::new(name(op), move |kernels, inputs| norm(kernels, inputs, kind, tokens, width, 0)));
         }
-        for (op, kind) in [("swiglu", Activation::SwiGlu), ("relu", Activation::Relu), ("gelu", Activation::Gelu)] {
-            cases.push(Case::new(name(op), move |kernels, inputs| activation(kernels, inputs, kind, tokens, width)));
+        for (op, kind, is_gated) in [
+            ("swiglu", Activation::Silu, true),
+            ("relu", Activation::Relu, false),
+            ("gelu", Activation::Gelu, false),
+            ("geglu", Activation::GeluTanh, true),
+            ("sigmoid gate", Activation::Sigmoid, true),
+        ] {
+            let run = move |kernels: &Kernels, inputs| activation(kernels, inputs, kind, is_gated, tokens, width);
+            cases.push(Case::new(name(op), run));
         }
         cases.push(Case::new(name("dropout"), move |kernels, inputs| dropout(kernels, inputs, tokens, width)));
-        cases.push(Case::new(name("loss"), move |kernels, inputs| loss(kernels, inputs, tokens, width)));
+        for (op, soft_cap) in [("loss", None), ("soft-capped loss", Some(6.0))] {
+            cases.push(Case::new(name(op), move |kernels, inputs| loss(kernels, inputs, soft_cap, tokens, width)));
+        }
     }
     cases.push(Case::new("layer norm, unaligned weights", |kernels, inputs| {
         norm(kernels, inputs, NormKind::Layer, 3, 160, 1)
     }));
     for head_dim in [6, 64] {
         let name = format!("rope, head size {head_dim}");
-        cases.push(Case::new(name, move |kernels, inputs| rope(kernels, inputs, head_dim)));
+        cases.push(Case::new(name, move |kernels, inputs| rope(kernels, inputs, head_dim, head_dim / 2)));
+    }
+    for head_dim in [18, 64] {
+        let name = format!("partial rope, head size {head_dim}");
+        cases.push(Case::new(name, move |kernels, inputs| rope(kernels, inputs, head_dim, 8)));
+    }
+    for width in [6, 64] {
+        let name = format!("convolution, width {width}");
+        cases.push(Case::new(name, move |kernels, inputs| convolution(kernels, inputs, width)));
+    }
+    for (shape, segments) in [
+        (Shape { key_heads: 2, value_heads: 4, key_dim: 6, value_dim: 5 }, segments(false).to_vec()),
+        (Shape { key_heads: 1, value_heads: 2, key_dim: 128, value_dim: 40 }, recurrent_segments()),
+    ] {
+        let name = format!("delta rule, head size {}", shape.key_dim);
+        cases.push(Case::new(name, move |kernels, inputs| delta_rule(kernels, inputs, shape, &segments, 0.1)));
     }
     for (start, length) in [(1, 5), (0, 40_003), (3, 1000)] {
         let name = |op: &str| format!("{op} {length} from {start}");
@@ -55,6 +81,8 @@ pub fn table() -> Vec<Case> {
     add_attention("head size 6", &segments(true), None, 6);
     add_attention("rows of one token", &single_tokens, None, 16);
     add_attention("long rows, head size 128", &long_rows, None, 128);
+    add_attention("window, head size 256", &segments(true), Some(7), 256);
+    add_attention("head size 512", &segments(true), None, 512);
     cases.push(Case::new("attention, dropout", attention_dropout));
     cases
 }
@@ -66,9 +94,10 @@ fn norm(kernels: &Kernels, inputs: Inputs, kind: NormKind, tokens: i64, width: i
     let grad_residual = inputs.normal("bypass", &[tokens, width]);
     let weight = inputs.normal("weight", &[offset + width]).narrow(0, offset, width);
     let bias = inputs.normal("bias", &[offset + width]).narrow(0, offset, width);
-    let norm = Norm { kind, eps: 1e-2, weight: &weight, bias: (kind == NormKind::Layer).then_some(&bias) };
+    let bias = (kind == NormKind::Layer).then_some(&bias);
     let mut results = Vec::new();
     for fused in [true, false] {
+        let norm = Norm { kind, eps: 1e-2, weight: &weight, weight_offset: if fused { 0.0 } else { 1.0 }, bias };
         let (output, saved) = norm.forward(kernels, &x, fused.then_some(&residual));
         let grads = norm.backward(kernels, &saved, &grad, fused.then_some(&grad_residual), fused);
         results.extend([output, saved.input, saved.moments, grads.input]);
@@ -79,9 +108,24 @@ fn norm(kernels: &Kernels, inputs: Inputs, kind: NormKind, tokens: i64, width: i
     results
 }
 
-fn activation(kernels: &Kernels, inputs: Inputs, kind: Activation, tokens: i64, width: i64) -> Vec<Tensor> {
-    let x = inputs.normal("x", &[tokens, width * kind.inputs() as i64]) * 3;
-    vec![kind.forward(kernels, &x), kind.backward(kernels, &x, &inputs.normal("grad", &[tokens, width]))]
+fn activation(
+    kernels: &Kernels,
+    inputs: Inputs,
+    kind: Activation,
+    is_gated: bool,
+    tokens: i64,
+    width: i64,
+) -> Vec<Tensor> {
+    let x = inputs.normal("x", &[tokens, if is_gated { 2 * width } else { width }]) * 3;
+    let operands = Operands::side_by_side(&x, is_gated);
+    let grads = x.empty_like();
+    kind.backward(
+        kernels,
+        &operands,
+        &inputs.normal("grad", &[tokens, width]),
+        &Operands::side_by_side(&grads, is_gated),
+    );
+    vec![kind.forward(kernels, &operands), grads]
 }
 
 fn dropout(kernels: &Kernels, inputs: Inputs, tokens: i64, width: i64) -> Vec<Tensor> {
@@ -90,12 +134,12 @@ fn dropout(kernels: &Kernels, inputs: Inputs, tokens: i64, width: i64) -> Vec<Te
     vec![dropout.apply(kernels, &inputs.normal("x", &[tokens, width]))]
 }
 
-fn loss(kernels: &Kernels, inputs: Inputs, tokens: i64, width: i64) -> Vec<Tensor> {
+fn loss(kernels: &Kernels, inputs: Inputs, soft_cap: Option<f64>, tokens: i64, width: i64) -> Vec<Tensor> {
     // The slice is the middle third of the vocabulary, so that targets fall below, in and above it.
     // The clamp makes ties for the largest logit.
     let values = (inputs.normal("logits", &[tokens, width]) * 4).clamp_max(10);
     let targets = inputs.indices(tokens, 3 * width as usize);
-    let logits = Logits { values: &values, targets: &targets, first_id: width as usize };
+    let logits = Logits { values: &values, targets: &targets, first_id: width as usize, soft_cap };
     let summaries = logits.summarise(kernels);
     let weights = inputs.fp32("weights", &[tokens]);
     logits.into_gradient(kernels, &Scores::combine(&summaries.unsqueeze(0), &targets).logsumexp, &weights);
@@ -104,8 +148,8 @@ fn loss(kernels: &Kernels, inputs: Inputs, tokens: i64, width: i64) -> Vec<Tenso
     results
 }
 
-fn rope(kernels: &Kernels, inputs: Inputs, head_dim: i64) -> Vec<Tensor> {
-    let angles = Angles::new(&inputs.indices(19, 5000), &inputs.fp32("frequencies", &[head_dim / 2]), 1.1);
+fn rope(kernels: &Kernels, inputs: Inputs, head_dim: i64, pairs: i64) -> Vec<Tensor> {
+    let angles = Angles::new(&inputs.indices(19, 5000), &inputs.fp32("frequencies", &[pairs]), 1.1, head_dim as usize);
     let rotated = |direction| {
         let fused = inputs.normal("fused", &[19, 5 * head_dim]);
         angles.rotate(kernels, &fused.narrow(1, head_dim, 3 * head_dim), direction);
@@ -153,6 +197,50 @@ pub fn segments(shared: bool) -> [Segment; 4] {
     ]
 }
 
+/// Rows of several chunks: one alone, and then a prefix with two rows that share it.
+pub fn recurrent_segments() -> Vec<Segment> {
+    [(0..3, 0..0), (3..73, 0..0), (73..74, 3..73), (74..140, 3..73)]
+        .map(|(tokens, prefix)| Segment { tokens, prefix })
+        .into()
+}
+
+fn convolution(kernels: &Kernels, inputs: Inputs, width: i64) -> Vec<Tensor> {
+    let windows = &Windows::new(&recurrent_segments(), 4, inputs.device);
+    let convolution = Convolution { windows, weight: &inputs.normal("weight", &[width, 4]) };
+    let x = inputs.normal("x", &[140, 2 * width]).narrow(1, width, width);
+    let grads = inputs.normal("stale", &[140, 2 * width]);
+    let grad_weight =
+        convolution.backward(kernels, &x, &inputs.normal("grad", &[140, width]), &grads.narrow(1, 0, width));
+    vec![convolution.forward(kernels, &x), grads, grad_weight]
+}
+
+/// `decay_rate` is about the mean of `-log_decay`.
+pub fn delta_inputs(inputs: Inputs, shape: Shape, segments: &[Segment], decay_rate: f64) -> delta_rule::Inputs {
+    let tokens = segments.iter().map(|segment| segment.tokens.len() as i64).sum();
+    let gates = [tokens, shape.value_heads as i64];
+    delta_rule::Inputs {
+        qkv: inputs.normal("qkv", &[tokens, shape.qkv_width() as i64]),
+        log_decay: inputs.fp32("decay", &gates).square() * -decay_rate,
+        beta: inputs.fp32("beta", &gates).sigmoid(),
+    }
+}
+
+pub fn delta_rule(
+    kernels: &Kernels,
+    inputs: Inputs,
+    shape: Shape,
+    segments: &[Segment],
+    decay_rate: f64,
+) -> Vec<Tensor> {
+    let rule = DeltaRule { chunks: &Chunks::new(segments, inputs.device), shape };
+    let operands = delta_inputs(inputs, shape, segments, decay_rate);
+    let output = rule.forward(kernels, &operands);
+    let grads = rule.backward(kernels, &operands, &inputs.normal("grad", &output.size()));
+    // The queries' and keys' gradients are compared on their own, since the values' may be much larger.
+    let queries_and_keys = grads.qkv.columns(0..shape.qkv_width() - shape.value_width());
+    vec![output, queries_and_keys, grads.qkv, grads.log_decay, grads.beta]
+}
+
 /// Two KV heads and six query heads, as views of one `[tokens, 10, head_dim]` tensor.
 pub fn heads_of(fused: &Tensor) -> Heads {
     Heads { value: fused.columns(0..2), key: fused.columns(2..4), query: fused.columns(4..10) }
@@ -165,7 +253,8 @@ fn attention(
     window: Option<usize>,
     head_dim: i64,
 ) -> Vec<Tensor> {
-    let attention = Attention { rows: &Rows::new(segments, inputs.device), window, dropout: None };
+    let scale = 0.8 / (head_dim as f64).sqrt();
+    let attention = Attention { rows: &Rows::new(segments, inputs.device), scale, window, dropout: None };
     let tokens = segments.iter().map(|segment| segment.tokens.len() as i64).sum();
     let fused = inputs.normal("fused", &[tokens, 10, head_dim]);
     let grads = inputs.normal("stale", &[tokens, 10, head_dim]);
@@ -183,7 +272,7 @@ fn attention_dropout(kernels: &Kernels, inputs: Inputs) -> Vec<Tensor> {
     let grads = heads_of(&inputs.normal("stale", &[50, 10, 16]));
     let with_dropout = |site, first_head| {
         let dropout = Some(ScoreDropout { rate: 0.3, token_keys, site, first_head, kernel_seed: 11 });
-        Attention { rows, window: None, dropout }
+        Attention { rows, scale: 0.25, window: None, dropout }
     };
     let saved = with_dropout(5, 0).forward(kernels, &heads);
     let changes = [with_dropout(6, 0), with_dropout(5, 6), with_dropout(5, 0)]

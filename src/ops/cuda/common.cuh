@@ -97,6 +97,35 @@ INLINE Index own_element() { return (Index(blockIdx.x) * blockDim.x + threadIdx.
 template <int N>
 INLINE Item own_item(Index width) { return {own_element<N>() / width, own_element<N>() % width}; }
 
+// A matrix that may be some of the columns of a wider one.
+struct Strided {
+    void* data;
+    Index row_stride;
+};
+
+template <typename T, int N>
+INLINE Floats<N> load(const Strided& matrix, Item item) {
+    return load<T, N>(matrix.data, item.row * matrix.row_stride + item.column);
+}
+
+template <typename T, int N>
+INLINE void store(const Strided& matrix, Item item, Floats<N> values) {
+    store<T, N>(matrix.data, item.row * matrix.row_stride + item.column, values);
+}
+
+// A function's value and its derivative, at one point.
+struct Point { float value, slope; };
+
+INLINE Point sigmoid(float x) {
+    const float value = __fdividef(1, 1 + fast_exp(-x));
+    return {value, value * (1 - value)};
+}
+
+INLINE Point silu(float x) {
+    const float gate = sigmoid(x).value;
+    return {x * gate, gate * (1 + x * (1 - gate))};
+}
+
 // The rest is for Grid::rows, in which the threads along x share a row. Threads past the last row get no columns, but
 // must still take part in each reduction.
 INLINE Index own_row() { return Index(blockIdx.x) * blockDim.y + threadIdx.y; }

@@ -25,6 +25,18 @@ impl Address {
     }
 }
 
+/// A matrix that may be some of the columns of a wider one. `common.cuh` has the same struct.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Strided {
+    data: Address,
+    row_stride: usize,
+}
+
+impl Strided {
+    pub const NULL: Self = Self { data: Address::NULL, row_stride: 0 };
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Grid {
     pub blocks: u32,
@@ -109,13 +121,22 @@ impl<'a> Launch<'a> {
         self.address(tensor, kind)
     }
 
-    /// The address and the row stride of a matrix that may be some of the columns of a wider one.
-    pub fn strided(&mut self, matrix: &Tensor) -> (Address, usize) {
-        let address = self.address(matrix, self.kind);
+    /// A matrix of this many `rows`, which may be some of the columns of a wider one.
+    pub fn strided<'t>(&mut self, matrix: impl Into<Option<&'t Tensor>>, rows: usize) -> Strided {
+        let Some(matrix) = matrix.into() else { return Strided::NULL };
+        let data = self.address(matrix, self.kind);
+        let size = matrix.size();
         let stride = matrix.stride();
-        assert!(stride[1] == 1 || matrix.size()[1] <= 1 || matrix.numel() == 0, "a row must be contiguous");
-        self.use_scalar_unless(address.is_vector_aligned() && (stride[0] as usize).is_multiple_of(self.lanes));
-        (address, stride[0] as usize)
+        assert!(size[0] as usize == rows && size[1] as usize >= self.width, "a matrix is only {size:?}");
+        assert!(stride[1] == 1 || size[1] <= 1 || rows == 0, "a row must be contiguous");
+        let row_stride = stride[0] as usize;
+        self.use_scalar_unless(data.is_vector_aligned() && row_stride.is_multiple_of(self.lanes));
+        Strided { data, row_stride }
+    }
+
+    /// Notes that the kernel starts runs at every multiple of `offset` elements.
+    pub fn use_scalar_unless_aligned(&mut self, offset: usize) {
+        self.use_scalar_unless(offset.is_multiple_of(self.lanes));
     }
 
     /// How many packs cover the width, where a pack is what a thread moves in one access. Call this after giving all

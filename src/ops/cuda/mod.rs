@@ -20,12 +20,14 @@ use crate::device::attention::{Call, Heads};
 use crate::device::gpu::{Capability, GpuInfo};
 use crate::device::{cuda, nvrtc};
 use crate::error::{Error, Result};
-pub use launch::{Address, Grid, Launch, body_and_tail};
+pub use launch::{Address, Grid, Launch, Strided, body_and_tail};
 
 const SOURCE: &str = concat!(
     include_str!("common.cuh"),
     include_str!("../activation/kernels.cu"),
     include_str!("../adamw/kernels.cu"),
+    include_str!("../convolution/kernels.cu"),
+    include_str!("../delta_rule/kernels.cu"),
     include_str!("../dropout/kernels.cu"),
     include_str!("../loss/kernels.cu"),
     include_str!("../norm/kernels.cu"),

@@ -8,7 +8,7 @@ use super::{Grid, SOURCE};
 use crate::device::gpu::Capability;
 use crate::device::nvrtc::Compiler;
 use crate::device::{TensorExt, upload_indices, zeros};
-use crate::ops::activation::Activation;
+use crate::ops::activation::{Activation, Operands};
 use crate::ops::attention::{Attention, Rows, ScoreDropout};
 use crate::ops::cases::{self, Inputs, heads_of, relative_error};
 use crate::ops::dropout::Dropout;
@@ -59,7 +59,8 @@ fn attention_takes_a_kernel_only_where_it_is_correct() {
         let fused = Inputs { kind, ..HALF }.normal("fused", &[50, 10, head_dim]);
         let dropout =
             dropout_rate.map(|rate| ScoreDropout { rate, token_keys, site: 1, first_head: 0, kernel_seed: 0 });
-        let attention = Attention { rows: &Rows::new(&cases::segments(true), Device::Cpu), window, dropout };
+        let scale = (head_dim as f64).powf(-0.5);
+        let attention = Attention { rows: &Rows::new(&cases::segments(true), Device::Cpu), scale, window, dropout };
         let mut launched = launched(capability, |kernels| {
             let got = attention.forward(kernels, &heads_of(&fused));
             let want = attention.forward(&Kernels::Reference, &heads_of(&fused));
@@ -71,6 +72,10 @@ fn attention_takes_a_kernel_only_where_it_is_correct() {
     assert_eq!(chosen(H100, Kind::Half, 8, None, Some(0.2)).as_deref(), Some("flash"));
     assert_eq!(chosen(H100, Kind::Half, 260, None, None).as_deref(), Some("efficient"));
     assert_eq!(chosen((8, 9), Kind::Half, 200, None, None).as_deref(), Some("efficient"));
+    assert_eq!(chosen((8, 9), Kind::Half, 256, Some(7), None).as_deref(), Some("flash"));
+    assert_eq!(chosen((12, 0), Kind::Half, 256, None, Some(0.2)), None);
+    assert_eq!(chosen((10, 0), Kind::Half, 200, None, Some(0.2)).as_deref(), Some("flash"));
+    assert_eq!(chosen(H100, Kind::Half, 512, None, None).as_deref(), Some("efficient"));
     assert_eq!(chosen((7, 5), Kind::Half, 8, None, None).as_deref(), Some("efficient"));
     assert_eq!(chosen(H100, Kind::Float, 8, Some(44), None).as_deref(), Some("efficient"));
     assert_eq!(chosen(H100, Kind::Float, 8, Some(43), None), None);
@@ -83,19 +88,21 @@ fn empty_inputs_launch_nothing() {
     let weight = HALF.normal("weight", &[16]);
     let none = HALF.indices(0, 1);
     let launched = launched(H100, |kernels| {
-        let norm = Norm { kind: NormKind::Rms, eps: 0.1, weight: &weight, bias: None };
+        let norm = Norm { kind: NormKind::Rms, eps: 0.1, weight: &weight, weight_offset: 0.0, bias: None };
         let (_, saved) = norm.forward(kernels, &x, Some(&x));
         let grads = norm.backward(kernels, &saved, &x, None, true);
         assert!(grads.parameters.unwrap().equal(&zeros([2, 16], (Kind::Float, Device::Cpu))));
-        let output = Activation::SwiGlu.forward(kernels, &x);
-        assert_eq!(Activation::SwiGlu.backward(kernels, &x, &output).size(), [0, 16]);
+        let operands = Operands::side_by_side(&x, true);
+        let output = Activation::Silu.forward(kernels, &operands);
+        assert_eq!(output.size(), [0, 8]);
+        Activation::Silu.backward(kernels, &operands, &output, &operands);
         drop(Dropout { rate: 0.1, token_keys: &none, site: 0, first_column: 0 }.apply(kernels, &x));
-        Angles::new(&none, &HALF.fp32("frequencies", &[4]), 1.0).rotate(kernels, &x, Direction::Forward);
-        let logits = Logits { values: &x, targets: &none, first_id: 0 };
+        Angles::new(&none, &HALF.fp32("frequencies", &[4]), 1.0, 8).rotate(kernels, &x, Direction::Forward);
+        let logits = Logits { values: &x, targets: &none, first_id: 0, soft_cap: None };
         assert_eq!(logits.summarise(kernels).size(), [0, 4]);
         logits.into_gradient(kernels, &none.fp32(), &none.fp32());
         square_sum::add_squares(kernels, &Tensor::from(0.0), &none.fp32());
-        let attention = Attention { rows: &Rows::new(&[], Device::Cpu), window: None, dropout: None };
+        let attention = Attention { rows: &Rows::new(&[], Device::Cpu), scale: 0.3, window: None, dropout: None };
         let heads = heads_of(&HALF.normal("fused", &[0, 10, 8]));
         let saved = attention.forward(kernels, &heads);
         attention.backward(kernels, &heads, &saved, &saved.output, &heads);
@@ -111,12 +118,13 @@ fn overflows_are_not_hidden() {
             let x = HALF.normal("x", &[1, 16]);
             let targets = upload_indices([0], Device::Cpu);
             drop(x.columns(3..4).fill_(bad));
-            let summaries = Logits { values: &x, targets: &targets, first_id: 0 }.summarise(kernels);
+            let summaries = Logits { values: &x, targets: &targets, first_id: 0, soft_cap: None }.summarise(kernels);
             let loss = Scores::combine(&summaries.unsqueeze(0), &targets).log_probs;
             let squares = Tensor::from(0.0);
             square_sum::add_squares(kernels, &squares, &x.get(0).fp32());
-            let activations = [Activation::SwiGlu, Activation::Relu, Activation::Gelu];
-            for result in activations.map(|kind| kind.forward(kernels, &x)).into_iter().chain([loss, squares]) {
+            let activations = [Activation::Silu, Activation::Relu, Activation::Gelu, Activation::GeluTanh];
+            let operands = Operands::side_by_side(&x, true);
+            for result in activations.map(|kind| kind.forward(kernels, &operands)).into_iter().chain([loss, squares]) {
                 assert!(!result.sum(Kind::Double).double_value(&[]).is_finite());
             }
         }
@@ -125,7 +133,7 @@ fn overflows_are_not_hidden() {
 
 #[test]
 fn strided_inputs_are_read_correctly() {
-    let x = HALF.normal("x", &[5, 40]).columns(3..35);
+    let x = Operands::side_by_side(&HALF.normal("x", &[5, 40]).columns(3..35), false);
     launched(H100, |kernels| {
         let got = Activation::Relu.forward(kernels, &x);
         let want = Activation::Relu.forward(&Kernels::Reference, &x);

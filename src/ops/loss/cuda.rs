@@ -2,18 +2,19 @@ use tch::{Kind, Tensor};
 
 use super::{Logits, SUMMARY_WIDTH};
 use crate::device::{TensorExt, empty};
-use crate::ops::cuda::{Address, Gpu, Grid, Launch};
+use crate::ops::cuda::{Address, Gpu, Grid, Launch, Strided};
 
 #[repr(C)]
 struct Loss {
-    logits: Address,
+    logits: Strided,
     targets: Address,
     per_row: Address,
     weights: Address,
     rows: usize,
     width: usize,
-    stride: usize,
     first_id: usize,
+    /// It is 0 where there is none.
+    soft_cap: f32,
 }
 
 /// `per_row` has `count` values for each row.
@@ -27,11 +28,12 @@ fn prepare<'a>(
     let rows = logits.values.row_count();
     let width = logits.values.column_count();
     let mut launch = Launch::new(gpu, logits.values.kind(), width);
-    let (values, stride) = launch.strided(logits.values);
+    let values = launch.strided(logits.values, rows);
     let targets = launch.scalars(logits.targets, Kind::Int64, rows);
     let per_row = launch.scalars(per_row, Kind::Float, rows * count);
     let weights = weights.map_or(Address::NULL, |weights| launch.scalars(weights, Kind::Float, rows));
-    (launch, Loss { logits: values, targets, per_row, weights, rows, width, stride, first_id: logits.first_id })
+    let soft_cap = logits.soft_cap.unwrap_or(0.0) as f32;
+    (launch, Loss { logits: values, targets, per_row, weights, rows, width, first_id: logits.first_id, soft_cap })
 }
 
 pub fn summarise(gpu: &dyn Gpu, logits: &Logits) -> Tensor {

@@ -2,24 +2,33 @@
 enum { MAX_LOGIT, SUM_EXP, TARGET_LOGIT, ARGMAX, SUMMARY_WIDTH };
 
 struct Loss {
-    void* logits;
+    Strided logits;
     const Index* targets;
     float* per_row;  // The summaries to write, or the log-sum-exps to read.
     const float* weights;  // Only the gradient reads these.
-    Index rows, width, stride, first_id;
+    Index rows, width, first_id;
+    float soft_cap;  // It is 0 where there is none.
 };
+
+template <typename T, int N>
+INLINE Floats<N> load_logits(const Loss& a, Item item) {
+    auto logits = load<T, N>(a.logits, item);
+    if (a.soft_cap != 0) {
+        EACH_LANE(i) logits[i] = a.soft_cap * tanhf(logits[i] / a.soft_cap);
+    }
+    return logits;
+}
 
 // This is the online softmax: in one pass, each thread sums relative to the largest logit that it has seen so far.
 template <typename T, int N>
 INLINE void loss_summary(const Loss& a) {
     constexpr float FLOAT_MAX = 3.4028234e38f;
-    const Index start = own_row() * a.stride;
     // The maximum starts finite, so that a logit of minus infinity adds 0 and not NaN.
     float max_logit = -FLOAT_MAX;
     float sum_exp = 0;
     int best_column = 0;
     EACH_COLUMN(column, a) {
-        auto logits = load<T, N>(a.logits, start + column);
+        auto logits = load_logits<T, N>(a, {own_row(), column});
         const float previous_max = max_logit;
         EACH_LANE(i) {
             best_column = logits[i] > max_logit ? int(column) + i : best_column;
@@ -39,7 +48,7 @@ INLINE void loss_summary(const Loss& a) {
     float* summary = a.per_row + SUMMARY_WIDTH * own_row();
     summary[MAX_LOGIT] = row_max;
     summary[SUM_EXP] = sum_exp;
-    summary[TARGET_LOGIT] = 0 <= target && target < a.width ? load<T, 1>(a.logits, start + target)[0] : 0;
+    summary[TARGET_LOGIT] = 0 <= target && target < a.width ? load_logits<T, 1>(a, {own_row(), target})[0] : 0;
     summary[ARGMAX] = best_id;
 }
 KERNEL(loss_summary, Loss)
@@ -51,8 +60,12 @@ INLINE void loss_gradient(const Loss& a) {
     const Index target_lane = a.targets[row] - a.first_id - column;
     const float logsumexp = a.per_row[row];
     const float weight = a.weights[row];
-    auto logits = load<T, N>(a.logits, row * a.stride + column);
-    EACH_LANE(i) logits[i] = (fast_exp(logits[i] - logsumexp) - (i == target_lane ? 1 : 0)) * weight;
-    store<T, N>(a.logits, row * a.stride + column, logits);
+    const float inverse_cap = a.soft_cap != 0 ? 1 / a.soft_cap : 0;
+    auto logits = load_logits<T, N>(a, {row, column});
+    EACH_LANE(i) {
+        const float tanh = a.soft_cap != 0 ? logits[i] * inverse_cap : 0;
+        logits[i] = (fast_exp(logits[i] - logsumexp) - (i == target_lane ? 1 : 0)) * weight * (1 - tanh * tanh);
+    }
+    store<T, N>(a.logits, {row, column}, logits);
 }
 KERNEL(loss_gradient, Loss)

@@ -6,6 +6,8 @@
 //! grad[t, v]   = weights[t] * (exp(logits[t, v] - logsumexp[t]) - (v == targets[t]))
 //! ```
 //!
+//! Under a soft cap `c`, the logits are `c * tanh(values / c)`, and the gradient is that of the values.
+//!
 //! It takes two passes. Each rank first summarises its slice of the vocabulary. The ranks then gather and combine the
 //! summaries, and each computes the gradient of its own slice.
 
@@ -25,6 +27,7 @@ pub struct Logits<'a> {
     pub targets: &'a Tensor,
     /// The id of the slice's first token.
     pub first_id: usize,
+    pub soft_cap: Option<f64>,
 }
 
 // The columns of a token's summary. `kernels.cu` has the same constants.
@@ -55,7 +58,7 @@ impl Logits<'_> {
             Kernels::Cpu => cpu::summarise(self),
             Kernels::Cuda(gpu) => cuda::summarise(&**gpu, self),
             Kernels::Reference => {
-                let values = self.values.fp32();
+                let values = self.capped();
                 let (max_logit, index) = values.max_dim(1, true);
                 let sum_exp = (&values - &max_logit).exp().sum_dim_intlist(1, true, Kind::Float);
                 let target_logit = (values * self.is_target()).sum_dim_intlist(1, true, Kind::Float);
@@ -70,9 +73,21 @@ impl Logits<'_> {
             Kernels::Cpu => cpu::into_gradient(&self, logsumexp, weights),
             Kernels::Cuda(gpu) => cuda::into_gradient(&**gpu, &self, logsumexp, weights),
             Kernels::Reference => {
-                let probabilities = (self.values.fp32() - logsumexp.unsqueeze(1)).exp();
-                self.values.assign(&((probabilities - self.is_target().fp32()) * weights.unsqueeze(1)));
+                let logits = self.capped();
+                let mut grad =
+                    ((&logits - logsumexp.unsqueeze(1)).exp() - self.is_target().fp32()) * weights.unsqueeze(1);
+                if let Some(cap) = self.soft_cap {
+                    grad *= 1.0 - (logits / cap).square();
+                }
+                self.values.assign(&grad);
             }
+        }
+    }
+
+    fn capped(&self) -> Tensor {
+        match self.soft_cap {
+            Some(cap) => (self.values.fp32() / cap).tanh() * cap,
+            None => self.values.fp32(),
         }
     }
 

@@ -31,7 +31,7 @@ pub fn forward(norm: &Norm, x: &Tensor, residual: Option<&Tensor>) -> (Tensor, S
         // The sum must be rounded before it is normalised, as the backward pass will read it.
         return forward(norm, &(x + residual), None);
     }
-    let weight = norm.weight.fp32();
+    let weight = norm.offset_weight();
     let bias = norm.bias.map(Tensor::fp32);
     let x_fp32 = x.fp32();
     let settings = Settings {
@@ -99,7 +99,7 @@ struct BackwardBlock<'a> {
 }
 
 pub fn backward(norm: &Norm, saved: &Saved, grad: &Tensor, grad_residual: Option<&Tensor>, trained: bool) -> Gradients {
-    let weight = norm.weight.fp32();
+    let weight = norm.offset_weight();
     let input = saved.input.fp32();
     let grad_fp32 = grad.fp32();
     let grad_residual = grad_residual.map(Tensor::fp32);

@@ -19,6 +19,7 @@ struct Forward {
     rows: usize,
     width: usize,
     eps: f32,
+    weight_offset: f32,
     centred: bool,
 }
 
@@ -34,6 +35,7 @@ struct Backward {
     rows: usize,
     width: usize,
     rows_per_chunk: usize,
+    weight_offset: f32,
     centred: bool,
 }
 
@@ -56,6 +58,7 @@ pub fn forward(gpu: &dyn Gpu, norm: &Norm, x: &Tensor, residual: Option<&Tensor>
         rows,
         width,
         eps: norm.eps as f32,
+        weight_offset: norm.weight_offset as f32,
         centred: norm.kind == NormKind::Layer,
     };
     // SAFETY: `Forward` mirrors `NormForward`, and the buffers have the sizes that it states.
@@ -88,6 +91,7 @@ pub fn backward(
         rows,
         width,
         rows_per_chunk: ROWS_PER_CHUNK,
+        weight_offset: norm.weight_offset as f32,
         centred: norm.kind == NormKind::Layer,
     };
     // SAFETY: `Backward` mirrors `NormBackward`, and the buffers have the sizes that it states.

@@ -1,11 +1,19 @@
 // A row is read more than once, but later passes find it in the cache.
 
+template <typename T, int N, typename Arguments>
+INLINE Floats<N> load_weight(const Arguments& a, Index column) {
+    auto weight = load<T, N>(a.weight, column);
+    EACH_LANE(i) weight[i] += a.weight_offset;
+    return weight;
+}
+
 struct NormForward {
     const void *x, *residual, *weight, *bias;  // `residual` and `bias` may be null.
     void *summed, *output;                     // `summed` gets `x + residual`. Without a residual it is `x`.
     float* moments;
     Index rows, width;
     float eps;
+    float weight_offset;
     bool centred;
 };
 
@@ -42,7 +50,7 @@ INLINE void norm_forward(const NormForward& a) {
     }
     EACH_COLUMN(column, a) {
         auto x = load<T, N>(a.summed, start + column);
-        auto weight = load<T, N>(a.weight, column);
+        auto weight = load_weight<T, N>(a, column);
         EACH_LANE(i) x[i] = (x[i] - mean) * rstd * weight[i];
         if (a.bias) {
             auto bias = load<T, N>(a.bias, column);
@@ -59,6 +67,7 @@ struct NormBackward {
     void* grad_input;
     float* partial_sums;  // [chunks, 2, width]: the weight's and the bias's gradient, summed over a chunk of rows.
     Index rows, width, rows_per_chunk;
+    float weight_offset;
     bool centred;
 };
 
@@ -71,7 +80,7 @@ INLINE void norm_backward(const NormBackward& a) {
     EACH_COLUMN(column, a) {
         auto x = load<T, N>(a.input, start + column);
         auto grad = load<T, N>(a.grad, start + column);
-        auto weight = load<T, N>(a.weight, column);
+        auto weight = load_weight<T, N>(a, column);
         EACH_LANE(i) {
             centre += grad[i] * weight[i];
             projection += grad[i] * weight[i] * (x[i] - mean);
@@ -82,7 +91,7 @@ INLINE void norm_backward(const NormBackward& a) {
     EACH_COLUMN(column, a) {
         auto x = load<T, N>(a.input, start + column);
         auto grad = load<T, N>(a.grad, start + column);
-        auto weight = load<T, N>(a.weight, column);
+        auto weight = load_weight<T, N>(a, column);
         EACH_LANE(i) grad[i] = (grad[i] * weight[i] - centre - (x[i] - mean) * rstd * projection) * rstd;
         if (a.grad_residual) {
             auto grad_residual = load<T, N>(a.grad_residual, start + column);

@@ -5,9 +5,9 @@
 //! mean       = row_mean(input), or 0 for RMS norm    [tokens]
 //! rstd       = 1 / sqrt(row_mean((input - mean)^2) + eps)
 //! normalised = (input - mean) * rstd
-//! output     = normalised * weight + bias            weight, bias: [width]
+//! output     = normalised * (offset + weight) + bias    weight, bias: [width]
 //!
-//! weighted    = grad * weight
+//! weighted    = grad * (offset + weight)
 //! centre      = row_mean(weighted), or 0 for RMS norm
 //! projection  = row_mean(weighted * normalised)
 //! grad_input  = (weighted - centre - normalised * projection) * rstd + grad_residual
@@ -35,6 +35,8 @@ pub struct Norm<'a> {
     pub kind: NormKind,
     pub eps: f64,
     pub weight: &'a Tensor,
+    /// It is added to the weight in fp32, since half precision would lose most of a small weight beside a 1.
+    pub weight_offset: f64,
     pub bias: Option<&'a Tensor>,
 }
 
@@ -83,6 +85,10 @@ impl Norm<'_> {
         }
     }
 
+    fn offset_weight(&self) -> Tensor {
+        if self.weight_offset == 0.0 { self.weight.fp32() } else { self.weight.fp32() + self.weight_offset }
+    }
+
     /// What layer norm subtracts from each row, and RMS norm does not.
     fn centre(&self, rows: &Tensor) -> Tensor {
         let mean = rows.mean_dim(1, true, Kind::Float);
@@ -94,7 +100,7 @@ impl Norm<'_> {
         let mean = self.centre(&input.fp32());
         let centred = input.fp32() - &mean;
         let rstd = (centred.square().mean_dim(1, true, Kind::Float) + self.eps).rsqrt();
-        let mut output = centred * &rstd * self.weight;
+        let mut output = centred * &rstd * self.offset_weight();
         if let Some(bias) = self.bias {
             output += bias;
         }
@@ -111,7 +117,7 @@ impl Norm<'_> {
         let mean = saved.moments.columns(0..1);
         let rstd = saved.moments.columns(1..2);
         let normalised = (saved.input.fp32() - mean) * &rstd;
-        let weighted = grad.fp32() * self.weight;
+        let weighted = grad.fp32() * self.offset_weight();
         let projection = (&weighted * &normalised).mean_dim(1, true, Kind::Float);
         let mut input = (&weighted - self.centre(&weighted) - &normalised * projection) * rstd;
         if let Some(grad_residual) = grad_residual {

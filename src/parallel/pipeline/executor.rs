@@ -13,7 +13,7 @@ use crate::config::Recompute;
 use crate::data::MicroBatch;
 use crate::device::{TensorExt, empty, zeros};
 use crate::model::{
-    Batch, LabelScorer, ModelSpec, ParameterStore, SavedActivations, Stage, StageContext, TensorParallel,
+    Batch, Boundary, LabelScorer, ModelSpec, ParameterStore, SavedActivations, Stage, StageContext, TensorParallel,
 };
 use crate::objective::Objective;
 use crate::ops::Kernels;
@@ -180,7 +180,7 @@ impl<'a> Execution<'a> {
         };
         if let Some(consumer) = schedule.consumer(task) {
             // The stage before expects a gradient even if it has nothing to train.
-            let grad_input = grad_input.unwrap_or_else(|| self.boundary_tensors(task, zeros));
+            let grad_input = grad_input.unwrap_or_else(|| self.boundary_tensors(&self.stage(task).below, task, zeros));
             self.inputs.insert(consumer, grad_input);
         }
     }
@@ -189,11 +189,16 @@ impl<'a> Execution<'a> {
         self.deferred.remove(&task).expect("the backward task came first").compute_into(self.store);
     }
 
-    /// Allocates tensors of the shapes that pass between the stage of `task` and its neighbours.
-    fn boundary_tensors(&self, task: Task, allocate: fn([usize; 2], (Kind, Device)) -> Tensor) -> Vec<Tensor> {
-        let tokens = self.tensor_parallel.local_tokens(self.micro_batches[task.micro_batch].tokens.len()).len();
-        let options = (self.pipeline.kind, self.pipeline.device);
-        self.stage(task).boundary_widths().into_iter().map(|width| allocate([tokens, width], options)).collect()
+    /// Allocates the tensors that cross `boundary`, for the micro-batch of `task`.
+    fn boundary_tensors(
+        &self,
+        boundary: &Boundary,
+        task: Task,
+        allocate: fn([usize; 2], (Kind, Device)) -> Tensor,
+    ) -> Vec<Tensor> {
+        let tokens = self.micro_batches[task.micro_batch].tokens.len();
+        let shapes = boundary.shapes(tokens, self.tensor_parallel.local_tokens(tokens).len());
+        shapes.into_iter().map(|shape| allocate(shape, (self.pipeline.kind, self.pipeline.device))).collect()
     }
 
     fn exchange(&mut self, sends: &[Transfer], receives: &[Transfer]) {
@@ -206,7 +211,9 @@ impl<'a> Execution<'a> {
         }
         let mut incoming = Vec::new();
         for receive in receives {
-            let tensors = self.boundary_tensors(receive.task, empty);
+            let stage = self.stage(receive.task);
+            let boundary = if receive.task.phase == Phase::Forward { &stage.below } else { &stage.above };
+            let tensors = self.boundary_tensors(boundary, receive.task, empty);
             incoming.extend(messages(receive.peer, &tensors));
             self.inputs.insert(receive.task, tensors);
         }

@@ -68,6 +68,7 @@ struct Task {
     query_heads: Range<usize>,
     window: Option<usize>,
     head_dim: usize,
+    scale: f32,
 }
 
 /// Some of a task's queries, with the keys that any of them sees. Both ranges count from the start of the tile.
@@ -82,9 +83,17 @@ impl Task {
     fn all(simd: Simd, attention: &Attention, mut groups: Vec<HeadGroup>, heads: &Heads) -> Vec<Self> {
         let window = attention.window;
         let head_dim = heads.key.size()[2] as usize;
+        let scale = attention.scale as f32;
         groups.sort_by_key(|HeadGroup { tile, .. }| Reverse(tile.queries.len() * tile.keys.len()));
-        let task =
-            |HeadGroup { tile, kv_head, query_heads }| Self { simd, tile, kv_head, query_heads, window, head_dim };
+        let task = |HeadGroup { tile, kv_head, query_heads }| Self {
+            simd,
+            tile,
+            kv_head,
+            query_heads,
+            window,
+            head_dim,
+            scale,
+        };
         groups.into_iter().map(task).collect()
     }
 
@@ -112,16 +121,12 @@ impl Task {
         head.part(first + block.queries.start..first + block.queries.end, 0..self.head_dim)
     }
 
-    fn scale(&self) -> f32 {
-        (self.head_dim as f32).sqrt().recip()
-    }
-
     /// # Safety
     /// `keys` are the tile's, and `query` is the block's.
     unsafe fn probabilities(&self, block: &Block, query: Lines, keys: Panels, scores: &mut Scores) {
         // SAFETY: the block's keys lie within the tile's.
         unsafe { scores.compute(query, keys, block.keys.clone()) };
-        scores.normalise(block.queries.clone().map(|query| self.visible_keys(query)), self.scale());
+        scores.normalise(block.queries.clone().map(|query| self.visible_keys(query)), self.scale);
     }
 
     /// # Safety
@@ -167,7 +172,7 @@ impl Task {
                 let grad_query = self.queries_of(grad_queries[head], &block);
                 self.probabilities(&block, query, keys, probabilities);
                 grad_scores.compute(grad_output, values, block.keys.clone());
-                grad_scores.normalise_backward(probabilities, self.scale());
+                grad_scores.normalise_backward(probabilities, self.scale);
                 let block_keys = key_columns.starting_at(block.keys.start, 0);
                 block_keys.multiply(&Output::new(grad_query), &grad_scores.lines(), false);
                 let mut add_to = |grads: Lines, scores: &Scores, rows: Lines| {

@@ -1,0 +1,84 @@
+//! Looking tokens up in a table.
+//!
+//! Each tensor rank holds a range of the vocabulary. It looks up the tokens in that range, leaves the others zero, and
+//! the ranks sum their results.
+
+use std::ops::Range;
+
+use tch::Tensor;
+
+use crate::data::Cost;
+use crate::device::{TensorExt, upload_indices, zeros};
+use crate::model::batch::Tokens;
+use crate::model::cost::{Memory, Sizing, Work};
+use crate::model::params::{Builder, LocalId, WeightGradient, weight_name};
+use crate::model::pass::{PassContext, scaled};
+use crate::model::spec::TokenTableSpec;
+
+pub struct TokenTable {
+    id: LocalId,
+    /// The token ids whose rows this rank holds.
+    vocabulary: Range<usize>,
+    pub width: usize,
+    padding_token: Option<usize>,
+    scale: f64,
+}
+
+/// The tokens of a micro-batch whose ids this rank holds, and their rows of its table.
+struct Lookup {
+    tokens: Tensor,
+    rows: Tensor,
+}
+
+impl TokenTable {
+    pub fn new(builder: &mut Builder, spec: &TokenTableSpec) -> Self {
+        let name = weight_name(&spec.module);
+        Self {
+            id: builder.local(&name),
+            vocabulary: builder.shard(&name).slice.rows,
+            width: spec.width,
+            padding_token: spec.padding_token,
+            scale: spec.scale,
+        }
+    }
+
+    fn lookup(&self, pass: &PassContext, skipped_id: Option<usize>) -> Lookup {
+        let ids = pass.batch.host.tokens.iter().map(|&id| id as usize).enumerate();
+        let held = ids.filter(|&(_, id)| self.vocabulary.contains(&id) && Some(id) != skipped_id);
+        let (tokens, rows): (Vec<_>, Vec<_>) = held.map(|(token, id)| (token, id - self.vocabulary.start)).unzip();
+        Lookup { tokens: upload_indices(tokens, pass.batch.device), rows: upload_indices(rows, pass.batch.device) }
+    }
+
+    /// Returns `[local tokens, width]`.
+    pub fn forward(&self, pass: &PassContext) -> Tensor {
+        let table = pass.weight(self.id);
+        let Lookup { tokens, rows } = self.lookup(pass, None);
+        let mut partial = zeros([pass.batch.host.tokens.len(), self.width], table.options());
+        let wait_for_sum = pass.tensor_parallel.reduce(partial.index_copy_(0, &tokens, &table.index_select(0, &rows)));
+        scaled(wait_for_sum(), self.scale)
+    }
+
+    pub fn backward(&self, pass: &PassContext, grad: &Tensor) {
+        pass.add_gradient(self.id, || {
+            let Lookup { tokens, rows } = self.lookup(pass, self.padding_token);
+            let values = scaled(pass.gather(grad, Tokens::All).index_select(0, &tokens), self.scale);
+            WeightGradient::Scatter { rows, values }
+        });
+    }
+
+    /// The output and its gradient count towards `transient`.
+    pub fn memory(&self, sizing: &Sizing) -> Memory {
+        let embedded = sizing.bytes(sizing.tokens, self.width);
+        let scaled_grad = if self.id.is_trained && self.scale != 1.0 { embedded } else { 0 };
+        let copies = sizing.copy_bytes(sizing.tokens, self.width) + sizing.collective_bytes(Tokens::All, self.width);
+        Memory {
+            saved: 0,
+            deferred: if self.id.is_trained { embedded } else { 0 },
+            transient: 2 * embedded + scaled_grad + copies,
+        }
+    }
+
+    pub fn work(&self) -> Work {
+        Work { forward_all_reduce: Cost::each_token(self.width), ..Work::default() }
+    }
+}
