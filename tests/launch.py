@@ -137,6 +137,9 @@ class Job:
     def command(self, name, *arguments, **options):
         return meshtune(name, "job.toml", *arguments, cwd=self.folder, **options)
 
+    def export(self, *arguments, **options):
+        return meshtune("export", self.settings["output.dir"], *arguments, cwd=self.folder, **options)
+
     def train(self, *arguments, to="run", **options):
         return Run(self.folder / to, self.command("train", f"output.dir={to}", *arguments, **options).stderr)
 

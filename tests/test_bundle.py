@@ -179,7 +179,10 @@ def test_every_part_of_gpu_check_passes_on_cpus(bundle, tmp_path):
     def check(names):
         return on_bare_node(tmp_path / names[0], [bundle / "scripts/gpu-check", "--cpu", *names])
 
-    halves = [["doctor", "launch", "precision", "features", "mpi"], ["repeat", "nccl", "bench-full", "bench-lora"]]
+    halves = [
+        ["doctor", "launch", "precision", "features", "mpi"],
+        ["repeat", "families", "nccl", "bench-full", "bench-lora"],
+    ]
     with ThreadPoolExecutor() as pool:
         outputs = list(pool.map(check, halves))
     rows = [row for output in outputs for row in table(output)]

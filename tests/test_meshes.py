@@ -84,6 +84,35 @@ MESHES = {
         settings=LORA | {"train.global_batch_size": 24},
         has_shared_prefixes=True,
     ),
+    "delta-rule-replicated-key-head-shared-prefixes": MeshCase(
+        "qwen3_5_text",
+        ranks=4,
+        layout="tensor=2 pipeline=2 schedule=zero-bubble sequence=true train.micro_batch_tokens=110",
+        config=ONE_KV_HEAD | {"linear_num_key_heads": 1, "linear_num_value_heads": 3, "full_attention_interval": 3},
+        settings={"train.global_batch_size": 24},
+        has_shared_prefixes=True,
+    ),
+    "delta-rule-uneven-heads-lora-dropout": MeshCase(
+        "qwen3_5_text",
+        ranks=4,
+        layout="tensor=2 zero=3 train.recompute=full",
+        settings=LORA | {"lora.dropout": 0.2},
+        resumes=True,
+    ),
+    # Each stage has one layer, so borrowed keys pass through stages that do not use them.
+    "side-states-interleaved-sequence": MeshCase(
+        "gemma4_text",
+        ranks=8,
+        layout="tensor=2 pipeline=2 zero=3 schedule=interleaved sequence=true train.recompute=selective",
+        resumes=True,
+    ),
+    "norms-across-replicated-heads": MeshCase("olmo2", ranks=3, layout="tensor=3 sequence=true", config=ONE_KV_HEAD),
+    "parallel-residual-dropout": MeshCase(
+        "gpt_neox",
+        ranks=4,
+        layout="tensor=2 pipeline=2 schedule=zero-bubble sequence=true",
+        config={"hidden_dropout": 0.2},
+    ),
 }
 
 

@@ -21,6 +21,30 @@ MODELS = {
     "mistral": GATED | {"sliding_window": 20},
     "qwen3": GATED | {"head_dim": 128},
     "opt": SIZES | {"ffn_dim": 1024, "dropout": 0.1, "attention_dropout": 0.1},
+    "qwen3_5_text": GATED | {"head_dim": 256, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    "gemma4_text": GATED
+    | {
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "sliding_window": 20,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "num_kv_shared_layers": 2,
+        "vocab_size_per_layer_input": SIZES["vocab_size"],
+        "final_logit_softcapping": 30,
+    },
+    "gemma3_text": GATED | {"sliding_window": 20, "sliding_window_pattern": 2},
+    "phi3": GATED
+    | {
+        "original_max_position_embeddings": 200,
+        "partial_rotary_factor": 0.75,
+        "rope_scaling": {"type": "longrope", "short_factor": [1] * 24, "long_factor": [2] * 24},
+    },
+    "olmo3": GATED | {"sliding_window": 20},
+    "granite": GATED | {"residual_multiplier": 0.2, "embedding_multiplier": 12, "logits_scaling": 8},
+    "smollm3": GATED,
+    "ministral3": GATED | {"original_max_position_embeddings": 100},
+    "gpt2": SIZES,
+    "gpt_neox": SIZES | {"intermediate_size": 1024},
 }
 COMPUTE_STREAM = "0"
 LAUNCHES = ("kernel", "gemm", "copy", "fill", "upload")
@@ -114,6 +138,14 @@ def collectives(step):
         ("mistral", ["lora.rank=8", "lora.dropout=0.1", "train.recompute=full"], 1, 90),
         ("opt", ["train.deterministic=true"], 1, 90),
         ("qwen3", ["parallel.tensor=2", "parallel.pipeline=2", "parallel.zero=1", "parallel.sequence=true"], 8, 90),
+        ("qwen3_5_text", [], 1, 90),
+        ("qwen3_5_text", ["lora.rank=8", "train.precision=fp16", "train.deterministic=true"], 1, 86),
+        ("gemma4_text", ["parallel.tensor=2", "parallel.pipeline=2", "parallel.sequence=true"], 4, 90),
+        ("olmo3", ["parallel.tensor=2"], 2, 90),
+        *(
+            (family, [], 1, 90)
+            for family in ("gemma3_text", "phi3", "granite", "smollm3", "ministral3", "gpt2", "gpt_neox")
+        ),
     ],
 )
 def test_the_host_waits_only_for_a_steps_result(run, tmp_path, family, settings, ranks, capability):
@@ -131,6 +163,34 @@ def test_a_layer_takes_few_launches(run, tmp_path, settings, max_launches):
         return sum(line[0] in LAUNCHES for line in last_step(tmp_path))
 
     assert 0 < (launches(3, 2) - launches(3, 1)) - (launches(2, 2) - launches(2, 1)) <= max_launches
+
+
+def test_delta_rule_launches_do_not_grow_with_the_rows_or_their_length(run, tmp_path):
+    def launches(rows, length):
+        run("bench", "train.micro_batch_tokens=4096", f"data.max_length={length}", family="qwen3_5_text", rows=rows)
+        return sum(line[0] in LAUNCHES for line in last_step(tmp_path))
+
+    assert launches(2, 100) == launches(40, 100) == launches(2, 2000)
+
+
+def test_heads_of_512_never_hold_a_whole_score_matrix(run):
+    def peak(length):
+        settings = [f"data.max_length={length}", f"train.micro_batch_tokens={length}", "train.max_steps=1"]
+        return json.loads(run("bench", *settings, family="gemma4_text", rows=1).stdout)["peak_memory_bytes"]
+
+    # The four heads' scores of the longer row would take 8 GiB in bf16.
+    assert peak(32_768) < 8 * peak(4096)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])
+def test_the_plan_holds_for_the_newer_kinds_of_layer(run, tmp_path, family):
+    write_rows(tmp_path / "full.jsonl", [{"input_ids": [7] * 512}] * 16)
+    settings = ["train.micro_batch_tokens=8192", "train.max_steps=1"]
+    planned = json.loads(
+        run("plan", *settings, "data.train=full.jsonl", "--ranks", 1, "--json", family=family, rows=16).stdout
+    )
+    measured = json.loads(run("bench", *settings, family=family, rows=16).stdout)
+    assert measured["peak_memory_bytes"] <= planned["peak_memory_bytes"] < 1.3 * measured["peak_memory_bytes"]
 
 
 def test_zero_3_overlaps_communication_with_matmuls(run, tmp_path):

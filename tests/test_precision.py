@@ -1,7 +1,8 @@
 """Half precision stays near fp32, and a stop changes none of its numbers."""
 
 import pytest
-from launch import assert_identical
+from launch import Job, assert_identical
+from tiny import save_inputs
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -11,6 +12,19 @@ def test_half_precision_follows_fp32(job, precision):
     assert rounded.curve("loss") == pytest.approx(exact.curve("loss"), rel=2e-3)
     assert rounded.curve("grad_norm") == pytest.approx(exact.curve("grad_norm"), rel=2e-2)
     assert rounded.curve("grad_norm") != pytest.approx(exact.curve("grad_norm"), rel=2e-6), "this was computed in fp32"
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "qwen3_5_text"])
+def test_newer_kinds_of_layer_follow_fp32_in_half_precision(tmp_path, family):
+    save_inputs(tmp_path, family)
+    job = Job(tmp_path, {"optimizer.lr": 0.005})
+    exact = job.train(to="exact")
+    for precision in ("bf16", "fp16"):
+        rounded = job.train(f"train.precision={precision}", "parallel.tensor=2", to=precision, ranks=2)
+        assert rounded.curve("loss") == pytest.approx(exact.curve("loss"), rel=2e-3)
+        assert rounded.curve("grad_norm") == pytest.approx(
+            exact.curve("grad_norm"), rel=0.1 if precision == "bf16" else 2e-2
+        )
 
 
 def test_resume_keeps_a_lowered_loss_scale(job):

@@ -1,5 +1,6 @@
 """Models of a few thousand parameters, saved by transformers, and seeded rows for them."""
 
+import copy
 import random
 
 import tokenizers
@@ -13,16 +14,61 @@ VOCAB_SIZE = 283
 NOT_TRAINED = -100
 LLAMA3_TOKENS = ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
 CHATML_TOKENS = ["<|im_start|>", "<|im_end|>"]
+GATED = {"num_attention_heads": 6, "num_key_value_heads": 3, "head_dim": 8, "intermediate_size": 37}
+NO_SPECIAL_IDS = {"pad_token_id": None, "bos_token_id": 0, "eos_token_id": 2}
+GEMMA = GATED | {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"] * 2}
+GEMMA4 = GEMMA | {
+    "global_head_dim": 16,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "final_logit_softcapping": 3.0,
+}
+# Each family's sizes, with the features of its published models switched on.
+FAMILIES = {
+    "gemma3_text": GEMMA | {"query_pre_attn_scalar": 11},
+    "gemma4_text": GEMMA4 | {"hidden_size_per_layer_input": 6, "vocab_size_per_layer_input": VOCAB_SIZE},
+    "gemma4_unified_text": GEMMA4,
+    "gpt2": NO_SPECIAL_IDS | {"n_head": 3, "n_inner": 37, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
+    "gpt_neox": {"num_attention_heads": 3, "intermediate_size": 37},
+    "granite": GATED
+    | {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.2, "logits_scaling": 2.0},
+    "llama": GATED,
+    "ministral3": GATED
+    | {
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "factor": 32.0,
+            "original_max_position_embeddings": 8,
+            "llama_4_scaling_beta": 0.3,
+        }
+    },
+    "mistral": GATED,
+    "olmo2": GATED | NO_SPECIAL_IDS,
+    "olmo3": GATED | NO_SPECIAL_IDS | {"sliding_window": 5},
+    "opt": {"num_attention_heads": 3, "ffn_dim": 37, "dropout": 0.0},
+    "phi3": NO_SPECIAL_IDS | {"num_attention_heads": 3, "num_key_value_heads": 1, "intermediate_size": 37},
+    "qwen2": GATED,
+    "qwen3": GATED,
+    "qwen3_5_text": GATED
+    | {"linear_num_key_heads": 3, "linear_num_value_heads": 6, "linear_key_head_dim": 8, "linear_value_head_dim": 5},
+    "smollm3": GATED | NO_SPECIAL_IDS | {"no_rope_layer_interval": 2},
+}
+
+
+def make_config(family, **settings):
+    sizes = {"vocab_size": VOCAB_SIZE, "hidden_size": 24, "num_hidden_layers": 4, "max_position_embeddings": 256}
+    # transformers changes the tables and lists that it is given.
+    return transformers.AutoConfig.for_model(family, **copy.deepcopy(sizes | FAMILIES[family] | settings))
 
 
 def save_model(folder, family="llama", **settings):
-    """Every parameter is random, biases and norm weights too, so that leaving one out shows."""
-    sizes = {"vocab_size": VOCAB_SIZE, "hidden_size": 24, "num_hidden_layers": 4, "max_position_embeddings": 256}
-    if family == "opt":
-        sizes |= {"num_attention_heads": 3, "ffn_dim": 37, "dropout": 0.0}
-    else:
-        sizes |= {"num_attention_heads": 6, "num_key_value_heads": 3, "head_dim": 8, "intermediate_size": 37}
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **sizes | settings))
+    """Every parameter is random, biases, norm weights and stored scalars too, so that leaving one out shows."""
+    model = transformers.AutoModelForCausalLM.from_config(make_config(family, **settings))
+    for index, (name, buffer) in enumerate(model.named_buffers()):
+        if name.endswith("layer_scalar"):
+            buffer.fill_(0.7 + 0.1 * index)
     randomize(model.named_parameters())
     model.save_pretrained(folder)
     return folder

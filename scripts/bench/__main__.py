@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from . import contestants, curves, plan, rounds, save, scaling
+from . import contestants, curves, plan, recurrence, rounds, save, scaling
 from .job import MODEL, ROWS_PER_STEP, STEPS, Job
 
 
@@ -58,6 +58,9 @@ def parse_arguments() -> argparse.Namespace:
         only=names["train"],
     )
     add("lora", "the same with LoRA rank 16 on all projections", steps=STEPS, rounds=3, only=names["lora"])
+    add("qwen3.5", "a full fine-tune of a third of Qwen3.5-0.8B's shape", steps=STEPS, rounds=3, only=names["qwen3.5"])
+    add("gemma3", "a full fine-tune of Gemma 3 270M's shape", steps=STEPS, rounds=3, only=names["gemma3"])
+    add("recurrence", "delta-rule layers at ten times the row length", rounds=3)
     add("prefix", "a 1,000-token system prompt on every row, shared or not", steps=1, rounds=3, only=names["prefix"])
 
     command = add("prepare", "tokenizing the file, repeated", rounds=3, only=names["prepare"])
@@ -96,7 +99,7 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args(words[at:] + words[:at])
     if arguments.cores > len(os.sched_getaffinity(0)):
         parser.error(f"only {len(os.sched_getaffinity(0))} cores are available: lower --cores")
-    if arguments.benchmark in ("train", "lora") and arguments.steps < 2:
+    if arguments.benchmark in ("train", "lora", "qwen3.5", "gemma3") and arguments.steps < 2:
         parser.error("the first step is not timed, so --steps must be at least 2")
     return arguments
 
@@ -114,6 +117,10 @@ def main() -> None:
         match arguments.benchmark:
             case "train" | "lora" | "prefix":
                 rounds.train(job, arguments.benchmark, arguments.only, arguments.rounds)
+            case "qwen3.5" | "gemma3":
+                rounds.shape(job, arguments.benchmark, arguments.only, arguments.rounds)
+            case "recurrence":
+                recurrence.run(job, arguments.rounds)
             case "prepare":
                 rounds.prepare(job, arguments.only, arguments.rounds, arguments.repeat, arguments.growth)
             case "save":

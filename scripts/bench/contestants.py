@@ -36,8 +36,8 @@ def meshtune_train(changes: dict[str, Any], ranks: int, job: Job) -> Result:
     return result
 
 
-def meshtune_lora(job: Job) -> Result:
-    steps = launch.train(job, LORA)
+def meshtune_steps(changes: dict[str, Any], job: Job) -> Result:
+    steps = launch.train(job, changes)
     return result_of(steps, steps[1:])
 
 
@@ -91,7 +91,10 @@ BENCHMARKS: dict[str, dict[str, Contestant]] = {
         "meshtune-zero3": partial(meshtune_train, {"parallel.zero": 3}, 2),
         **peers("compiled-rows", "plain", "plain-rows", "fsdp2", "fsdp2-rows", "trl"),
     },
-    "lora": {"meshtune": meshtune_lora, **peers("peft", "peft-rows")},
+    "lora": {"meshtune": partial(meshtune_steps, LORA), **peers("peft", "peft-rows")},
+    # transformers lets a delta-rule layer's state leak from one packed row into the next, so those are padded instead.
+    "qwen3.5": {"meshtune": partial(meshtune_steps, {}), **peers("plain-rows", "padded")},
+    "gemma3": {"meshtune": partial(meshtune_steps, {}), **peers("plain-rows", "plain")},
     "prefix": {"meshtune": partial(meshtune_prefix, True), "unshared": partial(meshtune_prefix, False)},
     "prepare": {"meshtune": meshtune_prepare, **peers("datasets")},
     "save": {"meshtune": meshtune_save, **peers("torch-save")},

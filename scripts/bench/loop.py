@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +79,15 @@ def summed_loss(model: Any, rows: list[Row], score: Callable[[Any, Any, Any], An
     hidden = model.model(input_ids=ids, position_ids=positions, **packing).last_hidden_state[0]
     trained = targets != IGNORED
     return score(model.lm_head, hidden[trained], targets[trained])
+
+
+def padded_loss(model: Any, rows: list[Row]) -> Any:
+    """The same for a batch that is padded on the right, which needs no mask in a causal model."""
+    pad = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
+    ids = pad([torch.tensor(row["input_ids"]) for row in rows])
+    targets = pad([torch.tensor([*row["labels"][1:], IGNORED]) for row in rows], padding_value=IGNORED)
+    trained = targets != IGNORED
+    return head_loss(model.lm_head, model.model(input_ids=ids).last_hidden_state[trained], targets[trained])
 
 
 def make_optimizer(model: Any, learning_rate: float = LEARNING_RATE) -> Any:

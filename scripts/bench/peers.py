@@ -32,6 +32,12 @@ def plain_loop(job: Job, *, rows_per_pass: int, lora: bool = False) -> Result:
     return loop.train(model, partial(loop.summed_loss, model), steps, rows_per_pass)
 
 
+def padded_loop(job: Job) -> Result:
+    model = loop.load(job.model)
+    steps = loop.read_steps(job.model, job.data, job.steps)
+    return loop.train(model, partial(loop.padded_loss, model), steps, ROWS_PER_STEP)
+
+
 def sharded_loop(job: Job, *, rows_per_pass: int) -> Result:
     from . import fsdp  # Imported here, so that its imports add to no other peer's memory.
 
@@ -119,6 +125,7 @@ def datasets_map(job: Job) -> Result:
 PEERS: dict[str, Callable[[Job], Result]] = {
     "plain": partial(plain_loop, rows_per_pass=ROWS_PER_STEP),
     "plain-rows": partial(plain_loop, rows_per_pass=1),
+    "padded": padded_loop,
     "compiled-rows": compiled.train,
     "fsdp2": partial(sharded_loop, rows_per_pass=ROWS_PER_STEP),
     "fsdp2-rows": partial(sharded_loop, rows_per_pass=1),

@@ -60,6 +60,13 @@ def train(job: Job, benchmark: str, names: list[str], rounds: int) -> None:
     print("All losses are as expected." if expected else "All runs gave the same losses.")
 
 
+def shape(job: Job, name: str, names: list[str], rounds: int) -> None:
+    """The standard job on a published model's shape, with random weights."""
+    model = job.folder / "model"
+    launch.execute([sys.executable, "-m", "bench.shapes", name, model], job.folder)
+    train(replace(job, model=str(model)), name, names, rounds)
+
+
 def repeated(job: Job, copies: int) -> Job:
     data = job.folder / "repeated.jsonl"
     text = job.data.read_bytes().rstrip() + b"\n"

@@ -5,6 +5,7 @@ Each part takes under 8 minutes.
   doctor      versions, and every kernel against its reference
   launch      the choice of libraries and GPUs, and NCCL between two GPUs if there are two
   precision   training in fp32, fp16 and bf16 against a CPU's
+  families    the same for Qwen3.5, Gemma and the other newer families, with shared prefixes
   features    the same with LoRA, offload, recomputation and shared prefixes
   repeat      deterministic runs, run again and resumed
   mpi         several ranks on the GPU, over MPI

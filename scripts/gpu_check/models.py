@@ -30,12 +30,53 @@ def families(size: Size) -> dict[str, Config]:
     shape = {"vocab_size": size.vocab_size, "hidden_size": hidden, "num_hidden_layers": 4, "num_attention_heads": 4}
     gated = shape | {"intermediate_size": 3 * hidden, "num_key_value_heads": 2, "initializer_range": std}
     opt = shape | {"model_type": "opt", "ffn_dim": 4 * hidden, "init_std": std, "dropout": 0.1}
+    gemma = gated | {
+        "head_dim": 4 * size.head_dim,
+        "sliding_window": size.longest_row // 3,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "tie_word_embeddings": False,
+    }
+    pairs = 3 * size.head_dim // 8
+    longrope = {"type": "longrope", "short_factor": [1.0] * pairs, "long_factor": [2.0] * pairs}
+    half_a_row = {"original_max_position_embeddings": size.longest_row // 2}
     return {
         "llama": gated | {"model_type": "llama"},
         "mistral": gated | {"model_type": "mistral", "sliding_window": size.longest_row // 3},
         "qwen3": gated | {"model_type": "qwen3", "head_dim": 2 * size.head_dim, "tie_word_embeddings": True},
         "opt": opt,
         "opt with attention dropout": opt | {"attention_dropout": 0.1},
+        "qwen3.5": gated
+        | {
+            "model_type": "qwen3_5_text",
+            "head_dim": 4 * size.head_dim,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+            "linear_key_head_dim": 2 * size.head_dim,
+            "linear_value_head_dim": 2 * size.head_dim,
+        },
+        "gemma3": gemma | {"model_type": "gemma3_text", "query_pre_attn_scalar": 4 * size.head_dim},
+        "gemma4": gemma
+        | {
+            "model_type": "gemma4_text",
+            "global_head_dim": 8 * size.head_dim,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "num_kv_shared_layers": 2,
+            "hidden_size_per_layer_input": size.head_dim,
+            "vocab_size_per_layer_input": size.vocab_size,
+            "final_logit_softcapping": 30,
+            # Its scores have no scale. A large epsilon keeps random queries and keys short, so that attention is not
+            # so sharp that rounding changes it.
+            "rms_norm_eps": 0.99,
+            "initializer_range": 0.3 * std,
+        },
+        "phi3": gated | {"model_type": "phi3", "partial_rotary_factor": 0.75, "rope_scaling": longrope} | half_a_row,
+        "olmo3": gated | {"model_type": "olmo3", "sliding_window": size.longest_row // 3},
+        "granite": gated | {"model_type": "granite", "residual_multiplier": 0.5, "attention_multiplier": 0.1},
+        "smollm3": gated | {"model_type": "smollm3", "no_rope_layer_interval": 2},
+        "ministral3": gated | {"model_type": "ministral3", "head_dim": size.head_dim} | half_a_row,
+        "gpt2": shape | {"model_type": "gpt2", "initializer_range": std, "attn_pdrop": 0.0},
+        "gpt-neox": shape | {"model_type": "gpt_neox", "intermediate_size": 4 * hidden, "initializer_range": std},
     }
 
 

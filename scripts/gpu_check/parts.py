@@ -64,6 +64,16 @@ def precision(report: Report, trainer: Trainer) -> None:
             report.check(f"{family} {kind}", partial(trainer.follows_cpu, family, kind, {}))
 
 
+def families(report: Report, trainer: Trainer) -> None:
+    """Those with kernels of their own run in every precision."""
+    kinds = {"qwen3.5": [*TOLERANCES], "gemma4": [*TOLERANCES]}
+    for family in (*kinds, "gemma3", "phi3", "olmo3", "granite", "smollm3", "ministral3", "gpt2", "gpt-neox"):
+        for kind in kinds.get(family, ["bf16"]):
+            report.check(
+                f"{family} {kind}", partial(trainer.follows_cpu, family, kind, {"train.share_prefix": family != "gpt2"})
+            )
+
+
 def features(report: Report, trainer: Trainer) -> None:
     for feature in FEATURES:
         for kind, family in feature.family_by_precision.items():
@@ -106,6 +116,7 @@ PARTS: dict[str, Callable[[Report, Trainer], None]] = {
     "doctor": doctor,
     "launch": lambda report, trainer: launches.run(report, trainer.node),
     "precision": precision,
+    "families": families,
     "features": features,
     "repeat": repeat,
     "mpi": mpi,

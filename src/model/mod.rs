@@ -38,6 +38,7 @@ pub use stage::{ParameterStore, SavedActivations, Stage, StageContext};
 pub use tensor_parallel::{PendingSum, TensorParallel};
 
 use crate::config::Switch;
+use crate::ops::delta_rule::GPU_CHUNK;
 
 /// The whole model that a run trains. It holds no weights.
 #[derive(Clone)]
@@ -89,6 +90,13 @@ impl Model {
     pub fn training_flops(&self, tokens: usize) -> f64 {
         let work = self.work.total();
         2.0 * (work.forward + work.backward).estimate(tokens as f64, tokens as f64)
+    }
+
+    /// The most rows that a micro-batch of up to this many `tokens` may have. On a GPU, the delta rule pads each row to
+    /// whole chunks, so that without a limit many tiny rows could take any amount of memory.
+    pub fn max_rows_in(&self, tokens: usize) -> usize {
+        const ALWAYS_ALLOWED: usize = 64;
+        if self.spec.convolution_taps().is_some() { (tokens / GPU_CHUNK).max(ALWAYS_ALLOWED) } else { usize::MAX }
     }
 
     /// Dropout gives each row's prefix its own mask, so then there is nothing to share.

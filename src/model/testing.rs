@@ -75,6 +75,7 @@ pub fn micro_batch(model: &Model, rows: &[Row]) -> MicroBatch {
         token_budget: 1 << 20,
         min_micro_batches: 1,
         share_prefixes: false,
+        max_rows: usize::MAX,
         max_short_row_tokens: usize::MAX,
         cost,
     };

@@ -97,9 +97,8 @@ impl RowLengths {
         let tokens = tokens.max(max_computed);
         let unlabelled = self.tokens - self.labels - self.rows;
         let max_keys = packer.token_budget.saturating_mul(KEYS_PER_TOKEN);
-        // A row after a prefix may have a single token of its own, and a prefix has at least two rows.
-        let rows =
-            max_rows.min(if may_share { max_keys / min_computed } else { tokens / min_computed }).clamp(1, tokens);
+        // A row that shares a prefix or ends early may have a single token of its own. A prefix has at least two rows.
+        let rows = max_rows.min(packer.max_rows).min(if all_trained { tokens / min_computed } else { tokens });
         LargestMicroBatch {
             segments: if may_share { rows + rows / 2 } else { rows },
             tokens,
@@ -148,6 +147,7 @@ mod tests {
                 token_budget: random.usize(1..400),
                 min_micro_batches: [1, 1, 2, 4][random.usize(..4)],
                 share_prefixes: random.bool(),
+                max_rows: [3, usize::MAX][random.usize(..2)],
                 max_short_row_tokens: usize::MAX,
                 cost: Cost { per_token: 100, per_token_pair: random.u64(..3), per_label: random.u64(..200) },
             };
@@ -162,7 +162,7 @@ mod tests {
                     "{tokens:?} against {peak:?}"
                 );
                 for batch in &batches {
-                    assert!(batch.targets.len() <= peak.labels);
+                    assert!(batch.targets.len() <= peak.labels && batch.segments.len() <= peak.segments);
                     let prefix_tokens: usize = batch.segments.iter().map(|segment| segment.prefix.len()).sum();
                     assert!(prefix_tokens <= peak.prefix_tokens, "{prefix_tokens} against {peak:?}");
                 }
@@ -179,6 +179,7 @@ mod tests {
                 token_budget,
                 min_micro_batches: stages,
                 share_prefixes: true,
+                max_rows: usize::MAX,
                 max_short_row_tokens: usize::MAX,
                 cost,
             };

@@ -57,6 +57,7 @@ pub fn packer(config: &Config, model: &Model, topology: Topology, budget: usize)
     Packer {
         ranks: topology.mesh.size.data,
         token_budget: budget,
+        max_rows: model.max_rows_in(budget),
         min_micro_batches: topology.mesh.size.pipeline,
         share_prefixes: model.shares_prefixes(config.train.share_prefix),
         max_short_row_tokens: model.spec.max_short_row_tokens(),

@@ -41,6 +41,8 @@ pub struct Packer {
     pub ranks: usize,
     /// The maximum number of tokens in a micro-batch. A longer row gets a micro-batch to itself.
     pub token_budget: usize,
+    /// The maximum number of rows in a micro-batch.
+    pub max_rows: usize,
     /// A pipeline needs a micro-batch for each stage to stay busy. A step with too few rows gets fewer.
     pub min_micro_batches: usize,
     pub share_prefixes: bool,
@@ -111,7 +113,7 @@ impl Packer {
         let max_keys = budget.saturating_mul(KEYS_PER_TOKEN as u64);
         for batch in &packed {
             let keys: u64 = batch.iter().map(Item::unshared_load).sum();
-            if load(batch) > budget || keys > max_keys {
+            if load(batch) > budget || keys > max_keys || batch.len() > self.max_rows {
                 return None;
             }
         }

@@ -8,6 +8,7 @@ fn packer(ranks: usize, token_budget: usize) -> Packer {
         token_budget,
         min_micro_batches: 1,
         share_prefixes: true,
+        max_rows: usize::MAX,
         max_short_row_tokens: usize::MAX,
         cost: BY_TOKENS,
     }

@@ -28,6 +28,72 @@ fn an_absurd_size_is_refused_by_its_key() {
 }
 
 #[test]
+fn every_family_refuses_absurd_sizes_and_reads_its_defaults() {
+    let own_keys = |model_type: &str| match model_type {
+        "gemma3_text" => vec!["sliding_window", "sliding_window_pattern"],
+        "gemma4_text" => {
+            vec!["global_head_dim", "hidden_size_per_layer_input", "num_kv_shared_layers", "num_global_key_value_heads"]
+        }
+        "gpt2" => vec!["n_embd", "n_head", "n_inner", "n_layer", "n_positions"],
+        "qwen3_5_text" => vec![
+            "linear_conv_kernel_dim",
+            "linear_key_head_dim",
+            "linear_value_head_dim",
+            "linear_num_key_heads",
+            "linear_num_value_heads",
+            "full_attention_interval",
+        ],
+        _ => Vec::new(),
+    };
+    for (model_type, _) in FAMILIES {
+        read(model_type, json!({})).unwrap();
+        let shared =
+            ["vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings"];
+        for key in shared.into_iter().chain(own_keys(model_type)) {
+            let problem = read(model_type, json!({key: 1_u64 << 40})).unwrap_err();
+            assert!(problem.starts_with(&format!("config.json: {key}: ")), "{model_type}: {problem}");
+        }
+    }
+}
+
+#[test]
+fn a_key_that_would_change_the_result_is_refused_by_name() {
+    for (model_type, changes, key) in [
+        ("gemma3_text", json!({"attn_logit_softcapping": 50}), "attn_logit_softcapping"),
+        ("gemma3_text", json!({"use_bidirectional_attention": true}), "use_bidirectional_attention"),
+        ("gemma3_text", json!({"rope_parameters": {"rope_theta": 1e4}}), "rope_parameters"),
+        ("gemma3", json!({"text_config": {"final_logit_softcapping": 30}}), "text_config: final_logit_softcapping"),
+        ("gemma3", json!({"text_config": {"model_type": "llama"}}), "text_config: model_type"),
+        ("gemma4", json!({}), "text_config"),
+        ("gemma4_text", json!({"enable_moe_block": true}), "enable_moe_block"),
+        ("gemma4_text", json!({"use_bidirectional_attention": "all"}), "use_bidirectional_attention"),
+        ("gemma4_text", json!({"per_layer_config": {"3": {"sliding_window": 9}}}), "per_layer_config"),
+        ("gemma4_text", json!({"num_kv_shared_layers": 28}), "num_kv_shared_layers"),
+        ("gemma4_text", json!({"vocab_size_per_layer_input": 9}), "vocab_size_per_layer_input"),
+        ("gpt2", json!({"add_cross_attention": true}), "add_cross_attention"),
+        ("gpt_neox", json!({"rotary_pct": 0.01}), "partial_rotary_factor"),
+        ("granite", json!({"hidden_act": "relu2"}), "hidden_act"),
+        ("llama", json!({"is_causal": false}), "is_causal"),
+        ("llama", json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
+        ("llama", json!({"per_layer_config": {"0": {"head_dim": 8}}}), "per_layer_config"),
+        (
+            "mistral3",
+            json!({"text_config": {"head_dim": 8}, "quantization_config": {"bits": 8}}),
+            "quantization_config",
+        ),
+        ("olmo3", json!({"rope_theta": 1e4}), "rope_theta"),
+        ("phi3", json!({"rope_scaling": {"type": "su", "short_factor": [1], "long_factor": [1]}}), "long_factor"),
+        ("qwen3_5_text", json!({"attn_output_gate": false}), "attn_output_gate"),
+        ("qwen3_5_text", json!({"layer_types": ["sliding_attention"]}), "layer_types"),
+        ("qwen3_5_text", json!({"linear_num_key_heads": 5}), "linear_num_key_heads"),
+        ("smollm3", json!({"no_rope_layers": [1, 0]}), "no_rope_layers"),
+    ] {
+        let problem = read(model_type, changes).unwrap_err();
+        assert!(problem.starts_with(&format!("config.json: {key}: ")), "{model_type}: {problem}");
+    }
+}
+
+#[test]
 fn products_of_sizes_are_bounded_too() {
     let wide = json!({"num_hidden_layers": 1024, "hidden_size": 1 << 17, "intermediate_size": 1 << 20});
     assert!(read("llama", wide).unwrap_err().contains("parameters, and the limit is"));

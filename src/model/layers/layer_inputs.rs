@@ -106,7 +106,8 @@ impl LayerInputs {
         let tokens = sizing.local_count(Tokens::All);
         let inputs = sizing.bytes(tokens, self.table.width);
         let embedded = sizing.bytes(tokens, self.projection.inputs);
-        let projection = self.projection.memory(sizing).plus_transient(2 * inputs + embedded);
+        let grad_embedded = if self.projection.needs_input_grad { embedded } else { 0 };
+        let projection = self.projection.memory(sizing).plus_transient(2 * inputs + grad_embedded);
         let norm = self.norm.memory(sizing, tokens * self.layers()).plus_transient(inputs);
         projection.followed_by(norm).followed_by(self.table.memory(sizing).plus_transient(inputs)).plus_saved(embedded)
     }

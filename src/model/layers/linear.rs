@@ -41,7 +41,7 @@ pub struct Linear {
     /// There is just one, unless some projections are frozen and others trained.
     matrices: Vec<Matrix>,
     adapters: Vec<AdapterGroup>,
-    needs_input_grad: bool,
+    pub needs_input_grad: bool,
 }
 
 /// Neighbouring projections that are stored as one matrix.

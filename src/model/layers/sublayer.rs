@@ -167,13 +167,14 @@ impl<B: Branch + 'static> AnySublayer for Sublayer<B> {
                 parts = parts.followed_by(norm.memory(sizing, rows));
             }
         }
+        let is_copied = self.output_norm.is_some() || self.dropout.is_some() || self.branch_scale != 1.0;
         if self.is_parallel {
-            // The gradient of the branch beside it stays alive. So did the input, for that branch's norm to save.
+            // The branch beside this one gets the same output gradient later, and its norm has saved the same input.
+            parts.deferred = parts.deferred.saturating_sub(if is_copied { 0 } else { output });
             parts = parts.plus_transient(input);
             parts.saved -= if self.input_tokens == Tokens::All { input } else { 0 };
         }
         // The output's gradient is alive throughout, and so is its copy on the way into the branch.
-        let is_copied = self.output_norm.is_some() || self.dropout.is_some() || self.branch_scale != 1.0;
         let output_grads = (1 + usize::from(is_copied)) * output;
         if self.saves_branch_input(sizing.is_selective()) {
             parts.plus_saved(input).plus_transient(output_grads)

@@ -6,7 +6,7 @@ use crate::device::upload_indices;
 use crate::ops::attention::Segment;
 
 /// The tokens in a chunk on a GPU. `kernels.cu` has the same constant.
-pub(super) const GPU_CHUNK: usize = 64;
+pub const GPU_CHUNK: usize = 64;
 
 /// A segment without a prefix is a *root*. The segments that have it as their prefix come straight after it.
 ///

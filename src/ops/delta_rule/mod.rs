@@ -41,7 +41,7 @@ use tch::{Kind, Tensor};
 
 use super::Kernels;
 use crate::device::TensorExt;
-pub use chunks::Chunks;
+pub use chunks::{Chunks, GPU_CHUNK};
 pub use cuda::{MAX_KEY_DIM, scratch_floats as gpu_scratch_floats};
 
 /// What is added to a query's or a key's squared length before it is scaled to unit length.
