@@ -182,6 +182,16 @@ def test_heads_of_512_never_hold_a_whole_score_matrix(run):
     assert peak(32_768) < 8 * peak(4096)
 
 
+def test_one_long_row_among_many_short_ones_takes_no_more_memory_than_planned(run, tmp_path):
+    write_rows(tmp_path / "uneven.jsonl", [{"input_ids": [7] * length} for length in [4000, *[20] * 200]])
+    settings = ["data.train=uneven.jsonl", "data.max_length=4000", "train.micro_batch_tokens=8192", "train.max_steps=1"]
+    sizes = {"family": "gemma4_text", "rows": 201}
+    planned = json.loads(run("plan", *settings, "--ranks", 1, "--json", **sizes).stdout)["peak_memory_bytes"]
+    run("train", *settings, **sizes)
+    (step,) = Run(tmp_path / "run").records("loss")
+    assert step["peak_memory_bytes"] <= planned
+
+
 @pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])
 def test_the_plan_holds_for_the_newer_kinds_of_layer(run, tmp_path, family):
     write_rows(tmp_path / "full.jsonl", [{"input_ids": [7] * 512}] * 16)

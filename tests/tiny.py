@@ -24,6 +24,7 @@ GEMMA4 = GEMMA | {
     "num_kv_shared_layers": 2,
     "use_double_wide_mlp": True,
     "final_logit_softcapping": 3.0,
+    "rms_norm_eps": 1e-2,
 }
 # Each family's sizes, with the features of its published models switched on.
 FAMILIES = {
@@ -52,7 +53,8 @@ FAMILIES = {
     "qwen2": GATED,
     "qwen3": GATED,
     "qwen3_5_text": GATED
-    | {"linear_num_key_heads": 3, "linear_num_value_heads": 6, "linear_key_head_dim": 8, "linear_value_head_dim": 5},
+    | {"linear_num_key_heads": 3, "linear_num_value_heads": 6, "linear_key_head_dim": 8, "linear_value_head_dim": 5}
+    | {"rms_norm_eps": 1e-2},
     "smollm3": GATED | NO_SPECIAL_IDS | {"no_rope_layer_interval": 2},
 }
 
@@ -70,6 +72,7 @@ def save_model(folder, family="llama", **settings):
         if name.endswith("layer_scalar"):
             buffer.fill_(0.7 + 0.1 * index)
     randomize(model.named_parameters())
+    tame(model, family)
     model.save_pretrained(folder)
     return folder
 
@@ -78,6 +81,22 @@ def randomize(named_parameters):
     generator = torch.Generator().manual_seed(5)
     for name, parameter in named_parameters:
         parameter.data.normal_(1.0 if name.endswith("norm.weight") else 0.0, 0.15, generator=generator)
+
+
+def tame(model, family):
+    """As drawn, these parameters would make training chaotic, so that rounding grew past any bound."""
+    for name, parameter in model.named_parameters():
+        # These norms add 1 to their weights.
+        if family in ("gemma3_text", "qwen3_5_text") and name.endswith("norm.weight") and "linear_attn" not in name:
+            parameter.data -= 1
+        # Gemma 4's scores have no scale.
+        if family.startswith("gemma4") and name.endswith("q_norm.weight"):
+            parameter.data *= 0.2
+        # A state that decays at once leaves outputs near zero, which the norm after it then magnifies.
+        if name.endswith("A_log"):
+            parameter.data -= 3
+        if name.endswith("conv1d.weight"):
+            parameter.data *= 4
 
 
 def edit_weights(folder, edit):

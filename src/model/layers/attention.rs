@@ -12,7 +12,7 @@
 
 use std::ops::Range;
 
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
 use super::branch::Branch;
 use super::linear::{Linear, LinearSaved};
@@ -194,7 +194,10 @@ impl Attention {
         let keys = self.key_width;
         let for_all_tokens = if sizing.on_gpu {
             // libtorch returns gradients of its own, and computes the keys' and values' for each query head first.
-            sizing.bytes(sizing.tokens, 5 * queries + 2 * keys)
+            let gradients = sizing.bytes(sizing.tokens, 5 * queries + 2 * keys);
+            // Where flash attention cannot run, the other kernel has a workspace for up to twice the tokens.
+            let has_flash = sizing.kind != Kind::Float && self.head_dim <= attention::MAX_FLASH_HEAD_DIM;
+            gradients + if has_flash { 0 } else { sizing.fp32_bytes(2 * sizing.tokens, queries) }
         } else {
             // The keys' and values' gradients, as a total and as the threads' partial sums.
             sizing.fp32_bytes(sizing.tokens, 4 * keys)

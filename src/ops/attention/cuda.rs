@@ -2,20 +2,23 @@
 
 use tch::{Kind, Tensor};
 
+use super::rows::Run;
 use super::{Attention, Heads, Saved, reference};
 use crate::device::TensorExt;
 use crate::device::attention::{Call, Kernel};
 use crate::device::gpu::AMPERE;
+use crate::mesh::split;
 use crate::ops::cuda::Gpu;
 
 /// Both kernels take heads whose size is a multiple of this. Padding a head with zeros changes no score.
 const HEAD_MULTIPLE: i64 = 8;
+pub const MAX_FLASH_HEAD_DIM: usize = 256;
 /// The kernels use one dimension of their grid for the rows, and CUDA limits its size to this.
 const MAX_ROWS: usize = 65_535;
 
 /// Returns None where only the reference gives the correct result, or where there is nothing to compute.
 fn choose(gpu: &dyn Gpu, attention: &Attention, query: &Tensor) -> Option<Kernel> {
-    let seqlens = &attention.rows.seqlens;
+    let seqlens = &attention.rows.whole.seqlens;
     let dropout = attention.dropout.as_ref();
     if query.numel() == 0 || seqlens.cu_seqlens_q.numel() - 1 > MAX_ROWS {
         return None;
@@ -23,10 +26,10 @@ fn choose(gpu: &dyn Gpu, attention: &Attention, query: &Tensor) -> Option<Kernel
     let window = attention.window.filter(|&window| window < seqlens.max_seqlen_k);
     // As in PyTorch, GPUs with less shared memory run flash's backward pass on only some of the larger heads.
     let has_less_memory = matches!(gpu.capability(), (8, 6..) | (12, _));
-    let fits_flash = match query.size()[2] {
+    let fits_flash = match query.size()[2] as usize {
         ..=192 => true,
         193..=224 => !has_less_memory,
-        225..=256 => !has_less_memory || dropout.is_none(),
+        225..=MAX_FLASH_HEAD_DIM => !has_less_memory || dropout.is_none(),
         _ => false,
     };
     if gpu.capability() >= AMPERE && query.kind() != Kind::Float && fits_flash {
@@ -66,37 +69,53 @@ fn copies(kernel: Kernel, heads: &Heads) -> i64 {
     if kernel == Kernel::Efficient { heads.query.size()[1] / heads.key.size()[1] } else { 1 }
 }
 
-fn call<'a>(kernel: Kernel, attention: &Attention<'a>, heads: &Heads) -> Call<'a> {
+fn runs<'a>(kernel: Kernel, attention: &Attention<'a>) -> &'a [Run] {
+    if kernel == Kernel::Efficient { attention.rows.even_runs() } else { std::slice::from_ref(&attention.rows.whole) }
+}
+
+fn call<'a>(kernel: Kernel, scale: f64, run: &'a Run, heads: &Heads) -> Call<'a> {
+    let heads = &run.of(heads);
     let repeated = |shared: &Tensor| match copies(kernel, heads) {
         1 => padded(shared),
         copies => padded(&shared.unsqueeze(2).expand([-1, -1, copies, -1], false).contiguous().flatten(1, 2)),
     };
     let key = repeated(&heads.key);
     let value = repeated(&heads.value);
-    let scale = attention.scale;
-    Call { kernel, heads: Heads { query: padded(&heads.query), key, value }, seqlens: &attention.rows.seqlens, scale }
+    Call { kernel, heads: Heads { query: padded(&heads.query), key, value }, seqlens: &run.seqlens, scale }
 }
 
 pub fn forward(gpu: &dyn Gpu, attention: &Attention, heads: &Heads) -> Saved {
     let Some(kernel) = choose(gpu, attention, &heads.query) else { return reference::forward(attention, heads) };
-    let (output, extras) = gpu.attend(&call(kernel, attention, heads));
-    Saved { output: output.narrow(2, 0, heads.query.size()[2]).contiguous(), extras }
+    let mut outputs = Vec::new();
+    let mut extras = Vec::new();
+    for run in runs(kernel, attention) {
+        let (output, own_extras) = gpu.attend(&call(kernel, attention.scale, run, heads));
+        outputs.push(output.narrow(2, 0, heads.query.size()[2]));
+        extras.extend(own_extras);
+    }
+    Saved { output: if let [only] = &outputs[..] { only.contiguous() } else { Tensor::cat(&outputs, 0) }, extras }
 }
 
 pub fn backward(gpu: &dyn Gpu, attention: &Attention, heads: &Heads, saved: &Saved, grad: &Tensor, grads: &Heads) {
     let Some(kernel) = choose(gpu, attention, &heads.query) else {
         return reference::backward(attention, heads, grad, grads);
     };
-    let padded_grads =
-        gpu.attend_backward(&call(kernel, attention, heads), &padded(&saved.output), &saved.extras, &padded(grad));
     let unpadded = |grad: &Tensor| grad.narrow(2, 0, heads.query.size()[2]);
     let summed_over_copies = |grad: &Tensor| match copies(kernel, heads) {
         1 => unpadded(grad),
         copies => unpadded(grad).unflatten(1, [-1, copies]).sum_dim_intlist(2, false, Kind::Float),
     };
-    grads.query.assign(&unpadded(&padded_grads.query));
-    grads.key.assign(&summed_over_copies(&padded_grads.key));
-    // The keys' gradient is freed before the values' is summed, to keep the peak memory low.
-    drop(padded_grads.key);
-    grads.value.assign(&summed_over_copies(&padded_grads.value));
+    let runs = runs(kernel, attention);
+    for (index, run) in runs.iter().enumerate() {
+        let own = |tokens: &Tensor| padded(&tokens.rows(run.queries.clone()));
+        let extras = &saved.extras[split(saved.extras.len(), runs.len(), index)];
+        let padded_grads =
+            gpu.attend_backward(&call(kernel, attention.scale, run, heads), &own(&saved.output), extras, &own(grad));
+        let grads = run.of(grads);
+        grads.query.assign(&unpadded(&padded_grads.query));
+        grads.key.assign(&summed_over_copies(&padded_grads.key));
+        // The keys' gradient is freed before the values' is summed, to keep the peak memory low.
+        drop(padded_grads.key);
+        grads.value.assign(&summed_over_copies(&padded_grads.value));
+    }
 }

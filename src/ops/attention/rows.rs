@@ -3,6 +3,7 @@
 //! A kernel gets a range of queries and a range of keys for each segment, aligned at their ends. Where segments share a
 //! prefix, its keys and values are copied in front of each one's own for the call, and the copy is never saved.
 
+use std::cell::OnceCell;
 use std::ops::Range;
 
 use tch::{Device, Kind, Tensor};
@@ -10,7 +11,7 @@ use tch::{Device, Kind, Tensor};
 use super::Heads;
 use crate::device::attention::{Seqlens, Sequence};
 use crate::device::{TensorExt, empty, upload_indices, zeros};
-use crate::mesh::runs;
+use crate::mesh::{relative, runs};
 
 /// A range of a micro-batch's tokens that attend causally to each other, and to all of an earlier range, the prefix.
 #[derive(Clone, Debug, PartialEq)]
@@ -25,7 +26,17 @@ pub struct Rows {
     sequences: Vec<Sequence>,
     /// The token that each key comes from. It is None where nothing is shared, since the keys are then the tokens.
     key_tokens: Option<Tensor>,
-    pub(super) seqlens: Seqlens,
+    /// All the segments, as one call takes them.
+    pub(super) whole: Run,
+    even_runs: OnceCell<Vec<Run>>,
+}
+
+/// Consecutive segments, for one call of a GPU's kernel.
+pub(super) struct Run {
+    pub queries: Range<usize>,
+    pub keys: Range<usize>,
+    /// These count from the run's first query and its first key.
+    pub seqlens: Seqlens,
 }
 
 /// Queries of one segment, and the keys that they see. The last query is aligned with the last key.
@@ -54,10 +65,37 @@ impl Rows {
             next_key = keys.end;
             sequences.push(Sequence { queries: segment.tokens.clone(), keys });
         }
-        let seqlens = Seqlens::new(&sequences, device);
+        let whole = Run::new(&sequences, device);
         let has_prefixes = segments.iter().any(|segment| !segment.prefix.is_empty());
         let key_tokens = segments.iter().flat_map(|segment| segment.prefix.clone().chain(segment.tokens.clone()));
-        Self { sequences, key_tokens: has_prefixes.then(|| upload_indices(key_tokens, device)), seqlens }
+        Self {
+            sequences,
+            key_tokens: has_prefixes.then(|| upload_indices(key_tokens, device)),
+            whole,
+            even_runs: OnceCell::new(),
+        }
+    }
+
+    /// Cuts the segments into runs for the memory-efficient kernel. Its backward pass allocates as though each segment of
+    /// a call were as long as the longest, and some more. The runs keep that to about twice the micro-batch's tokens.
+    pub(super) fn even_runs(&self) -> &[Run] {
+        const EXTRA_TOKENS: usize = 256;
+        self.even_runs.get_or_init(|| {
+            let max_tokens = 2 * self.whole.queries.len().max(2 * EXTRA_TOKENS);
+            let mut runs = Vec::new();
+            let mut rest = &self.sequences[..];
+            while !rest.is_empty() {
+                let mut longest = 0;
+                let fitting = rest.iter().zip(1..).take_while(|(sequence, count)| {
+                    longest = longest.max(sequence.queries.len());
+                    count * (longest + EXTRA_TOKENS) <= max_tokens
+                });
+                let (run, later) = rest.split_at(fitting.count().max(1));
+                runs.push(Run::new(run, self.whole.seqlens.cu_seqlens_q.device()));
+                rest = later;
+            }
+            runs
+        })
     }
 
     /// Returns the heads with a copy of each prefix's keys and values in front of each segment that shares it.
@@ -102,6 +140,31 @@ impl Rows {
             }));
         }
         tiles
+    }
+}
+
+impl Run {
+    fn new(sequences: &[Sequence], device: Device) -> Self {
+        let span = |range: fn(&Sequence) -> &Range<usize>| match sequences {
+            [] => 0..0,
+            [first, ..] => range(first).start..range(&sequences[sequences.len() - 1]).end,
+        };
+        let queries = span(|sequence| &sequence.queries);
+        let keys = span(|sequence| &sequence.keys);
+        let within = |sequence: &Sequence| Sequence {
+            queries: relative(&sequence.queries, queries.start),
+            keys: relative(&sequence.keys, keys.start),
+        };
+        Self { seqlens: Seqlens::new(&Vec::from_iter(sequences.iter().map(within)), device), queries, keys }
+    }
+
+    /// This run's part of each tensor.
+    pub fn of(&self, heads: &Heads) -> Heads {
+        Heads {
+            query: heads.query.rows(self.queries.clone()),
+            key: heads.key.rows(self.keys.clone()),
+            value: heads.value.rows(self.keys.clone()),
+        }
     }
 }
 

@@ -51,7 +51,7 @@ struct WalkArguments {
 pub fn scratch_floats(shape: Shape, tokens: usize, segments: usize) -> usize {
     let chunks = tokens / GPU_CHUNK + segments;
     let state = shape.key_dim * shape.value_dim;
-    let per_token = 10 * shape.key_dim + 7 * shape.value_dim + 9 * GPU_CHUNK;
+    let per_token = 9 * shape.key_dim + 5 * shape.value_dim + 7 * GPU_CHUNK;
     shape.value_heads * (chunks * (GPU_CHUNK * per_token + 3 * state) + 2 * segments * state)
 }
 
