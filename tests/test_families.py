@@ -154,9 +154,26 @@ def test_a_multimodal_models_other_tensors_reach_the_export_as_the_same_bytes(wr
     run = wrapped.train("output.dtype=bf16")
     assert_takes_the_rest_along(run.folder / "final", wrapped.folder / "model")
 
-    edit_weights(wrapped.folder / "model", lambda weights: weights.pop("mtp.counts"))
-    error = only_error(wrapped.export("--to", "again", code=2).stderr)
+    moved = (wrapped.folder / "model").rename(wrapped.folder / "moved")
+    assert "--base DIR" in only_error(wrapped.export("--to", "again", code=2).stderr)
+    wrapped.export("--to", "again", "--base", "moved")
+    assert_takes_the_rest_along(wrapped.folder / "again", moved)
+
+    edit_weights(moved, lambda weights: weights.pop("mtp.counts"))
+    error = only_error(wrapped.export("--to", "other", "--base", "moved", code=2).stderr)
     assert "is no longer the model that this run started from" in error
+
+
+def test_a_tensor_that_the_base_keeps_in_fp32_stays_so(wrapped):
+    def mostly_bf16(weights):
+        weights.update({name: tensor.bfloat16() for name, tensor in weights.items() if tensor.dim() == 2})
+
+    edit_weights(wrapped.folder / "model", mostly_bf16)
+    (wrapped.folder / "model/processor_config.json").unlink()
+    run = wrapped.train()
+    base = read_weights(wrapped.folder / "model")
+    assert all(tensor.dtype == base[name].dtype for name, tensor in run.weights().items())
+    assert "the export will have no processor" in run.log
 
 
 def test_an_adapter_for_the_text_model_alone_goes_on_inside_the_multimodal_one(wrapped):

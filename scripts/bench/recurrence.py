@@ -3,13 +3,14 @@
 import json
 import random
 from dataclasses import replace
+from typing import Any
 
 from . import launch, summary
 from .job import GIB, Job, Result, write_rows
 from .shapes import SHAPES
 
 # Qwen3.5-0.8B's delta-rule heads, with so little around them that the rule and its convolution are most of a step.
-MODEL = SHAPES["qwen3.5"] | {
+MODEL: dict[str, Any] = SHAPES["qwen3.5"] | {
     "vocab_size": 256,
     "hidden_size": 64,
     "intermediate_size": 64,

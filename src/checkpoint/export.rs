@@ -4,13 +4,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
 use super::disk::{file_names, sync_folder};
 use super::reader::Checkpoint;
 use super::weight_files::{Exported, write_file, write_model};
 use crate::comm::World;
-use crate::config::{Config, Dtype, Init};
+use crate::config::{self, Config, Dtype, Init};
 use crate::device::TensorExt;
 use crate::error::{Error, FileContext, Result};
 use crate::files::{Staged, discard};
@@ -26,15 +26,25 @@ const MAX_FILE_BYTES: usize = 5_000_000_000;
 const PARTIAL: &str = "partial";
 const REPLACED: &str = "replaced";
 
-/// The folder `to` appears whole or not at all, and replaces any that is there. `dtype` defaults to the base's.
-pub fn export(checkpoint: &Checkpoint, to: &Path, merge: bool, dtype: Option<Dtype>) -> Result<()> {
+#[derive(Clone, Copy)]
+pub struct ExportOptions<'a> {
+    /// Whether to fold a LoRA adapter into its base.
+    pub merge: bool,
+    /// The default is the base's.
+    pub dtype: Option<Dtype>,
+    /// Where the base is now. The default is where the checkpoint's run found it.
+    pub base: Option<&'a Path>,
+}
+
+/// The folder `to` appears whole or not at all, and replaces any that is there.
+pub fn export(checkpoint: &Checkpoint, to: &Path, options: ExportOptions) -> Result<()> {
     let to = std::path::absolute(to).in_file(to)?;
     let partial = hidden_sibling(&to, PARTIAL);
     let replaced = hidden_sibling(&to, REPLACED);
     remove_unfinished_export(&to);
     let publish = || {
         fs::create_dir_all(&partial).while_trying("create", &partial)?;
-        write_folder(checkpoint, &partial, merge, dtype.unwrap_or(checkpoint.progress().provenance.base.dtype))?;
+        write_folder(checkpoint, &partial, options)?;
         sync_folder(&partial)?;
         if to.exists() {
             fs::rename(&to, &replaced).while_trying("replace", &to)?;
@@ -57,7 +67,8 @@ pub fn remove_unfinished_export(to: &Path) {
     discard(&hidden_sibling(to, REPLACED));
 }
 
-fn write_folder(checkpoint: &Checkpoint, to: &Path, merge: bool, dtype: Dtype) -> Result<()> {
+fn write_folder(checkpoint: &Checkpoint, to: &Path, options: ExportOptions) -> Result<()> {
+    let dtype = options.dtype.unwrap_or(checkpoint.progress().provenance.base.dtype);
     let config = checkpoint.config()?;
     let side_files = checkpoint.side_files();
     let model = Model::new(read_spec(&side_files)?, checkpoint.progress().provenance.lora.clone());
@@ -68,8 +79,8 @@ fn write_folder(checkpoint: &Checkpoint, to: &Path, merge: bool, dtype: Dtype) -
     }
     let table = &model.parameters;
     match &model.lora {
-        None if merge => Err(Error::config("--merge", "this checkpoint has no LoRA adapter to merge")),
-        Some(lora) if !merge => {
+        None if options.merge => Err(Error::config("--merge", "this checkpoint has no LoRA adapter to merge")),
+        Some(lora) if !options.merge => {
             let base = loadable_base(checkpoint, &config);
             // An adapter gets no config.json, since transformers would then look for a whole model here.
             write_json(
@@ -82,28 +93,35 @@ fn write_folder(checkpoint: &Checkpoint, to: &Path, merge: bool, dtype: Dtype) -
             write_file(&to.join("adapter_model.safetensors"), tensors.collect())
         }
         _ => {
-            write_whole_model(checkpoint, &config, &model, to, dtype)?;
+            write_whole_model(checkpoint, &config, &model, to, options)?;
             write_json(&to.join(CONFIG), &with_dtype(side_files.config()?, dtype))
         }
     }
 }
 
 /// The checkpoint has what was trained. Only the rest needs the base: frozen weights, and tensors to take along.
-fn write_whole_model(checkpoint: &Checkpoint, config: &Config, model: &Model, to: &Path, dtype: Dtype) -> Result<()> {
+fn write_whole_model(
+    checkpoint: &Checkpoint,
+    config: &Config,
+    model: &Model,
+    to: &Path,
+    options: ExportOptions,
+) -> Result<()> {
+    let recorded = &checkpoint.progress().provenance.base;
     let table = &model.parameters;
-    let needs_base =
-        checkpoint.progress().provenance.base.carried_bytes > 0 || table.base().any(|parameter| !parameter.is_trained);
-    let base = if needs_base { open_base(checkpoint, config, model)? } else { InitialWeights::default() };
+    let needs_base = recorded.carried_bytes > 0 || table.base().any(|parameter| !parameter.is_trained);
+    let base = if needs_base { open_base(checkpoint, config, model, options.base)? } else { InitialWeights::default() };
     let read = |parameter: &Parameter, slice: &Slice| match parameter.is_trained {
         true => read_trained(checkpoint, parameter, slice),
         false => read_merged(checkpoint, &base, table, parameter, slice),
     };
     let mut tensors = Vec::new();
     for tensor in FileTensor::holding(table.base()) {
-        // Beside tensors that keep their names, the others must be spelt in the same style.
-        let stored_name = base.stored_name(tensor.name).filter(|_| !base.carried.is_empty());
-        let name = stored_name.map_or_else(|| model.spec.file_names.usual_name(tensor.name), str::to_owned);
-        tensors.push(Exported::of_parameters(name, tensor, dtype, &read));
+        // Beside tensors that go along unchanged, the others keep the base's spelling, and fp32 where it has that.
+        let stored = base.as_stored(tensor.name).filter(|_| !base.carried.is_empty());
+        let name = stored.map_or_else(|| model.spec.file_names.usual_name(tensor.name), |(name, _)| name.to_owned());
+        let by_default = if matches!(stored, Some((_, Kind::Float))) { Dtype::Fp32 } else { recorded.dtype };
+        tensors.push(Exported::of_parameters(name, tensor, options.dtype.unwrap_or(by_default), &read));
     }
     tensors.extend(base.carried.iter().map(|(name, tensor)| Exported::carried(name, tensor)));
     write_model(to, tensors, MAX_FILE_BYTES)
@@ -118,27 +136,38 @@ fn loadable_base(checkpoint: &Checkpoint, config: &Config) -> String {
     }
 }
 
-fn open_base(checkpoint: &Checkpoint, config: &Config, model: &Model) -> Result<InitialWeights> {
-    let recorded = &checkpoint.progress().provenance.base;
-    let folder = match config.model.init {
-        Init::Random => checkpoint.side_files(),
-        Init::Pretrained if recorded.folder.is_dir() => ModelFolder { dir: recorded.folder.clone(), revision: None },
-        Init::Pretrained => ModelFolder::fetch(&config.model.path, config.model.revision.as_deref(), Need::Weights)?,
-    };
-    let source = InitialWeights::open(
-        &model.parameters,
-        &model.spec.file_names,
-        (config.model.init == Init::Pretrained).then_some(&folder.dir),
-        None,
-        config.train.seed,
-    )?;
-    if base_hash(&World::alone(), &folder, &source)? != recorded.hash
-        || source.carried_bytes() != recorded.carried_bytes
-    {
-        let trained = if model.lora.is_some() { "adapter was trained on" } else { "run started from" };
-        return Err(Error::input(&config.model.path, format!("is no longer the model that this {trained}")));
+fn find_base(checkpoint: &Checkpoint, config: &Config) -> Result<PathBuf> {
+    let recorded = &checkpoint.progress().provenance.base.folder;
+    let config::Model { path, revision, .. } = &config.model;
+    if recorded.is_dir() {
+        return Ok(recorded.clone());
     }
-    Ok(source)
+    // Only a hub model has a revision.
+    if revision.is_some() || Path::new(path).is_dir() {
+        return Ok(ModelFolder::fetch(path, revision.as_deref(), Need::Weights)?.dir);
+    }
+    let problem = "is gone, and the export needs that base model for the tensors that were not trained. Name the \
+                   folder that has it now: `meshtune export --base DIR`";
+    Err(Error::input(recorded.display(), problem))
+}
+
+fn open_base(checkpoint: &Checkpoint, config: &Config, model: &Model, given: Option<&Path>) -> Result<InitialWeights> {
+    let recorded = &checkpoint.progress().provenance.base;
+    let folder = match (config.model.init, given) {
+        (Init::Random, _) => None,
+        (Init::Pretrained, Some(folder)) => Some(folder.to_owned()),
+        (Init::Pretrained, None) => Some(find_base(checkpoint, config)?),
+    };
+    let base =
+        InitialWeights::open(&model.parameters, &model.spec.file_names, folder.as_deref(), None, config.train.seed)?;
+    // The export has the checkpoint's copy of config.json, so only the base's tensors must be the same.
+    let hash = base_hash(&World::alone(), &checkpoint.side_files(), &base)?;
+    if hash != recorded.hash || base.carried_bytes() != recorded.carried_bytes {
+        let trained = if model.lora.is_some() { "adapter was trained on" } else { "run started from" };
+        let place = given.map_or(config.model.path.clone(), |folder| folder.display().to_string());
+        return Err(Error::input(place, format!("is no longer the model that this {trained}")));
+    }
+    Ok(base)
 }
 
 fn read_trained(checkpoint: &Checkpoint, parameter: &Parameter, slice: &Slice) -> Result<Tensor> {

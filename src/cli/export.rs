@@ -3,7 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use crate::checkpoint::{self, Checkpoint, Checkpoints, MANIFEST_FILE};
+use crate::checkpoint::{self, Checkpoint, Checkpoints, ExportOptions, MANIFEST_FILE};
 use crate::config::Dtype;
 use crate::error::{Error, Result};
 use crate::hub::{ADAPTER_CONFIG, CONFIG};
@@ -21,9 +21,12 @@ pub struct Arguments {
     /// fp32, bf16 or fp16 [default: the run's output.dtype, or else the base's]
     #[arg(long, value_parser = |word: &str| serde_json::from_value::<Dtype>(word.into()))]
     dtype: Option<Dtype>,
+    /// The base model's folder, if it has moved. A merge needs it, and so does a multimodal or a Gemma 4 model
+    #[arg(long, value_name = "DIR")]
+    base: Option<PathBuf>,
 }
 
-pub fn run(Arguments { checkpoint: folder, to, merge, dtype }: Arguments) -> Result<()> {
+pub fn run(Arguments { checkpoint: folder, to, merge, dtype, base }: Arguments) -> Result<()> {
     if to.exists() && !std::fs::read_dir(&to).is_ok_and(|mut entries| entries.next().is_none()) {
         return Err(Error::input(to.display(), "exists and is not an empty folder"));
     }
@@ -48,7 +51,8 @@ pub fn run(Arguments { checkpoint: folder, to, merge, dtype }: Arguments) -> Res
     }
     let checkpoint = Checkpoint::open(&folder)?;
     checkpoint.verify()?;
-    checkpoint::export(&checkpoint, &to, merge, dtype.or(checkpoint.config()?.output.dtype))?;
+    let dtype = dtype.or(checkpoint.config()?.output.dtype);
+    checkpoint::export(&checkpoint, &to, ExportOptions { merge, dtype, base: base.as_deref() })?;
     log::info!("exported {} to {}", checkpoint.folder.display(), to.display());
     Ok(())
 }

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::files::{NAMED_TEMPLATES_DIR, TEMPLATE_FILE};
+use super::files::{NAMED_TEMPLATES_DIR, PROCESSOR_TEMPLATE_FILE, TEMPLATE_FILE};
 use super::side_files::{GENERATION_CONFIG, eos_token_ids};
-use super::{ModelFolder, TOKENIZER_CONFIG};
+use super::{CONFIG, ModelFolder, TOKENIZER_CONFIG};
 use crate::error::{Error, Result};
 use crate::files::{read_text, readable_entries};
 
@@ -27,8 +27,22 @@ pub struct TrainedTemplate {
 impl ModelFolder {
     /// As in transformers, template files take precedence over the templates in `tokenizer_config.json`.
     pub fn chat_templates(&self) -> Result<Templates> {
-        let templates = self.templates_in_files()?;
-        if templates.is_empty() { self.templates_in_tokenizer_config() } else { Ok(templates) }
+        let mut templates = self.templates_in_files()?;
+        if templates.is_empty() {
+            templates = self.templates_in_tokenizer_config()?;
+        }
+        if templates.is_empty() { self.template_of_processor() } else { Ok(templates) }
+    }
+
+    /// Some multimodal models have their template only in a file of their processor's.
+    fn template_of_processor(&self) -> Result<Templates> {
+        let file = self.optional_object(PROCESSOR_TEMPLATE_FILE)?.unwrap_or_default();
+        match file.get("chat_template").and_then(Value::as_str) {
+            Some(source) if self.optional_object(CONFIG)?.is_some_and(|config| config.contains_key("text_config")) => {
+                Ok([(DEFAULT_TEMPLATE.into(), source.into())].into())
+            }
+            _ => Ok(Templates::new()),
+        }
     }
 
     fn templates_in_files(&self) -> Result<Templates> {

@@ -9,6 +9,7 @@ use super::{CONFIG, TOKENIZER_CONFIG, read_object};
 use crate::error::{Error, Result};
 
 pub const TEMPLATE_FILE: &str = "chat_template.jinja";
+pub const PROCESSOR_TEMPLATE_FILE: &str = "chat_template.json";
 pub const NAMED_TEMPLATES_DIR: &str = "additional_chat_templates";
 /// Their order goes into a tokenizer's identity, and so into the data cache's keys.
 pub const TOKENIZER_FILES: [&str; 6] =

@@ -5,7 +5,7 @@ use std::fs;
 
 use serde_json::{Map, Value, json};
 
-use super::files::{NAMED_TEMPLATES_DIR, TEMPLATE_FILE, is_named_template, is_side_file};
+use super::files::{NAMED_TEMPLATES_DIR, PROCESSOR_TEMPLATE_FILE, TEMPLATE_FILE, is_named_template, is_side_file};
 use super::{
     CONFIG, DEFAULT_TEMPLATE, ModelFolder, TOKENIZER_CONFIG, Templates, TrainedTemplate, special_token_setting,
 };
@@ -53,7 +53,7 @@ fn set_templates(base: &ModelFolder, sources: &Templates, files: &mut SideFiles)
     files.remove(TEMPLATE_FILE);
     // A processor prefers this file of its own, so it stays only if the template has not changed.
     if *sources != base.chat_templates()? {
-        files.remove("chat_template.json");
+        files.remove(PROCESSOR_TEMPLATE_FILE);
     }
     let entry = match sources.get(DEFAULT_TEMPLATE) {
         Some(source) if sources.len() == 1 => {
@@ -147,6 +147,20 @@ mod tests {
         let (_dir, untouched) = export(&base, None);
         assert_eq!(untouched.chat_templates().unwrap(), base.chat_templates().unwrap());
         assert_eq!(base.chat_templates().unwrap().len(), 2);
+    }
+
+    #[test]
+    fn a_processors_template_is_read_and_stays_unless_another_was_trained() {
+        let (_base_dir, base) = folder_with(&[
+            (CONFIG, r#"{"text_config": {"eos_token_id": 2}}"#),
+            (PROCESSOR_TEMPLATE_FILE, r#"{"chat_template": "own"}"#),
+        ]);
+        let own = TrainedTemplate { sources: base.chat_templates().unwrap(), stop_tokens: vec![7] };
+        assert_eq!(own.sources[DEFAULT_TEMPLATE], "own");
+        let (_dir, out) = export(&base, Some(&own));
+        assert!(out.dir.join(PROCESSOR_TEMPLATE_FILE).exists());
+        assert_eq!(out.optional_object(GENERATION_CONFIG).unwrap().unwrap()["eos_token_id"], json!([2, 7]));
+        assert!(!side_files(&base, Some(&trained(7))).unwrap().contains_key(PROCESSOR_TEMPLATE_FILE));
     }
 
     #[test]

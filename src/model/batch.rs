@@ -14,7 +14,7 @@ use crate::ops::delta_rule::Chunks;
 use crate::ops::rope::Angles;
 use crate::random::Key;
 
-/// The tokens that a module computes. Above the last layer's attention, only those that predict a label matter.
+/// The tokens that a module computes. Above the last layer's mixer, only those that predict a label matter.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Tokens {
     All,

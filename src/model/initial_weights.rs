@@ -86,9 +86,9 @@ impl InitialWeights {
         Ok(())
     }
 
-    /// What the base's files call the tensor that a file view names, if there are files.
-    pub fn stored_name(&self, tensor: &str) -> Option<&str> {
-        self.stored_names.get(tensor).map(String::as_str)
+    /// The name and the type that the base's files give to the tensor that a file view names, if there are files.
+    pub fn as_stored(&self, tensor: &str) -> Option<(&str, Kind)> {
+        Some((self.stored_names.get(tensor)?, self.base[tensor].kind))
     }
 
     pub fn carried_bytes(&self) -> u64 {

@@ -93,7 +93,7 @@ impl Model {
     }
 
     /// The most rows that a micro-batch of up to this many `tokens` may have. On a GPU, the delta rule pads each row to
-    /// whole chunks, so that without a limit many tiny rows could take any amount of memory.
+    /// whole chunks, so many tiny rows could take any amount of memory. CPUs have the same limit, and so the same packing.
     pub fn max_rows_in(&self, tokens: usize) -> usize {
         const ALWAYS_ALLOWED: usize = 64;
         if self.spec.convolution_taps().is_some() { (tokens / GPU_CHUNK).max(ALWAYS_ALLOWED) } else { usize::MAX }

@@ -128,12 +128,13 @@ fn the_delta_rule_matches_autograd_on_each_row_alone() {
 #[test]
 fn the_cpu_delta_rule_matches_its_reference_on_random_rows_and_decays() {
     let mut random = fastrand::Rng::with_seed(12);
-    for decay_rate in [1e-3, 0.1, 1.0, 30.0].repeat(4) {
+    for (case, decay_rate) in [1e-3, 0.1, 1.0, 30.0].repeat(4).into_iter().enumerate() {
         let mut segments = Vec::<Segment>::new();
         let mut root = 0..0;
         for _ in 0..random.usize(1..5) {
             let start = segments.last().map_or(0, |last| last.tokens.end);
-            let tokens = start..start + random.usize(1..110);
+            // The first case has a segment of several blocks.
+            let tokens = start..start + if case == 0 && start == 0 { 1600 } else { random.usize(1..110) };
             let prefix = if random.bool() { root.clone() } else { 0..0 };
             if prefix.is_empty() {
                 root = tokens.clone();

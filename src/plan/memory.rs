@@ -163,7 +163,8 @@ impl MemoryModel<'_> {
         let (activations, peak) = if self.sizing.has_backward {
             (self.activation_bytes(rank, &modules), self.training_peak(&modules))
         } else {
-            (0, self.evaluation_peak(&modules))
+            // Only side states and the embedding's tensors outlive a module.
+            (modules.iter().map(|module| module.memory.saved).sum(), self.evaluation_peak(&modules))
         };
         Footprint {
             state: buckets().map(|bucket| self.state_bytes(bucket)).sum(),

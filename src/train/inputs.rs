@@ -65,6 +65,20 @@ fn require_same_data(world: &World, same_files: &SameFiles, settings: &config::D
     Ok(())
 }
 
+/// A multimodal model's export can only take along what its `base` has.
+fn warn_of_missing_parts(base: Option<&Path>) {
+    const PROCESSOR_FILES: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
+    match base {
+        None => log::warn!("with model.init = \"random\", the export will have no weights for this model's towers"),
+        Some(folder) if !PROCESSOR_FILES.iter().any(|name| folder.join(name).exists()) => log::warn!(
+            "{} has no {}, so the export will have no processor for images or audio",
+            folder.display(),
+            PROCESSOR_FILES.join(" or ")
+        ),
+        Some(_) => {}
+    }
+}
+
 impl<'a> Inputs<'a> {
     /// Reads the model's config, and none of its weights.
     pub fn open(world: &'a World, config: &'a Config, fetched: &Path, kept: KeptOnResume) -> Result<Self> {
@@ -167,6 +181,9 @@ impl<'a> Inputs<'a> {
         self.same_files.require("model.path", &self.config.model.path, || Some(source.files_of(table.base())))?;
         if let Some(adapter) = adapter.map(Path::to_string_lossy) {
             self.same_files.require("lora.init_from", &adapter, || Some(source.files_of(table.adapter())))?;
+        }
+        if self.model.spec.is_wrapped {
+            warn_of_missing_parts(base);
         }
         if let Some(first) = source.unused.first() {
             log::warn!(

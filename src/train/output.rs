@@ -26,6 +26,8 @@ const UPLOAD_MARKER: &str = ".final-uploaded";
 pub struct Output {
     pub run: PathBuf,
     pub config: Config,
+    /// The folder of the base model.
+    pub base: PathBuf,
     pub total_steps: u64,
     pub claim: Claim,
     pub uploader: Option<Uploader>,
@@ -166,7 +168,9 @@ impl Output {
     }
 
     fn export(&self, checkpoint: &Path, to: &Path) -> Result<()> {
-        checkpoint::export(&Checkpoint::open(checkpoint)?, to, false, self.config.output.dtype)
+        let options =
+            checkpoint::ExportOptions { merge: false, dtype: self.config.output.dtype, base: Some(&self.base) };
+        checkpoint::export(&Checkpoint::open(checkpoint)?, to, options)
     }
 
     /// Exports the checkpoint of `step` as the final model. Returns false if it was deleted before it was fully read.

@@ -112,7 +112,14 @@ pub fn train(world: &World, config: &Config, options: &Options, mut conditions: 
             };
             let Some(fault) = damage else {
                 let config = setup.job.config.clone();
-                let output = Output { run: run.into(), config, total_steps: setup.total_steps, claim, uploader };
+                let output = Output {
+                    run: run.into(),
+                    config,
+                    base: setup.inputs.folder.dir.clone(),
+                    total_steps: setup.total_steps,
+                    claim,
+                    uploader,
+                };
                 return setup.start(loaded, &search.accept(), output, conditions, options.stop_after);
             };
             // An earlier checkpoint may have other settings, so the setup is done again for it.

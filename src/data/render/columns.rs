@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::conversation::Conversation;
 use super::fields::{as_flag, as_list, as_object, as_text, is_filled, take_filled, texts_in};
-use super::message::{self, Message};
+use super::message::{self, MEDIA, Message};
 use super::{token_row, tools};
 use crate::data::read::Fields;
 use crate::data::summary::Diagnostics;
@@ -22,7 +22,6 @@ const QUALITY_LABELS: [&str; 2] = ["label", "kto_tag"];
 /// Where files keep an answer apart from the conversation that leads to it.
 const ANSWERS: [&str; 4] = ["completion", "response", "output", "chosen"];
 const REJECTED: [&str; 3] = ["rejected", "rejected_response", "rejected_messages"];
-const MEDIA: [&str; 7] = ["image", "images", "video", "videos", "audio", "audios", "pixel_values"];
 
 /// The columns that only a chat template can put into a row.
 fn chat_columns() -> impl Iterator<Item = &'static str> {

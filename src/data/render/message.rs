@@ -213,11 +213,22 @@ fn is_context(fields: &Fields, is_answer: bool) -> Result<bool, String> {
     }
 }
 
+/// The names of images, audio and video, as a row's columns, a message's keys, or a part's keys or type.
+pub const MEDIA: [&str; 7] = ["image", "images", "video", "videos", "audio", "audios", "pixel_values"];
+/// Further such names. As a column, one of these only says where a row's text came from.
+const MEDIA_IN_MESSAGES: [&str; 6] =
+    ["image_url", "audio_url", "video_url", "input_image", "input_audio", "input_video"];
+
+fn refuse_media(fields: &Fields) -> Result<(), String> {
+    match MEDIA.into_iter().chain(MEDIA_IN_MESSAGES).find(|name| fields.get(*name).is_some_and(is_filled)) {
+        Some(name) => Err(format!("`{name}` is not text, and meshtune trains on text alone")),
+        None => Ok(()),
+    }
+}
+
 /// Makes `content` a string, since text models' templates take only that, and some render anything else as nothing.
 fn read_content(fields: &mut Fields, role: &str, is_trained: bool) -> Result<(), String> {
-    if let Some(name) = ["audio", "image", "images"].into_iter().find(|name| fields.get(*name).is_some_and(is_filled)) {
-        return Err(format!("`{name}` is not text, and meshtune trains on text alone"));
-    }
+    refuse_media(fields)?;
     if !fields.get("content").is_some_and(has_content)
         && let Some(refusal) = fields.get("refusal").filter(|refusal| refusal.is_string()).cloned()
     {
@@ -227,7 +238,7 @@ fn read_content(fields: &mut Fields, role: &str, is_trained: bool) -> Result<(),
     // A result or a call may be any data, so its list counts as content parts only if every item looks like one.
     let is_data = roles::TOOL_NAMES.contains(&role) || roles::CALL_NAMES.contains(&role);
     let is_typed_part = |part: &Value| {
-        let is_media = |kind: &str| ["image", "image_url", "audio", "input_audio", "video"].contains(&kind);
+        let is_media = |kind: &str| MEDIA.contains(&kind) || MEDIA_IN_MESSAGES.contains(&kind);
         match part["type"].as_str() {
             Some(kind) => is_media(kind) || (kind.ends_with("text") && part["text"].is_string()),
             None => part["text"].is_string() && part.as_object().is_some_and(|keys| keys.len() == 1),
@@ -270,6 +281,9 @@ fn join_parts(parts: &[Value], key: &str, is_trained: bool) -> Result<Parts, Str
             ));
         }
         let kind = part["type"].as_str().unwrap_or("text");
+        if let Some(fields) = part.as_object().filter(|_| kind.ends_with("text")) {
+            refuse_media(fields)?;
+        }
         let text =
             part.as_str().or_else(|| ["text", kind, "content", "value"].iter().find_map(|name| part[*name].as_str()));
         match (kind, text) {

@@ -7,7 +7,7 @@ use tokenizers::{ModelWrapper, NormalizerWrapper, PreTokenizerWrapper, Tokenizer
 
 use super::words::{ONE_DIGIT, qwen_llama3_pattern, qwen3_5_pattern};
 
-/// The model types whose `tokenizer.json` holds, whatever class is declared. Many of their published files declare the
+/// The model types whose `tokenizer.json` is used as written, whatever class is declared. Many of their published files declare the
 /// class of an older family, which splits text differently.
 const TAKEN_AS_WRITTEN: [&str; 9] =
     ["granite", "ministral3", "mistral", "mistral3", "olmo2", "olmo3", "phi3", "qwen3_5", "qwen3_5_text"];

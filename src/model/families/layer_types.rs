@@ -36,6 +36,7 @@ pub fn windows(
     slides_by_default: impl Fn(usize) -> bool,
 ) -> Result<Vec<Option<usize>>> {
     let Some(window) = window else {
+        // This refuses a layer of any type but the full one.
         layers_of_type(config, FULL, count, |_| false)?;
         return Ok(vec![None; count]);
     };

@@ -2,7 +2,7 @@
 
 use tch::{Kind, Tensor};
 
-use super::rows::Run;
+use super::rows::SegmentGroup;
 use super::{Attention, Heads, Saved, reference};
 use crate::device::TensorExt;
 use crate::device::attention::{Call, Kernel};
@@ -44,7 +44,7 @@ fn choose(gpu: &dyn Gpu, attention: &Attention, query: &Tensor) -> Option<Kernel
         });
     }
     // PyTorch itself never gives the memory-efficient kernel a window, and its backward pass misplaces one after a
-    // prefix. Dropout is left to the reference too, so that an fp32 run has the masks that it has on a CPU.
+    // prefix. Dropout is left to the reference too, so that an fp32 group has the masks that it has on a CPU.
     (window.is_none() && dropout.is_none()).then_some(Kernel::Efficient)
 }
 
@@ -69,27 +69,31 @@ fn copies(kernel: Kernel, heads: &Heads) -> i64 {
     if kernel == Kernel::Efficient { heads.query.size()[1] / heads.key.size()[1] } else { 1 }
 }
 
-fn runs<'a>(kernel: Kernel, attention: &Attention<'a>) -> &'a [Run] {
-    if kernel == Kernel::Efficient { attention.rows.even_runs() } else { std::slice::from_ref(&attention.rows.whole) }
+fn groups<'a>(kernel: Kernel, attention: &Attention<'a>) -> &'a [SegmentGroup] {
+    if kernel == Kernel::Efficient {
+        attention.rows.workspace_groups()
+    } else {
+        std::slice::from_ref(&attention.rows.whole)
+    }
 }
 
-fn call<'a>(kernel: Kernel, scale: f64, run: &'a Run, heads: &Heads) -> Call<'a> {
-    let heads = &run.of(heads);
+fn call<'a>(kernel: Kernel, scale: f64, group: &'a SegmentGroup, heads: &Heads) -> Call<'a> {
+    let heads = &group.of(heads);
     let repeated = |shared: &Tensor| match copies(kernel, heads) {
         1 => padded(shared),
         copies => padded(&shared.unsqueeze(2).expand([-1, -1, copies, -1], false).contiguous().flatten(1, 2)),
     };
     let key = repeated(&heads.key);
     let value = repeated(&heads.value);
-    Call { kernel, heads: Heads { query: padded(&heads.query), key, value }, seqlens: &run.seqlens, scale }
+    Call { kernel, heads: Heads { query: padded(&heads.query), key, value }, seqlens: &group.seqlens, scale }
 }
 
 pub fn forward(gpu: &dyn Gpu, attention: &Attention, heads: &Heads) -> Saved {
     let Some(kernel) = choose(gpu, attention, &heads.query) else { return reference::forward(attention, heads) };
     let mut outputs = Vec::new();
     let mut extras = Vec::new();
-    for run in runs(kernel, attention) {
-        let (output, own_extras) = gpu.attend(&call(kernel, attention.scale, run, heads));
+    for group in groups(kernel, attention) {
+        let (output, own_extras) = gpu.attend(&call(kernel, attention.scale, group, heads));
         outputs.push(output.narrow(2, 0, heads.query.size()[2]));
         extras.extend(own_extras);
     }
@@ -105,13 +109,13 @@ pub fn backward(gpu: &dyn Gpu, attention: &Attention, heads: &Heads, saved: &Sav
         1 => unpadded(grad),
         copies => unpadded(grad).unflatten(1, [-1, copies]).sum_dim_intlist(2, false, Kind::Float),
     };
-    let runs = runs(kernel, attention);
-    for (index, run) in runs.iter().enumerate() {
-        let own = |tokens: &Tensor| padded(&tokens.rows(run.queries.clone()));
-        let extras = &saved.extras[split(saved.extras.len(), runs.len(), index)];
+    let groups = groups(kernel, attention);
+    for (index, group) in groups.iter().enumerate() {
+        let own = |tokens: &Tensor| padded(&tokens.rows(group.queries.clone()));
+        let extras = &saved.extras[split(saved.extras.len(), groups.len(), index)];
         let padded_grads =
-            gpu.attend_backward(&call(kernel, attention.scale, run, heads), &own(&saved.output), extras, &own(grad));
-        let grads = run.of(grads);
+            gpu.attend_backward(&call(kernel, attention.scale, group, heads), &own(&saved.output), extras, &own(grad));
+        let grads = group.of(grads);
         grads.query.assign(&unpadded(&padded_grads.query));
         grads.key.assign(&summed_over_copies(&padded_grads.key));
         // The keys' gradient is freed before the values' is summed, to keep the peak memory low.

@@ -27,15 +27,15 @@ pub struct Rows {
     /// The token that each key comes from. It is None where nothing is shared, since the keys are then the tokens.
     key_tokens: Option<Tensor>,
     /// All the segments, as one call takes them.
-    pub(super) whole: Run,
-    even_runs: OnceCell<Vec<Run>>,
+    pub(super) whole: SegmentGroup,
+    workspace_groups: OnceCell<Vec<SegmentGroup>>,
 }
 
 /// Consecutive segments, for one call of a GPU's kernel.
-pub(super) struct Run {
+pub(super) struct SegmentGroup {
     pub queries: Range<usize>,
     pub keys: Range<usize>,
-    /// These count from the run's first query and its first key.
+    /// These count from the group's first query and its first key.
     pub seqlens: Seqlens,
 }
 
@@ -65,24 +65,24 @@ impl Rows {
             next_key = keys.end;
             sequences.push(Sequence { queries: segment.tokens.clone(), keys });
         }
-        let whole = Run::new(&sequences, device);
+        let whole = SegmentGroup::new(&sequences, device);
         let has_prefixes = segments.iter().any(|segment| !segment.prefix.is_empty());
         let key_tokens = segments.iter().flat_map(|segment| segment.prefix.clone().chain(segment.tokens.clone()));
         Self {
             sequences,
             key_tokens: has_prefixes.then(|| upload_indices(key_tokens, device)),
             whole,
-            even_runs: OnceCell::new(),
+            workspace_groups: OnceCell::new(),
         }
     }
 
-    /// Cuts the segments into runs for the memory-efficient kernel. Its backward pass allocates as though each segment of
-    /// a call were as long as the longest, and some more. The runs keep that to about twice the micro-batch's tokens.
-    pub(super) fn even_runs(&self) -> &[Run] {
+    /// Cuts the segments into groups for the memory-efficient kernel. Its backward pass allocates as though each segment of
+    /// a call were as long as the longest, and some more. The groups keep that to about twice the micro-batch's tokens.
+    pub(super) fn workspace_groups(&self) -> &[SegmentGroup] {
         const EXTRA_TOKENS: usize = 256;
-        self.even_runs.get_or_init(|| {
+        self.workspace_groups.get_or_init(|| {
             let max_tokens = 2 * self.whole.queries.len().max(2 * EXTRA_TOKENS);
-            let mut runs = Vec::new();
+            let mut groups = Vec::new();
             let mut rest = &self.sequences[..];
             while !rest.is_empty() {
                 let mut longest = 0;
@@ -90,11 +90,11 @@ impl Rows {
                     longest = longest.max(sequence.queries.len());
                     count * (longest + EXTRA_TOKENS) <= max_tokens
                 });
-                let (run, later) = rest.split_at(fitting.count().max(1));
-                runs.push(Run::new(run, self.whole.seqlens.cu_seqlens_q.device()));
+                let (group, later) = rest.split_at(fitting.count().max(1));
+                groups.push(SegmentGroup::new(group, self.whole.seqlens.cu_seqlens_q.device()));
                 rest = later;
             }
-            runs
+            groups
         })
     }
 
@@ -143,7 +143,7 @@ impl Rows {
     }
 }
 
-impl Run {
+impl SegmentGroup {
     fn new(sequences: &[Sequence], device: Device) -> Self {
         let span = |range: fn(&Sequence) -> &Range<usize>| match sequences {
             [] => 0..0,
@@ -158,7 +158,7 @@ impl Run {
         Self { seqlens: Seqlens::new(&Vec::from_iter(sequences.iter().map(within)), device), queries, keys }
     }
 
-    /// This run's part of each tensor.
+    /// This group's part of each tensor.
     pub fn of(&self, heads: &Heads) -> Heads {
         Heads {
             query: heads.query.rows(self.queries.clone()),

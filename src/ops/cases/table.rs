@@ -55,12 +55,12 @@ pub fn table() -> Vec<Case> {
         let name = format!("convolution, width {width}");
         cases.push(Case::new(name, move |kernels, inputs| convolution(kernels, inputs, width)));
     }
-    for (shape, segments) in [
-        (Shape { key_heads: 2, value_heads: 4, key_dim: 6, value_dim: 5 }, segments(false).to_vec()),
-        (Shape { key_heads: 1, value_heads: 2, key_dim: 128, value_dim: 40 }, recurrent_segments()),
+    for (shape, decay_rate, segments) in [
+        (Shape { key_heads: 2, value_heads: 4, key_dim: 6, value_dim: 5 }, 30.0, segments(false).to_vec()),
+        (Shape { key_heads: 1, value_heads: 2, key_dim: 128, value_dim: 40 }, 0.1, recurrent_segments()),
     ] {
         let name = format!("delta rule, head size {}", shape.key_dim);
-        cases.push(Case::new(name, move |kernels, inputs| delta_rule(kernels, inputs, shape, &segments, 0.1)));
+        cases.push(Case::new(name, move |kernels, inputs| delta_rule(kernels, inputs, shape, &segments, decay_rate)));
     }
     for (start, length) in [(1, 5), (0, 40_003), (3, 1000)] {
         let name = |op: &str| format!("{op} {length} from {start}");

@@ -107,10 +107,10 @@ impl Chunked {
 
         // A product with a triangle of ones sums in a fixed order, which libtorch's cumsum does not promise.
         let log_decay = chunks.padded(&inputs.log_decay.unsqueeze(2));
-        let log_e = log_decay.squeeze_dim(3).matmul(&lower_ones(&log_decay).tr()).unsqueeze(3);
-        let e = log_e.exp();
-        // Above the diagonal the exponential may overflow, and `tril_` overwrites it.
-        let d = (&log_e - log_e.mt()).exp_().tril_(0);
+        let ones = lower_ones(&log_decay);
+        let e = log_decay.squeeze_dim(3).matmul(&ones.tr()).exp_().unsqueeze(3);
+        // Each entry gets a sum of its own. A difference of running sums would lose a weak decay after strong ones.
+        let d = ones.matmul(&(&log_decay * ones.tril(-1))).contiguous().exp_().tril_(0);
         let f = d.narrow(2, GPU_CHUNK as i64 - 1, 1).mt();
         let chunk_decays = e.narrow(2, GPU_CHUNK as i64 - 1, 1).contiguous();
 

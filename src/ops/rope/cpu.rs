@@ -7,9 +7,9 @@ use crate::device::{TensorExt, threads};
 use crate::ops::cpu::in_fp32;
 
 pub fn rotate(angles: &Angles, heads: &Tensor, direction: Direction) {
-    let half = angles.cos.column_count();
+    let pairs = angles.cos.column_count();
     let head_dim = angles.head_dim;
-    let rotations = slice(&angles.cos).chunks(half).zip(slice(&angles.sin).chunks(half));
+    let rotations = slice(&angles.cos).chunks(pairs).zip(slice(&angles.sin).chunks(pairs));
     in_fp32(heads, |heads| {
         threads::for_each(rows_mut(heads).zip(rotations), |(row, (cos, sin))| {
             rotate_row(row, head_dim, cos, sin, direction.sign())

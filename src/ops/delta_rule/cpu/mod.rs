@@ -20,6 +20,9 @@ use matrix::Matrix;
 /// The work within a chunk grows with its length, and the work on the state does not. This is a multiple of the packed
 /// matmul's tile in both directions.
 const CHUNK_TOKENS: usize = 48;
+/// The backward pass keeps the state before each block of this many tokens, and the chunks of one block at a time. So a
+/// thread holds a few megabytes, however long the row is.
+const BLOCK_TOKENS: usize = 16 * CHUNK_TOKENS;
 
 /// For each of a task's tokens, its key head's columns of the inputs or of their gradients.
 struct Columns<Row> {
@@ -187,25 +190,39 @@ impl Task<'_> {
         }
     }
 
+    fn state_after(&self, head: usize, tokens: &Range<usize>, mut state: Matrix) -> Matrix {
+        for chunk in chunks_of(tokens) {
+            self.advance(head, chunk, &mut state);
+        }
+        state
+    }
+
     fn backward(&self, head: usize, grad: &[&[f32]], grads: &mut Columns<&mut [f32]>) {
-        let replay = |segment: &Range<usize>, state: &mut Matrix| {
-            Vec::from_iter(chunks_of(segment).map(|tokens| (tokens.clone(), self.advance(head, tokens, state))))
-        };
-        let mut run_back = |chunks: Vec<(Range<usize>, Chunk)>, grad_state: &mut Matrix| {
-            for (tokens, chunk) in chunks.into_iter().rev() {
-                let grad_output = self.values_of(&grad[tokens.clone()], head);
-                self.write_gradients(head, tokens, &chunk::backward(&chunk, &grad_output, grad_state), grads);
+        let mut run_back = |segment: &Range<usize>, first_state: Matrix, grad_state: &mut Matrix| {
+            let blocks = Vec::from_iter(runs(segment.len(), BLOCK_TOKENS).map(|run| offset(&run, segment.start)));
+            let mut first_states = vec![first_state];
+            for (index, block) in blocks[..blocks.len() - 1].iter().enumerate() {
+                first_states.push(self.state_after(head, block, first_states[index].clone()));
+            }
+            for (block, mut state) in blocks.iter().zip(first_states).rev() {
+                let chunks = chunks_of(block).map(|tokens| (tokens.clone(), self.advance(head, tokens, &mut state)));
+                for (tokens, chunk) in Vec::from_iter(chunks).into_iter().rev() {
+                    let grad_output = self.values_of(&grad[tokens.clone()], head);
+                    self.write_gradients(head, tokens, &chunk::backward(&chunk, &grad_output, grad_state), grads);
+                }
             }
         };
-        let mut after_root = self.zero_state();
-        let root = replay(&self.segments[0], &mut after_root);
+        let (root, followers) = self.segments.split_first().expect("a tree has a root");
         let mut grad_after_root = self.zero_state();
-        for follower in &self.segments[1..] {
-            let mut grad_state = self.zero_state();
-            run_back(replay(follower, &mut after_root.clone()), &mut grad_state);
-            add_scaled(&mut grad_after_root.values, &grad_state.values, 1.0);
+        if !followers.is_empty() {
+            let after_root = self.state_after(head, root, self.zero_state());
+            for follower in followers {
+                let mut grad_state = self.zero_state();
+                run_back(follower, after_root.clone(), &mut grad_state);
+                add_scaled(&mut grad_after_root.values, &grad_state.values, 1.0);
+            }
         }
-        run_back(root, &mut grad_after_root);
+        run_back(root, self.zero_state(), &mut grad_after_root);
     }
 
     fn write_gradients(&self, head: usize, tokens: Range<usize>, chunk: &Tokens, grads: &mut Columns<&mut [f32]>) {
