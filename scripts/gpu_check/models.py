@@ -38,7 +38,8 @@ def families(size: Size) -> dict[str, Config]:
     }
     pairs = 3 * size.head_dim // 8
     longrope = {"type": "longrope", "short_factor": [1.0] * pairs, "long_factor": [2.0] * pairs}
-    half_a_row = {"original_max_position_embeddings": size.longest_row // 2}
+    # LongRoPE sharpens attention by the ratio of the two lengths, so a small one keeps rounding from changing it.
+    stretched = {"original_max_position_embeddings": size.longest_row // 2, "max_position_embeddings": size.longest_row}
     return {
         "llama": gated | {"model_type": "llama"},
         "mistral": gated | {"model_type": "mistral", "sliding_window": size.longest_row // 3},
@@ -53,6 +54,9 @@ def families(size: Size) -> dict[str, Config]:
             "linear_num_value_heads": 4,
             "linear_key_head_dim": 2 * size.head_dim,
             "linear_value_head_dim": 2 * size.head_dim,
+            # With random weights some outputs of the delta rule are almost zero. At the usual epsilon, their norm would
+            # blow rounding up.
+            "rms_norm_eps": 0.01,
         },
         "gemma3": gemma | {"model_type": "gemma3_text", "query_pre_attn_scalar": 4 * size.head_dim},
         "gemma4": gemma
@@ -70,11 +74,11 @@ def families(size: Size) -> dict[str, Config]:
             "rms_norm_eps": 0.99,
             "initializer_range": 0.3 * std,
         },
-        "phi3": gated | {"model_type": "phi3", "partial_rotary_factor": 0.75, "rope_scaling": longrope} | half_a_row,
+        "phi3": gated | {"model_type": "phi3", "partial_rotary_factor": 0.75, "rope_scaling": longrope} | stretched,
         "olmo3": gated | {"model_type": "olmo3", "sliding_window": size.longest_row // 3},
         "granite": gated | {"model_type": "granite", "residual_multiplier": 0.5, "attention_multiplier": 0.1},
         "smollm3": gated | {"model_type": "smollm3", "no_rope_layer_interval": 2},
-        "ministral3": gated | {"model_type": "ministral3", "head_dim": size.head_dim} | half_a_row,
+        "ministral3": gated | {"model_type": "ministral3", "head_dim": size.head_dim} | stretched,
         "gpt2": shape | {"model_type": "gpt2", "initializer_range": std, "attn_pdrop": 0.0},
         "gpt-neox": shape | {"model_type": "gpt_neox", "intermediate_size": 4 * hidden, "initializer_range": std},
     }
