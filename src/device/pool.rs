@@ -3,7 +3,7 @@
 //! By default, malloc unmaps each large tensor when it is freed, and every step faults the memory in again. If it is
 //! told to keep that memory, small objects fragment it, and a rank grows by hundreds of megabytes.
 //! So large tensors get a heap of their own, in huge pages, that keeps what is freed and holds nothing else.
-//! In this role, jemalloc made a rank's peak up to 15% higher under recomputation, and mimalloc 5% to 7% without it.
+//! In this role, jemalloc made a rank's peak 7% to 12% higher under recomputation, and mimalloc 5% to 7% without it.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ffi::c_void;
