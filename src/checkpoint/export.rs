@@ -8,7 +8,7 @@ use tch::{Kind, Tensor};
 
 use super::disk::{file_names, sync_folder};
 use super::reader::Checkpoint;
-use super::weight_files::{Exported, write_file, write_model};
+use super::weight_files::{Exported, write_file, write_json, write_model};
 use crate::comm::World;
 use crate::config::{self, Config, Dtype, Init};
 use crate::device::TensorExt;
@@ -16,7 +16,7 @@ use crate::error::{Error, FileContext, Result};
 use crate::files::{Staged, discard};
 use crate::hub::{ADAPTER_CONFIG, CONFIG, ModelFolder, Need};
 use crate::mesh::Slice;
-use crate::model::params::{FileTensor, Parameter, ParameterTable};
+use crate::model::params::{FileTensor, Format, Parameter, ParameterTable};
 use crate::model::{InitialWeights, Model, base_hash, read_spec};
 use crate::parallel::zero::State;
 use crate::remote;
@@ -81,7 +81,10 @@ fn write_folder(checkpoint: &Checkpoint, to: &Path, options: ExportOptions) -> R
     match &model.lora {
         None if options.merge => Err(Error::config("--merge", "this checkpoint has no LoRA adapter to merge")),
         Some(lora) if !options.merge => {
-            let base = loadable_base(checkpoint, &config);
+            let base = match options.base {
+                Some(folder) => std::path::absolute(folder).in_file(folder)?.display().to_string(),
+                None => loadable_base(checkpoint, &config),
+            };
             // An adapter gets no config.json, since transformers would then look for a whole model here.
             write_json(
                 &to.join(ADAPTER_CONFIG),
@@ -94,7 +97,10 @@ fn write_folder(checkpoint: &Checkpoint, to: &Path, options: ExportOptions) -> R
         }
         _ => {
             write_whole_model(checkpoint, &config, &model, to, options)?;
-            write_json(&to.join(CONFIG), &with_dtype(side_files.config()?, dtype))
+            let mut model_config = with_dtype(side_files.config()?, dtype);
+            // Experts that came in MXFP4 have been unpacked.
+            model_config.as_object_mut().expect("a config is a table").shift_remove("quantization_config");
+            write_json(&to.join(CONFIG), &model_config)
         }
     }
 }
@@ -110,18 +116,24 @@ fn write_whole_model(
     let recorded = &checkpoint.progress().provenance.base;
     let table = &model.parameters;
     let needs_base = recorded.carried_bytes > 0 || table.base().any(|parameter| !parameter.is_trained);
+    if options.base.is_some() && (!needs_base || config.model.init == Init::Random) {
+        log::warn!("--base is not read, since this export needs no tensor of the base");
+    }
     let base = if needs_base { open_base(checkpoint, config, model, options.base)? } else { InitialWeights::default() };
     let read = |parameter: &Parameter, slice: &Slice| match parameter.is_trained {
         true => read_trained(checkpoint, parameter, slice),
         false => read_merged(checkpoint, &base, table, parameter, slice),
     };
     let mut tensors = Vec::new();
-    for tensor in FileTensor::holding(table.base()) {
+    let names = &model.spec.file_names;
+    let parameters = Vec::from_iter(table.base().map(|parameter| names.as_stored(parameter, recorded.expert_files)));
+    for tensor in FileTensor::holding(parameters.iter()) {
         // Beside tensors that go along unchanged, the others keep the base's spelling, and fp32 where it has that.
         let stored = base.as_stored(tensor.name).filter(|_| !base.carried.is_empty());
-        let name = stored.map_or_else(|| model.spec.file_names.usual_name(tensor.name), |(name, _)| name.to_owned());
+        let name = stored.map_or_else(|| names.usual_name(tensor.name), |(name, _)| name.to_owned());
         let by_default = if matches!(stored, Some((_, Kind::Float))) { Dtype::Fp32 } else { recorded.dtype };
-        tensors.push(Exported::of_parameters(name, tensor, options.dtype.unwrap_or(by_default), &read));
+        let dtype = if tensor.format() == Format::Fp32 { Dtype::Fp32 } else { options.dtype.unwrap_or(by_default) };
+        tensors.push(Exported::of_parameters(name, tensor, dtype, &read));
     }
     tensors.extend(base.carried.iter().map(|(name, tensor)| Exported::carried(name, tensor)));
     write_model(to, tensors, MAX_FILE_BYTES)
@@ -203,8 +215,4 @@ fn with_dtype(mut config: Value, dtype: Dtype) -> Value {
         }
     }
     config
-}
-
-fn write_json(path: &Path, value: &Value) -> Result<()> {
-    Staged::write(path, format!("{value:#}\n").as_bytes())
 }

@@ -16,7 +16,7 @@ use crate::data::Position;
 use crate::error::{Error, FileContext, Result};
 use crate::files::Staged;
 use crate::mesh::{Axes, Slice};
-use crate::model::Lora;
+use crate::model::{ExpertFiles, Lora};
 use crate::optim::LossScale;
 use crate::parallel::zero::State;
 
@@ -83,6 +83,8 @@ pub struct Base {
     /// The size of its tensors that an export takes along, such as a vision tower's.
     #[serde(default)]
     pub carried_bytes: u64,
+    #[serde(default, skip_serializing_if = "ExpertFiles::is_default")]
+    pub expert_files: ExpertFiles,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -1,6 +1,7 @@
 //! Opens one checkpoint, verifies it, and reads slices of its tensors for any mesh.
 
 use std::cell::RefCell;
+use std::collections::HashSet;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -89,12 +90,8 @@ impl Checkpoint {
                 return mismatch(&tensor.name);
             }
         }
-        for name in stored.keys() {
-            if wanted.iter().all(|tensor| tensor.name != *name) {
-                return mismatch(name);
-            }
-        }
-        Ok(())
+        let wanted_names: HashSet<_> = wanted.iter().map(|tensor| &tensor.name).collect();
+        stored.keys().find(|name| !wanted_names.contains(name)).map_or(Ok(()), |name| mismatch(name))
     }
 
     /// Reads a slice of one state of a trained tensor. Do not trust the values until [`Checkpoint::find_damage`] has

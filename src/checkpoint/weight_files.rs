@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 
-use serde_json::{Map, json};
+use serde_json::{Map, Value, json};
 use tch::{Kind, Tensor};
 
 use crate::config::Dtype;
@@ -93,7 +93,11 @@ pub fn write_model(folder: &Path, tensors: Vec<Exported>, max_file_bytes: usize)
         write_file(&folder.join(name), tensors)?;
     }
     let index = json!({"metadata": {"total_size": total_bytes}, "weight_map": weight_map});
-    Staged::write(&folder.join("model.safetensors.index.json"), format!("{index:#}\n").as_bytes())
+    write_json(&folder.join("model.safetensors.index.json"), &index)
+}
+
+pub fn write_json(path: &Path, value: &Value) -> Result<()> {
+    Staged::write(path, format!("{value:#}\n").as_bytes())
 }
 
 pub fn write_file(path: &Path, mut tensors: Vec<Exported>) -> Result<()> {
@@ -113,8 +117,9 @@ mod tests {
     use super::*;
     use crate::checkpoint::disk::file_names;
     use crate::device::TensorExt;
-    use crate::model::testing::{family_names, toy};
-    use crate::model::{InitialWeights, Model};
+    use crate::model::params::{Init, Unit};
+    use crate::model::testing::{family_names, lora_on, mixtures, toy};
+    use crate::model::{ExpertFiles, InitialWeights, Model};
 
     #[test]
     fn every_family_reads_back_from_several_files_in_its_own_layout() {
@@ -135,6 +140,44 @@ mod tests {
                 let corner = Slice { rows: rows.end / 2..rows.end, columns: columns.end / 3..columns.end };
                 let written = random.read(parameter, &corner).unwrap().to_kind(Kind::BFloat16);
                 assert!(stored.read(parameter, &corner).unwrap().fp32().equal(&written.fp32()), "{}", parameter.name);
+            }
+        }
+    }
+
+    #[test]
+    fn experts_and_their_adapters_read_back_in_every_layout() {
+        for spec in mixtures() {
+            let Model { parameters: table, .. } = Model::new(spec.clone(), Some(lora_on(&spec, "experts", 0.0)));
+            let names = &spec.file_names;
+            // B starts at zero, which would hide a mix-up.
+            let values_of = |parameter: &Parameter, slice: &Slice| {
+                InitialWeights::random(1)
+                    .read(&Parameter { init: Init::Normal { std: 1.0 }, ..parameter.clone() }, slice)
+            };
+            let is_possible = |layout: &ExpertFiles| !layout.have_older_names || !names.renamings.is_empty();
+            for layout in ExpertFiles::ALL.into_iter().filter(is_possible) {
+                let folder = tempfile::tempdir().unwrap();
+                let base = Vec::from_iter(table.base().map(|parameter| names.as_stored(parameter, layout)));
+                for (file, tensors) in [
+                    ("model", FileTensor::holding(base.iter())),
+                    ("adapter_model", FileTensor::holding(table.adapter())),
+                ] {
+                    let tensors = tensors
+                        .into_iter()
+                        .map(|tensor| Exported::of_parameters(tensor.name.into(), tensor, Dtype::Fp32, &values_of));
+                    write_file(&folder.path().join(format!("{file}.safetensors")), tensors.collect()).unwrap();
+                }
+                let stored = InitialWeights::open(&table, names, Some(folder.path()), Some(folder.path()), 2).unwrap();
+                assert_eq!(stored.expert_files, layout);
+                for parameter in table.all().filter(|parameter| parameter.unit == Unit::Layer(3)) {
+                    let Slice { rows, columns } = Slice::whole(&parameter.shape);
+                    let corner = Slice { rows: rows.end / 2..rows.end, columns: columns.end / 3..columns.end };
+                    assert!(
+                        stored.read(parameter, &corner).unwrap().equal(&values_of(parameter, &corner).unwrap()),
+                        "{}",
+                        parameter.name
+                    );
+                }
             }
         }
     }

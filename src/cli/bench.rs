@@ -21,7 +21,7 @@ pub fn run(world: &World, config: &Config) -> Result<()> {
         let mut job = Job::new(world, binding, config, &inputs.model)?;
         let limits = inputs.model.spec.limits();
         let length = world.on_all_ranks("checking the row length", || data::max_length(&config.data, limits))?;
-        job.resolve_auto_settings(Workload::training(RowLengths::full(length)));
+        let layout = job.resolve_auto_settings(Workload::training(RowLengths::full(length)));
         let mut trainer = job.trainer(&inputs.source(true)?, None)?;
         let packer = job.packer();
 
@@ -31,6 +31,7 @@ pub fn run(world: &World, config: &Config) -> Result<()> {
         let precision = job.config.train.precision;
         let mut seconds = Vec::new();
         let mut idle_seconds = Vec::new();
+        let mut routers = None;
         for step in 1..=steps {
             let key = Key::new(config.train.seed, "bench").with(step);
             let batch: Vec<_> =
@@ -39,7 +40,9 @@ pub fn run(world: &World, config: &Config) -> Result<()> {
             let started = Instant::now();
             let lr = learning_rate(&config.optimizer, step, steps);
             let (result, idle) = device::idle_seconds(device, || trainer.step(step, lr, &packed, || ()));
-            let loss = world.report_once(result)?.metrics.loss;
+            let result = world.report_once(result)?;
+            let loss = result.metrics.loss;
+            routers = result.routers;
             seconds.push(started.elapsed().as_secs_f64());
             if let Some(idle) = idle {
                 idle_seconds.push(idle);
@@ -51,7 +54,7 @@ pub fn run(world: &World, config: &Config) -> Result<()> {
         let idle_share = device.is_cuda().then(|| mean_after_warmup(&idle_seconds) / step_seconds);
         let flops_per_s = inputs.model.training_flops(length - 1) * rows as f64 / step_seconds;
         let peak = precision.dtype().and_then(|dtype| device::peak_flops(device, dtype.kind()));
-        let result = serde_json::json!({
+        let mut result = serde_json::json!({
             "tokens_per_s": (rows * length) as f64 / step_seconds,
             "peak_memory_bytes": world.all_gather("comparing memory", memory::peak_bytes(device)).into_iter().max(),
             "seconds_per_step": step_seconds,
@@ -63,6 +66,10 @@ pub fn run(world: &World, config: &Config) -> Result<()> {
             "precision": precision,
             "micro_batch_tokens": packer.token_budget,
         });
+        if let Some(routers) = routers {
+            result["expert_imbalance"] = routers.imbalance.into();
+            result["all_to_all_bytes"] = layout.all_to_all_bytes.into();
+        }
         world.on_rank_zero("printing the result", || print(result))
     })
 }

@@ -21,7 +21,7 @@ pub struct Arguments {
     /// fp32, bf16 or fp16 [default: the run's output.dtype, or else the base's]
     #[arg(long, value_parser = |word: &str| serde_json::from_value::<Dtype>(word.into()))]
     dtype: Option<Dtype>,
-    /// The base model's folder, if it has moved. A merge needs it, and so does a multimodal or a Gemma 4 model
+    /// The base model's folder, if it has moved. An adapter names it, and a merge or a multimodal model reads it
     #[arg(long, value_name = "DIR")]
     base: Option<PathBuf>,
 }

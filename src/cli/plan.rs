@@ -3,6 +3,7 @@
 use std::num::NonZero;
 
 use bytesize::ByteSize;
+use indicatif::HumanCount;
 use tch::Device;
 
 use super::{ConfigArgs, print, with_inputs};
@@ -11,6 +12,7 @@ use crate::config::DeviceChoice;
 use crate::data::{self, Order, Position, Split};
 use crate::device::{self, gpu, memory};
 use crate::error::Result;
+use crate::model::ALLOWED_IMBALANCE;
 use crate::parallel::Topology;
 use crate::plan::{Estimate, Planner, RowLengths, checkpoint_bytes};
 
@@ -75,7 +77,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         if !arguments.json {
             return print(describe(&planner, steps, &own, &layouts));
         }
-        print(serde_json::json!({
+        let mut result = serde_json::json!({
             "steps": steps,
             "peak_memory_bytes": own.peak_memory_bytes,
             "host_memory_bytes": own.footprint.host,
@@ -85,7 +87,13 @@ pub fn run(arguments: Arguments) -> Result<()> {
             "device": if on_gpu { "cuda" } else { "cpu" },
             "precision": config.train.precision,
             "layouts": layouts,
-        }))
+        });
+        if model.spec.mixture().is_some() {
+            result["active_parameters"] = model.active_elements().into();
+            result["all_to_all_bytes"] = own.all_to_all_bytes.into();
+            result["allowed_imbalance"] = ALLOWED_IMBALANCE.into();
+        }
+        print(result)
     })
 }
 
@@ -112,6 +120,15 @@ fn describe(planner: &Planner, steps: Option<u64>, own: &Estimate, layouts: &[Es
             ByteSize(own.footprint.host)
         );
     }
+    if planner.model.spec.mixture().is_some() {
+        text += &format!(
+            "Experts:     a token uses {} parameters. In this layout a rank's all-to-alls move {} a step.\n\
+             Imbalance:   with parallel.expert above 1, the memory allows for a rank that gets {ALLOWED_IMBALANCE} times \
+             its even share of tokens. It computes any more in further rounds, which take time and no memory.\n",
+            HumanCount(planner.model.active_elements() as u64),
+            ByteSize(own.all_to_all_bytes),
+        );
+    }
     text += "\n";
     let Some(fastest) = layouts.first() else {
         return text + "No layout fits. More ranks, shorter rows, LoRA or optimizer.offload=true would help.";
@@ -119,11 +136,13 @@ fn describe(planner: &Planner, steps: Option<u64>, own: &Estimate, layouts: &[Es
     text += "Layouts that fit. Their time is a rough estimate, relative to the first:\n     memory   time  overrides";
     for layout in layouts.iter().take(LISTED_LAYOUTS) {
         let Estimate { tensor, pipeline, zero, recompute, micro_batch_tokens, .. } = layout;
+        let expert =
+            planner.model.spec.mixture().map_or(String::new(), |_| format!(" parallel.expert={}", layout.expert));
         let memory = ByteSize(layout.peak_memory_bytes).to_string();
         let time = layout.estimated_step_seconds / fastest.estimated_step_seconds;
         text += &format!(
-            "\n{memory:>11}  {time:5.2}  parallel.tensor={tensor} parallel.pipeline={pipeline} parallel.zero={zero} \
-             train.recompute={recompute} train.micro_batch_tokens={micro_batch_tokens}"
+            "\n{memory:>11}  {time:5.2}  parallel.tensor={tensor} parallel.pipeline={pipeline}{expert} \
+             parallel.zero={zero} train.recompute={recompute} train.micro_batch_tokens={micro_batch_tokens}"
         );
     }
     if layouts.len() > LISTED_LAYOUTS {

@@ -1,12 +1,17 @@
-//! A back end for tests that moves no data and records each call, and a replay that checks the records for deadlock.
+//! A back end for tests that records each call, and a replay that checks the records for deadlock.
+//!
+//! It moves no data but the experts' counts, since those decide the calls that follow.
 
 use std::cell::RefCell;
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
+use std::sync::{Arc, Condvar, Mutex};
+use std::time::Duration;
 
 use tch::{Kind, Tensor};
 
 use super::transport::{Backend, Completion, Message, Transport};
+use crate::device::TensorExt;
 use crate::error::Result;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -23,8 +28,17 @@ pub struct Call {
 /// One rank's calls, in order. The calls of one entry progress together.
 pub type Log = Vec<Vec<Call>>;
 
+/// Lets the ranks, each on a thread of its own, see one another's counts.
 #[derive(Default)]
+pub struct CountBoard {
+    /// What each rank has posted so far.
+    by_rank: Mutex<HashMap<usize, Vec<Vec<i32>>>>,
+    posted: Condvar,
+}
+
+#[derive(Clone, Default)]
 pub struct Recorder {
+    pub board: Arc<CountBoard>,
     pub log: Rc<RefCell<Log>>,
     /// How many calls were started and never waited for.
     pub in_flight: Rc<RefCell<usize>>,
@@ -39,8 +53,7 @@ struct RecordedGroup {
 
 impl Backend for Recorder {
     fn connect(&self, name: &'static str, members: &[usize], index: usize) -> Result<Box<dyn Transport>> {
-        let recorder = Recorder { log: self.log.clone(), in_flight: self.in_flight.clone() };
-        let group = RecordedGroup { recorder, name, members: members.to_vec(), index };
+        let group = RecordedGroup { recorder: self.clone(), name, members: members.to_vec(), index };
         let complete = group.collective("connect", &Tensor::from(0_f32));
         complete();
         Ok(Box::new(group))
@@ -65,6 +78,25 @@ impl RecordedGroup {
         Box::new(move || *in_flight.borrow_mut() -= 1)
     }
 
+    fn gather_counts(&self, buffer: &Tensor) {
+        const PATIENCE: Duration = Duration::from_secs(100);
+        let parts = buffer.view([self.members.len() as i64, -1]);
+        let CountBoard { by_rank, posted } = &*self.recorder.board;
+        let mut by_rank = by_rank.lock().unwrap();
+        let own = by_rank.entry(self.members[self.index]).or_default();
+        let turn = own.len();
+        own.push(Vec::try_from(parts.get(self.index as i64)).unwrap());
+        posted.notify_all();
+        let lacks_some = |by_rank: &mut HashMap<usize, Vec<Vec<i32>>>| {
+            self.members.iter().any(|member| by_rank.get(member).is_none_or(|posts| posts.len() <= turn))
+        };
+        let (by_rank, waited) = posted.wait_timeout_while(by_rank, PATIENCE, lacks_some).unwrap();
+        assert!(!waited.timed_out(), "one of the ranks {:?} never gathers its counts", self.members);
+        for (index, member) in (0..).zip(&self.members) {
+            parts.get(index).assign(&Tensor::from_slice(&by_rank[member][turn]));
+        }
+    }
+
     fn collective(&self, operation: &'static str, buffer: &Tensor) -> Completion {
         self.record(vec![self.call(operation, None, buffer)])
     }
@@ -87,6 +119,9 @@ impl Transport for RecordedGroup {
 
     fn all_gather(&self, buffer: &Tensor) -> Completion {
         assert!(buffer.numel().is_multiple_of(self.members.len()));
+        if buffer.kind() == Kind::Int {
+            self.gather_counts(buffer);
+        }
         self.collective("all-gather", buffer)
     }
 

@@ -38,6 +38,7 @@ impl Config {
             ("train.validate_every_steps", train.validate_every_steps == Some(0)),
             ("parallel.tensor", parallel.tensor == 0),
             ("parallel.pipeline", parallel.pipeline == 0),
+            ("parallel.expert", parallel.expert == 0),
             ("parallel.zero_group", parallel.zero_group == Some(0)),
             ("parallel.chunks", parallel.chunks == Some(0)),
             ("lora.rank", self.lora.as_ref().is_some_and(|lora| lora.rank == Some(0))),
@@ -65,6 +66,7 @@ impl Config {
         let optimizer = &self.optimizer;
         let lora = self.lora.as_ref();
         for (key, value) in [
+            ("train.balance_loss", self.train.balance_loss),
             ("optimizer.lr", optimizer.lr),
             ("optimizer.min_lr", optimizer.min_lr),
             ("optimizer.weight_decay", optimizer.weight_decay),

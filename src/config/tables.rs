@@ -37,6 +37,7 @@ table!(Train {
     epochs: Option<u64> = None,
     max_steps: Option<u64> = None,
     seed: u64 = 42,
+    balance_loss: f64 = 0.0,
     device: DeviceChoice = DeviceChoice::Auto,
     precision: Precision = Precision::Auto,
     kernels: KernelChoice = KernelChoice::Fused,
@@ -72,6 +73,7 @@ table!(Optimizer {
 table!(Parallel {
     tensor: usize = 1,
     pipeline: usize = 1,
+    expert: usize = 1,
     zero: u8 = 1,
     zero_group: Option<usize> = None,
     schedule: PipelineSchedule = PipelineSchedule::OneForwardOneBackward,

@@ -68,6 +68,23 @@ pub enum Kernel {
     Efficient,
 }
 
+impl Kernel {
+    /// The log-sum-exps among the `extras` of a call on this many `tokens`, as `[tokens, heads]`.
+    pub fn logsumexp_by_token(self, extras: &[Tensor], seqlens: &Seqlens, tokens: usize) -> Tensor {
+        let logsumexp = &extras[0];
+        if self != Self::Efficient {
+            return logsumexp.tr();
+        }
+        // This kernel's are `[rows, heads, positions]`, padded beyond the longest row.
+        let starts = &seqlens.cu_seqlens_q;
+        let tokens = Tensor::arange(tokens as i64, (starts.kind(), starts.device()));
+        let rows = tokens.searchsorted(starts, false, true, "right", None::<Tensor>) - 1;
+        let positions = tokens - starts.index_select(0, &rows);
+        let padded_length = logsumexp.size()[2];
+        logsumexp.transpose(1, 2).flatten(0, 1).index_select(0, &(rows * padded_length + positions))
+    }
+}
+
 pub struct Call<'a> {
     pub kernel: Kernel,
     /// Each head is contiguous, with a size that is a multiple of 8 and an address that is a multiple of 16.

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use tch::{Device, Tensor};
 
+use super::balance::RowMembership;
 use super::spec::{ModelSpec, Rope};
 use super::tensor_parallel::TensorParallel;
 use crate::data::MicroBatch;
@@ -53,6 +54,7 @@ pub struct Batch<'a> {
     /// One for each of the spec's `ropes`.
     pub rotations: Vec<Rotation>,
     recurrence: Option<Recurrence>,
+    row_membership: Option<RowMembership>,
     /// The indices of the tokens that predict a label.
     pub labelled: Tensor,
     /// Random bits for a kernel that makes its own dropout mask.
@@ -88,6 +90,7 @@ impl<'a> Batch<'a> {
         dropout: Option<Key>,
         device: Device,
     ) -> Self {
+        let dropout = dropout.filter(|_| !host.tokens.is_empty());
         let positions = upload_indices(host.positions.iter().copied(), device);
         let labelled = upload_indices(host.labelled.iter().copied(), device);
         let rotations = spec.ropes.iter().map(|rope| Rotation::new(rope, host, &positions)).collect();
@@ -105,6 +108,7 @@ impl<'a> Batch<'a> {
             all_tokens: set(host.tokens.len(), keys),
             kernel_seed: dropout.map_or(0, |key| token_key(key, 0)),
             sequence_layout: Rows::new(&host.segments, device),
+            row_membership: spec.has_balance_loss().then(|| RowMembership::new(host, device)),
             host,
             device,
             positions,
@@ -112,6 +116,14 @@ impl<'a> Batch<'a> {
             recurrence,
             labelled,
         }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.host.tokens.is_empty()
+    }
+
+    pub fn row_membership(&self) -> &RowMembership {
+        self.row_membership.as_ref().expect("the run has a balance loss")
     }
 
     pub fn recurrence(&self) -> &Recurrence {

@@ -54,6 +54,10 @@ pub struct Work {
     /// Elements that tensor-parallel ranks would all-reduce.
     pub forward_all_reduce: Cost,
     pub backward_all_reduce: Cost,
+    /// The part of `forward` and `backward` together that lies in routed experts.
+    pub in_experts: Cost,
+    /// Elements that go to routed experts and come back, in either pass.
+    pub all_to_all: Cost,
 }
 
 impl Sizing {
@@ -150,6 +154,8 @@ impl Add for Work {
             backward: self.backward + other.backward,
             forward_all_reduce: self.forward_all_reduce + other.forward_all_reduce,
             backward_all_reduce: self.backward_all_reduce + other.backward_all_reduce,
+            in_experts: self.in_experts + other.in_experts,
+            all_to_all: self.all_to_all + other.all_to_all,
         }
     }
 }

@@ -12,6 +12,9 @@ use crate::error::{Error, Result};
 pub const MAX_LAYERS: usize = 1 << 10;
 pub const MAX_HIDDEN: usize = 1 << 17;
 pub const MAX_MLP_WIDTH: usize = 1 << 20;
+pub const MAX_EXPERTS: usize = 1 << 12;
+/// Over all the layers. Each expert has parameters of its own in the table.
+pub const MAX_TOTAL_EXPERTS: usize = 1 << 17;
 pub const MAX_HEADS: usize = 1 << 12;
 pub const MAX_HEAD_DIM: usize = 1 << 12;
 pub const MAX_CONVOLUTION_TAPS: usize = 1 << 6;

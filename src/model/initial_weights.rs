@@ -1,17 +1,20 @@
 //! Where a run's first weights come from: the base's files, an adapter's, or the seed.
 
+use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
+use safetensors::Dtype;
 use tch::{Kind, Tensor};
 
 use super::lora::adapter_spellings;
-use super::params::{FileTensor, FileView, Init, Parameter, ParameterTable};
-use super::spec::FileNames;
+use super::params::{FileTensor, FileView, Init, Parameter, ParameterTable, Role, Stacking};
+use super::spec::{ExpertFiles, FileNames};
 use crate::device::TensorExt;
 use crate::error::{Error, Result};
-use crate::hub::weights::{self, BAND_ELEMENTS, RawTensors, StoredTensor, Tensors};
+use crate::hub::weights::mxfp4::{self, Mxfp4};
+use crate::hub::weights::{self, BAND_ELEMENTS, RawTensor, RawTensors, StoredTensor, Tensors};
 use crate::mesh::Slice;
 use crate::random::Key;
 
@@ -20,9 +23,14 @@ const OBSOLETE_BUFFERS: [&str; 4] = ["inv_freq", ".attn.bias", ".attention.bias"
 
 #[derive(Default)]
 pub struct InitialWeights {
-    /// Keyed by the names in the parameters' file views, as is `adapter`.
+    /// Keyed by the names in the parameters' file views, as is `adapter`. A packed tensor is two entries here.
     base: Tensors,
     adapter: Tensors,
+    pub expert_files: ExpertFiles,
+    /// By the parameters' names, the views that differ from their own because of `expert_files`.
+    views: HashMap<String, FileView>,
+    /// The adapter's tensor that was read last, with its name. Each expert's B lies scattered over all of one.
+    last_factors: RefCell<Option<(String, Tensor)>>,
     /// For each key of `base`, the name in the files.
     stored_names: HashMap<String, String>,
     seed: u64,
@@ -71,8 +79,16 @@ impl InitialWeights {
                 others.remove(&head_name);
             }
         }
-        for wanted in FileTensor::holding(table.base()) {
+        self.expert_files = detect_expert_files(table, names, &found);
+        let parameters = Vec::from_iter(table.base().map(|parameter| names.as_stored(parameter, self.expert_files)));
+        for (stored, _) in parameters.iter().zip(table.base()).filter(|(stored, own)| stored.file != own.file) {
+            self.views.insert(stored.name.clone(), stored.file.clone());
+        }
+        for wanted in FileTensor::holding(parameters.iter()) {
             let name = name_in(&found, names.spellings(wanted.name));
+            if names.may_be_mxfp4 && !found.contains_key(&name) && self.take_packed(&mut others, &wanted, folder)? {
+                continue;
+            }
             self.base.insert(wanted.name.into(), take_tensor(&mut found, &name, &wanted.shape, folder)?);
             others.remove(&name);
             self.stored_names.insert(wanted.name.into(), name);
@@ -86,6 +102,24 @@ impl InitialWeights {
         Ok(())
     }
 
+    /// Takes the two tensors that stand for `wanted` in MXFP4, and returns whether the files have them.
+    fn take_packed(&mut self, others: &mut RawTensors, wanted: &FileTensor, folder: &Path) -> Result<bool> {
+        let names = mxfp4::names(wanted.name);
+        let Some(shapes) = mxfp4::shapes(&wanted.shape).filter(|_| others.contains_key(&names[0])) else {
+            return Ok(false);
+        };
+        for (name, shape) in names.into_iter().zip(shapes) {
+            let is_as_expected = |tensor: &RawTensor| tensor.dtype == Dtype::U8 && tensor.shape == shape;
+            let Some(tensor) = others.remove(&name).filter(is_as_expected) else {
+                let problem =
+                    format!("tensor {name} is missing, or is not the bytes of shape {shape:?} that MXFP4 needs");
+                return Err(Error::input(folder.display(), problem));
+            };
+            self.base.insert(name, tensor.read_as(Kind::Uint8));
+        }
+        Ok(true)
+    }
+
     /// The name and the type that the base's files give to the tensor that a file view names, if there are files.
     pub fn as_stored(&self, tensor: &str) -> Option<(&str, Kind)> {
         Some((self.stored_names.get(tensor)?, self.base[tensor].kind))
@@ -95,27 +129,54 @@ impl InitialWeights {
         self.carried.values().map(|tensor| tensor.bytes).sum()
     }
 
-    fn stored(&self, parameter: &Parameter) -> Option<&StoredTensor> {
-        self.base.get(&parameter.file.tensor).or_else(|| self.adapter.get(&parameter.file.tensor))
+    fn view_of<'a>(&'a self, parameter: &'a Parameter) -> &'a FileView {
+        self.views.get(&parameter.name).unwrap_or(&parameter.file)
+    }
+
+    /// The tensors that `parameter` is read from: none, one, or the blocks and the scales of a packed one.
+    fn stored(&self, parameter: &Parameter) -> Vec<&StoredTensor> {
+        let tensor = &self.view_of(parameter).tensor;
+        match self.base.get(tensor).or_else(|| self.adapter.get(tensor)) {
+            Some(stored) => vec![stored],
+            None => mxfp4::names(tensor).iter().filter_map(|name| self.base.get(name)).collect(),
+        }
     }
 
     /// Whether `parameter` comes from a file, and not from the seed.
     pub fn is_stored(&self, parameter: &Parameter) -> bool {
-        self.stored(parameter).is_some()
+        !self.stored(parameter).is_empty()
     }
 
     /// The files that `parameters` are read from.
     pub fn files_of<'a>(&self, parameters: impl Iterator<Item = &'a Parameter>) -> Vec<PathBuf> {
-        let parts = parameters.filter_map(|parameter| self.stored(parameter)).flat_map(|stored| &stored.parts);
-        BTreeSet::from_iter(parts.map(|part| part.file.clone())).into_iter().collect()
+        let parts = parameters.flat_map(|parameter| self.stored(parameter)).flat_map(|stored| &stored.parts);
+        BTreeSet::from_iter(parts.map(|part| &part.file)).into_iter().cloned().collect()
     }
 
     /// A slice of a parameter, as `[rows, columns]` on the CPU.
     pub fn read(&self, parameter: &Parameter, slice: &Slice) -> Result<Tensor> {
-        match self.stored(parameter) {
-            Some(stored) => parameter.read_from_file(slice, &|part| stored.read(part)),
-            None => Ok(self.draw(parameter, slice)),
+        let view = self.view_of(parameter);
+        let read_with =
+            |read_file: &dyn Fn(&Slice) -> Result<Tensor>| view.read_parameter(&parameter.shape, slice, read_file);
+        let is_scattered = view.slot.is_some_and(|slot| slot.stacking == Stacking::InterleavedColumns);
+        match self.stored(parameter)[..] {
+            [] => Ok(self.draw(parameter, slice)),
+            [factors] if is_scattered => {
+                let whole = self.whole_factors(&view.tensor, factors)?;
+                read_with(&|part| Ok(whole.rows(part.rows.clone()).columns(part.columns.clone())))
+            }
+            [stored] => read_with(&|part| stored.read(part)),
+            [blocks, scales, ..] => read_with(&|part| Mxfp4 { blocks, scales }.read(part)),
         }
+    }
+
+    fn whole_factors(&self, name: &str, stored: &StoredTensor) -> Result<Tensor> {
+        let values = match self.last_factors.take() {
+            Some((last, values)) if last == name => values,
+            _ => stored.read(&Slice::whole(&stored.shape))?,
+        };
+        self.last_factors.replace(Some((name.into(), values.shallow_clone())));
+        Ok(values)
     }
 
     /// Each value depends only on the seed, the parameter's name and its global row and column, and so on no mesh.
@@ -137,15 +198,29 @@ impl InitialWeights {
         Tensor::from_slice(&values).view([slice.rows.len() as i64, width as i64])
     }
 
-    /// The type of the base's largest tensor, if it has files.
+    /// The type of the base's largest tensor that is not packed, if it has files.
     pub fn base_kind(&self) -> Option<Kind> {
-        self.base.values().max_by_key(|stored| stored.shape.iter().product::<usize>()).map(|stored| stored.kind)
+        let floating_point = self.base.values().filter(|stored| stored.kind != Kind::Uint8);
+        floating_point.max_by_key(|stored| stored.shape.iter().product::<usize>()).map(|stored| stored.kind)
     }
 
     /// Empty for a base that is drawn from the seed.
     pub(super) fn base(&self) -> &Tensors {
         &self.base
     }
+}
+
+/// Goes by the first mixture's router and first expert. If no layout has those, the usual one is left to say what is
+/// missing.
+fn detect_expert_files(table: &ParameterTable, names: &FileNames, found: &Tensors) -> ExpertFiles {
+    let Some(first) = table.base().find(|parameter| parameter.expert.is_some()) else { return ExpertFiles::default() };
+    let is_found = |parameter: &Parameter, layout: ExpertFiles| {
+        names.spellings(&names.as_stored(parameter, layout).file.tensor).iter().any(|name| found.contains_key(name))
+    };
+    let router = table.base().find(|parameter| parameter.role == Role::Router);
+    let has_both =
+        |&layout: &ExpertFiles| is_found(first, layout) && router.is_none_or(|router| is_found(router, layout));
+    ExpertFiles::ALL.into_iter().find(has_both).unwrap_or_default()
 }
 
 /// The first of a tensor's `spellings` that the files have, or else the first of all.

@@ -1,8 +1,9 @@
-//! The decoder. It calls the [`TensorParallel`] collectives, and makes no ZeRO or pipeline calls itself.
+//! The decoder. It calls the collectives of tensor and expert parallelism, and makes no ZeRO or pipeline calls itself.
 //!
 //! A family reads `config.json` into a spec, and the spec declares the parameter table. Each rank then builds its
 //! stages from the two.
 
+mod balance;
 mod base_hash;
 mod batch;
 mod cost;
@@ -14,6 +15,7 @@ mod layers;
 mod lora;
 pub mod params;
 mod pass;
+mod route;
 mod spec;
 mod stage;
 mod tensor_parallel;
@@ -24,6 +26,7 @@ mod tests;
 
 use std::ops::Range;
 
+pub use balance::{RouterMetrics, RouterStats};
 pub use base_hash::base_hash;
 pub use batch::Batch;
 pub use cost::{Memory, Sizing, Work};
@@ -32,8 +35,10 @@ pub use hidden::Boundary;
 pub use initial_weights::InitialWeights;
 pub use layers::{DecoderLayer, Embedding, LabelScorer, LabelScores};
 pub use lora::Lora;
-use params::{Builder, LocalParameter, ParameterTable, TensorRank};
-pub use spec::ModelSpec;
+use params::{Builder, ExpertRank, LocalParameter, Parameter, ParameterTable, TensorRank};
+pub use pass::ExpertContext;
+pub use route::ALLOWED_IMBALANCE;
+pub use spec::{ExpertFiles, ModelSpec};
 pub use stage::{ParameterStore, SavedActivations, Stage, StageContext};
 pub use tensor_parallel::{PendingSum, TensorParallel};
 
@@ -58,7 +63,7 @@ pub struct ModelWork {
     pub head: Work,
 }
 
-/// One tensor rank's modules for some ranges of layers.
+/// One rank's modules for some ranges of layers.
 pub struct LocalModel {
     /// One for each range.
     pub stages: Vec<Stage>,
@@ -75,21 +80,29 @@ impl Model {
     }
 
     /// Builds a stage for each range of layers.
-    pub fn build(&self, rank: TensorRank, stage_layers: &[Range<usize>]) -> LocalModel {
-        let mut builder = Builder::new(&self.parameters, rank);
+    pub fn build(&self, rank: TensorRank, expert_rank: ExpertRank, stage_layers: &[Range<usize>]) -> LocalModel {
+        let mut builder = Builder::new(&self.parameters, rank, expert_rank);
         let stages = stage_layers.iter().map(|layers| Stage::new(&mut builder, &self.spec, layers.clone())).collect();
         LocalModel { stages, parameters: builder.finish() }
     }
 
     /// Builds all the layers as one stage.
-    pub fn build_whole(&self, rank: TensorRank) -> LocalModel {
-        self.build(rank, std::slice::from_ref(&(0..self.spec.layers.len())))
+    pub fn build_whole(&self, rank: TensorRank, expert_rank: ExpertRank) -> LocalModel {
+        self.build(rank, expert_rank, std::slice::from_ref(&(0..self.spec.layers.len())))
     }
 
-    /// The FLOPs of training on one row in which every token has a label, without any recomputation.
+    /// The FLOPs of training on one row in which every token has a label, without any recomputation. Only the
+    /// experts that a token goes to count.
     pub fn training_flops(&self, tokens: usize) -> f64 {
         let work = self.work.total();
         2.0 * (work.forward + work.backward).estimate(tokens as f64, tokens as f64)
+    }
+
+    /// The elements of the base that one token is computed with: all but those of the experts that it does not go to.
+    pub fn active_elements(&self) -> usize {
+        let top_k = self.spec.mixture().map_or(0, |mixture| mixture.router.routing.top_k);
+        let active = self.parameters.base().filter(|parameter| parameter.expert.is_none_or(|expert| expert < top_k));
+        active.map(Parameter::elements).sum()
     }
 
     /// The most rows that a micro-batch of up to this many `tokens` may have. On a GPU, the delta rule pads each row to
@@ -111,7 +124,8 @@ impl Model {
 
 impl ModelWork {
     fn new(spec: &ModelSpec, parameters: &ParameterTable) -> Self {
-        let whole = Stage::new(&mut Builder::new(parameters, TensorRank::ONLY), spec, 0..spec.layers.len());
+        let whole =
+            Stage::new(&mut Builder::new(parameters, TensorRank::ONLY, ExpertRank::ONLY), spec, 0..spec.layers.len());
         Self {
             embedding: whole.embedding.expect("a whole model has an embedding").work(),
             layers: whole.layers.iter().map(DecoderLayer::work).collect(),

@@ -1,10 +1,15 @@
 //! What a module is given for one forward or backward pass over one micro-batch.
 
+use std::rc::Rc;
+
 use tch::Tensor;
 
+use super::balance::RouterStats;
 use super::batch::{Batch, Tokens};
 use super::params::{LocalId, WeightGradient, Weights};
+use super::route::Route;
 use super::tensor_parallel::TensorParallel;
+use crate::comm::Group;
 use crate::device::{TensorExt, zeros};
 use crate::ops::dropout::Dropout;
 use crate::ops::{Kernels, matmul};
@@ -13,6 +18,7 @@ use crate::random::Key;
 pub struct PassContext<'a> {
     pub kernels: &'a Kernels,
     pub tensor_parallel: &'a dyn TensorParallel,
+    pub experts: ExpertContext<'a>,
     pub batch: &'a Batch<'a>,
     pub weights: &'a Weights,
     /// Receives the gradients of the trained parameters.
@@ -20,6 +26,17 @@ pub struct PassContext<'a> {
     /// Selective recomputation: the outputs of norms and activations are not saved, but computed again when the
     /// backward pass needs them.
     pub is_selective: bool,
+}
+
+/// What only a mixture of experts needs.
+#[derive(Clone, Copy, Default)]
+pub struct ExpertContext<'a> {
+    /// The ranks that divide the experts, unless this rank has them all.
+    pub group: Option<&'a Group>,
+    /// `None` in evaluation.
+    pub stats: Option<&'a RouterStats>,
+    /// In a layer that is being recomputed, the route that it took the first time and must take again.
+    pub earlier_route: Option<&'a Rc<Route>>,
 }
 
 /// A place in the model that has dropout.
@@ -113,4 +130,9 @@ impl PassContext<'_> {
 /// `x * factor`, which costs nothing where the factor is 1.
 pub fn scaled(x: Tensor, factor: f64) -> Tensor {
     if factor == 1.0 { x } else { x * factor }
+}
+
+/// Adds the terms that there are to the first of them, in place.
+pub fn sum_of<const N: usize>(terms: [Option<Tensor>; N]) -> Option<Tensor> {
+    terms.into_iter().flatten().reduce(|mut sum, term| sum.g_add_(&term))
 }

@@ -8,7 +8,7 @@ use super::batch::Batch;
 use super::hidden::{Boundary, HiddenStates};
 use super::layers::{DecoderLayer, Embedding, EmbeddingSaved, Head, LabelScorer, LayerSaved};
 use super::params::{Builder, LocalId, Unit, WeightGradient, Weights};
-use super::pass::PassContext;
+use super::pass::{ExpertContext, PassContext};
 use super::spec::ModelSpec;
 use super::tensor_parallel::TensorParallel;
 use crate::config::Recompute;
@@ -28,6 +28,7 @@ pub trait ParameterStore {
 pub struct StageContext<'a> {
     pub kernels: &'a Kernels,
     pub tensor_parallel: &'a dyn TensorParallel,
+    pub experts: ExpertContext<'a>,
     pub store: &'a dyn ParameterStore,
     pub recompute: Recompute,
     /// False in evaluation, which has no backward pass.
@@ -45,8 +46,7 @@ pub struct Stage {
 
 /// What a micro-batch's forward pass through a stage saves for its backward pass.
 pub struct SavedActivations<'a> {
-    /// `None` for an empty micro-batch, which saves nothing.
-    batch: Option<Batch<'a>>,
+    batch: Batch<'a>,
     embedding: Option<EmbeddingSaved>,
     layers: Vec<LayerSaved>,
     /// The gradient of the head's input, which the head has computed already.
@@ -55,24 +55,18 @@ pub struct SavedActivations<'a> {
 
 impl StageContext<'_> {
     /// Runs one module's `work` with the weights of its `units`, while those of the `next` module are fetched.
-    ///
-    /// An empty micro-batch has no `batch` and does no work, but it still takes part in gathering the weights.
-    fn run<T>(
-        &self,
-        units: &[Unit],
-        next: &[Unit],
-        batch: Option<&Batch>,
-        work: impl FnOnce(&PassContext) -> T,
-    ) -> Option<T> {
+    /// An empty micro-batch takes part in that too.
+    fn run<T>(&self, units: &[Unit], next: &[Unit], batch: &Batch, work: impl FnOnce(&PassContext) -> T) -> T {
         let weights = self.store.weights(units, next);
-        Some(work(&PassContext {
+        work(&PassContext {
             kernels: self.kernels,
             tensor_parallel: self.tensor_parallel,
-            batch: batch?,
+            experts: self.experts,
+            batch,
             weights: &weights,
             gradient_sink: &|id, gradient| self.store.add_gradient(id, gradient),
             is_selective: self.recompute == Recompute::Selective,
-        }))
+        })
     }
 }
 
@@ -114,30 +108,29 @@ impl Stage {
 
     /// Runs a micro-batch forward, from the previous stage's `input` if there is such a stage.
     ///
-    /// Returns the next stage's input. The last stage has none, and calls `objective` instead. An empty micro-batch has
-    /// no `batch`, and gives no output.
+    /// Returns the next stage's input. The last stage has none, and calls `objective` instead. An empty micro-batch gives
+    /// no output.
     pub fn forward<'a>(
         &self,
         context: StageContext,
-        batch: Option<Batch<'a>>,
+        batch: Batch<'a>,
         input: Option<Vec<Tensor>>,
         objective: &mut dyn FnMut(&mut LabelScorer),
     ) -> (Option<Vec<Tensor>>, SavedActivations<'a>) {
         let mut activations = SavedActivations { batch, embedding: None, layers: Vec::new(), grad_from_head: None };
-        let batch = activations.batch.as_ref();
-        let mut states = input.map(|tensors| self.below.unflatten(tensors));
+        let batch = &activations.batch;
+        let mut states = input.filter(|_| !batch.is_empty()).map(|tensors| self.below.unflatten(tensors));
         if let Some(embedding) = &self.embedding {
-            (states, activations.embedding) =
-                context.run(Embedding::UNITS, self.units_from(0), batch, |pass| embedding.forward(pass)).unzip();
+            let embed = |pass: &PassContext| (!batch.is_empty()).then(|| embedding.forward(pass));
+            (states, activations.embedding) = context.run(Embedding::UNITS, self.units_from(0), batch, embed).unzip();
         }
         for (index, layer) in self.layers.iter().enumerate() {
             let will_run_backward = context.is_training && layer.has_backward;
             states = context.run(&layer.units, self.units_from(index + 1), batch, |pass| {
-                let input = states.expect("a layer has an input");
                 let (output, saved) = if will_run_backward && context.recompute == Recompute::Full {
-                    layer.forward_checkpointed(pass, input)
+                    layer.forward_checkpointed(pass, states)
                 } else {
-                    layer.forward(pass, input)
+                    layer.forward(pass, states)
                 };
                 if will_run_backward {
                     activations.layers.push(saved);
@@ -149,8 +142,8 @@ impl Stage {
 
         // The top layer's backward pass comes next.
         let top_layer = self.layers.last().filter(|top| context.is_training && top.has_backward);
-        let run_head = |pass: &PassContext| head.run(pass, states.expect("the head has an input"), objective);
-        activations.grad_from_head = context.run(&head.units, units_of(top_layer), batch, run_head).flatten();
+        let run_head = |pass: &PassContext| head.run(pass, states?, objective);
+        activations.grad_from_head = context.run(&head.units, units_of(top_layer), batch, run_head);
         if context.is_training {
             context.store.end_backward(&head.units);
         }
@@ -166,24 +159,25 @@ impl Stage {
         mut activations: SavedActivations,
         grad: Option<Vec<Tensor>>,
     ) -> Option<Vec<Tensor>> {
-        let batch = activations.batch.as_ref();
+        let batch = &activations.batch;
         let mut grad = grad.map(|tensors| self.above.unflatten(tensors)).or(activations.grad_from_head);
         let mut layers = self.layers.iter().rev().filter(|layer| layer.has_backward).peekable();
         while let Some(layer) = layers.next() {
             let run_layer = |pass: &PassContext| {
                 let saved =
                     activations.layers.pop().expect("each layer with a backward pass has saved its activations");
-                layer.backward(pass, saved, grad.expect("a layer with a backward pass gets a gradient"))
+                layer.backward(pass, saved, grad)
             };
-            grad = context.run(&layer.units, units_of(layers.peek().copied()), batch, run_layer).flatten();
+            grad = context.run(&layer.units, units_of(layers.peek().copied()), batch, run_layer);
             context.store.end_backward(&layer.units);
         }
         let Some(embedding) = &self.embedding else { return flatten(&self.below, grad, batch) };
 
         if embedding.has_backward {
             context.run(Embedding::UNITS_READ_BY_BACKWARD, &[], batch, |pass| {
-                let saved = activations.embedding.expect("the embedding has saved its activations");
-                embedding.backward(pass, saved, grad.expect("a trained embedding gets a gradient"));
+                if let Some(saved) = activations.embedding {
+                    embedding.backward(pass, saved, grad.expect("a trained embedding gets a gradient"));
+                }
             });
             context.store.end_backward(Embedding::UNITS);
         }
@@ -191,8 +185,8 @@ impl Stage {
     }
 }
 
-fn flatten(boundary: &Boundary, states: Option<HiddenStates>, batch: Option<&Batch>) -> Option<Vec<Tensor>> {
-    Some(boundary.flatten(states?, batch?.host.tokens.len()))
+fn flatten(boundary: &Boundary, states: Option<HiddenStates>, batch: &Batch) -> Option<Vec<Tensor>> {
+    Some(boundary.flatten(states?, batch.host.tokens.len()))
 }
 
 fn units_of(layer: Option<&DecoderLayer>) -> &[Unit] {

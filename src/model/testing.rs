@@ -10,7 +10,7 @@ use tch::{Device, Kind, Tensor};
 use super::families::{FAMILIES, spec_from_config};
 use super::hf_config::HfConfig;
 use super::initial_weights::InitialWeights;
-use super::params::{LocalId, LocalParameter, Unit, WeightGradient, Weights};
+use super::params::{LocalId, LocalParameter, ParameterTable, Unit, WeightGradient, Weights};
 use super::spec::ModelSpec;
 use super::stage::ParameterStore;
 use super::tensor_parallel::{PendingSum, TensorParallel};
@@ -33,8 +33,14 @@ pub fn toy_with(model_type: &str, changes: Value) -> ModelSpec {
         "model_type": model_type, "vocab_size": 37, "hidden_size": 12, "word_embed_proj_dim": 8,
         "intermediate_size": 20, "ffn_dim": 20, "num_hidden_layers": 8,
         "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 4, "tie_word_embeddings": true,
+        "num_experts": 5, "num_experts_per_tok": 2, "top_k_experts": 2, "moe_intermediate_size": 7,
+        "shared_expert_intermediate_size": 9,
     });
     let own = match model_type {
+        "glm4_moe" => {
+            json!({"num_experts": 6, "n_group": 3, "topk_group": 2, "routed_scaling_factor": 2, "use_qk_norm": true})
+        }
+        "gpt_oss" => json!({"sliding_window": 3, "swiglu_limit": 0.02}),
         "gemma3_text" => json!({"sliding_window": 3, "sliding_window_pattern": 2}),
         "gemma4_text" | "gemma4_unified_text" => {
             let layers = changes["num_hidden_layers"].as_u64().unwrap_or(8);
@@ -50,7 +56,8 @@ pub fn toy_with(model_type: &str, changes: Value) -> ModelSpec {
         "gpt2" => json!({"n_inner": 20, "resid_pdrop": 0, "attn_pdrop": 0, "embd_pdrop": 0}),
         "gpt_neox" => json!({"rotary_pct": 1}),
         "granite" => json!({"residual_multiplier": 0.5, "embedding_multiplier": 2, "logits_scaling": 3}),
-        "qwen3_5_text" => json!({
+        "qwen3_moe" => json!({"mlp_only_layers": [2]}),
+        "qwen3_5_text" | "qwen3_5_moe_text" => json!({
             "full_attention_interval": 3, "partial_rotary_factor": 0.5, "linear_num_key_heads": 2,
             "linear_num_value_heads": 6, "linear_key_head_dim": 5, "linear_value_head_dim": 3,
         }),
@@ -60,6 +67,24 @@ pub fn toy_with(model_type: &str, changes: Value) -> ModelSpec {
         json[key] = value.clone();
     }
     spec_from_config(HfConfig::new("config.json".as_ref(), &json)).unwrap()
+}
+
+/// A tiny model of each family that has experts.
+pub fn mixtures() -> Vec<ModelSpec> {
+    let mut specs = Vec::from_iter(family_names().into_iter().map(toy).filter(|spec| spec.mixture().is_some()));
+    specs.push(toy_with("gemma4_text", json!({"enable_moe_block": true})));
+    specs
+}
+
+/// The parameters, of which each stays trained with this probability. The experts in one tensor share their lot.
+pub fn partly_frozen(spec: &ModelSpec, trained_fraction: f64, random: &mut fastrand::Rng) -> ParameterTable {
+    let mut parameters = spec.parameters();
+    let mut lots = HashMap::new();
+    for parameter in &mut parameters {
+        let name = if parameter.expert.is_some() { &parameter.file.tensor } else { &parameter.name };
+        parameter.is_trained &= *lots.entry(name.clone()).or_insert_with(|| random.f64() < trained_fraction);
+    }
+    ParameterTable::new(parameters)
 }
 
 pub fn lora_on(spec: &ModelSpec, target: &str, dropout: f64) -> Lora {
@@ -75,6 +100,7 @@ pub fn micro_batch(model: &Model, rows: &[Row]) -> MicroBatch {
         token_budget: 1 << 20,
         min_micro_batches: 1,
         share_prefixes: false,
+        computes_whole_rows: model.spec.has_balance_loss(),
         max_rows: usize::MAX,
         max_short_row_tokens: usize::MAX,
         cost,

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::json;
 use tch::{Device, Kind, Tensor};
 
-use super::params::{ParameterTable, TensorRank};
-use super::testing::{OneRank, PlainStore, family_names, lora_on, micro_batch, toy, toy_with};
-use super::{Batch, LabelScorer, Model, ModelSpec, StageContext};
+use super::params::{ExpertRank, TensorRank};
+use super::testing::{OneRank, PlainStore, family_names, lora_on, micro_batch, partly_frozen, toy, toy_with};
+use super::{Batch, ExpertContext, LabelScorer, Model, ModelSpec, StageContext};
 use crate::config::Recompute;
 use crate::data::Row;
 use crate::device::TensorExt;
@@ -23,12 +23,15 @@ fn specs() -> Vec<ModelSpec> {
         with_two_layers("gpt_neox", "tie_word_embeddings"),
         toy_with("qwen3_5_text", json!({"num_hidden_layers": 4})),
         toy_with("gemma4_text", json!({"num_hidden_layers": 4})),
+        toy_with("gemma4_text", json!({"num_hidden_layers": 2, "enable_moe_block": true})),
+        with_two_layers("gpt_oss", "use_cache"),
+        with_two_layers("qwen3_5_moe_text", "use_cache"),
     ]
 }
 
 /// Runs one micro-batch with the given objective, and returns each trained parameter's gradient by name.
 fn gradients_with(model: &Model, objective: &mut dyn FnMut(&mut LabelScorer)) -> BTreeMap<String, Tensor> {
-    let local = model.build_whole(TensorRank::ONLY);
+    let local = model.build_whole(TensorRank::ONLY, ExpertRank::ONLY);
     let store = PlainStore::new(&local.parameters, Kind::Float);
     let rows =
         [Row { tokens: vec![3, 9, 4, 20, 7], mask: vec![0, 0, 1, 0, 1] }, Row { tokens: vec![5, 6], mask: vec![0, 1] }];
@@ -37,11 +40,12 @@ fn gradients_with(model: &Model, objective: &mut dyn FnMut(&mut LabelScorer)) ->
     let context = StageContext {
         kernels: &Kernels::Cpu,
         tensor_parallel: &OneRank,
+        experts: ExpertContext::default(),
         store: &store,
         recompute: Recompute::Selective,
         is_training: true,
     };
-    let (_, activations) = local.stages[0].forward(context, Some(batch), None, objective);
+    let (_, activations) = local.stages[0].forward(context, batch, None, objective);
     local.stages[0].backward(context, activations, None);
 
     let mut by_name = BTreeMap::new();
@@ -65,7 +69,7 @@ fn assert_close(name: &str, got: &Tensor, want: &Tensor) {
 fn the_modules_use_every_parameter_in_the_table_once() {
     for spec in specs().into_iter().chain(family_names().into_iter().map(toy)) {
         let model = Model::new(spec.clone(), Some(lora_on(&spec, "all-linear", 0.0)));
-        let local = model.build_whole(TensorRank::ONLY);
+        let local = model.build_whole(TensorRank::ONLY, ExpertRank::ONLY);
         let shards = local.parameters.iter().flat_map(|parameter| &parameter.shards);
         let mut used = Vec::from_iter(shards.map(|shard| &shard.parameter.name));
         used.sort();
@@ -80,11 +84,8 @@ fn freezing_some_parameters_leaves_the_gradients_of_the_others() {
         let full = Model::new(spec.clone(), None);
         let want = gradients(&full);
         for trained_fraction in [0.05, 0.1, 0.5, 0.9].repeat(8) {
-            let mut parameters = spec.parameters();
-            for parameter in &mut parameters {
-                parameter.is_trained &= random.f64() < trained_fraction;
-            }
-            let partly_frozen = Model { parameters: ParameterTable::new(parameters), ..full.clone() };
+            let partly_frozen =
+                Model { parameters: partly_frozen(&spec, trained_fraction, &mut random), ..full.clone() };
             let got = gradients(&partly_frozen);
             assert_eq!(got.len(), partly_frozen.parameters.trained().count());
             for (name, gradient) in got {
@@ -115,7 +116,8 @@ fn adapters_of_different_ranks_give_the_same_gradients_fused_or_apart() {
     let apart = with_dropout(0.5);
     let fused = with_dropout(0.0);
     assert!(
-        fused.build_whole(TensorRank::ONLY).parameters.len() < apart.build_whole(TensorRank::ONLY).parameters.len()
+        fused.build_whole(TensorRank::ONLY, ExpertRank::ONLY).parameters.len()
+            < apart.build_whole(TensorRank::ONLY, ExpertRank::ONLY).parameters.len()
     );
     let want = gradients(&apart);
     for (name, gradient) in gradients(&fused) {
@@ -152,4 +154,14 @@ fn the_estimated_flops_are_the_textbook_ones() {
     let adapted = Model::new(spec.clone(), Some(lora_on(&spec, "all-linear", 0.0)));
     let adapters = adapted.parameters.trained_elements() as f64;
     assert_eq!(adapted.training_flops(10), (4.0 * matrices + 6.0 * adapters) * 10.0 + attention);
+}
+
+#[test]
+fn only_the_experts_that_a_token_goes_to_count() {
+    let model = Model::new(toy("mixtral"), None);
+    let matrices = 8 * 12 * (2 * (6 + 2) * 4 + 5 + 2 * 3 * 20) + 37 * 12;
+    let attention = 3.0 * 2.0 * (55 * 8 * 2 * 6 * 4) as f64;
+    assert_eq!(model.training_flops(10), 6.0 * matrices as f64 * 10.0 + attention);
+    let norms = (2 * 8 + 1) * 12;
+    assert_eq!(model.active_elements(), matrices + norms);
 }

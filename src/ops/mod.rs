@@ -8,15 +8,18 @@ pub mod activation;
 pub mod adamw;
 pub mod attention;
 pub mod cases;
+pub mod combine;
 pub mod convolution;
 mod cpu;
 mod cuda;
 pub mod delta_rule;
 pub mod dropout;
+pub mod expert_activation;
 pub mod loss;
 pub mod matmul;
 pub mod norm;
 pub mod rope;
+pub mod routing;
 pub mod square_sum;
 #[cfg(test)]
 mod tests;

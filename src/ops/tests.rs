@@ -9,9 +9,11 @@ use super::cases::{self, Inputs, heads_of, relative_error};
 use super::convolution::{Convolution, Windows};
 use super::delta_rule::{self, Chunks, DeltaRule, Shape};
 use super::dropout::Dropout;
+use super::expert_activation::{Clamp, ExpertActivation, ExpertBias, Gating};
 use super::loss::{Logits, Scores};
 use super::norm::{Norm, NormKind};
 use super::rope::{Angles, Direction};
+use super::routing::{GroupLimit, Routing, Scoring};
 use crate::device::TensorExt;
 
 const INPUTS: Inputs = Inputs { kind: Kind::Float, device: Device::Cpu };
@@ -235,7 +237,8 @@ fn attention_matches_autograd_across_tiles() {
         let want = attend_row_by_row(&fused, &segments, window);
         let grad = backpropagate(&want);
         for kernels in [Reference, Kernels::Cpu] {
-            let attention = Attention { rows: &Rows::new(&segments, Device::Cpu), scale: 0.3, window, dropout: None };
+            let attention =
+                Attention { rows: &Rows::new(&segments, Device::Cpu), scale: 0.3, window, dropout: None, sinks: None };
             let heads = heads_of(&fused.detach());
             let grads = fused.empty_like();
             let saved = attention.forward(&kernels, &heads);
@@ -252,11 +255,76 @@ fn attention_with_dropout_matches_autograd() {
     let rows = Rows::new(&cases::segments(false), Device::Cpu);
     let dropout =
         ScoreDropout { rate: 0.4, token_keys: &INPUTS.indices(50, 1 << 32), site: 3, first_head: 2, kernel_seed: 0 };
-    let attention = Attention { rows: &rows, scale: 0.3, window: None, dropout: Some(dropout) };
+    let attention = Attention { rows: &rows, scale: 0.3, window: None, dropout: Some(dropout), sinks: None };
     let saved = attention.forward(&Reference, &heads_of(&fused));
     let grad = backpropagate(&saved.output);
     let grads = fused.empty_like();
     attention.backward(&Reference, &heads_of(&fused.detach()), &saved, &grad, &heads_of(&grads));
     assert_close(&grads, &fused.grad());
     assert!(relative_error(&saved.output, &attend_row_by_row(&fused, &cases::segments(false), None)) > 0.1);
+}
+
+#[test]
+fn attention_with_sinks_matches_autograd() {
+    let fused = leaf("fused", &[9, 10, 8]);
+    let sinks = leaf("sinks", &[6]);
+    let heads = heads_of(&fused);
+    let by_head = |tokens: &Tensor| tokens.transpose(0, 1).repeat_interleave_self_int(6 / tokens.size()[1], 0, None);
+    let future = Tensor::full([9, 9], f64::NEG_INFINITY, fused.options()).triu(1);
+    let scores = by_head(&heads.query).matmul(&by_head(&heads.key).mt()) * 0.3 + future;
+    let probabilities =
+        Tensor::cat(&[scores, sinks.view([6, 1, 1]).expand([6, 9, 1], false)], 2).softmax(2, Kind::Float);
+    let want = probabilities.narrow(2, 0, 9).matmul(&by_head(&heads.value)).transpose(0, 1);
+    let grad = backpropagate(&want);
+
+    let rows = &Rows::new(&cases::segments(false)[..1], Device::Cpu);
+    let attention = Attention { rows, scale: 0.3, window: None, dropout: None, sinks: Some(&sinks.detach()) };
+    let heads = heads_of(&fused.detach());
+    let grads = fused.empty_like();
+    let saved = attention.forward(&Reference, &heads);
+    attention.backward(&Reference, &heads, &saved, &grad, &heads_of(&grads));
+    assert_close(&saved.output, &want);
+    assert_close(&grads, &fused.grad());
+    assert_close(&attention.sink_gradients(&saved, &grad).sum_dim_intlist(0, false, Kind::Float), &sinks.grad());
+}
+
+#[test]
+fn the_clamped_expert_activation_matches_autograd() {
+    let projected = leaf("projected", &[7, 10]);
+    let weights = leaf("weights", &[7]);
+    let bias = ExpertBias { values: INPUTS.normal("bias", &[3, 10]), experts: INPUTS.indices(7, 3) };
+    let biased = &projected + bias.values.index_select(0, &bias.experts);
+    let gate = biased.columns(0..5).clamp_max(1.25);
+    let want = (biased.columns(5..10).clamp(-1.25, 1.25) + 1) * &gate * (&gate * 1.75).sigmoid() * weights.unsqueeze(1);
+    let grad = backpropagate(&want);
+
+    let gating = Gating { function: Activation::Silu, clamp: Some(Clamp { alpha: 1.75, limit: 1.25 }) };
+    let op = ExpertActivation { gating, projected: &projected.detach(), weights: &weights.detach(), bias: Some(bias) };
+    let grads = op.backward(&Reference, &grad);
+    assert_close(&op.forward(&Reference), &want);
+    assert_close(&grads.projected, &projected.grad());
+    assert_close(&grads.weights, &weights.grad());
+}
+
+#[test]
+fn routing_matches_autograd() {
+    for scoring in [Scoring::Softmax, Scoring::Sigmoid] {
+        for normalises in [false, true] {
+            let routing = Routing { scoring, normalises, weight_scale: 2.5, ..Routing::softmax(3) };
+            let logits = leaf("logits", &[7, 8]);
+            let scores = routing.scores(&logits);
+            let chosen = routing.choose(&scores, None);
+            let grad = backpropagate(&routing.weights(&scores, &chosen));
+            assert_close(&routing.backward(&scores.detach(), &chosen, &grad), &logits.grad());
+        }
+    }
+}
+
+#[test]
+fn a_token_chooses_within_the_best_groups_and_with_the_bias() {
+    let routing = Routing { group_limit: Some(GroupLimit { groups: 3, kept: 1 }), ..Routing::softmax(1) };
+    let scores = Tensor::from_slice2(&[[0.9_f32, 0.0, 0.5, 0.6, 0.3, 0.2]]);
+    let bias = Tensor::from_slice(&[0_f32, 0.0, 0.0, 0.0, 0.2, 0.5]);
+    let choice = |bias| routing.choose(&scores, bias).int64_value(&[0, 0]);
+    assert_eq!([choice(None), choice(Some(&bias))], [3, 5]);
 }

@@ -9,7 +9,7 @@ use crate::config;
 use crate::device::{TensorExt, start_copy, synchronize, zeros};
 use crate::ops::adamw::{AdamW, Buffers};
 use crate::ops::{Kernels, square_sum};
-use crate::parallel::zero::{Bucket, HostCopies, Store};
+use crate::parallel::zero::{Bucket, HostCopies, Store, join_experts};
 pub use learning_rate::learning_rate;
 pub use loss_scale::LossScale;
 
@@ -23,12 +23,11 @@ impl Optimizer {
     /// This rank's term of the gradient's squared norm: `[1]` in fp64.
     pub fn square_sum(&self, store: &Store) -> Tensor {
         let total = zeros([1], (Kind::Double, self.device));
-        for (bucket, span) in store.owned() {
-            square_sum::add_squares(
-                &self.kernels,
-                &total,
-                &bucket.view_in_shard(&bucket.training().grad, &span.bucket_range),
-            );
+        for bucket in store.trained_buckets() {
+            for run in join_experts(bucket.owned_spans()) {
+                let grad = bucket.view_in_shard(&bucket.training().grad, &run.bucket_range);
+                square_sum::add_squares(&self.kernels, &total, &grad);
+            }
         }
         total
     }
@@ -84,8 +83,8 @@ fn update_shard(
     grad_factor: &Tensor,
 ) {
     let training = bucket.training();
-    for span in bucket.layout.spans(bucket.shard.clone()) {
-        let part_of = |shard: &Tensor| bucket.view_in_shard(shard, &span.bucket_range);
+    for run in join_experts(bucket.layout.spans(bucket.shard.clone())) {
+        let part_of = |shard: &Tensor| bucket.view_in_shard(shard, &run.bucket_range);
         let state = Buffers {
             master: part_of(&training.master),
             grad: part_of(grad),
@@ -93,7 +92,7 @@ fn update_shard(
             exp_avg_sq: part_of(&training.exp_avg_sq),
             copy: weights.map(part_of),
         };
-        let weight_decay = if span.parameter.role.has_weight_decay() { adamw.weight_decay } else { 0.0 };
+        let weight_decay = if run.parameter.role.has_weight_decay() { adamw.weight_decay } else { 0.0 };
         AdamW { weight_decay, ..adamw }.update(kernels, state, grad_factor);
     }
 }

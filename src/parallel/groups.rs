@@ -20,15 +20,24 @@ pub struct Groups {
     pub pipeline: Rc<Group>,
     /// The first and the last pipeline rank, where both train a tied embedding. Otherwise only this rank.
     pub tied: Rc<Group>,
-    /// The data-parallel ranks that hold the other ZeRO shards.
-    pub dp_shard: Rc<Group>,
-    /// The data-parallel ranks that hold the same ZeRO shard.
-    pub dp_replicate: Rc<Group>,
+    /// The data-parallel ranks that hold the other experts.
+    pub expert: Rc<Group>,
+    pub zero: ZeroGroups,
+    /// The same for experts, among the ranks that hold the same ones.
+    pub expert_zero: ZeroGroups,
     pub world: Rc<Group>,
     /// Only this rank, so that its collectives do nothing.
     pub alone: Rc<Group>,
     /// The time spent on communication that no computation overlapped.
     pub exposed_time: Rc<Stopwatch>,
+}
+
+#[derive(Clone)]
+pub struct ZeroGroups {
+    /// The data-parallel ranks that hold the other ZeRO shards.
+    pub dp_shard: Rc<Group>,
+    /// The data-parallel ranks that hold the same ZeRO shard.
+    pub dp_replicate: Rc<Group>,
 }
 
 impl Groups {
@@ -56,6 +65,23 @@ impl Groups {
 
         let trains_tied = model.spec.head.is_tied && model.parameters.get(&model.spec.head_weight()).is_trained;
         let joins_first_stage = |coords: Axes| trains_tied && coords.pipeline + 1 == mesh.size.pipeline;
+        let by_data =
+            |name, key: &dyn Fn(usize) -> usize| group(name, &|coords| Axes { data: key(coords.data), ..coords });
+        let &Topology { dp_shard_size, expert_size, .. } = topology;
+        let zero = ZeroGroups {
+            dp_shard: by_data("ZeRO shard", &|data| data / dp_shard_size)?,
+            dp_replicate: by_data("data replica", &|data| data % dp_shard_size)?,
+        };
+        // One copy of all the experts' state spans this many consecutive ranks.
+        let span = dp_shard_size.max(expert_size);
+        let expert_zero = if expert_size == 1 {
+            zero.clone()
+        } else {
+            ZeroGroups {
+                dp_shard: by_data("experts' ZeRO shard", &|data| data / span * span + data % expert_size)?,
+                dp_replicate: by_data("experts' replica", &|data| data % span)?,
+            }
+        };
         Ok(Self {
             tensor,
             tensor_replicas,
@@ -63,11 +89,9 @@ impl Groups {
             tied: group("tied embedding", &|coords| {
                 if joins_first_stage(coords) { Axes { pipeline: 0, ..coords } } else { coords }
             })?,
-            dp_shard: group("ZeRO shard", &|coords| Axes { data: coords.data / topology.dp_shard_size, ..coords })?,
-            dp_replicate: group("data replica", &|coords| Axes {
-                data: coords.data % topology.dp_shard_size,
-                ..coords
-            })?,
+            expert: by_data("expert", &|data| data / expert_size)?,
+            zero,
+            expert_zero,
             world: group("world", &|_| mesh.coords)?,
             alone: group("single rank", &|coords| coords)?,
             exposed_time,

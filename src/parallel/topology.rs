@@ -7,6 +7,7 @@ use crate::config::{self, PipelineSchedule};
 use crate::error::{Error, Result};
 use crate::mesh::{Axes, Mesh};
 use crate::model::Model;
+use crate::model::params::ExpertRank;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Topology {
@@ -15,6 +16,8 @@ pub struct Topology {
     pub zero: u8,
     /// Data-parallel ranks that share one copy of the sharded state.
     pub dp_shard_size: usize,
+    /// Consecutive data-parallel ranks that divide the experts among them.
+    pub expert_size: usize,
     pub schedule: Schedule,
     pub is_sequence_parallel: bool,
 }
@@ -61,10 +64,12 @@ impl Topology {
                 format!("must divide the {data} data-parallel ranks: {}", possible.join(", ")),
             ));
         }
+        check_expert_size(settings, model, data)?;
         Ok(Self {
             mesh: Mesh::new(Axes { pipeline, data, tensor }, rank),
             zero: if dp_shard_size > 1 { settings.zero } else { 0 },
             dp_shard_size,
+            expert_size: settings.expert,
             schedule: Schedule {
                 ranks: pipeline,
                 chunks,
@@ -94,6 +99,28 @@ impl Topology {
         stages.into_iter().skip(pipeline_rank).step_by(self.schedule.ranks).collect()
     }
 
+    /// Every value of `parallel.expert` that suits a model and this many data-parallel ranks.
+    pub fn possible_expert_sizes(settings: &config::Parallel, model: &Model, data: usize) -> Vec<usize> {
+        let experts = model.spec.mixture().map_or(1, |mixture| mixture.experts.count);
+        divisors(settings.zero_group.unwrap_or(data)).filter(|&size| size <= experts).collect()
+    }
+
+    pub fn expert_rank(&self) -> ExpertRank {
+        ExpertRank { index: self.mesh.coords.data % self.expert_size, size: self.expert_size }
+    }
+
+    /// How many ranks share one copy of the sharded state of experts, or of anything else. Of the ranks that ZeRO shards
+    /// over, only those that have the same experts can share those.
+    pub fn shard_size(&self, has_experts: bool) -> usize {
+        if has_experts { (self.dp_shard_size / self.expert_size).max(1) } else { self.dp_shard_size }
+    }
+
+    /// How many ranks hold each shard of that state.
+    pub fn replica_count(&self, has_experts: bool) -> usize {
+        let holders = self.mesh.size.data / if has_experts { self.expert_size } else { 1 };
+        holders / self.shard_size(has_experts)
+    }
+
     pub fn shards_gradients(&self) -> bool {
         self.zero >= 2
     }
@@ -101,6 +128,24 @@ impl Topology {
     pub fn shards_weights(&self) -> bool {
         self.zero >= 3
     }
+}
+
+fn check_expert_size(settings: &config::Parallel, model: &Model, data: usize) -> Result<()> {
+    let possible = Topology::possible_expert_sizes(settings, model, data);
+    if possible.contains(&settings.expert) {
+        return Ok(());
+    }
+    let Some(mixture) = model.spec.mixture() else {
+        return Err(Error::config("parallel.expert", "needs a mixture of experts, and this model has none"));
+    };
+    let divided = match settings.zero_group {
+        Some(size) => format!("parallel.zero_group, which is {size},"),
+        None => format!("the {data} data-parallel ranks,"),
+    };
+    let possible = Vec::from_iter(possible.iter().map(usize::to_string)).join(", ");
+    let problem =
+        format!("must divide {divided} and be at most the model's {} experts: {possible}", mixture.experts.count);
+    Err(Error::config("parallel.expert", problem))
 }
 
 fn divisors(number: usize) -> impl Iterator<Item = usize> {
@@ -111,6 +156,20 @@ fn divisors(number: usize) -> impl Iterator<Item = usize> {
 mod tests {
     use super::*;
     use crate::model::testing::toy;
+
+    #[test]
+    fn an_impossible_expert_axis_is_refused_with_the_sizes_that_work() {
+        for (family, expert, zero_group, words) in [
+            ("llama", 2, None, "this model has none"),
+            ("mixtral", 5, None, "the 12 data-parallel ranks, and be at most the model's 5 experts: 1, 2, 3, 4"),
+            ("mixtral", 6, None, "1, 2, 3, 4"),
+            ("mixtral", 4, Some(6), "parallel.zero_group, which is 6, and be at most the model's 5 experts: 1, 2, 3"),
+        ] {
+            let settings = config::Parallel { expert, zero_group, ..Default::default() };
+            let message = Topology::new(&settings, &Model::new(toy(family), None), 12, 0).unwrap_err().to_string();
+            assert!(message.starts_with("parallel.expert") && message.ends_with(words), "{message}");
+        }
+    }
 
     #[test]
     fn an_impossible_mesh_is_refused_with_those_that_work() {

@@ -8,7 +8,7 @@ use bytesize::ByteSize;
 use tch::Kind;
 
 use crate::device::driver;
-use crate::model::params::{TensorRank, Unit};
+use crate::model::params::{ExpertRank, TensorRank, Unit};
 use crate::model::{Boundary, Embedding, Memory, Model, Sizing, Stage};
 use crate::parallel::Topology;
 use crate::parallel::zero::{BucketKey, State, lay_out};
@@ -34,8 +34,8 @@ pub struct Footprint {
     pub host: u64,
 }
 
-/// The whole model as the first tensor rank, which has the largest shards, would build it.
-pub struct FirstTensorRank {
+/// The whole model as the first tensor and expert rank, which has the largest shards and the most experts, would build it.
+pub struct LargestRank {
     modules: Stage,
     /// The boundary below each layer, and the one above the last.
     boundaries: Vec<Boundary>,
@@ -51,7 +51,7 @@ pub struct BucketSize {
 /// All that a layout's memory depends on.
 pub struct MemoryModel<'a> {
     pub model: &'a Model,
-    pub largest: &'a FirstTensorRank,
+    pub largest: &'a LargestRank,
     pub topology: Topology,
     /// The largest micro-batch.
     pub sizing: Sizing,
@@ -85,9 +85,11 @@ impl fmt::Display for Footprint {
     }
 }
 
-impl FirstTensorRank {
-    pub fn new(model: &Model, tensor_ranks: usize, is_training: bool) -> Self {
-        let mut local = model.build_whole(TensorRank::first_of(tensor_ranks));
+impl LargestRank {
+    pub fn new(model: &Model, topology: Topology, is_training: bool) -> Self {
+        let tensor_ranks = topology.mesh.size.tensor;
+        let mut local =
+            model.build_whole(TensorRank::first_of(tensor_ranks), ExpertRank::first_of(topology.expert_size));
         let mut buckets = BTreeMap::<_, Vec<_>>::new();
         for layout in lay_out(local.parameters.clone(), &local.parameters, is_training) {
             buckets.entry(layout.key.unit).or_default().push(BucketSize { key: layout.key, elements: layout.len });
@@ -234,8 +236,8 @@ impl MemoryModel<'_> {
     /// What a bucket keeps on the device at all times.
     fn state_bytes(&self, bucket: &BucketSize) -> usize {
         let topology = self.topology;
-        let sharded_if =
-            |is_sharded: bool, bytes: usize| if is_sharded { bytes / topology.dp_shard_size } else { bytes };
+        let shards = topology.shard_size(bucket.key.has_experts);
+        let sharded_if = |is_sharded: bool, bytes: usize| if is_sharded { bytes / shards } else { bytes };
         let optimizer = if !self.offload {
             let has_master_copy = bucket.key.format.kind(self.sizing.kind) != Kind::Float;
             (2 + usize::from(has_master_copy)) * bucket.gradient_bytes()
@@ -246,7 +248,7 @@ impl MemoryModel<'_> {
         };
         sharded_if(topology.shards_weights(), bucket.weight_bytes(self.sizing.kind))
             + sharded_if(topology.shards_gradients(), bucket.gradient_bytes())
-            + optimizer / topology.dp_shard_size
+            + optimizer / shards
     }
 
     /// The master weights, the two moments, and host copies of the gradient and the weights.
@@ -255,13 +257,19 @@ impl MemoryModel<'_> {
     }
 
     fn host_bytes(&self, bucket: &BucketSize) -> usize {
+        let shards = self.topology.shard_size(bucket.key.has_experts);
         if !self.sizing.on_gpu {
             0
         } else if self.offload {
-            self.offloaded_bytes(bucket) / self.topology.dp_shard_size
+            self.offloaded_bytes(bucket) / shards
         } else {
-            State::ALL.len() * bucket.gradient_bytes() / self.topology.mesh.size.data
+            State::ALL.len() * bucket.gradient_bytes() / shards / self.topology.replica_count(bucket.key.has_experts)
         }
+    }
+
+    /// The buckets of `units` of which other ranks hold shards. Experts that only this rank has are not among them.
+    fn sharded_buckets(&self, units: &[Unit]) -> impl Iterator<Item = &BucketSize> {
+        self.largest.buckets_of(units).filter(|bucket| self.topology.shard_size(bucket.key.has_experts) > 1)
     }
 
     /// The whole weights that ZeRO 3 gathers for a pass.
@@ -269,7 +277,7 @@ impl MemoryModel<'_> {
         if !self.topology.shards_weights() {
             return 0;
         }
-        self.largest.buckets_of(units).map(|bucket| bucket.weight_bytes(self.sizing.kind)).sum()
+        self.sharded_buckets(units).map(|bucket| bucket.weight_bytes(self.sizing.kind)).sum()
     }
 
     /// The whole gradient that ZeRO 2 and 3 allocate for a backward pass.
@@ -277,6 +285,6 @@ impl MemoryModel<'_> {
         if !self.topology.shards_gradients() {
             return 0;
         }
-        self.largest.buckets_of(units).map(BucketSize::gradient_bytes).sum()
+        self.sharded_buckets(units).map(BucketSize::gradient_bytes).sum()
     }
 }

@@ -64,17 +64,18 @@ impl RowLengths {
     /// The bounds for steps of up to `batch` rows. An epoch's last step has fewer, which may fill a micro-batch better.
     pub fn largest_micro_batch(&self, batch: usize, packer: &Packer) -> LargestMicroBatch {
         let batch = batch.min(self.rows);
-        // A row's last token predicts nothing, and is not computed.
-        let min_computed = self.shortest - 1;
-        let max_computed = self.longest - 1;
+        // A row's last token predicts nothing, and is mostly not computed.
+        let skipped = usize::from(!packer.computes_whole_rows);
+        let min_computed = self.shortest - skipped;
+        let max_computed = self.longest - skipped;
         // If every token is trained, no row shares a prefix or ends early, and its length alone gives its cost.
         let all_trained = self.labels + self.rows == self.tokens;
 
         // Ranks get about equal costs, so one whose tokens are cheap gets more tokens than the average.
         let max_cost =
-            batch.div_ceil(packer.ranks) as u128 * u128::from(packer.cost.of_row(max_computed, max_computed));
+            batch.div_ceil(packer.ranks) as u128 * u128::from(packer.cost.of_row(max_computed, self.longest - 1));
         let min_token_cost = if all_trained {
-            packer.cost.of_row(min_computed, min_computed) as f64 / min_computed as f64
+            packer.cost.of_row(min_computed, self.shortest - 1) as f64 / min_computed as f64
         } else {
             packer.cost.per_token as f64
         };
@@ -82,7 +83,7 @@ impl RowLengths {
         // Each of the other ranks gets at least one row, unless rows that share a prefix stay together.
         let may_share = packer.share_prefixes && !all_trained && batch > 1;
         let max_rows = if may_share { batch } else { batch.saturating_sub(packer.ranks) + 1 };
-        let by_rows = self.tokens_in(max_rows) - max_rows;
+        let by_rows = self.tokens_in(max_rows) - skipped * max_rows;
         let max_in_one_batch = by_cost.min(by_rows);
         // A prefix costs a rank once, and is then computed in each micro-batch that needs it.
         let rank_tokens = if may_share { by_rows } else { max_in_one_batch };
@@ -147,6 +148,7 @@ mod tests {
                 token_budget: random.usize(1..400),
                 min_micro_batches: [1, 1, 2, 4][random.usize(..4)],
                 share_prefixes: random.bool(),
+                computes_whole_rows: random.bool(),
                 max_rows: [3, usize::MAX][random.usize(..2)],
                 max_short_row_tokens: usize::MAX,
                 cost: Cost { per_token: 100, per_token_pair: random.u64(..3), per_label: random.u64(..200) },
@@ -179,6 +181,7 @@ mod tests {
                 token_budget,
                 min_micro_batches: stages,
                 share_prefixes: true,
+                computes_whole_rows: false,
                 max_rows: usize::MAX,
                 max_short_row_tokens: usize::MAX,
                 cost,

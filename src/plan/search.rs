@@ -1,13 +1,13 @@
 //! Estimates one layout, chooses its micro-batch size, and searches all the layouts of a job.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
 use bytesize::ByteSize;
 use serde::Serialize;
 use tch::Kind;
 
-use super::memory::{FirstTensorRank, Footprint, MemoryModel};
+use super::memory::{Footprint, LargestRank, MemoryModel};
 use super::rows::RowLengths;
 use super::time::TimeModel;
 use crate::config::{self, Config, KernelChoice, Recompute};
@@ -18,6 +18,8 @@ use crate::parallel::zero::State;
 
 /// The fraction of a GPU's memory that is left after its context, communication buffers and fragmentation.
 const USABLE_FRACTION: f64 = 0.88;
+/// The rows from which a CPU multiplies by an expert's matrices at nearly full speed.
+const MIN_ROWS_PER_EXPERT: usize = 384;
 
 pub struct Planner<'a> {
     /// Its precision must have been chosen, and not be "auto".
@@ -38,12 +40,15 @@ pub struct Planner<'a> {
 pub struct Estimate {
     pub tensor: usize,
     pub pipeline: usize,
+    pub expert: usize,
     pub zero: u8,
     pub recompute: Recompute,
     pub peak_memory_bytes: u64,
     pub micro_batch_tokens: usize,
     /// This assumes typical hardware, so it serves only to compare layouts.
     pub estimated_step_seconds: f64,
+    /// What a rank sends to other ranks' experts and gets back, in an average step.
+    pub all_to_all_bytes: u64,
     #[serde(skip)]
     pub footprint: Footprint,
 }
@@ -60,6 +65,7 @@ pub fn packer(config: &Config, model: &Model, topology: Topology, budget: usize)
         max_rows: model.max_rows_in(budget),
         min_micro_batches: topology.mesh.size.pipeline,
         share_prefixes: model.shares_prefixes(config.train.share_prefix),
+        computes_whole_rows: model.spec.has_balance_loss(),
         max_short_row_tokens: model.spec.max_short_row_tokens(),
         cost: model.work.total().forward,
     }
@@ -72,7 +78,7 @@ impl Planner<'_> {
 
     /// Estimates the config's own layout.
     pub fn estimate(&self, topology: Topology) -> Estimate {
-        let largest = FirstTensorRank::new(self.model, topology.mesh.size.tensor, self.trains);
+        let largest = LargestRank::new(self.model, topology, self.trains);
         self.estimate_with(topology, self.config.parallel.zero, self.config.train.recompute, &largest)
     }
 
@@ -84,17 +90,21 @@ impl Planner<'_> {
     }
 
     /// Takes the largest of the usual micro-batch sizes that fits, unless the config names one.
-    fn estimate_with(&self, topology: Topology, zero: u8, recompute: Recompute, largest: &FirstTensorRank) -> Estimate {
+    fn estimate_with(&self, topology: Topology, zero: u8, recompute: Recompute, largest: &LargestRank) -> Estimate {
         let with_budget = |budget: usize| {
             let footprint = self.footprint(topology, recompute, largest, budget);
+            let time = self.time(topology, recompute, largest, budget);
             Estimate {
                 tensor: topology.mesh.size.tensor,
                 pipeline: topology.mesh.size.pipeline,
+                expert: topology.expert_size,
                 zero,
                 recompute,
                 peak_memory_bytes: footprint.total(),
                 micro_batch_tokens: budget,
-                estimated_step_seconds: self.step_seconds(topology, recompute, largest, budget),
+                estimated_step_seconds: time.step_seconds(),
+                all_to_all_bytes: (time.all_to_all_bytes(self.model.work.total()) / topology.mesh.size.pipeline as f64)
+                    as u64,
                 footprint,
             }
         };
@@ -122,7 +132,10 @@ impl Planner<'_> {
             // A CPU's matmul is near full speed from a few hundred tokens. The last few percent are worth having where
             // frozen weights leave memory free. Room for two rows lets them share a prefix.
             let enough = if self.model.parameters.is_mostly_frozen() { 1536 } else { 512 };
-            (2 * self.rows.mean).clamp(enough, 4096)
+            // Each expert gets only a part of the tokens.
+            let sparsity =
+                self.model.spec.mixture().map_or(1, |mixture| mixture.experts.count / mixture.router.routing.top_k);
+            (2 * self.rows.mean).max(enough).max(MIN_ROWS_PER_EXPERT * sparsity).min(4096)
         };
         let stages = topology.mesh.size.pipeline;
         if stages > 1 {
@@ -146,13 +159,7 @@ impl Planner<'_> {
     }
 
     /// Memory is judged by the fullest step or validation batch that the rows could make.
-    fn footprint(
-        &self,
-        topology: Topology,
-        recompute: Recompute,
-        largest: &FirstTensorRank,
-        budget: usize,
-    ) -> Footprint {
+    fn footprint(&self, topology: Topology, recompute: Recompute, largest: &LargestRank, budget: usize) -> Footprint {
         let packer = packer(self.config, self.model, topology, budget);
         let footprint_for = |rows: RowLengths, has_backward: bool| {
             let peak = rows.largest_micro_batch(self.config.train.global_batch_size, &packer);
@@ -181,10 +188,16 @@ impl Planner<'_> {
     }
 
     /// Time is judged by an average step.
-    fn step_seconds(&self, topology: Topology, recompute: Recompute, largest: &FirstTensorRank, budget: usize) -> f64 {
+    fn time<'a>(
+        &'a self,
+        topology: Topology,
+        recompute: Recompute,
+        largest: &'a LargestRank,
+        budget: usize,
+    ) -> TimeModel<'a> {
         let step_tokens = self.step_tokens(topology);
         let wanted_micro_batches = step_tokens.div_ceil(budget).max(topology.mesh.size.pipeline);
-        let time = TimeModel {
+        TimeModel {
             model: self.model,
             largest,
             topology,
@@ -194,19 +207,15 @@ impl Planner<'_> {
             rows: self.rows,
             step_tokens,
             micro_batches: wanted_micro_batches.min(self.rows_per_rank(topology)),
-        };
-        time.step_seconds()
+        }
     }
 
     /// Every layout that fits on `ranks`, the likely fastest first. The config's other settings stay as they are.
     pub fn alternatives(&self, ranks: usize) -> Vec<Estimate> {
         let given = &self.config.parallel;
-        let mut largest_by_tensor_size = BTreeMap::new();
+        let mut largest_by_sizes = HashMap::new();
         let mut layouts = Vec::new();
         for size in Topology::possible_sizes(self.model, ranks, given.chunks_per_rank()) {
-            let largest = largest_by_tensor_size
-                .entry(size.tensor)
-                .or_insert_with(|| FirstTensorRank::new(self.model, size.tensor, self.trains));
             let zero_stages = if size.data == 1 {
                 // With one data-parallel rank, all ZeRO stages are the same.
                 given.zero..=given.zero
@@ -215,9 +224,14 @@ impl Planner<'_> {
             } else {
                 0..=3
             };
-            for zero in zero_stages {
-                let settings = config::Parallel { tensor: size.tensor, pipeline: size.pipeline, zero, ..given.clone() };
+            let expert_sizes = Topology::possible_expert_sizes(given, self.model, size.data);
+            for (zero, expert) in zero_stages.flat_map(|zero| expert_sizes.iter().map(move |&expert| (zero, expert))) {
+                let settings =
+                    config::Parallel { tensor: size.tensor, pipeline: size.pipeline, expert, zero, ..given.clone() };
                 let Ok(topology) = Topology::new(&settings, self.model, ranks, 0) else { continue };
+                let largest = largest_by_sizes
+                    .entry((size.tensor, expert))
+                    .or_insert_with(|| LargestRank::new(self.model, topology, self.trains));
                 for recompute in [Recompute::None, Recompute::Selective, Recompute::Full] {
                     let layout = self.estimate_with(topology, zero, recompute, largest);
                     if self.fits(&layout) {
@@ -244,6 +258,7 @@ impl Planner<'_> {
             (layout.zero < 3, "parallel.zero=3 on several ranks"),
             (self.trains && self.on_gpu && !config.optimizer.offload, "optimizer.offload=true"),
             (self.trains && config.lora.is_none(), "LoRA"),
+            (self.model.spec.mixture().is_some() && layout.zero < 3, "a higher parallel.expert"),
             (true, "a higher parallel.tensor or parallel.pipeline"),
         ];
         format!(

@@ -3,7 +3,7 @@
 
 use tch::Kind;
 
-use super::memory::FirstTensorRank;
+use super::memory::{BucketSize, LargestRank};
 use super::rows::RowLengths;
 use crate::config::Recompute;
 use crate::data::Cost;
@@ -38,10 +38,13 @@ const SELECTIVE_FRACTION: f64 = 0.05;
 /// A zero-bubble schedule idles for this fraction of the time that 1F1B does.
 const ZERO_BUBBLE_FRACTION: f64 = 1.0 / 3.0;
 
+/// The rows that the busiest expert rank computes in a usual layer, over the mean.
+const USUAL_IMBALANCE: f64 = 1.15;
+
 /// All that a layout's time depends on.
 pub struct TimeModel<'a> {
     pub model: &'a Model,
-    pub largest: &'a FirstTensorRank,
+    pub largest: &'a LargestRank,
     pub topology: Topology,
     pub recompute: Recompute,
     /// The type that the run computes in.
@@ -84,6 +87,7 @@ impl TimeModel<'_> {
     fn stage_seconds(&self, work: Work, recomputable: Work) -> f64 {
         let mut multiply_adds = self.per_step(work.forward + work.backward);
         let mut reduced = self.per_step(work.forward_all_reduce + work.backward_all_reduce);
+        let expert_fraction = self.per_step(work.in_experts) / multiply_adds;
         match self.recompute {
             Recompute::None => {}
             Recompute::Selective => multiply_adds += SELECTIVE_FRACTION * self.per_step(recomputable.forward),
@@ -92,44 +96,73 @@ impl TimeModel<'_> {
                 reduced += self.per_step(recomputable.forward_all_reduce);
             }
         }
-        let hardware = self.hardware();
         let tensor_ranks = self.topology.mesh.size.tensor;
         let micro_batch_tokens = self.step_tokens as f64 / self.micro_batches as f64;
-        let efficiency = micro_batch_tokens / (micro_batch_tokens + hardware.half_speed_tokens);
-        let compute_seconds = multiply_adds / (hardware.multiply_adds_per_second * efficiency * tensor_ranks as f64);
+        let compute_seconds = self.compute_seconds((1.0 - expert_fraction) * multiply_adds, micro_batch_tokens)
+            + self.expert_seconds(expert_fraction * multiply_adds, micro_batch_tokens);
         // The sums are in fp32, and an all-reduce moves as much as a reduce-scatter and an all-gather together.
         let bytes = 2.0 * reduced * size_of::<f32>() as f64;
-        compute_seconds + bytes * self.seconds_per_byte(tensor_ranks, 1)
+        let all_to_all_seconds =
+            self.all_to_all_bytes(work) / self.speed_among(self.topology.expert_size, tensor_ranks);
+        compute_seconds + bytes * self.seconds_per_byte(tensor_ranks, 1) + all_to_all_seconds
+    }
+
+    /// The time of the routed experts' `multiply_adds`, which are those of one rank's tokens.
+    fn expert_seconds(&self, multiply_adds: f64, micro_batch_tokens: f64) -> f64 {
+        let Some(mixture) = self.model.spec.mixture() else { return 0.0 };
+        let ranks = self.topology.expert_size;
+        let experts = mixture.experts.count;
+        let rows_per_expert = micro_batch_tokens * (ranks * mixture.router.routing.top_k) as f64 / experts as f64;
+        // All wait for the rank that has the most experts, and the router never loads the ranks quite evenly.
+        let most_over_mean = (experts.div_ceil(ranks) * ranks) as f64 / experts as f64;
+        let imbalance = if ranks > 1 { USUAL_IMBALANCE * most_over_mean } else { 1.0 };
+        imbalance * self.compute_seconds(multiply_adds, rows_per_expert)
+    }
+
+    /// The time of matrix products that have this many `rows`.
+    fn compute_seconds(&self, multiply_adds: f64, rows: f64) -> f64 {
+        let hardware = self.hardware();
+        let efficiency = rows / (rows + hardware.half_speed_tokens);
+        multiply_adds / (hardware.multiply_adds_per_second * efficiency * self.topology.mesh.size.tensor as f64)
+    }
+
+    /// The bytes that one data-parallel rank sends to the others' experts and gets back in a step, for this `work`.
+    pub fn all_to_all_bytes(&self, work: Work) -> f64 {
+        let passes = if self.recompute == Recompute::Full { 3.0 } else { 2.0 };
+        let ranks = self.topology.expert_size as f64;
+        passes * self.per_step(work.all_to_all) * self.kind.elt_size_in_bytes() as f64 * (ranks - 1.0) / ranks
     }
 
     /// The time of ZeRO's gathers and reductions.
     fn data_parallel_seconds(&self) -> f64 {
         let topology = self.topology;
         let size = topology.mesh.size;
-        let mut sharded_bytes = 0;
-        let mut gradient_bytes = 0;
-        for bucket in self.largest.all_buckets() {
+        let bucket_seconds = |bucket: &BucketSize| {
             let reductions = if topology.shards_gradients() { self.micro_batches } else { 1 };
             // ZeRO 3 gathers for every forward and backward pass. The other stages gather what an update has changed.
             let gathers =
                 if topology.shards_weights() { 2 * self.micro_batches } else { usize::from(bucket.key.is_trained) };
-            sharded_bytes += reductions as u128 * bucket.gradient_bytes() as u128;
-            sharded_bytes += gathers as u128 * bucket.weight_bytes(self.kind) as u128;
-            gradient_bytes += bucket.gradient_bytes();
-        }
-        let among_shards = sharded_bytes as f64 * self.seconds_per_byte(topology.dp_shard_size, size.tensor);
-        let all_reduced_bytes = 2.0 * gradient_bytes as f64 / topology.dp_shard_size as f64;
-        let replicas = size.data / topology.dp_shard_size;
-        let among_replicas = all_reduced_bytes * self.seconds_per_byte(replicas, size.tensor * topology.dp_shard_size);
-        (among_shards + among_replicas) / size.pipeline as f64
+            let gradient_bytes = bucket.gradient_bytes() as f64;
+            let sharded_bytes =
+                reductions as f64 * gradient_bytes + gathers as f64 * bucket.weight_bytes(self.kind) as f64;
+            let shards = topology.shard_size(bucket.key.has_experts);
+            let stride = size.tensor * if bucket.key.has_experts { topology.expert_size } else { 1 };
+            let replicas = topology.replica_count(bucket.key.has_experts);
+            sharded_bytes * self.seconds_per_byte(shards, stride)
+                + 2.0 * gradient_bytes / shards as f64 * self.seconds_per_byte(replicas, stride * shards)
+        };
+        self.largest.all_buckets().map(bucket_seconds).sum::<f64>() / size.pipeline as f64
     }
 
     /// The time for each byte of an all-gather or a reduce-scatter, in a ring of `ranks` that lie `stride` apart.
     fn seconds_per_byte(&self, ranks: usize, stride: usize) -> f64 {
+        (ranks - 1) as f64 / ranks as f64 / self.speed_among(ranks, stride)
+    }
+
+    /// In bytes a second.
+    fn speed_among(&self, ranks: usize, stride: usize) -> f64 {
         let hardware = self.hardware();
         let spans_nodes = ranks * stride > RANKS_PER_NODE;
-        let speed =
-            if spans_nodes { hardware.bytes_per_second_between_nodes } else { hardware.bytes_per_second_in_node };
-        (ranks - 1) as f64 / ranks as f64 / speed
+        if spans_nodes { hardware.bytes_per_second_between_nodes } else { hardware.bytes_per_second_in_node }
     }
 }

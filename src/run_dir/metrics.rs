@@ -35,6 +35,10 @@ pub struct StepRecord {
     pub peak_memory_bytes: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub loss_scale: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub balance_loss: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expert_imbalance: Option<f64>,
 }
 
 #[derive(Serialize)]

@@ -100,6 +100,14 @@ impl<'a> Inputs<'a> {
             if let Some(rate) = config.model.dropout {
                 spec.set_dropout(rate);
             }
+            spec.set_balance_loss(config.train.balance_loss)?;
+            if spec.mixture().is_some() && !spec.has_balance_loss() && folder.config()?["output_router_logits"] == true
+            {
+                log::warn!(
+                    "config.json sets output_router_logits, with which transformers adds a balance loss. \
+                     Here only train.balance_loss does, and that is 0"
+                );
+            }
             let lora = match (&config.lora, kept.lora) {
                 (None, _) => None,
                 (Some(_), Some(kept)) => Some(kept),

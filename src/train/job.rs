@@ -16,7 +16,7 @@ use crate::ops::Kernels;
 use crate::ops::cases::{self, Inputs};
 use crate::parallel::Topology;
 use crate::parallel::zero::State;
-use crate::plan::{self, RowLengths};
+use crate::plan::{self, Estimate, RowLengths};
 
 pub struct Job<'a> {
     pub world: &'a World,
@@ -72,10 +72,11 @@ impl<'a> Job<'a> {
     }
 
     /// Makes the automatic choices that are still open, the same on every rank, and warns if the job cannot fit.
+    /// Returns the planner's estimate for those choices.
     pub fn resolve_auto_settings(
         &mut self,
         Workload { rows, trains, validation, earlier_micro_batch_tokens }: Workload,
-    ) {
+    ) -> Estimate {
         let device = self.binding.device;
         self.config.train.precision = self.config.train.precision.resolve(self.binding.has_bf16);
         let own = RankMemory {
@@ -123,6 +124,7 @@ impl<'a> Job<'a> {
         }
         self.config.train.micro_batch_tokens = Some(layout.micro_batch_tokens);
         self.trains = trains;
+        layout
     }
 
     pub fn packer(&self) -> Packer {
@@ -179,8 +181,10 @@ impl<'a> Job<'a> {
     fn describe(&self) {
         let size = self.topology.mesh.size;
         let train = &self.config.train;
+        let expert =
+            self.model.spec.mixture().map_or(String::new(), |_| format!(", expert {}", self.topology.expert_size));
         log::info!(
-            "{} on {} x {}: data {} (ZeRO {}), pipeline {}, tensor {}; threads a rank: {}; \
+            "{} on {} x {}: data {} (ZeRO {}), pipeline {}, tensor {}{expert}; threads a rank: {}; \
              micro-batches of up to {} tokens",
             train.precision,
             self.world.size,

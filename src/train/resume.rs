@@ -197,6 +197,7 @@ impl Resumed {
         let old = self.provenance();
         let same_layout = old.mesh == provenance.mesh
             && old.on_gpu == provenance.on_gpu
+            && self.config.parallel.expert == config.parallel.expert
             && self.config.parallel.zero == config.parallel.zero
             && self.config.train.recompute == config.train.recompute;
         if same_layout { self.config.train.micro_batch_tokens } else { None }

@@ -281,6 +281,8 @@ impl Run<'_> {
                 save_seconds: saved_before + saved_during,
                 peak_memory_bytes: vote.peak_memory_bytes,
                 loss_scale: self.trainer.loss_scale.map(|scale| scale.value),
+                balance_loss: result.routers.and_then(|routers| routers.balance_loss),
+                expert_imbalance: result.routers.map(|routers| routers.imbalance),
             }))?;
             if step == 1 {
                 warnings::loss_of_random_weights(config, &model.spec, result.metrics.loss);

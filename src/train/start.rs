@@ -273,6 +273,7 @@ fn provenance(job: &Job, inputs: &Inputs, source: &InitialWeights, data: &Prepar
         hash: base_hash(job.world, &inputs.folder, source)?,
         dtype,
         carried_bytes: source.carried_bytes(),
+        expert_files: source.expert_files,
     };
     Ok(Provenance {
         mesh: job.topology.mesh.size,

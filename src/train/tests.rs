@@ -1,17 +1,19 @@
 //! Every mesh's ranks make calls that match under NCCL's rules.
 
+use std::sync::Arc;
+
 use tch::Device;
 
 use super::trainer::Trainer;
-use crate::comm::recording::{self, Log, Recorder};
+use crate::comm::recording::{self, CountBoard, Log, Recorder};
 use crate::config::Config;
 use crate::data::Row;
 use crate::mesh::Axes;
-use crate::model::params::ParameterTable;
-use crate::model::testing::{family_names, lora_on, toy};
-use crate::model::{Model, ModelSpec};
+use crate::model::testing::{family_names, lora_on, mixtures, partly_frozen, toy};
+use crate::model::{InitialWeights, Model, ModelSpec};
 use crate::ops::Kernels;
 use crate::parallel::Topology;
+use crate::parallel::zero::State;
 use crate::plan::packer;
 
 const MESHES: [Axes; 11] = [
@@ -29,11 +31,17 @@ const MESHES: [Axes; 11] = [
 ];
 
 /// Records one rank's calls in two steps, the second of a single row, and in an evaluation.
-fn record(config: &Config, model: &Model, ranks: usize, rank: usize, rows: &[Row]) -> Log {
+fn record(config: &Config, model: &Model, ranks: usize, rank: usize, rows: &[Row], board: Arc<CountBoard>) -> Log {
     let topology = Topology::new(&config.parallel, model, ranks, rank).unwrap();
-    let recorder = Recorder::default();
+    let recorder = Recorder { board, ..Recorder::default() };
     let mut trainer = Trainer::new(config, model, topology, &recorder, Kernels::Cpu, Device::Cpu, true).unwrap();
     let pack = |rows: &[Row]| packer(config, model, topology, 12).pack(rows, topology.mesh.coords.data);
+    if topology.expert_size > 1 {
+        // With weights of zero, every token would go to the same experts.
+        let weights = InitialWeights::random(0);
+        trainer.store.load_frozen(&|parameter, slice| weights.read(parameter, slice)).unwrap();
+        trainer.store.load_trained(State::Weight, &|parameter, slice| weights.read(parameter, slice)).unwrap();
+    }
     trainer.store.mark_weights_updated();
     trainer.attempt(1, 0.1, &pack(rows), &mut || ());
     trainer.attempt(2, 0.1, &pack(&rows[..1]), &mut || ());
@@ -63,31 +71,54 @@ fn random_overrides(random: &mut fastrand::Rng, size: Axes, zero: u8) -> Vec<Str
     overrides
 }
 
-/// Replays every mesh under every ZeRO stage, with the other settings at random.
+/// Replays one mesh on random rows.
+fn replay(random: &mut fastrand::Rng, size: Axes, overrides: &[String], model: &Model) -> Vec<Log> {
+    let config = &Config::from_table(toml::Table::new(), overrides).unwrap();
+    let row = |length: usize| Row {
+        tokens: (0..length as u32).collect(),
+        mask: (0..length).map(|at| u8::from(2 * at >= length)).collect(),
+    };
+    let rows = &Vec::from_iter((0..random.usize(1..10)).map(|_| row(random.usize(2..12))));
+    let ranks = size.data * size.tensor * size.pipeline;
+    let board = &Arc::default();
+    let logs: Vec<_> = std::thread::scope(|scope| {
+        let start = |rank| scope.spawn(move || record(config, model, ranks, rank, rows, Arc::clone(board)));
+        Vec::from_iter((0..ranks).map(start)).into_iter().map(|thread| thread.join().unwrap()).collect()
+    });
+    assert!(logs.iter().all(|log| log.len() > 3));
+    recording::play(logs.clone()).unwrap_or_else(|stuck| panic!("{overrides:?} on {ranks} ranks:\n{stuck}"));
+    logs
+}
+
+/// Replays every mesh under every ZeRO stage, with the other settings at random. Those with data-parallel ranks are
+/// replayed with an expert axis too.
 fn assert_calls_match(seed: u64, make_model: impl Fn(&mut fastrand::Rng, ModelSpec) -> Model) {
     let mut random = fastrand::Rng::with_seed(seed);
     // These two have the most kinds of collectives and transfers, and so get a larger share of the meshes.
     let mut families = [family_names(), ["gemma4_text", "qwen3_5_text"].repeat(3)].concat();
     random.shuffle(&mut families);
     let mut families = families.into_iter().cycle();
+    let mut mixtures = mixtures().into_iter().cycle();
+    let mut expert_sends = 0;
     for size in MESHES {
         for zero in 0..4 {
-            let overrides = random_overrides(&mut random, size, zero);
-            let config = Config::from_table(toml::Table::new(), &overrides).unwrap();
-            let spec = toy(families.next().expect("the cycle has no end"));
+            let mut overrides = random_overrides(&mut random, size, zero);
+            let model = make_model(&mut random, toy(families.next().expect("the cycle has no end")));
+            replay(&mut random, size, &overrides, &model);
+            if size.data == 1 {
+                continue;
+            }
+            let has_zero_group = overrides.iter().any(|setting| setting.contains("zero_group"));
+            overrides.push(format!("parallel.expert={}", if has_zero_group { 2 } else { size.data }));
+            let mut spec = mixtures.next().expect("the cycle has no end");
+            // A sigmoid router refuses it.
+            drop(spec.set_balance_loss(random.usize(..2) as f64));
             let model = make_model(&mut random, spec);
-            let row = |length: usize| Row {
-                tokens: (0..length as u32).collect(),
-                mask: (0..length).map(|at| u8::from(2 * at >= length)).collect(),
-            };
-            let rows: Vec<_> = (0..random.usize(1..10)).map(|_| row(random.usize(2..12))).collect();
-
-            let ranks = size.data * size.tensor * size.pipeline;
-            let logs: Vec<_> = (0..ranks).map(|rank| record(&config, &model, ranks, rank, &rows)).collect();
-            assert!(logs.iter().all(|log| log.len() > 3));
-            recording::play(logs).unwrap_or_else(|stuck| panic!("{overrides:?} on {ranks} ranks:\n{stuck}"));
+            let calls = replay(&mut random, size, &overrides, &model).concat().concat();
+            expert_sends += calls.iter().filter(|call| call.group == "expert" && call.operation == "send").count();
         }
     }
+    assert!(expert_sends > 1000);
 }
 
 #[test]
@@ -109,12 +140,8 @@ fn the_ranks_calls_match_with_lora() {
 #[test]
 fn the_ranks_calls_match_whichever_parameters_are_frozen() {
     assert_calls_match(11, |random, spec| {
-        let mut parameters = spec.parameters();
         let trained_fraction = if random.bool() { 0.05 } else { 0.6 };
-        for parameter in &mut parameters {
-            parameter.is_trained &= random.f64() < trained_fraction;
-        }
-        Model { parameters: ParameterTable::new(parameters), ..Model::new(spec, None) }
+        Model { parameters: partly_frozen(&spec, trained_fraction, random), ..Model::new(spec, None) }
     });
 }
 

@@ -9,8 +9,8 @@ use crate::config::{Config, Precision};
 use crate::data::PackedStep;
 use crate::device::{Stopwatch, TensorExt};
 use crate::error::{Error, Result};
-use crate::model::Model;
 use crate::model::params::TensorRank;
+use crate::model::{Model, RouterMetrics, RouterStats};
 use crate::objective::{Metrics, NextToken, Objective, Totals};
 use crate::ops::Kernels;
 use crate::optim::{LossScale, Optimizer};
@@ -35,6 +35,8 @@ pub struct Trainer {
 /// All but the times are the same on every rank.
 pub struct StepResult {
     pub metrics: Metrics,
+    /// `None` in a model without experts.
+    pub routers: Option<RouterMetrics>,
     pub grad_norm: f64,
     pub communication_seconds: f64,
     pub optimizer_seconds: f64,
@@ -43,6 +45,7 @@ pub struct StepResult {
 /// What one try at a step gave. The weights were updated only if the loss and the norm are finite.
 pub(super) struct Attempt {
     metrics: Metrics,
+    routers: Option<RouterMetrics>,
     grad_norm: f64,
 }
 
@@ -61,8 +64,9 @@ impl Trainer {
         let groups = Rc::new(Groups::connect(backend, &topology, model, device)?);
         let mesh = topology.mesh;
         let stage_layers = topology.layers_of(mesh.coords.pipeline, model);
-        let local = model.build(TensorRank { index: mesh.coords.tensor, size: mesh.size.tensor }, &stage_layers);
-        let largest = model.build(TensorRank::first_of(mesh.size.tensor), &stage_layers);
+        let build = |tensor_rank| model.build(tensor_rank, topology.expert_rank(), &stage_layers);
+        let local = build(TensorRank { index: mesh.coords.tensor, size: mesh.size.tensor });
+        let largest = build(TensorRank::first_of(mesh.size.tensor));
         let layouts = lay_out(local.parameters, &largest.parameters, trains);
         Ok(Self {
             store: Store::new(layouts, topology, &groups, Storage { kind, device, offload: config.optimizer.offload }),
@@ -96,12 +100,13 @@ impl Trainer {
         mut before_update: impl FnMut(),
     ) -> Result<StepResult> {
         loop {
-            let Attempt { metrics, grad_norm } = self.attempt(step, lr, packed, &mut before_update);
+            let Attempt { metrics, routers, grad_norm } = self.attempt(step, lr, packed, &mut before_update);
             let loss = metrics.loss;
             if loss.is_finite() && grad_norm.is_finite() {
                 self.loss_scale = self.loss_scale.map(LossScale::after_good_step);
                 return Ok(StepResult {
                     metrics,
+                    routers,
                     grad_norm,
                     communication_seconds: self.pipeline.groups.exposed_time.take(),
                     optimizer_seconds: self.optimizer_time.take(),
@@ -135,10 +140,12 @@ impl Trainer {
         let loss_scale = self.loss_scale.map_or(1.0, |scale| scale.value);
         let denominator = self.objective.denominator(packed);
         let dropout = self.dropout.map(|key| key.with(step));
-        let sums = self.local_sums(packed, Mode::Train { scale: loss_scale / denominator as f64, dropout });
+        let router_stats = RouterStats::new(&self.pipeline.spec, packed.tokens, loss_scale, self.device);
+        let mode = Mode::Train { scale: loss_scale / denominator as f64, dropout, router_stats: router_stats.as_ref() };
+        let sums = self.local_sums(packed, mode);
         self.store.finish_gradients();
 
-        // One all-reduce carries both the objective's sums and, after them, the gradient's squared norm.
+        // One all-reduce carries the objective's sums, then the routers', and then the gradient's squared norm.
         let squared_norm = self.optimizer_time.time(|| self.optimizer.square_sum(&self.store));
         let totals = Tensor::cat(&[sums, squared_norm], 0);
         self.pipeline.groups.world.all_reduce(&totals).wait();
@@ -151,7 +158,8 @@ impl Trainer {
         totals.get(-1).assign(&norm);
         let mut sums = read_to_host(&totals);
         let grad_norm = sums.pop().expect("the norm comes last");
-        Attempt { metrics: self.objective.metrics(&Totals { sums, denominator }), grad_norm }
+        let routers = router_stats.map(|stats| stats.metrics(&sums.split_off(self.objective.sum_count())));
+        Attempt { metrics: self.objective.metrics(&Totals { sums, denominator }), routers, grad_norm }
     }
 
     /// Returns the objective's totals over all ranks.
@@ -164,9 +172,12 @@ impl Trainer {
         Totals { sums, denominator: self.objective.denominator(packed) }
     }
 
-    /// Runs this rank's micro-batches, and returns its term of the objective's sums.
+    /// Runs this rank's micro-batches, and returns its term of the objective's sums and then of any routers'.
     fn local_sums(&mut self, packed: &PackedStep, mode: Mode) -> Tensor {
-        let sums = self.pipeline.run(&mut self.store, &packed.micro_batches, &*self.objective, mode);
+        let mut sums = self.pipeline.run(&mut self.store, &packed.micro_batches, &*self.objective, mode);
+        if let Mode::Train { router_stats: Some(stats), .. } = mode {
+            sums = Tensor::cat(&[&sums, &stats.sums], 0);
+        }
         if self.pipeline.topology.mesh.counts_loss() { sums } else { sums.zeros_like() }
     }
 }

@@ -46,6 +46,8 @@ pub struct Packer {
     /// A pipeline needs a micro-batch for each stage to stay busy. A step with too few rows gets fewer.
     pub min_micro_batches: usize,
     pub share_prefixes: bool,
+    /// Whether every token is computed, even those that no label depends on.
+    pub computes_whole_rows: bool,
     /// A row with more tokens than this shares no prefix with a row that has at most this many.
     pub max_short_row_tokens: usize,
     /// The multiply-adds of a forward pass.
@@ -63,12 +65,15 @@ fn label_count(row: &Row) -> usize {
     row.mask.iter().filter(|&&label| label != 0).count()
 }
 
-/// The number of tokens that need computing. The loss depends on no output of the last label or of what follows it.
-fn computed_length(row: &Row) -> usize {
-    row.mask.iter().rposition(|&label| label != 0).expect("every row has a label")
-}
-
 impl Packer {
+    /// The number of tokens that need computing. No label depends on the output of the last label or of what follows it.
+    fn computed_length(&self, row: &Row) -> usize {
+        if self.computes_whole_rows {
+            return row.tokens.len();
+        }
+        row.mask.iter().rposition(|&label| label != 0).expect("every row has a label")
+    }
+
     pub fn pack(&self, rows: &[Row], rank: usize) -> PackedStep {
         let items_by_rank = self.assign_to_ranks(rows);
         // All ranks run as many micro-batches as the one that needs the most.
@@ -88,16 +93,27 @@ impl Packer {
 
     /// Each rank's rows. The ranks are balanced by cost, but the loads of the items that come back are in tokens.
     fn assign_to_ranks(&self, rows: &[Row]) -> Vec<Vec<Item>> {
-        let by_tokens = prefixes::group_rows(rows, self.share_prefixes, self.max_short_row_tokens);
+        let by_tokens = self.group_rows(rows);
         let mut by_cost = Vec::with_capacity(rows.len());
         for item in &by_tokens {
             let row = &rows[item.row];
             let prefix = self.cost.of_row(item.prefix as usize, 0);
-            let suffix = self.cost.of_row(computed_length(row), label_count(row)) - prefix;
+            let suffix = self.cost.of_row(self.computed_length(row), label_count(row)) - prefix;
             by_cost.push(Item { prefix, suffix, ..*item });
         }
         let in_tokens = |items: &Vec<Item>| items.iter().map(|item| by_tokens[item.row]).collect();
         balance(&by_cost, self.ranks).iter().map(in_tokens).collect()
+    }
+
+    /// For each row in order: its group, and how many of its tokens lie inside and after that group's prefix.
+    fn group_rows(&self, rows: &[Row]) -> Vec<Item> {
+        let alone =
+            |(index, row)| Item { row: index, group: index, prefix: 0, suffix: self.computed_length(row) as u64 };
+        let mut items = Vec::from_iter(rows.iter().enumerate().map(alone));
+        if self.share_prefixes {
+            prefixes::share(&mut items, rows, self.max_short_row_tokens);
+        }
+        items
     }
 
     /// Splits a rank's rows evenly into at most `count` micro-batches. None if those would exceed the budget.
@@ -148,7 +164,7 @@ fn lay_out(mut items: Vec<Item>, rows: &[Row]) -> MicroBatch {
             batch.push_segment(rows, group[0].row, 0..prefix_length, 0..0);
         }
         for item in group {
-            batch.push_segment(rows, item.row, prefix_length..computed_length(&rows[item.row]), prefix.clone());
+            batch.push_segment(rows, item.row, prefix_length..(item.prefix + item.suffix) as usize, prefix.clone());
         }
     }
     batch
@@ -160,7 +176,7 @@ impl MicroBatch {
         let row = &rows[index];
         let start = self.tokens.len();
         for position in positions {
-            if row.mask[position + 1] != 0 {
+            if row.mask.get(position + 1).is_some_and(|&label| label != 0) {
                 self.labelled.push(self.tokens.len());
                 self.targets.push(row.tokens[position + 1]);
             }

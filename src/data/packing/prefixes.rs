@@ -1,7 +1,6 @@
 //! Sorts a step's rows into groups that share a prefix, so as to save the most tokens.
 
 use super::balance::Item;
-use super::computed_length;
 use crate::data::Row;
 
 /// A group's rows are on average at most this many times as long as its prefix. With a shorter prefix, copying its keys
@@ -26,15 +25,8 @@ struct Grouping {
     last_group_prefix: usize,
 }
 
-/// For each row in order: its group, and how many of its tokens lie inside and after that group's prefix.
-pub fn group_rows(rows: &[Row], share_prefixes: bool, max_short_row_tokens: usize) -> Vec<Item> {
-    let mut items = Vec::with_capacity(rows.len());
-    for (index, row) in rows.iter().enumerate() {
-        items.push(Item { row: index, group: index, prefix: 0, suffix: computed_length(row) as u64 });
-    }
-    if !share_prefixes {
-        return items;
-    }
+/// Puts the `items`, one for each row and each a group of its own so far, into groups with a prefix.
+pub fn share(items: &mut [Item], rows: &[Row], max_short_row_tokens: usize) {
     let mut sorted: Vec<_> = rows
         .iter()
         .enumerate()
@@ -80,7 +72,6 @@ pub fn group_rows(rows: &[Row], share_prefixes: bool, max_short_row_tokens: usiz
         }
         end = start;
     }
-    items
 }
 
 /// A prefix ends before the token that predicts the first label, so that it has no loss of its own.

@@ -8,6 +8,7 @@ fn packer(ranks: usize, token_budget: usize) -> Packer {
         token_budget,
         min_micro_batches: 1,
         share_prefixes: true,
+        computes_whole_rows: false,
         max_rows: usize::MAX,
         max_short_row_tokens: usize::MAX,
         cost: BY_TOKENS,
@@ -62,6 +63,7 @@ fn any_packing_predicts_each_label_once_from_its_own_row() {
         let packer = Packer {
             min_micro_batches: random.usize(1..5),
             share_prefixes: random.bool(),
+            computes_whole_rows: random.bool(),
             ..packer(random.usize(1..6), random.usize(1..200))
         };
         let by_rank: Vec<_> = (0..packer.ranks).map(|rank| packer.pack(&rows, rank)).collect();
@@ -88,6 +90,9 @@ fn any_packing_predicts_each_label_once_from_its_own_row() {
         want.sort();
         assert_eq!(by_rank[0].label_tokens, want.len());
         assert_eq!(got, want);
+        if packer.computes_whole_rows && !packer.share_prefixes {
+            assert_eq!(by_rank.iter().map(computed_tokens).sum::<usize>(), by_rank[0].tokens);
+        }
     }
 }
 
@@ -113,7 +118,7 @@ fn the_copies_of_a_long_prefix_are_bounded() {
 fn interleaved_prefix_groups_are_brought_together() {
     let mut random = fastrand::Rng::with_seed(6);
     let rows: Vec<_> = (0..24).map(|index| row(&mut random, index % 4, 500, 20)).collect();
-    let suffix_tokens: usize = rows.iter().map(|row| computed_length(row) - 500).sum();
+    let suffix_tokens: usize = rows.iter().map(|row| packer(1, 1).computed_length(row) - 500).sum();
     for (ranks, budget) in [(1, 4096), (1, 700), (2, 1400), (4, 700)] {
         let total: usize = (0..ranks).map(|rank| computed_tokens(&packer(ranks, budget).pack(&rows, rank))).sum();
         assert_eq!(total, 4 * 500 + suffix_tokens, "{ranks} ranks, budget {budget}");

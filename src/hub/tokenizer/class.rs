@@ -9,8 +9,22 @@ use super::words::{ONE_DIGIT, qwen_llama3_pattern, qwen3_5_pattern};
 
 /// The model types whose `tokenizer.json` is used as written, whatever class is declared. Many of their published files declare the
 /// class of an older family, which splits text differently.
-const TAKEN_AS_WRITTEN: [&str; 9] =
-    ["granite", "ministral3", "mistral", "mistral3", "olmo2", "olmo3", "phi3", "qwen3_5", "qwen3_5_text"];
+const TAKEN_AS_WRITTEN: [&str; 14] = [
+    "glm4_moe",
+    "granite",
+    "granitemoe",
+    "ministral3",
+    "mistral",
+    "mistral3",
+    "mixtral",
+    "olmo2",
+    "olmo3",
+    "phi3",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen3_5_moe_text",
+    "qwen3_5_text",
+];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Class {
@@ -38,13 +52,13 @@ impl Class {
             || json!([backend.get_pre_tokenizer(), backend.get_decoder()]).to_string().contains("\"ByteLevel\"");
         match (declared_class, model_config["model_type"].as_str()) {
             (_, Some(model_type)) if has_tokenizer_json && TAKEN_AS_WRITTEN.contains(&model_type) => None,
-            (_, Some("qwen3_5" | "qwen3_5_text")) => Some(Self::Qwen3_5),
+            (_, Some("qwen3_5" | "qwen3_5_text" | "qwen3_5_moe" | "qwen3_5_moe_text")) => Some(Self::Qwen3_5),
             (Some(_), Some("qwen2")) => Some(Self::Qwen2),
             (Some(class), _) if !class.is_sentencepiece() || (has_tokenizer_json && !is_byte_level()) => Some(class),
             _ if has_tokenizer_json && declared.is_some() => None,
-            (_, Some("qwen2" | "qwen3")) => Some(Self::Qwen2),
+            (_, Some("qwen2" | "qwen3" | "qwen3_moe")) => Some(Self::Qwen2),
             (_, Some("opt" | "gpt2")) => Some(Self::Gpt2),
-            (_, Some("gpt_neox")) => Some(Self::GptNeoX),
+            (_, Some("gpt_neox" | "olmoe")) => Some(Self::GptNeoX),
             _ => (!has_tokenizer_json).then_some(Self::Gpt2),
         }
     }

@@ -3,6 +3,7 @@
 //! Loading a pretrained model, resuming on another mesh and exporting are all this one operation. It uses plain
 //! reads, since a mapped file would count towards a rank's memory.
 
+pub mod mxfp4;
 mod pytorch;
 pub mod safetensors;
 
@@ -54,6 +55,12 @@ pub struct RawTensor {
 pub type RawTensors = BTreeMap<String, RawTensor>;
 
 impl RawTensor {
+    /// The tensor as a whole one of this `kind`, whose elements must have the size of its own.
+    pub fn read_as(&self, kind: Kind) -> StoredTensor {
+        let whole = Part { file: self.file.clone(), offset: self.offset, slice: Slice::whole(&self.shape) };
+        StoredTensor { kind, shape: self.shape.clone(), parts: vec![whole] }
+    }
+
     /// Gives all its bytes to `take`, in order.
     pub fn read_in_runs(&self, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
         let file = File::open(&self.file).in_file(&self.file)?;
@@ -145,10 +152,8 @@ pub fn open_adapter(folder: &Path) -> Result<Tensors> {
 
 /// The tensors that can be weights. Any others are buffers, or belong to a quantised model.
 pub fn floating_point(tensors: &RawTensors) -> Tensors {
-    let as_stored = |(name, RawTensor { dtype, shape, file, offset, .. }): (&String, &RawTensor)| {
-        let kind = safetensors::floating_point_kind(*dtype)?;
-        let whole = Part { file: file.clone(), offset: *offset, slice: Slice::whole(shape) };
-        Some((name.clone(), StoredTensor { kind, shape: shape.clone(), parts: vec![whole] }))
+    let as_stored = |(name, tensor): (&String, &RawTensor)| {
+        Some((name.clone(), tensor.read_as(safetensors::floating_point_kind(tensor.dtype)?)))
     };
     tensors.iter().filter_map(as_stored).collect()
 }

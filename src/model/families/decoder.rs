@@ -127,21 +127,27 @@ impl<'a> Decoder<'a> {
     }
 
     pub fn mlp(&self, index: usize, has_biases: bool) -> MlpSpec {
-        let width = Partition::Even(self.mlp_width);
-        let input = |name| ProjectionSpec::column_parallel(self.in_layer(index, name), self.hidden, width, has_biases);
+        self.mlp_named(index, "mlp", self.mlp_width, has_biases)
+    }
+
+    /// A gated MLP that is the `module` of the layer at `index`.
+    pub fn mlp_named(&self, index: usize, module: &str, width: usize, has_biases: bool) -> MlpSpec {
+        let width = Partition::Even(width);
+        let name = |projection: &str| self.in_layer(index, &format!("{module}.{projection}"));
+        let input = |projection| ProjectionSpec::column_parallel(name(projection), self.hidden, width, has_biases);
         MlpSpec {
-            input: input("mlp.gate_proj"),
-            up: Some(input("mlp.up_proj")),
+            input: input("gate_proj"),
+            up: Some(input("up_proj")),
             activation: self.activation,
-            output: ProjectionSpec::row_parallel(self.in_layer(index, "mlp.down_proj"), width, self.hidden, has_biases),
+            output: ProjectionSpec::row_parallel(name("down_proj"), width, self.hidden, has_biases),
         }
     }
 
     /// A layer with a norm before each of its two branches.
-    pub fn layer(&self, index: usize, mixer: impl Into<BranchSpec>, mlp: MlpSpec) -> LayerSpec {
+    pub fn layer(&self, index: usize, mixer: impl Into<BranchSpec>, feed_forward: impl Into<BranchSpec>) -> LayerSpec {
         LayerSpec::new(
             SublayerSpec::pre_norm(self.layer_norm(index, "input_layernorm"), mixer),
-            SublayerSpec::pre_norm(self.layer_norm(index, "post_attention_layernorm"), mlp),
+            SublayerSpec::pre_norm(self.layer_norm(index, "post_attention_layernorm"), feed_forward),
         )
     }
 
@@ -163,6 +169,7 @@ impl<'a> Decoder<'a> {
             init_std: config.or("initializer_range", 0.02)?,
             file_names: FileNames::with_optional("model."),
             is_wrapped: config.is_wrapped,
+            balance_loss: 0.0,
         })
     }
 }

@@ -1,5 +1,6 @@
 //! Gemma 4. Beyond Gemma 3, its full layers have larger heads, and may use their keys as values. The small models' last
 //! layers borrow keys and values from earlier ones, and each of their layers gets an input of its own from the embedding.
+//! Others have a mixture of experts beside each MLP.
 
 use std::collections::BTreeMap;
 
@@ -9,13 +10,14 @@ use serde_json::json;
 use super::decoder::{Decoder, Defaults};
 use super::gemma3::{self, GEMMA3, with_gemma_ends};
 use super::layer_types::{FULL, SLIDING, windows};
+use super::mixture::{Experts, MixtureDefaults};
 use super::rope::{RopeReader, ScaledRope};
 use crate::error::Result;
 use crate::model::hf_config::{HfConfig, MAX_HEAD_DIM, MAX_HEADS, MAX_HIDDEN, MAX_VOCABULARY};
-use crate::model::params::Heads;
+use crate::model::params::{Heads, Role};
 use crate::model::spec::{
-    AttentionSpec, KeysAndValues, LayerInputGateSpec, LayerInputsSpec, LayerSpec, ModelSpec, NormScale, NormSpec,
-    ProjectionSpec, SublayerSpec, TokenTableSpec,
+    AttentionSpec, KeysAndValues, LayerInputGateSpec, LayerInputsSpec, LayerSpec, MlpAndMixtureSpec, ModelSpec,
+    NormScale, NormSpec, ProjectionSpec, RouterNormSpec, SublayerSpec, TokenTableSpec,
 };
 
 const GEMMA4: Defaults = Defaults { vocab_size: 262_144, layers: 30, norm_scale: NormScale::Weight, ..GEMMA3 };
@@ -38,20 +40,27 @@ struct LayerOverrides {
 }
 
 pub fn gemma4(config: HfConfig) -> Result<ModelSpec> {
-    if config.or("enable_moe_block", false)? {
-        return Err(config.refuse("enable_moe_block", "mixtures of experts are not supported"));
-    }
+    let decoder = Decoder::read(config, GEMMA4)?;
+    // These keys have no defaults, so a missing one is refused as too small.
+    let sizes = MixtureDefaults {
+        experts: 0,
+        top_k_key: "top_k_experts",
+        top_k: 0,
+        width_key: "moe_intermediate_size",
+        width: 0,
+    };
+    let experts = config.or("enable_moe_block", false)?.then(|| Experts::read(&decoder, sizes)).transpose()?;
     let key = "hidden_size_per_layer_input";
     let input_width = config.at_most(key, config.or(key, 256)?, MAX_HIDDEN)?;
-    read(Decoder::read(config, GEMMA4)?, 512, input_width)
+    read(decoder, 512, input_width, experts)
 }
 
 /// The text model of Gemma 4's encoder-free models, which has no per-layer inputs.
 pub fn gemma4_unified(config: HfConfig) -> Result<ModelSpec> {
-    read(Decoder::read(config, Defaults { max_positions: 262_144, ..GEMMA4 })?, 1024, 0)
+    read(Decoder::read(config, Defaults { max_positions: 262_144, ..GEMMA4 })?, 1024, 0, None)
 }
 
-fn read(decoder: Decoder, default_window: usize, input_width: usize) -> Result<ModelSpec> {
+fn read(decoder: Decoder, default_window: usize, input_width: usize, experts: Option<Experts>) -> Result<ModelSpec> {
     let config = decoder.config;
     // With "vision", only an image's tokens see each other both ways.
     config.only("use_bidirectional_attention", &[json!("vision")])?;
@@ -79,6 +88,9 @@ fn read(decoder: Decoder, default_window: usize, input_width: usize) -> Result<M
             attention.own_keys().value = None;
         }
         let mut layer = gemma3::layer(&decoder, index, attention);
+        if let Some(experts) = &experts {
+            layer.sublayers[1] = mlp_and_mixture(&decoder, index, experts);
+        }
         if input_width > 0 {
             layer.sublayers.push(layer_input_gate(&decoder, index, input_width));
         }
@@ -177,6 +189,25 @@ fn read_rope(
         _ => json!({"rope_theta": 1e4}),
     };
     reader.read_from(HfConfig { json: &by_default, ..config })
+}
+
+fn mlp_and_mixture(decoder: &Decoder, index: usize, experts: &Experts) -> SublayerSpec {
+    let norm = |name: &str| decoder.layer_norm(index, name);
+    let mut mixture = experts.mixture_named(decoder, index, "router.proj", "experts");
+    mixture.expert_norm = Some(norm("pre_feedforward_layernorm_2"));
+    let router = &mut mixture.router;
+    router.norm = Some(RouterNormSpec { norm: norm("router.norm"), weight: decoder.in_layer(index, "router.scale") });
+    router.projection.role = Role::Gate;
+    router.logit_scale = (decoder.hidden as f64).powf(-0.5);
+    router.expert_scales = Some(decoder.in_layer(index, "router.per_expert_scale"));
+    let both = MlpAndMixtureSpec {
+        dense_norm: norm("pre_feedforward_layernorm"),
+        mlp: decoder.mlp(index, false),
+        dense_output_norm: norm("post_feedforward_layernorm_1"),
+        mixture,
+        mixture_output_norm: norm("post_feedforward_layernorm_2"),
+    };
+    SublayerSpec { output_norm: Some(norm("post_feedforward_layernorm")), ..SublayerSpec::bare(both) }
 }
 
 fn layer_input_gate(decoder: &Decoder, index: usize, width: usize) -> SublayerSpec {

@@ -62,5 +62,6 @@ pub fn gpt2(config: HfConfig) -> Result<ModelSpec> {
         init_std: config.or("initializer_range", 0.02)?,
         file_names: FileNames::with_optional("transformer."),
         is_wrapped: false,
+        balance_loss: 0.0,
     })
 }

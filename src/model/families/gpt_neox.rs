@@ -59,5 +59,6 @@ pub fn gpt_neox(config: HfConfig) -> Result<ModelSpec> {
             ..FileNames::with_optional("gpt_neox.")
         },
         is_wrapped: false,
+        balance_loss: 0.0,
     })
 }

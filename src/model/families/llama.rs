@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::model::hf_config::{HfConfig, MAX_LAYERS};
 use crate::model::spec::{AttentionSpec, ModelSpec};
 
-const MISTRAL: Defaults = Defaults { mlp_width: 14_336, max_positions: 131_072, kv_heads: Some(8), ..LLAMA };
+pub const MISTRAL: Defaults = Defaults { mlp_width: 14_336, max_positions: 131_072, kv_heads: Some(8), ..LLAMA };
 const QWEN2: Defaults =
     Defaults { vocab_size: 151_936, mlp_width: 22_016, max_positions: 32_768, kv_heads: Some(32), ..LLAMA };
 const QWEN3: Defaults = Defaults { head_dim: Some(128), ..QWEN2 };

@@ -4,16 +4,21 @@ mod common;
 mod decoder;
 mod gemma3;
 mod gemma4;
+mod glm4_moe;
 mod gpt2;
 mod gpt_neox;
+mod gpt_oss;
 mod granite;
 mod layer_types;
 mod llama;
 mod ministral3;
+mod mixtral;
+mod mixture;
 mod olmo;
 mod opt;
 mod phi3;
 mod qwen3_5;
+mod qwen3_moe;
 mod rope;
 mod smollm3;
 #[cfg(test)]
@@ -32,23 +37,30 @@ use wrappers::WRAPPERS;
 type Family = fn(HfConfig) -> Result<ModelSpec>;
 
 /// Each text model's `model_type`, with its family.
-pub const FAMILIES: [(&str, Family); 17] = [
+pub const FAMILIES: [(&str, Family); 24] = [
     ("gemma3_text", gemma3::gemma3),
     ("gemma4_text", gemma4::gemma4),
     ("gemma4_unified_text", gemma4::gemma4_unified),
+    ("glm4_moe", glm4_moe::glm4_moe),
     ("gpt2", gpt2::gpt2),
     ("gpt_neox", gpt_neox::gpt_neox),
+    ("gpt_oss", gpt_oss::gpt_oss),
     ("granite", granite::granite),
+    ("granitemoe", granite::granitemoe),
     ("llama", llama::llama),
     ("ministral3", ministral3::ministral3),
     ("mistral", llama::mistral),
+    ("mixtral", mixtral::mixtral),
     ("olmo2", olmo::olmo2),
     ("olmo3", olmo::olmo3),
+    ("olmoe", olmo::olmoe),
     ("opt", opt::opt),
     ("phi3", phi3::phi3),
     ("qwen2", llama::qwen2),
     ("qwen3", llama::qwen3),
+    ("qwen3_5_moe_text", qwen3_5::qwen3_5_moe),
     ("qwen3_5_text", qwen3_5::qwen3_5),
+    ("qwen3_moe", qwen3_moe::qwen3_moe),
     ("smollm3", smollm3::smollm3),
 ];
 /// Sizes that are each within their bound may still multiply to more than the counts of bytes and FLOPs can hold.
@@ -78,7 +90,10 @@ fn read_text_model(model_type: &str, config: HfConfig) -> Result<ModelSpec> {
         let problem = format!("{model_type:?} is not supported; these are: {}", known.join(", "));
         return Err(config.refuse("model_type", problem));
     };
-    refuse_quantised(config)?;
+    // gpt-oss is published only with its experts in MXFP4, and they are unpacked as they load.
+    if model_type != "gpt_oss" || config.json["quantization_config"]["quant_method"] != "mxfp4" {
+        refuse_quantised(config)?;
+    }
     // transformers obeys these two keys in any family.
     config.only("is_causal", &[json!(true)])?;
     if !model_type.starts_with("gemma4") {

@@ -1,9 +1,11 @@
-//! OLMo 2 and Olmo 3. Their norms follow each branch, and one norm spans all the query heads, as another does the keys.
+//! OLMo 2, Olmo 3 and OLMoE. One norm spans all the query heads, as another does the keys. In the dense models, the
+//! layer's norms follow each branch.
 
 use serde_json::json;
 
 use super::decoder::{Decoder, Defaults, LLAMA};
 use super::layer_types::{FULL, SLIDING, windows};
+use super::mixture::{Experts, MIXTRAL, MixtureDefaults};
 use super::rope::RopeReader;
 use crate::error::Result;
 use crate::model::hf_config::HfConfig;
@@ -34,13 +36,33 @@ pub fn olmo3(config: HfConfig) -> Result<ModelSpec> {
     })
 }
 
-fn layer(decoder: &Decoder, index: usize, mut attention: AttentionSpec) -> LayerSpec {
+pub fn olmoe(config: HfConfig) -> Result<ModelSpec> {
+    config.only("clip_qkv", &[])?;
+    // Only some of transformers' attention kernels would obey it.
+    config.only("sliding_window", &[])?;
+    let decoder =
+        Decoder::read(config, Defaults { hidden: 2048, layers: 16, heads: 16, max_positions: 4096, ..DEFAULTS })?;
+    let defaults = MixtureDefaults { experts: 64, top_k: 8, width: 2048, ..MIXTRAL };
+    let experts = Experts::read(&decoder, defaults)?.normalising_if_set(&decoder, false)?;
+    let rope = RopeReader::new(config, decoder.heads.dim, decoder.max_positions).read()?;
+    let has_biases = config.or("attention_bias", false)?;
+    decoder.model(vec![rope], |index| {
+        let attention = with_norms(&decoder, index, decoder.attention(index, has_biases));
+        decoder.layer(index, attention, experts.mixture(&decoder, index))
+    })
+}
+
+fn with_norms(decoder: &Decoder, index: usize, mut attention: AttentionSpec) -> AttentionSpec {
     let norm = |name: &str, heads: usize| Some(decoder.norm(decoder.in_layer(index, name), heads * decoder.heads.dim));
     attention.query_norm = norm("self_attn.q_norm", decoder.heads.query);
     attention.own_keys().key_norm = norm("self_attn.k_norm", decoder.heads.kv);
+    attention
+}
+
+fn layer(decoder: &Decoder, index: usize, attention: AttentionSpec) -> LayerSpec {
     let followed_by = |name: &str, bare| SublayerSpec { output_norm: Some(decoder.layer_norm(index, name)), ..bare };
     LayerSpec::new(
-        followed_by("post_attention_layernorm", SublayerSpec::bare(attention)),
+        followed_by("post_attention_layernorm", SublayerSpec::bare(with_norms(decoder, index, attention))),
         followed_by("post_feedforward_layernorm", SublayerSpec::bare(decoder.mlp(index, false))),
     )
 }

@@ -75,5 +75,6 @@ pub fn opt(config: HfConfig) -> Result<ModelSpec> {
         init_std: config.or("init_std", 0.02)?,
         file_names: FileNames::with_optional("model."),
         is_wrapped: false,
+        balance_loss: 0.0,
     })
 }

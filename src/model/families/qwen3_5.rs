@@ -1,13 +1,20 @@
-//! Qwen3.5, 3.6 and 3.8: mostly gated delta-rule layers, with gated attention in the others.
+//! Qwen3.5, 3.6 and 3.8: mostly gated delta-rule layers, with gated attention in the others. Their mixtures of
+//! experts have a shared expert behind a gate.
 
 use serde_json::json;
 
 use super::decoder::{Decoder, Defaults, LLAMA};
 use super::layer_types::{LINEAR, all_but_every_nth, layers_of_type};
+use super::mixture::{Experts, MixtureDefaults};
+use super::qwen3_moe::QWEN3_EXPERTS;
 use super::rope::RopeReader;
 use crate::error::Result;
-use crate::model::hf_config::{HfConfig, MAX_CONVOLUTION_TAPS, MAX_HEAD_DIM, MAX_HEADS};
-use crate::model::spec::{AttentionSpec, BranchSpec, DeltaNetSpec, ModelSpec, NormScale, NormSpec, Prefix, fuse};
+use crate::model::hf_config::{HfConfig, MAX_CONVOLUTION_TAPS, MAX_HEAD_DIM, MAX_HEADS, MAX_MLP_WIDTH};
+use crate::model::params::Role;
+use crate::model::spec::{
+    AttentionSpec, BranchSpec, DeltaNetSpec, ModelSpec, NormScale, NormSpec, Prefix, ProjectionSpec, SharedExpertSpec,
+    fuse,
+};
 use crate::ops::delta_rule::{MAX_KEY_DIM, Shape};
 
 const DEFAULTS: Defaults = Defaults {
@@ -22,11 +29,31 @@ const DEFAULTS: Defaults = Defaults {
 };
 
 pub fn qwen3_5(config: HfConfig) -> Result<ModelSpec> {
+    let decoder = Decoder::read(config, DEFAULTS)?;
+    read(&decoder, |index| decoder.mlp(index, false).into())
+}
+
+pub fn qwen3_5_moe(config: HfConfig) -> Result<ModelSpec> {
+    let decoder = Decoder::read(config, Defaults { hidden: 2048, layers: 40, kv_heads: Some(2), ..DEFAULTS })?;
+    let experts = Experts::read(&decoder, MixtureDefaults { experts: 256, width: 512, ..QWEN3_EXPERTS })?;
+    let shared_width = config.size("shared_expert_intermediate_size", 512, MAX_MLP_WIDTH)?;
+    read(&decoder, |index| {
+        let gate = decoder.in_layer(index, "mlp.shared_expert_gate");
+        let mut mixture = experts.mixture(&decoder, index);
+        mixture.shared = Some(SharedExpertSpec {
+            mlp: decoder.mlp_named(index, "mlp.shared_expert", shared_width, false),
+            gate: Some(ProjectionSpec::weighing_experts(gate, decoder.hidden, 1, Role::Gate)),
+        });
+        mixture.into()
+    })
+}
+
+fn read(decoder: &Decoder, feed_forward: impl Fn(usize) -> BranchSpec) -> Result<ModelSpec> {
+    let config = decoder.config;
     for key in ["hidden_act", "output_gate_type"] {
         config.only(key, &[json!("silu"), json!("swish")])?;
     }
     config.only("attn_output_gate", &[json!(true)])?;
-    let decoder = Decoder::read(config, DEFAULTS)?;
     // In text, the three axes of the multimodal RoPE have the same position, so `mrope_section` changes nothing.
     let rope =
         RopeReader { partial_factor: Some(0.25), ..RopeReader::new(config, decoder.heads.dim, decoder.max_positions) };
@@ -43,7 +70,7 @@ pub fn qwen3_5(config: HfConfig) -> Result<ModelSpec> {
         } else {
             gated(decoder.attention_with_head_norms(index, has_biases)).into()
         };
-        decoder.layer(index, mixer, decoder.mlp(index, false))
+        decoder.layer(index, mixer, feed_forward(index))
     })?;
     // A text model that was cut out of the multimodal one may keep that one's names, and its `mtp.*` drafting head.
     spec.file_names.others.push(Prefix { module: "model.", stored: "model.language_model." });

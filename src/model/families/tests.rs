@@ -34,6 +34,9 @@ fn every_family_refuses_absurd_sizes_and_reads_its_defaults() {
         "gemma4_text" => {
             vec!["global_head_dim", "hidden_size_per_layer_input", "num_kv_shared_layers", "num_global_key_value_heads"]
         }
+        "glm4_moe" => vec!["n_routed_experts", "n_shared_experts", "n_group", "topk_group", "first_k_dense_replace"],
+        "qwen3_moe" => vec!["num_local_experts", "num_experts_per_tok", "moe_intermediate_size", "decoder_sparse_step"],
+        "qwen3_5_moe_text" => vec!["num_experts", "shared_expert_intermediate_size"],
         "gpt2" => vec!["n_embd", "n_head", "n_inner", "n_layer", "n_positions"],
         "qwen3_5_text" => vec![
             "linear_conv_kernel_dim",
@@ -65,7 +68,16 @@ fn a_key_that_would_change_the_result_is_refused_by_name() {
         ("gemma3", json!({"text_config": {"final_logit_softcapping": 30}}), "text_config: final_logit_softcapping"),
         ("gemma3", json!({"text_config": {"model_type": "llama"}}), "text_config: model_type"),
         ("gemma4", json!({}), "text_config"),
-        ("gemma4_text", json!({"enable_moe_block": true}), "enable_moe_block"),
+        ("gemma4_text", json!({"enable_moe_block": true}), "num_experts"),
+        ("glm4_moe", json!({"n_group": 3}), "n_group"),
+        ("glm4_moe", json!({"n_group": 32}), "topk_group"),
+        ("gpt_oss", json!({"quantization_config": {"quant_method": "fp8"}}), "quantization_config"),
+        ("mixtral", json!({"router_jitter_noise": 0.01}), "router_jitter_noise"),
+        ("mixtral", json!({"num_experts_per_tok": 9}), "num_experts_per_tok"),
+        ("mixtral", json!({"num_experts": 4, "num_local_experts": 8}), "num_local_experts"),
+        ("olmoe", json!({"clip_qkv": 8}), "clip_qkv"),
+        ("qwen3_moe", json!({"num_experts": 4096, "num_hidden_layers": 1024}), "num_experts"),
+        ("qwen3_moe", json!({"quantization_config": {"quant_method": "mxfp4"}}), "quantization_config"),
         ("gemma4_text", json!({"use_bidirectional_attention": "all"}), "use_bidirectional_attention"),
         ("gemma4_text", json!({"per_layer_config": {"3": {"sliding_window": 9}}}), "per_layer_config"),
         ("gemma4_text", json!({"num_kv_shared_layers": 28}), "num_kv_shared_layers"),

@@ -14,12 +14,13 @@ pub struct Wrapper {
     has_llava_names: bool,
 }
 
-pub const WRAPPERS: [Wrapper; 5] = [
+pub const WRAPPERS: [Wrapper; 6] = [
     Wrapper { model_type: "gemma3", text_types: &["gemma3_text"], has_llava_names: true },
     Wrapper { model_type: "gemma4", text_types: &["gemma4_text"], has_llava_names: false },
     Wrapper { model_type: "gemma4_unified", text_types: &["gemma4_unified_text"], has_llava_names: false },
     Wrapper { model_type: "mistral3", text_types: &["mistral", "ministral3"], has_llava_names: true },
     Wrapper { model_type: "qwen3_5", text_types: &["qwen3_5_text"], has_llava_names: false },
+    Wrapper { model_type: "qwen3_5_moe", text_types: &["qwen3_5_moe_text"], has_llava_names: false },
 ];
 
 impl Wrapper {
@@ -44,6 +45,7 @@ impl Wrapper {
             // These are the names in a model with no head, and in an adapter that was trained on the text model alone.
             others: ["language_model.", "model."].map(|stored| Prefix { module: TEXT_MODEL, stored }).into(),
             carries_other_tensors: true,
+            ..spec.file_names
         };
         Ok(spec)
     }

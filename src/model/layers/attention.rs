@@ -7,7 +7,7 @@
 //! y             = (context * sigmoid(gate)) W_o^T  [tokens, hidden]
 //! ```
 //!
-//! The norms, RoPE and the gate are there only if the spec has them. `v` may start as a copy of `k`, and both may come
+//! The norms, RoPE, the softmax's sinks and the gate are there only if the spec has them. `v` may start as a copy of `k`, and both may come
 //! ready from an earlier layer.
 
 use std::ops::Range;
@@ -24,7 +24,7 @@ use crate::mesh::offset;
 use crate::model::batch::Tokens;
 use crate::model::cost::{Memory, Sizing, Work};
 use crate::model::hidden::{Side, SideStates};
-use crate::model::params::{Builder, Partition};
+use crate::model::params::{Builder, LocalId, Partition, WeightGradient};
 use crate::model::pass::{DropoutSite, PassContext};
 use crate::model::spec::{AttentionSpec, KeysAndValues};
 use crate::ops::activation::{Activation, Operands};
@@ -44,6 +44,7 @@ pub struct Attention {
     queries: Range<usize>,
     gate: Option<Range<usize>>,
     norms: Vec<QkNorm>,
+    sinks: Option<LocalId>,
     /// Where this layer takes its keys and values from, if it has none of its own.
     borrowed_from: Option<Side>,
     /// Where it leaves them, if a later layer takes them.
@@ -97,6 +98,7 @@ impl Attention {
             gate: spec.gate.as_ref().map(|_| offset(&queries, query_width)),
             queries,
             norms,
+            sinks: spec.sinks.as_ref().map(|name| builder.local(name)),
             borrowed_from: spec.lender().map(Side::KeysAndValues),
             lent_as,
             output: Linear::new(builder, &[&spec.output], output_tokens),
@@ -121,7 +123,14 @@ impl Attention {
             }),
             _ => None,
         };
-        attention::Attention { rows: &pass.batch.sequence_layout, scale: self.scale, window: self.window, dropout }
+        let sinks = self.sinks.map(|sinks| pass.weight(sinks));
+        attention::Attention {
+            rows: &pass.batch.sequence_layout,
+            scale: self.scale,
+            window: self.window,
+            dropout,
+            sinks,
+        }
     }
 
     /// Views `[tokens, heads * head_dim]` as `[tokens, heads, head_dim]`.
@@ -172,6 +181,10 @@ impl Attention {
         grad_projected: &Tensor,
         side_grads: &mut SideStates,
     ) {
+        if let Some(sinks) = self.sinks {
+            let by_token = || self.op(pass).sink_gradients(saved, &self.by_head(grad_context));
+            pass.add_gradient(sinks, || WeightGradient::RowSum(by_token().sum_dim_intlist(0, true, Kind::Float)));
+        }
         let fill = |grad_keys_and_values: &Tensor| {
             let grads = self.heads(grad_projected, grad_keys_and_values);
             self.op(pass).backward(pass.kernels, heads, saved, &self.by_head(grad_context), &grads);
@@ -206,7 +219,9 @@ impl Attention {
         let prefix_columns = 2 * queries + 4 * keys;
         let for_prefixes = sizing.bytes(sizing.prefix_tokens, prefix_columns)
             + sizing.copy_bytes(sizing.prefix_tokens, prefix_columns);
-        for_all_tokens + for_prefixes + sizing.copy_bytes(sizing.tokens, 3 * queries + 2 * keys)
+        // Sinks scale a copy of the output's gradient.
+        let for_sinks = if self.sinks.is_some() { sizing.bytes(sizing.tokens, queries) } else { 0 };
+        for_all_tokens + for_prefixes + for_sinks + sizing.copy_bytes(sizing.tokens, 3 * queries + 2 * keys)
     }
 }
 
@@ -287,7 +302,8 @@ impl Branch for Attention {
             output = output.plus_transient(of_all_tokens(context));
         }
         let borrowed = if self.borrowed_from.is_some() { keys_and_values } else { 0 };
-        let logsumexp = sizing.fp32_bytes(sizing.tokens, context / self.head_dim);
+        let logsumexp_copies = 1 + usize::from(self.sinks.is_some());
+        let logsumexp = logsumexp_copies * sizing.fp32_bytes(sizing.tokens, context / self.head_dim);
         let all = below_output.plus_transient(of_all_tokens(projected + borrowed)).followed_by(output);
         all.plus_saved(of_all_tokens(projected + context) + logsumexp).plus_transient(of_all_tokens(context))
     }

@@ -1,10 +1,14 @@
 //! The interface of a kind of block, such as attention or an MLP.
 
+use std::rc::Rc;
+
 use tch::Tensor;
 
+use super::experts::RoutedExperts;
 use crate::model::cost::{Memory, Sizing, Work};
 use crate::model::hidden::SideStates;
 use crate::model::pass::PassContext;
+use crate::model::route::Route;
 
 /// What a sublayer adds to the residual stream. Its input and output are `[local tokens, hidden]`, so the branch itself
 /// begins and ends its tensor-parallel region.
@@ -30,4 +34,14 @@ pub trait Branch {
     fn backward_needs_input(&self) -> bool;
     fn memory(&self, sizing: &Sizing) -> Memory;
     fn work(&self) -> Work;
+
+    /// Other ranks may need a branch's experts even when this rank has no tokens.
+    fn routed_experts(&self) -> Option<&RoutedExperts> {
+        None
+    }
+
+    /// Where a forward pass sent its tokens, in a branch that has experts.
+    fn route(_saved: &Self::Saved) -> Option<Rc<Route>> {
+        None
+    }
 }

@@ -22,13 +22,15 @@ use crate::model::params::{Builder, LocalId, Placement, WeightGradient, bias_nam
 use crate::model::pass::PassContext;
 use crate::model::spec::ProjectionSpec;
 use crate::model::tensor_parallel::PendingSum;
-use crate::ops::matmul::{Addend, product};
+use crate::ops::matmul::{Addend, fp32_product, product};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Parallelism {
     Column,
     Row,
     Replicated,
+    /// It has all the tokens, and its caller makes the collectives.
+    InsideRegion,
 }
 
 pub struct Linear {
@@ -42,6 +44,7 @@ pub struct Linear {
     matrices: Vec<Matrix>,
     adapters: Vec<AdapterGroup>,
     pub needs_input_grad: bool,
+    has_fp32_output: bool,
 }
 
 /// Neighbouring projections that are stored as one matrix.
@@ -86,7 +89,18 @@ impl Linear {
             adapters: AdapterGroup::group(builder, &adapters, tokens),
             columns,
             needs_input_grad,
+            has_fp32_output: false,
         }
+    }
+
+    /// For a module in a tensor-parallel region that its caller begins and ends. It then neither gathers nor reduces.
+    pub fn inside_region(self) -> Self {
+        Self { parallelism: Parallelism::InsideRegion, ..self }
+    }
+
+    /// The output's gradient is still of the type that the run computes in.
+    pub fn with_fp32_output(self) -> Self {
+        Self { has_fp32_output: true, ..self }
     }
 
     /// The local width of the output.
@@ -119,7 +133,8 @@ impl Linear {
                 .map(|term| Addend { columns: relative(&term.columns, columns.start), ..term })
                 .collect();
             let bias = bias.map(|bias| pass.weight(bias));
-            parts.push(product(pass.kernels, &input, &pass.weight(*weight).tr(), bias, &addends));
+            let multiply = if self.has_fp32_output { fp32_product } else { product };
+            parts.push(multiply(pass.kernels, &input, &pass.weight(*weight).tr(), bias, &addends));
         }
         let output = if parts.len() == 1 { parts.remove(0) } else { Tensor::cat(&parts, 1) };
         let wait_for_sum = self.reduce_if(Parallelism::Row, pass, output);
@@ -181,7 +196,7 @@ impl Linear {
     pub fn memory(&self, sizing: &Sizing) -> Memory {
         let rows = match self.parallelism {
             Parallelism::Replicated => sizing.local_count(self.tokens),
-            Parallelism::Column | Parallelism::Row => sizing.count(self.tokens),
+            Parallelism::Column | Parallelism::Row | Parallelism::InsideRegion => sizing.count(self.tokens),
         };
         let low_ranks = sizing.bytes(rows, self.adapters.iter().map(AdapterGroup::rank).sum());
         let input = sizing.bytes(rows, self.inputs);
@@ -196,7 +211,7 @@ impl Linear {
         let collectives = match self.parallelism {
             Parallelism::Column => sizing.collective_bytes(self.tokens, self.inputs),
             Parallelism::Row => sizing.collective_bytes(self.tokens, self.outputs()),
-            Parallelism::Replicated => 0,
+            Parallelism::Replicated | Parallelism::InsideRegion => 0,
         };
         // Dropout masks a copy of the input. Its gradient is masked earlier, which takes two such tensors and no scratch.
         let dropout = if masked_inputs > 0 { input } else { 0 };
@@ -217,7 +232,7 @@ impl Linear {
         match self.parallelism {
             Parallelism::Column => work.backward_all_reduce = Cost::each_token(self.inputs),
             Parallelism::Row => work.forward_all_reduce = Cost::each_token(self.outputs()),
-            Parallelism::Replicated => {}
+            Parallelism::Replicated | Parallelism::InsideRegion => {}
         }
         work
     }

@@ -9,6 +9,7 @@ use super::attention::Attention;
 use super::branch::Branch;
 use super::delta_net::DeltaNet;
 use super::linear::Linear;
+use super::mixture::Mixture;
 use super::mlp::Mlp;
 use super::norm::Norm;
 use super::{DecoderLayer, Embedding, Head};
@@ -19,8 +20,8 @@ use crate::device::{TensorExt, zeros};
 use crate::model::batch::{Batch, Tokens};
 use crate::model::cost::{Memory, Sizing};
 use crate::model::hidden::{Boundary, HiddenStates, SideStates};
-use crate::model::params::{Builder, TensorRank, Unit};
-use crate::model::pass::PassContext;
+use crate::model::params::{Builder, ExpertRank, TensorRank, Unit};
+use crate::model::pass::{ExpertContext, PassContext};
 use crate::model::spec::BranchSpec;
 use crate::model::stage::ParameterStore;
 use crate::model::testing::{OneRank, PlainStore, lora_on, micro_batch, toy_with};
@@ -29,6 +30,7 @@ use crate::ops::Kernels;
 use crate::random::Key;
 
 const HIDDEN: usize = 128;
+const GEMMA4_WITH_EXPERTS: &str = "gemma4_text with experts";
 /// Allows for indices, and for the log-sum-exps that only some attention kernels save.
 const SLACK_BYTES: usize = 24 << 10;
 
@@ -56,16 +58,27 @@ fn spec(family: &str, is_pre_norm: bool) -> ModelSpec {
         "intermediate_size": 384, "ffn_dim": 512, "num_hidden_layers": 4, "num_attention_heads": 8,
         "num_key_value_heads": 2, "head_dim": 16, "do_layer_norm_before": is_pre_norm, "n_inner": 512,
         "global_head_dim": 32, "hidden_size_per_layer_input": 32, "sliding_window": 20, "linear_key_head_dim": 32,
-        "linear_value_head_dim": 32, "full_attention_interval": 2,
+        "linear_value_head_dim": 32, "full_attention_interval": 2, "num_experts": 16, "num_experts_per_tok": 4,
+        "top_k_experts": 4, "moe_intermediate_size": 96, "shared_expert_intermediate_size": 96,
+        "enable_moe_block": family == GEMMA4_WITH_EXPERTS,
     });
-    toy_with(family, sizes)
+    toy_with(if family == GEMMA4_WITH_EXPERTS { "gemma4_text" } else { family }, sizes)
 }
 
 fn setups() -> Vec<Setup> {
-    let mut setups = Vec::new();
     let pre_norm =
         ["llama", "qwen3", "opt", "gemma4_text", "qwen3_5_text", "olmo2", "gpt_neox"].map(|family| (family, true));
-    for (family, is_pre_norm) in pre_norm.into_iter().chain([("opt", false)]) {
+    setups_of(pre_norm.into_iter().chain([("opt", false)]))
+}
+
+fn setups_with_experts() -> Vec<Setup> {
+    setups_of(["olmoe", "gpt_oss", "qwen3_5_moe_text", GEMMA4_WITH_EXPERTS].into_iter().map(|family| (family, true)))
+}
+
+/// Each family comes with whether its norms precede its branches.
+fn setups_of(families: impl Iterator<Item = (&'static str, bool)>) -> Vec<Setup> {
+    let mut setups = Vec::new();
+    for (family, is_pre_norm) in families {
         let spec = spec(family, is_pre_norm);
         let mut adapters = vec![("full", None), ("LoRA", Some(lora_on(&spec, "all-linear", 0.0)))];
         if ["llama", "opt"].contains(&family) {
@@ -108,7 +121,7 @@ fn check<M, S>(
     tokens: Tokens,
     passes: Passes<M, S>,
 ) -> Vec<String> {
-    let mut builder = Builder::new(&setup.model.parameters, TensorRank::ONLY);
+    let mut builder = Builder::new(&setup.model.parameters, TensorRank::ONLY, ExpertRank::ONLY);
     builder.start_at(unit);
     let module = build(&mut builder);
     let store = PlainStore::new(&builder.finish(), setup.kind);
@@ -134,6 +147,7 @@ fn check<M, S>(
         let pass = PassContext {
             kernels: &Kernels::Cpu,
             tensor_parallel: &OneRank,
+            experts: ExpertContext::default(),
             batch: &batch,
             weights: &store.weights,
             gradient_sink: &|id, gradient| {
@@ -218,6 +232,15 @@ fn an_mlp_allocates_what_it_estimates() {
 }
 
 #[test]
+fn a_mixture_of_experts_allocates_what_it_estimates() {
+    assert_hold_in(setups_with_experts(), |setup| match &setup.model.spec.layers[1].sublayers[1].branch {
+        BranchSpec::Mixture(spec) => check_branch(setup, |builder| Mixture::new(builder, spec, 1, Tokens::All)),
+        // Its norms save their input, which only a whole layer's check can tell from the caller's.
+        _ => check_layer(setup, 1),
+    });
+}
+
+#[test]
 fn a_linear_module_allocates_what_it_estimates() {
     assert_all_hold(|setup| {
         let mut spec = setup.model.spec.layers[1].attention().unwrap().clone();
@@ -248,42 +271,43 @@ fn a_norm_allocates_what_it_estimates() {
     });
 }
 
+fn check_layer(setup: &Setup, index: usize) -> Vec<String> {
+    let side = side_states(setup, index);
+    let passes = Passes {
+        forward: &|layer: &DecoderLayer, pass, x| {
+            let input = HiddenStates { residual: x.shallow_clone(), ..side.shallow_clone() };
+            let (output, saved) = match setup.recompute {
+                Recompute::Full => layer.forward_checkpointed(pass, Some(input)),
+                _ => layer.forward(pass, Some(input)),
+            };
+            (output.unwrap().summed().residual, saved)
+        },
+        backward: &|layer, pass, _, saved, grad| drop(layer.backward(pass, saved, Some(HiddenStates::new(grad)))),
+        estimated: &|layer, sizing| layer.memory(sizing),
+        owns_its_ends: true,
+    };
+    let build = |builder: &mut Builder| DecoderLayer::new(builder, &setup.model.spec, index);
+    check(setup, Unit::Layer(index), build, Tokens::All, passes)
+}
+
 #[test]
 fn a_layer_allocates_what_it_estimates() {
-    assert_all_hold(|setup| {
-        let check_layer = |index: usize| {
-            let side = side_states(setup, index);
-            let passes = Passes {
-                forward: &|layer: &DecoderLayer, pass, x| {
-                    let input = HiddenStates { residual: x.shallow_clone(), ..side.shallow_clone() };
-                    let (output, saved) = match setup.recompute {
-                        Recompute::Full => layer.forward_checkpointed(pass, input),
-                        _ => layer.forward(pass, input),
-                    };
-                    (output.summed().residual, saved)
-                },
-                backward: &|layer, pass, _, saved, grad| drop(layer.backward(pass, saved, HiddenStates::new(grad))),
-                estimated: &|layer, sizing| layer.memory(sizing),
-                owns_its_ends: true,
-            };
-            let build = |builder: &mut Builder| DecoderLayer::new(builder, &setup.model.spec, index);
-            check(setup, Unit::Layer(index), build, Tokens::All, passes)
-        };
-        // In a hybrid model the first two differ, and the last computes only the labelled tokens after its mixer.
-        (1..4).flat_map(check_layer).collect()
-    });
+    // In a hybrid model the first two differ, and the last computes only the labelled tokens after its mixer.
+    assert_all_hold(|setup| (1..4).flat_map(|index| check_layer(setup, index)).collect());
+    assert_hold_in(setups_with_experts(), |setup| check_layer(setup, 3));
 }
 
 #[test]
 fn a_layer_that_is_only_evaluated_allocates_what_it_estimates() {
-    let evaluating = setups().into_iter().map(|setup| Setup { has_backward: false, ..setup });
+    let evaluating =
+        setups().into_iter().chain(setups_with_experts()).map(|setup| Setup { has_backward: false, ..setup });
     assert_hold_in(evaluating.collect(), |setup| {
         let side = side_states(setup, 1);
         let passes = Passes {
             forward: &|layer: &DecoderLayer, pass, x| {
                 let (output, _) =
-                    layer.forward(pass, HiddenStates { residual: x.shallow_clone(), ..side.shallow_clone() });
-                (output.summed().residual, ())
+                    layer.forward(pass, Some(HiddenStates { residual: x.shallow_clone(), ..side.shallow_clone() }));
+                (output.unwrap().summed().residual, ())
             },
             backward: &|_, _, _, (), _| {},
             estimated: &|layer, sizing| layer.memory(sizing),

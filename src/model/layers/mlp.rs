@@ -44,6 +44,11 @@ impl Mlp {
         }
     }
 
+    /// See [`Linear::inside_region`].
+    pub fn inside_region(self) -> Self {
+        Self { input: self.input.inside_region(), output: self.output.inside_region(), ..self }
+    }
+
     fn operands(&self, projected: &Tensor) -> Operands {
         Operands::side_by_side(projected, self.is_gated)
     }

@@ -9,11 +9,13 @@ mod branch;
 mod decoder_layer;
 mod delta_net;
 mod embedding;
+mod experts;
 mod head;
 mod layer_inputs;
 mod linear;
 #[cfg(test)]
 mod memory_tests;
+mod mixture;
 mod mlp;
 mod norm;
 mod qk_norm;

@@ -1,16 +1,19 @@
 //! A branch with its norms, its dropout and its residual connection. [`SublayerSpec`] has the formula.
 
 use std::any::Any;
+use std::rc::Rc;
 
 use tch::Tensor;
 
 use super::branch::Branch;
+use super::experts::RoutedExperts;
 use super::norm::{Norm, NormSaved};
 use crate::model::batch::Tokens;
 use crate::model::cost::{Memory, Sizing, Work};
 use crate::model::hidden::HiddenStates;
 use crate::model::params::Builder;
 use crate::model::pass::{DropoutSite, PassContext, scaled};
+use crate::model::route::Route;
 use crate::model::spec::SublayerSpec;
 
 /// A [`Sublayer`] with any kind of branch, so that layers of different kinds have one type.
@@ -20,6 +23,10 @@ pub trait AnySublayer {
     fn backward(&self, pass: &PassContext, saved: Box<dyn Any>, grad: HiddenStates) -> Option<HiddenStates>;
     fn memory(&self, sizing: &Sizing) -> Memory;
     fn work(&self) -> Work;
+    /// See [`Branch::routed_experts`].
+    fn routed_experts(&self) -> Option<&RoutedExperts>;
+    /// See [`Branch::route`].
+    fn route(&self, saved: &dyn Any) -> Option<Rc<Route>>;
 }
 
 pub struct Sublayer<B> {
@@ -185,5 +192,13 @@ impl<B: Branch + 'static> AnySublayer for Sublayer<B> {
 
     fn work(&self) -> Work {
         self.branch.work()
+    }
+
+    fn routed_experts(&self) -> Option<&RoutedExperts> {
+        self.branch.routed_experts()
+    }
+
+    fn route(&self, saved: &dyn Any) -> Option<Rc<Route>> {
+        B::route(&saved.downcast_ref::<SublayerSaved<B>>().expect("this sublayer saved it").branch)
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use tch::{Device, Kind, Tensor};
 
-use super::parameter::Parameter;
+use super::parameter::{Format, Parameter};
 use crate::device::empty;
 use crate::error::Result;
 use crate::mesh::Slice;
@@ -30,6 +30,10 @@ impl<'a> FileTensor<'a> {
             tensors[index].parameters.push(parameter);
         }
         tensors
+    }
+
+    pub fn format(&self) -> Format {
+        self.parameters[0].format
     }
 
     /// Reads a slice of this tensor, given a way to read slices of its parameters.
@@ -90,7 +94,8 @@ mod tests {
                 values.insert(name.clone(), part.flatten(0, 1));
                 let range_in_group = start..start + length;
                 let layout = if is_transposed { FileLayout::Transposed } else { FileLayout::Plain };
-                let file = FileView { tensor: "fused".into(), alias: None, layout, group_size, range_in_group };
+                let file =
+                    FileView { tensor: "fused".into(), alias: None, layout, group_size, range_in_group, slot: None };
                 let shape = shape_with(groups * length);
                 let plain =
                     Parameter::new(name, shape, Role::Bias, Unit::Input, Placement::Replicated, Init::Constant(0.0));
@@ -100,7 +105,8 @@ mod tests {
 
             for parameter in &parameters {
                 let slice = random_slice(&mut random, &parameter.shape);
-                let loaded = parameter.read_from_file(&slice, &|part| Ok(cut(&stored, part))).unwrap();
+                let loaded =
+                    parameter.file.read_parameter(&parameter.shape, &slice, &|part| Ok(cut(&stored, part))).unwrap();
                 assert!(loaded.equal(&cut(&values[&parameter.name], &slice)));
             }
             let tensors = FileTensor::holding(parameters.iter());

@@ -6,7 +6,7 @@ use tch::{Device, Kind, Tensor};
 
 use crate::device::{TensorExt, empty};
 use crate::error::Result;
-use crate::mesh::Slice;
+use crate::mesh::{Slice, offset, overlap, relative};
 
 /// A parameter's view of one tensor in the files.
 ///
@@ -27,6 +27,8 @@ pub struct FileView {
     pub layout: FileLayout,
     pub group_size: usize,
     pub range_in_group: Range<usize>,
+    /// Set where the tensor has all of a layer's experts. The other fields then describe one expert's part of it.
+    pub slot: Option<ExpertSlot>,
 }
 
 /// The dimensions of a tensor in the files.
@@ -40,10 +42,73 @@ pub enum FileLayout {
     Depthwise,
 }
 
-/// The same elements as a slice of the tensor that is being read, and as a slice of the one that is being filled.
-struct Correspondence {
-    source: Slice,
-    target: Slice,
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ExpertSlot {
+    pub expert: usize,
+    pub experts: usize,
+    pub stacking: Stacking,
+}
+
+/// How one tensor holds a matrix of `[rows, columns]` for each expert.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stacking {
+    /// `[experts, rows, columns]`, as transformers has the weights.
+    FirstDimension,
+    /// `[experts * rows, columns]`, as PEFT has LoRA's A.
+    Rows,
+    /// `[rows, columns * experts]`, as PEFT has LoRA's B. The expert changes fastest.
+    InterleavedColumns,
+}
+
+/// Consecutive rows or columns of a parameter, which lie `step` apart in the files.
+#[derive(Clone)]
+struct Run {
+    own: Range<usize>,
+    first_in_file: usize,
+    step: usize,
+}
+
+/// A slice of a parameter, by the runs that lie along the rows and along the columns of the tensor in the files.
+struct Block {
+    rows: Run,
+    columns: Run,
+}
+
+impl Run {
+    fn whole(length: usize) -> Self {
+        Self { own: 0..length, first_in_file: 0, step: 1 }
+    }
+
+    /// From its first index in the files through its last. It must not be empty.
+    fn in_file(&self) -> Range<usize> {
+        self.first_in_file..self.first_in_file + (self.own.len() - 1) * self.step + 1
+    }
+
+    fn within_parameter(&self, wanted: &Range<usize>) -> Self {
+        let own = overlap(&self.own, wanted);
+        Self { first_in_file: self.first_in_file + (own.start - self.own.start) * self.step, own, step: self.step }
+    }
+
+    fn within_file(&self, wanted: &Range<usize>) -> Self {
+        let count_below = |index: usize| index.saturating_sub(self.first_in_file).div_ceil(self.step);
+        self.within_parameter(&offset(&(count_below(wanted.start)..count_below(wanted.end)), self.own.start))
+    }
+}
+
+impl Block {
+    fn is_empty(&self) -> bool {
+        self.rows.own.is_empty() || self.columns.own.is_empty()
+    }
+
+    /// The smallest slice of the tensor in the files that has all of it.
+    fn in_file(&self) -> Slice {
+        Slice { rows: self.rows.in_file(), columns: self.columns.in_file() }
+    }
+
+    /// Views its elements in the `values` of [`Self::in_file`].
+    fn pick(&self, values: &Tensor) -> Tensor {
+        values.slice(0, None, None, self.rows.step as i64).slice(1, None, None, self.columns.step as i64)
+    }
 }
 
 impl FileView {
@@ -54,6 +119,7 @@ impl FileView {
             layout: FileLayout::Plain,
             group_size: shape[0],
             range_in_group: 0..shape[0],
+            slot: None,
         }
     }
 
@@ -63,11 +129,23 @@ impl FileView {
 
     /// Whether the tensor in the files is simply the parameter.
     pub(super) fn is_whole(&self) -> bool {
-        !self.is_transposed() && self.range_in_group.len() == self.group_size
+        !self.is_transposed() && self.range_in_group.len() == self.group_size && self.slot.is_none()
     }
 
     /// The shape of the tensor in the files, for a parameter of this `shape`.
     pub fn file_shape(&self, shape: &[usize]) -> Vec<usize> {
+        let mut file_shape = self.shape_of_one_expert(shape);
+        if let Some(ExpertSlot { experts, stacking, .. }) = self.slot {
+            match stacking {
+                Stacking::FirstDimension => file_shape.insert(0, experts),
+                Stacking::Rows => file_shape[0] *= experts,
+                Stacking::InterleavedColumns => file_shape[1] *= experts,
+            }
+        }
+        file_shape
+    }
+
+    fn shape_of_one_expert(&self, shape: &[usize]) -> Vec<usize> {
         let mut file_shape = shape.to_vec();
         file_shape[0] = shape[0] / self.range_in_group.len() * self.group_size;
         match self.layout {
@@ -79,7 +157,7 @@ impl FileView {
     }
 
     /// Reads the slice `wanted` of a parameter from slices of the tensor in the files.
-    pub(super) fn read_parameter(
+    pub fn read_parameter(
         &self,
         shape: &[usize],
         wanted: &Slice,
@@ -89,8 +167,16 @@ impl FileView {
             return read_file(wanted);
         }
         let values = empty([wanted.rows.len(), wanted.columns.len()], (Kind::Float, Device::Cpu));
-        for group in self.groups(shape) {
-            self.copy(&group, &values, wanted, read_file)?;
+        let as_in_file = self.transposed_if_needed(values.shallow_clone());
+        let wanted = self.transposed_slice_if_needed(wanted.clone());
+        for Block { rows, columns } in self.blocks(shape) {
+            let block =
+                Block { rows: rows.within_parameter(&wanted.rows), columns: columns.within_parameter(&wanted.columns) };
+            if !block.is_empty() {
+                let rows = relative(&block.rows.own, wanted.rows.start);
+                let columns = relative(&block.columns.own, wanted.columns.start);
+                as_in_file.rows(rows).columns(columns).assign(&block.pick(&read_file(&block.in_file())?));
+            }
         }
         Ok(values)
     }
@@ -103,48 +189,56 @@ impl FileView {
         wanted: &Slice,
         read_parameter: &dyn Fn(&Slice) -> Result<Tensor>,
     ) -> Result<()> {
-        for group in self.groups(shape) {
-            self.copy(&Correspondence { source: group.target, target: group.source }, values, wanted, read_parameter)?;
+        for Block { rows, columns } in self.blocks(shape) {
+            let block = Block { rows: rows.within_file(&wanted.rows), columns: columns.within_file(&wanted.columns) };
+            if !block.is_empty() {
+                let own = Slice { rows: block.rows.own.clone(), columns: block.columns.own.clone() };
+                let part = self.transposed_if_needed(read_parameter(&self.transposed_slice_if_needed(own))?);
+                let place = block.in_file().relative_to(wanted);
+                block.pick(&values.rows(place.rows).columns(place.columns)).assign(&part);
+            }
         }
         Ok(())
     }
 
-    /// For each group, its slice of the tensor in the files as the source and its slice of the parameter as the target.
-    fn groups(&self, shape: &[usize]) -> impl Iterator<Item = Correspondence> {
-        let with_outputs = move |outputs: Range<usize>| match shape {
-            [_, inputs] => Slice { rows: outputs, columns: 0..*inputs },
-            _ => Slice { rows: 0..1, columns: outputs },
-        };
-        let length = self.range_in_group.len();
-        (0..shape[0] / length).map(move |group| {
-            let start = group * self.group_size + self.range_in_group.start;
-            Correspondence {
-                source: self.transposed_if_needed(with_outputs(start..start + length)),
-                target: with_outputs(group * length..(group + 1) * length),
+    /// Blocks that cover a parameter of this `shape`.
+    fn blocks(&self, shape: &[usize]) -> impl Iterator<Item = Block> {
+        let rows_of_one_expert = Slice::whole(&self.shape_of_one_expert(shape)).rows.len();
+        self.output_runs(shape[0]).into_iter().map(move |outputs| {
+            let mut block = match *shape {
+                [_, inputs] if self.is_transposed() => Block { rows: Run::whole(inputs), columns: outputs },
+                [_, inputs] => Block { rows: outputs, columns: Run::whole(inputs) },
+                _ => Block { rows: Run::whole(1), columns: outputs },
+            };
+            match self.slot {
+                Some(ExpertSlot { expert, experts, stacking: Stacking::InterleavedColumns }) => {
+                    block.columns = Run { first_in_file: expert, step: experts, ..block.columns };
+                }
+                Some(ExpertSlot { expert, .. }) => block.rows.first_in_file += expert * rows_of_one_expert,
+                None => {}
             }
+            block
         })
     }
 
-    fn transposed_if_needed(&self, slice: Slice) -> Slice {
-        if self.is_transposed() { Slice { rows: slice.columns, columns: slice.rows } } else { slice }
+    fn output_runs(&self, outputs: usize) -> Vec<Run> {
+        let length = self.range_in_group.len();
+        if length == 1 {
+            return vec![Run { own: 0..outputs, first_in_file: self.range_in_group.start, step: self.group_size }];
+        }
+        let run_of = |group: usize| Run {
+            own: group * length..(group + 1) * length,
+            first_in_file: group * self.group_size + self.range_in_group.start,
+            step: 1,
+        };
+        (0..outputs / length).map(run_of).collect()
     }
 
-    /// Copies into `values`, which holds the slice `wanted` of the target, whatever part of `group` lies in it.
-    fn copy(
-        &self,
-        group: &Correspondence,
-        values: &Tensor,
-        wanted: &Slice,
-        read_source: &dyn Fn(&Slice) -> Result<Tensor>,
-    ) -> Result<()> {
-        let part = group.target.overlap(wanted);
-        if part.is_empty() {
-            return Ok(());
-        }
-        let within_group = self.transposed_if_needed(part.relative_to(&group.target));
-        let read = read_source(&within_group.offset_by(&group.source))?;
-        let place = part.relative_to(wanted);
-        values.rows(place.rows).columns(place.columns).assign(&if self.is_transposed() { read.tr() } else { read });
-        Ok(())
+    fn transposed_if_needed(&self, matrix: Tensor) -> Tensor {
+        if self.is_transposed() { matrix.tr() } else { matrix }
+    }
+
+    fn transposed_slice_if_needed(&self, slice: Slice) -> Slice {
+        if self.is_transposed() { Slice { rows: slice.columns, columns: slice.rows } } else { slice }
     }
 }

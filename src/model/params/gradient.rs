@@ -1,8 +1,11 @@
 //! A weight gradient that is not computed yet.
 
+use std::rc::Rc;
+
 use tch::{Kind, Tensor};
 
 use crate::device::TensorExt;
+use crate::ops::matmul::grouped::{self, RowGroups};
 use crate::ops::{Kernels, matmul};
 
 /// One term of a local parameter's gradient, as the tensors to compute it from.
@@ -12,21 +15,31 @@ use crate::ops::{Kernels, matmul};
 pub enum WeightGradient {
     /// `grad_output^T input`.
     Product { kernels: Kernels, grad_output: Tensor, input: Tensor },
+    /// The same for each expert, from that expert's group of rows.
+    GroupedProduct { kernels: Kernels, groups: Rc<RowGroups>, grad_output: Tensor, input: Tensor },
     /// The sum of a matrix's rows.
     RowSum(Tensor),
-    /// Each row of `values`, added to the row that `rows` names.
+    /// Each row of `values`, added to the row that `rows` names. A vector is cut into rows of that width.
     Scatter { rows: Tensor, values: Tensor },
+    /// A term that no schedule may defer, because no memory was planned for its tensors.
+    Urgent(Box<Self>),
 }
 
 impl WeightGradient {
     /// Adds this term to an fp32 gradient.
-    pub fn add_to(self, mut gradient: Tensor) {
+    pub fn add_to(self, gradient: Tensor) {
         match self {
             Self::Product { kernels, grad_output, input } => {
                 matmul::add_product(&kernels, &gradient, &grad_output.tr(), &input);
             }
+            Self::GroupedProduct { kernels, groups, grad_output, input } => {
+                grouped::matrix_gradient(&kernels, &groups, &gradient, &grad_output, &input, true);
+            }
             Self::RowSum(rows) => gradient.accumulate(&rows.sum_dim_intlist(0, false, Kind::Float)),
-            Self::Scatter { rows, values } => drop(gradient.index_add_(0, &rows, &values.fp32())),
+            Self::Scatter { rows, values } => {
+                drop(gradient.view([-1, values.column_count() as i64]).index_add_(0, &rows, &values.fp32()));
+            }
+            Self::Urgent(term) => term.add_to(gradient),
         }
     }
 
@@ -36,7 +49,11 @@ impl WeightGradient {
             Self::Product { kernels, grad_output, input } => {
                 matmul::set_product(&kernels, &gradient, &grad_output.tr(), &input);
             }
+            Self::GroupedProduct { kernels, groups, grad_output, input } => {
+                grouped::matrix_gradient(&kernels, &groups, &gradient, &grad_output, &input, false);
+            }
             Self::RowSum(_) | Self::Scatter { .. } => self.add_to(gradient.zero_()),
+            Self::Urgent(term) => term.write_to(gradient),
         }
     }
 }

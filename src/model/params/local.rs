@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tch::Tensor;
 
 use super::parameter::{Parameter, Unit};
-use super::placement::TensorRank;
+use super::placement::{ExpertRank, TensorRank};
 use super::table::ParameterTable;
 use crate::mesh::Slice;
 
@@ -56,6 +56,7 @@ impl LocalParameter {
 pub struct Builder<'a> {
     pub table: &'a ParameterTable,
     pub rank: TensorRank,
+    pub expert_rank: ExpertRank,
     locals: Vec<LocalParameter>,
     /// Keyed by the name of the first parameter.
     ids: HashMap<String, LocalId>,
@@ -63,8 +64,8 @@ pub struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(table: &'a ParameterTable, rank: TensorRank) -> Self {
-        Self { table, rank, locals: Vec::new(), ids: HashMap::new(), has_trained_below: false }
+    pub fn new(table: &'a ParameterTable, rank: TensorRank, expert_rank: ExpertRank) -> Self {
+        Self { table, rank, expert_rank, locals: Vec::new(), ids: HashMap::new(), has_trained_below: false }
     }
 
     /// Makes `unit` the next to be built, and notes whether an earlier one is trained, on this rank or another.
@@ -91,6 +92,7 @@ impl<'a> Builder<'a> {
     pub fn fused(&mut self, names: &[impl AsRef<str>]) -> LocalId {
         let shards = Vec::from_iter(names.iter().map(|name| self.shard(name.as_ref())));
         let first = &shards[0].parameter;
+        assert!(shards.iter().all(|shard| shard.parameter.is_trained == first.is_trained), "{} is fused", first.name);
         self.has_trained_below |= first.is_trained;
         if let Some(&id) = self.ids.get(&first.name) {
             return id;

@@ -12,9 +12,9 @@ mod placement;
 mod table;
 
 pub use file_tensor::FileTensor;
-pub use file_view::{FileLayout, FileView};
+pub use file_view::{ExpertSlot, FileLayout, FileView, Stacking};
 pub use gradient::WeightGradient;
 pub use local::{Builder, LocalId, LocalParameter, Weights};
 pub use parameter::{Format, Init, Parameter, Role, Unit, bias_name, weight_name};
-pub use placement::{Heads, Partition, Placement, TensorRank};
+pub use placement::{ExpertRank, Heads, Partition, Placement, TensorRank};
 pub use table::{Adapter, ParameterTable};

@@ -1,11 +1,9 @@
 //! One row of the parameter table: everything about a parameter that does not depend on the mesh.
 
-use tch::{Kind, Tensor};
+use tch::Kind;
 
 use super::file_view::FileView;
 use super::placement::Placement;
-use crate::error::Result;
-use crate::mesh::Slice;
 
 #[derive(Clone, Debug)]
 pub struct Parameter {
@@ -17,6 +15,8 @@ pub struct Parameter {
     pub role: Role,
     pub unit: Unit,
     pub placement: Placement,
+    /// The index of the routed expert that it belongs to. Only the ranks that have that expert hold it.
+    pub expert: Option<usize>,
     pub is_trained: bool,
     pub format: Format,
     pub init: Init,
@@ -28,8 +28,12 @@ pub struct Parameter {
 pub enum Role {
     /// A table of token or position embeddings, or an untied head.
     Embedding,
-    /// The matrix of a linear module.
+    /// The matrix of a linear module, or of an expert.
     Projection,
+    /// A router's matrix that is no linear module in transformers, so that PEFT must adapt it as a parameter.
+    Router,
+    /// The matrix of a linear module that weighs experts.
+    Gate,
     Convolution,
     /// A bias, or another vector that is added to something.
     Bias,
@@ -54,11 +58,13 @@ pub enum Unit {
     Output,
 }
 
-/// How a parameter's values are held in memory. A bucket has one format, so a quantised or fp32 one is a new variant.
+/// How a parameter's values are held in memory. A bucket has one format, so a quantised one is a new variant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Format {
     /// In the type that the run computes in, which `train.precision` sets.
     Compute,
+    /// In fp32 whatever that type is, and in exports too.
+    Fp32,
 }
 
 /// The initial value of a parameter that no file supplies.
@@ -88,6 +94,7 @@ impl Parameter {
             role,
             unit,
             placement,
+            expert: None,
             is_trained: role != Role::Buffer,
             format: Format::Compute,
             init,
@@ -95,18 +102,17 @@ impl Parameter {
         }
     }
 
-    /// The module in transformers that has this parameter, whole or as a part of a fused one.
-    pub fn module(&self) -> &str {
+    /// The name under which LoRA adapts this matrix: that of its module in transformers, whole or fused, or that of the
+    /// tensor which has all the experts' matrices.
+    pub fn lora_target(&self) -> &str {
+        if self.expert.is_some() {
+            return &self.file.tensor;
+        }
         self.file.tensor.rsplit_once('.').map_or(&self.file.tensor, |(module, _)| module)
     }
 
     pub fn elements(&self) -> usize {
         self.shape.iter().product()
-    }
-
-    /// Reads a slice of this parameter, given a way to read slices of the tensor that holds it in the files.
-    pub fn read_from_file(&self, slice: &Slice, read: &dyn Fn(&Slice) -> Result<Tensor>) -> Result<Tensor> {
-        self.file.read_parameter(&self.shape, slice, read)
     }
 }
 
@@ -116,7 +122,7 @@ impl Role {
     }
 
     pub fn is_lora_target(self) -> bool {
-        self == Self::Projection
+        matches!(self, Self::Projection | Self::Router | Self::Gate)
     }
 }
 
@@ -125,6 +131,7 @@ impl Format {
     pub fn kind(self, compute: Kind) -> Kind {
         match self {
             Self::Compute => compute,
+            Self::Fp32 => Kind::Float,
         }
     }
 

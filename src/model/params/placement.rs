@@ -1,4 +1,5 @@
-//! How the tensor-parallel ranks split a parameter, and so which of them share its gradient.
+//! How the tensor-parallel ranks split a parameter, and so which of them share its gradient. Expert ranks split none:
+//! each has whole experts.
 
 use std::fmt;
 use std::ops::Range;
@@ -11,6 +12,13 @@ const SIZE_MULTIPLE: usize = 8;
 /// A rank's place in its tensor-parallel group.
 #[derive(Clone, Copy, Debug)]
 pub struct TensorRank {
+    pub index: usize,
+    pub size: usize,
+}
+
+/// A rank's place among those that divide the experts.
+#[derive(Clone, Copy, Debug)]
+pub struct ExpertRank {
     pub index: usize,
     pub size: usize,
 }
@@ -57,6 +65,20 @@ impl TensorRank {
     /// The first rank has the largest shard of every parameter.
     pub const fn first_of(size: usize) -> Self {
         Self { index: 0, size }
+    }
+}
+
+impl ExpertRank {
+    pub const ONLY: Self = Self::first_of(1);
+
+    /// The first rank has the most experts.
+    pub const fn first_of(size: usize) -> Self {
+        Self { index: 0, size }
+    }
+
+    /// The ones that this rank has, of a layer's `count` experts.
+    pub fn experts(self, count: usize) -> Range<usize> {
+        split(count, self.size, self.index)
     }
 }
 

@@ -1,7 +1,7 @@
 //! The spec of an attention branch.
 
 use super::primitives::{Declarations, NormSpec, ProjectionSpec};
-use crate::model::params::{Heads, Partition, Placement};
+use crate::model::params::{Heads, Init, Partition, Placement, Role};
 
 #[derive(Clone, Debug)]
 pub struct AttentionSpec {
@@ -13,6 +13,8 @@ pub struct AttentionSpec {
     pub keys_and_values: KeysAndValues,
     /// The sigmoid of this multiplies the attention's result.
     pub gate: Option<ProjectionSpec>,
+    /// The name of a vector with a sink for each query head: a score that takes part in the softmax, and has no value.
+    pub sinks: Option<String>,
     pub output: ProjectionSpec,
     /// What the scores are multiplied by.
     pub scale: f64,
@@ -60,6 +62,7 @@ impl AttentionSpec {
                 value_norm: None,
             })),
             gate: None,
+            sinks: None,
             output: ProjectionSpec::row_parallel(output_module, Partition::QueryHeads(heads), hidden, has_biases),
             scale: (heads.dim as f64).powf(-0.5),
             rope: None,
@@ -115,6 +118,11 @@ impl AttentionSpec {
             }
             self.declare_norm(declarations, own.key_norm.as_ref(), &own.key);
             self.declare_norm(declarations, own.value_norm.as_ref(), &own.key);
+        }
+        if let Some(name) = &self.sinks {
+            let placement = Placement::ShardedOutputs(Partition::QueryHeads(Heads { dim: 1, ..self.heads }));
+            let init = Init::Normal { std: declarations.init_std };
+            declarations.add(name.clone(), vec![self.heads.query], Role::Bias, placement, init);
         }
         self.output.declare(declarations);
     }

@@ -1,10 +1,30 @@
 //! How the names in a model's files differ from those in transformers' module tree.
 
+use serde::{Deserialize, Serialize};
+
+use crate::model::params::{FileView, Parameter};
+
 /// The start of some names in the module tree, and what the files have in its place.
 #[derive(Clone, Copy, Debug)]
 pub struct Prefix {
     pub module: &'static str,
     pub stored: &'static str,
+}
+
+/// A part of some names in the module tree, and what transformers 4 had in its place.
+#[derive(Clone, Copy, Debug)]
+pub struct Renaming {
+    pub current: &'static str,
+    pub older: &'static str,
+}
+
+/// How a base's files hold its experts. The default is as the module tree does. Checkpoints store this, so that an
+/// export can do the same without the base.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ExpertFiles {
+    /// Whether each expert's matrices are tensors of their own.
+    pub are_separate: bool,
+    pub have_older_names: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -13,6 +33,10 @@ pub struct FileNames {
     pub usual: Vec<Prefix>,
     /// Other spellings that transformers loads. It always loads the module tree's own.
     pub others: Vec<Prefix>,
+    /// These apply, one after another, to files whose experts have the older names.
+    pub renamings: &'static [Renaming],
+    /// Whether the experts may be packed in MXFP4.
+    pub may_be_mxfp4: bool,
     /// Whether an export takes along the tensors that are not the text model's, such as a vision tower's.
     pub carries_other_tensors: bool,
 }
@@ -20,6 +44,19 @@ pub struct FileNames {
 impl Prefix {
     fn to_stored(self, name: &str) -> Option<String> {
         name.strip_prefix(self.module).map(|rest| format!("{}{rest}", self.stored))
+    }
+}
+
+impl ExpertFiles {
+    pub const ALL: [Self; 4] = [
+        Self { are_separate: false, have_older_names: false },
+        Self { are_separate: false, have_older_names: true },
+        Self { are_separate: true, have_older_names: false },
+        Self { are_separate: true, have_older_names: true },
+    ];
+
+    pub fn is_default(&self) -> bool {
+        *self == Self::default()
     }
 }
 
@@ -31,6 +68,22 @@ impl FileNames {
 
     pub fn usual_name(&self, name: &str) -> String {
         self.usual.iter().find_map(|prefix| prefix.to_stored(name)).unwrap_or_else(|| name.into())
+    }
+
+    pub fn older_name(&self, name: &str) -> String {
+        self.renamings.iter().fold(name.into(), |name, renaming| name.replace(renaming.current, renaming.older))
+    }
+
+    /// The same `parameter`, as a view of files that hold their `experts` so.
+    pub fn as_stored(&self, parameter: &Parameter, experts: ExpertFiles) -> Parameter {
+        let mut stored = parameter.clone();
+        if experts.are_separate && parameter.expert.is_some() {
+            stored.file = FileView::whole(&parameter.name, &parameter.shape);
+        }
+        if experts.have_older_names {
+            stored.file.tensor = self.older_name(&stored.file.tensor);
+        }
+        stored
     }
 
     /// Each name that the files may give to the module tree's `name`.

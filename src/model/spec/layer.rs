@@ -2,8 +2,10 @@
 
 use super::attention::AttentionSpec;
 use super::delta_net::DeltaNetSpec;
+use super::mixture::{MixtureSpec, MlpAndMixtureSpec};
+use super::mlp::MlpSpec;
 use super::primitives::{Declarations, NormSpec, ProjectionSpec};
-use crate::model::params::{Init, Partition, Placement, Role};
+use crate::model::params::{Init, Placement, Role};
 use crate::ops::activation::Activation;
 
 #[derive(Clone, Debug)]
@@ -38,17 +40,9 @@ pub enum BranchSpec {
     Attention(Box<AttentionSpec>),
     DeltaNet(Box<DeltaNetSpec>),
     Mlp(Box<MlpSpec>),
+    Mixture(Box<MixtureSpec>),
+    MlpAndMixture(Box<MlpAndMixtureSpec>),
     LayerInputGate(Box<LayerInputGateSpec>),
-}
-
-#[derive(Clone, Debug)]
-pub struct MlpSpec {
-    /// The activation's input. In a gated MLP this is the gate projection.
-    pub input: ProjectionSpec,
-    /// In a gated MLP, what multiplies the activation.
-    pub up: Option<ProjectionSpec>,
-    pub activation: Activation,
-    pub output: ProjectionSpec,
 }
 
 /// Like a gated MLP, whose activation multiplies this layer's input from the embedding.
@@ -70,6 +64,15 @@ impl LayerSpec {
 
     pub fn attention(&self) -> Option<&AttentionSpec> {
         if let BranchSpec::Attention(attention) = self.mixer() { Some(attention) } else { None }
+    }
+
+    /// A layer has at most one.
+    pub fn mixture(&self) -> Option<&MixtureSpec> {
+        self.sublayers.iter().find_map(|sublayer| match &sublayer.branch {
+            BranchSpec::Mixture(mixture) => Some(&**mixture),
+            BranchSpec::MlpAndMixture(both) => Some(&both.mixture),
+            _ => None,
+        })
     }
 
     pub(super) fn declare(&self, declarations: &mut Declarations) {
@@ -108,10 +111,7 @@ impl SublayerSpec {
     }
 
     pub(super) fn has_dropout(&self) -> bool {
-        let in_branch = match &self.branch {
-            BranchSpec::Attention(attention) => attention.dropout > 0.0,
-            BranchSpec::DeltaNet(_) | BranchSpec::Mlp(_) | BranchSpec::LayerInputGate(_) => false,
-        };
+        let in_branch = matches!(&self.branch, BranchSpec::Attention(attention) if attention.dropout > 0.0);
         in_branch || self.dropout.is_some_and(|rate| rate > 0.0)
     }
 
@@ -119,9 +119,8 @@ impl SublayerSpec {
         if let Some(own) = &mut self.dropout {
             *own = rate;
         }
-        match &mut self.branch {
-            BranchSpec::Attention(attention) => attention.dropout = rate,
-            BranchSpec::DeltaNet(_) | BranchSpec::Mlp(_) | BranchSpec::LayerInputGate(_) => {}
+        if let BranchSpec::Attention(attention) = &mut self.branch {
+            attention.dropout = rate;
         }
     }
 
@@ -132,42 +131,13 @@ impl SublayerSpec {
         match &self.branch {
             BranchSpec::Attention(attention) => attention.declare(declarations),
             BranchSpec::DeltaNet(delta_net) => delta_net.declare(declarations),
-            BranchSpec::Mlp(mlp) => {
-                for projection in mlp.inputs() {
-                    projection.declare(declarations);
-                }
-                mlp.output.declare(declarations);
-            }
+            BranchSpec::Mlp(mlp) => mlp.declare(declarations),
+            BranchSpec::Mixture(mixture) => mixture.declare(declarations),
+            BranchSpec::MlpAndMixture(both) => both.declare(declarations),
             BranchSpec::LayerInputGate(gate) => {
                 gate.gate.declare(declarations);
                 gate.output.declare(declarations);
             }
-        }
-    }
-}
-
-impl MlpSpec {
-    /// An MLP with no gate, whose two projections have these module names.
-    pub fn plain(
-        input: String,
-        output: String,
-        hidden: usize,
-        width: Partition,
-        activation: Activation,
-        has_biases: bool,
-    ) -> Self {
-        Self {
-            input: ProjectionSpec::column_parallel(input, hidden, width, has_biases),
-            up: None,
-            activation,
-            output: ProjectionSpec::row_parallel(output, width, hidden, has_biases),
-        }
-    }
-
-    pub fn inputs(&self) -> Vec<&ProjectionSpec> {
-        match &self.up {
-            Some(up) => vec![&self.input, up],
-            None => vec![&self.input],
         }
     }
 }
@@ -193,5 +163,17 @@ impl From<MlpSpec> for BranchSpec {
 impl From<LayerInputGateSpec> for BranchSpec {
     fn from(spec: LayerInputGateSpec) -> Self {
         Self::LayerInputGate(Box::new(spec))
+    }
+}
+
+impl From<MixtureSpec> for BranchSpec {
+    fn from(spec: MixtureSpec) -> Self {
+        Self::Mixture(Box::new(spec))
+    }
+}
+
+impl From<MlpAndMixtureSpec> for BranchSpec {
+    fn from(spec: MlpAndMixtureSpec) -> Self {
+        Self::MlpAndMixture(Box::new(spec))
     }
 }

@@ -3,10 +3,13 @@
 use super::ends::{EmbeddingSpec, HeadSpec};
 use super::file_names::FileNames;
 use super::layer::{BranchSpec, LayerSpec, SublayerSpec};
+use super::mixture::MixtureSpec;
 use super::primitives::Declarations;
 use super::rope::Rope;
 use crate::data::ModelLimits;
+use crate::error::{Error, Result};
 use crate::model::params::{Parameter, Unit, weight_name};
+use crate::ops::routing::Scoring;
 
 #[derive(Clone, Debug)]
 pub struct ModelSpec {
@@ -23,6 +26,8 @@ pub struct ModelSpec {
     pub file_names: FileNames,
     /// Whether this is the text model inside a multimodal one.
     pub is_wrapped: bool,
+    /// The weight of the experts' balance loss. Unless it is 0, every token of a row counts, and must be computed.
+    pub balance_loss: f64,
 }
 
 impl ModelSpec {
@@ -62,6 +67,32 @@ impl ModelSpec {
             BranchSpec::DeltaNet(delta_net) => Some(delta_net.taps),
             _ => None,
         })
+    }
+
+    /// The first layer's mixture of experts that there is. The others have the same sizes and the same routing.
+    pub fn mixture(&self) -> Option<&MixtureSpec> {
+        self.layers.iter().find_map(LayerSpec::mixture)
+    }
+
+    pub fn mixture_count(&self) -> usize {
+        self.layers.iter().filter_map(LayerSpec::mixture).count()
+    }
+
+    pub fn has_balance_loss(&self) -> bool {
+        self.balance_loss > 0.0
+    }
+
+    /// Refuses a weight above 0 for a model that cannot have that loss.
+    pub fn set_balance_loss(&mut self, weight: f64) -> Result<()> {
+        let problem = match self.mixture().map(|mixture| mixture.router.routing.scoring) {
+            None if weight > 0.0 => "needs a mixture of experts, and this model has none",
+            Some(Scoring::Sigmoid) if weight > 0.0 => "needs a router with a softmax, and this model's has a sigmoid",
+            _ => {
+                self.balance_loss = weight;
+                return Ok(());
+            }
+        };
+        Err(Error::config("train.balance_loss", problem))
     }
 
     /// A row with more tokens than this is computed differently from its start, and so shares no prefix with a shorter.

@@ -16,6 +16,7 @@ pub struct ProjectionSpec {
     pub inputs: usize,
     pub has_bias: bool,
     pub placement: Placement,
+    pub role: Role,
     /// Whether the files store the matrix as `[inputs, outputs]`.
     pub is_transposed: bool,
     part_of: Option<FusedModule>,
@@ -109,7 +110,21 @@ impl ProjectionSpec {
     /// Every tensor rank holds all of it. It has no bias.
     pub fn replicated(module: String, inputs: usize, outputs: usize) -> Self {
         let placement = Placement::Replicated;
-        Self { module, outputs, inputs, has_bias: false, placement, is_transposed: false, part_of: None }
+        Self {
+            module,
+            outputs,
+            inputs,
+            has_bias: false,
+            placement,
+            role: Role::Projection,
+            is_transposed: false,
+            part_of: None,
+        }
+    }
+
+    /// A router or a gate, which every tensor rank holds and uses inside a tensor-parallel region.
+    pub fn weighing_experts(module: String, inputs: usize, outputs: usize, role: Role) -> Self {
+        Self { role, placement: Placement::ReplicatedPartialGrad, ..Self::replicated(module, inputs, outputs) }
     }
 
     fn view(&self, name: fn(&str) -> String) -> FileView {
@@ -127,8 +142,10 @@ impl ProjectionSpec {
         FileView { layout, ..self.view(weight_name) }
     }
 
-    pub(super) fn declare(&self, declarations: &mut Declarations) {
-        let weight = declarations.matrix(&self.module, self.outputs, self.inputs, Role::Projection, self.placement);
+    /// Returns its weight, and then any bias.
+    pub(super) fn declare<'a>(&self, declarations: &'a mut Declarations) -> &'a mut [Parameter] {
+        let first = declarations.parameters.len();
+        let weight = declarations.matrix(&self.module, self.outputs, self.inputs, self.role, self.placement);
         weight.file = self.weight_view();
         if self.has_bias {
             let is_row_parallel = matches!(self.placement, Placement::ShardedInputs(_));
@@ -142,6 +159,7 @@ impl ProjectionSpec {
             );
             bias.file = self.view(bias_name);
         }
+        &mut declarations.parameters[first..]
     }
 }
 

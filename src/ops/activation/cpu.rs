@@ -12,16 +12,16 @@ const SQRT_2_OVER_PI: f32 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
 
 /// One row of each operand.
 #[derive(Clone, Copy)]
-struct Row<'a> {
-    input: &'a [f32],
-    multiplier: Option<&'a [f32]>,
+pub struct Row<'a> {
+    pub input: &'a [f32],
+    pub multiplier: Option<&'a [f32]>,
 }
 
 /// One row of the output's gradient, and where the operands' gradients go.
-struct RowGradients<'a> {
-    output: &'a [f32],
-    input: &'a mut [f32],
-    multiplier: Option<&'a mut [f32]>,
+pub struct RowGradients<'a> {
+    pub output: &'a [f32],
+    pub input: &'a mut [f32],
+    pub multiplier: Option<&'a mut [f32]>,
 }
 
 fn rows_of(operands: &Operands) -> impl Iterator<Item = Row<'_>> {
@@ -99,12 +99,12 @@ macro_rules! specialised {
 }
 
 #[multiversion(targets = "simd")]
-fn forward_row(activation: Activation, row: Row, output: &mut [f32]) {
+pub fn forward_row(activation: Activation, row: Row, output: &mut [f32]) {
     specialised!(forward_loops(activation, row, output));
 }
 
 #[multiversion(targets = "simd")]
-fn backward_row(activation: Activation, row: Row, gradients: RowGradients) {
+pub fn backward_row(activation: Activation, row: Row, gradients: RowGradients) {
     specialised!(backward_loops(activation, row, gradients));
 }
 

@@ -7,7 +7,7 @@
 //! Without a multiplier this is a plain activation. With SiLU and the up projection as the multiplier, it is SwiGLU.
 //! The backward pass needs only the operands.
 
-mod cpu;
+pub(super) mod cpu;
 mod cuda;
 
 use tch::Tensor;

@@ -32,16 +32,16 @@ fn groups(attention: &Attention, heads: &Heads) -> Vec<HeadGroup> {
 }
 
 /// The instruction set for [`blocks`], or None to use libtorch's kernel. That one divides the work better when there
-/// are fewer groups than threads.
+/// are fewer groups than threads, and it has the log-sum-exps that sinks need.
 #[cfg(target_arch = "x86_64")]
-fn simd_for(groups: &[HeadGroup]) -> Option<Simd> {
-    if groups.len() < threads::count() { None } else { Simd::widest() }
+fn simd_for(attention: &Attention, groups: &[HeadGroup]) -> Option<Simd> {
+    if groups.len() < threads::count() || attention.sinks.is_some() { None } else { Simd::widest() }
 }
 
 pub fn forward(attention: &Attention, heads: &Heads) -> Saved {
     let groups = groups(attention, heads);
     #[cfg(target_arch = "x86_64")]
-    if let Some(simd) = simd_for(&groups) {
+    if let Some(simd) = simd_for(attention, &groups) {
         return blocks::forward(simd, attention, groups, heads);
     }
     flash::forward(attention, groups, heads)
@@ -50,7 +50,7 @@ pub fn forward(attention: &Attention, heads: &Heads) -> Saved {
 pub fn backward(attention: &Attention, heads: &Heads, saved: &Saved, grad: &Tensor, grads: &Heads) {
     let groups = groups(attention, heads);
     #[cfg(target_arch = "x86_64")]
-    if let Some(simd) = simd_for(&groups) {
+    if let Some(simd) = simd_for(attention, &groups) {
         return blocks::backward(simd, attention, groups, heads, grad, grads);
     }
     flash::backward(attention, groups, heads, saved, grad, grads);
@@ -90,7 +90,7 @@ mod tests {
             let fresh = || Heads { query: normal(kv_heads * group), key: normal(kv_heads), value: normal(kv_heads) };
             let rows = Rows::new(&segments, Device::Cpu);
             let window = random.bool().then(|| random.usize(2..100));
-            let attention = Attention { rows: &rows, scale: 0.3, window, dropout: None };
+            let attention = Attention { rows: &rows, scale: 0.3, window, dropout: None, sinks: None };
             let heads = rows.with_prefixes(&fresh());
             let grad = normal(kv_heads * group);
             let got = fresh();
@@ -99,10 +99,10 @@ mod tests {
             let groups = || groups(&attention, &heads);
             let saved = forward(&attention, groups(), &heads);
             rows.summing_prefixes(&got, |grads| backward(&attention, groups(), &heads, &saved, &grad, grads));
-            rows.summing_prefixes(&want, |grads| reference::backward(&attention, &heads, &grad, grads));
-            let output = reference::forward(&attention, &heads).output;
+            let plain = reference::forward(&attention, &heads);
+            rows.summing_prefixes(&want, |grads| reference::backward(&attention, &heads, &plain, &grad, grads));
             for (got, want) in
-                [(saved.output, output), (got.query, want.query), (got.key, want.key), (got.value, want.value)]
+                [(saved.output, plain.output), (got.query, want.query), (got.key, want.key), (got.value, want.value)]
             {
                 assert!(relative_error(&got, &want) < 2e-5, "case {case}");
             }

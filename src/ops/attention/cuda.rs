@@ -92,17 +92,25 @@ pub fn forward(gpu: &dyn Gpu, attention: &Attention, heads: &Heads) -> Saved {
     let Some(kernel) = choose(gpu, attention, &heads.query) else { return reference::forward(attention, heads) };
     let mut outputs = Vec::new();
     let mut extras = Vec::new();
+    let mut logsumexps = Vec::new();
     for group in groups(kernel, attention) {
         let (output, own_extras) = gpu.attend(&call(kernel, attention.scale, group, heads));
         outputs.push(output.narrow(2, 0, heads.query.size()[2]));
+        if attention.sinks.is_some() {
+            logsumexps.push(kernel.logsumexp_by_token(&own_extras, &group.seqlens, group.queries.len()));
+        }
         extras.extend(own_extras);
     }
-    Saved { output: if let [only] = &outputs[..] { only.contiguous() } else { Tensor::cat(&outputs, 0) }, extras }
+    Saved {
+        output: if let [only] = &outputs[..] { only.contiguous() } else { Tensor::cat(&outputs, 0) },
+        extras,
+        logsumexp: attention.sinks.map(|_| Tensor::cat(&logsumexps, 0)),
+    }
 }
 
 pub fn backward(gpu: &dyn Gpu, attention: &Attention, heads: &Heads, saved: &Saved, grad: &Tensor, grads: &Heads) {
     let Some(kernel) = choose(gpu, attention, &heads.query) else {
-        return reference::backward(attention, heads, grad, grads);
+        return reference::backward(attention, heads, saved, grad, grads);
     };
     let unpadded = |grad: &Tensor| grad.narrow(2, 0, heads.query.size()[2]);
     let summed_over_copies = |grad: &Tensor| match copies(kernel, heads) {

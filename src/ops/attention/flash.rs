@@ -2,12 +2,12 @@
 //!
 //! Its causal mask starts at the first key, so a window or a shared prefix needs an explicit mask.
 
-use tch::{Device, Tensor};
+use tch::{Device, Kind, Tensor};
 
 use super::cpu::HeadGroup;
 use super::rows::{Tile, TileGradients};
 use super::{Attention, Heads, Saved};
-use crate::device::{TensorExt, threads};
+use crate::device::{TensorExt, empty, threads};
 
 /// The heads as a batch of one, in fp32.
 fn batched(heads: &Tensor) -> Tensor {
@@ -65,10 +65,10 @@ struct BackwardTask {
 pub fn forward(attention: &Attention, groups: Vec<HeadGroup>, heads: &Heads) -> Saved {
     let output = Tensor::empty(heads.query.size(), heads.query.options());
     let &Attention { window, scale, .. } = attention;
-    let tasks = groups.into_iter().map(|group| ForwardTask {
+    let tasks = groups.iter().map(|group| ForwardTask {
         heads: group.of(heads),
         output: group.of_output(&output),
-        tile: group.tile,
+        tile: group.tile.clone(),
     });
     let logsumexps = map(tasks.collect(), |ForwardTask { heads, output, tile }| {
         let mask = mask(&tile, window);
@@ -84,7 +84,15 @@ pub fn forward(attention: &Attention, groups: Vec<HeadGroup>, heads: &Heads) -> 
         output.assign(&part.get(0));
         logsumexp
     });
-    Saved { extras: logsumexps.collect(), output }
+    let extras = Vec::from_iter(logsumexps);
+    let logsumexp = attention.sinks.map(|_| {
+        let all = empty([output.row_count(), output.column_count()], (Kind::Float, Device::Cpu));
+        for (group, own) in groups.iter().zip(&extras) {
+            group.of_output(&all).assign(&own.get(0));
+        }
+        all
+    });
+    Saved { output, extras, logsumexp }
 }
 
 pub fn backward(

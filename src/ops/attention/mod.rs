@@ -7,7 +7,8 @@
 //! ```
 //!
 //! The mask hides other rows' keys, later keys, and keys before the window. Each KV head serves `heads / kv_heads`
-//! consecutive query heads.
+//! consecutive query heads. A head may also have a sink: one more score in each softmax, with no value. [`sinks`] derives
+//! that from any kernel's log-sum-exps.
 
 #[cfg(target_arch = "x86_64")]
 mod blocks;
@@ -16,6 +17,7 @@ mod cuda;
 mod flash;
 mod reference;
 mod rows;
+mod sinks;
 
 use tch::Tensor;
 
@@ -31,6 +33,8 @@ pub struct Attention<'a> {
     /// How many keys a query sees, its own included.
     pub window: Option<usize>,
     pub dropout: Option<ScoreDropout<'a>>,
+    /// A score for each query head.
+    pub sinks: Option<&'a Tensor>,
 }
 
 /// Dropout of the attention probabilities. The fields are those of [`super::dropout::Dropout`].
@@ -49,26 +53,36 @@ pub struct Saved {
     pub output: Tensor,
     /// Whatever else the kernel's backward pass needs, such as log-sum-exps.
     extras: Vec<Tensor>,
+    /// `[tokens, heads]` in fp32, over the keys alone. The kernels give it only if there are sinks.
+    logsumexp: Option<Tensor>,
 }
 
 impl Attention<'_> {
     pub fn forward(&self, kernels: &Kernels, heads: &Heads) -> Saved {
         let heads = self.rows.with_prefixes(heads);
-        match kernels {
+        let mut saved = match kernels {
             // The CPU kernels have no dropout.
             Kernels::Cpu if self.dropout.is_none() => cpu::forward(self, &heads),
             Kernels::Cuda(gpu) => cuda::forward(&**gpu, self, &heads),
             _ => reference::forward(self, &heads),
+        };
+        if let Some(kept) = self.kept_by_keys(&saved) {
+            saved.output *= kept;
         }
+        saved
     }
 
     /// Fills `grads` from `grad`, which has the output's shape.
     pub fn backward(&self, kernels: &Kernels, heads: &Heads, saved: &Saved, grad: &Tensor, grads: &Heads) {
         let heads = self.rows.with_prefixes(heads);
+        let grad = &match self.kept_by_keys(saved) {
+            Some(kept) => grad.copy().g_mul_(&kept),
+            None => grad.shallow_clone(),
+        };
         self.rows.summing_prefixes(grads, |grads| match kernels {
             Kernels::Cpu if self.dropout.is_none() => cpu::backward(self, &heads, saved, grad, grads),
             Kernels::Cuda(gpu) => cuda::backward(&**gpu, self, &heads, saved, grad, grads),
-            _ => reference::backward(self, &heads, grad, grads),
+            _ => reference::backward(self, &heads, saved, grad, grads),
         });
     }
 }

@@ -1,5 +1,6 @@
 //! Checks every fused kernel against its reference: in the tests, in `meshtune doctor` and when a run starts.
 
+mod experts;
 mod table;
 
 use tch::{Device, Kind, Tensor};
@@ -59,7 +60,7 @@ impl Case {
 
 pub fn check(kernels: &Kernels, inputs: Inputs) -> Vec<Outcome> {
     let mut outcomes = Vec::new();
-    for Case { name, run } in table() {
+    for Case { name, run } in table().into_iter().chain(experts::cases()) {
         outcomes.push(compare(name, run(kernels, inputs), run(&Kernels::Reference, inputs)));
     }
     outcomes.push(products(kernels, inputs));

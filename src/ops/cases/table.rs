@@ -70,7 +70,9 @@ pub fn table() -> Vec<Case> {
     let mut add_attention = |name: &str, segments: &[Segment], window: Option<usize>, head_dim: i64| {
         let name = format!("attention, {name}");
         let segments = segments.to_vec();
-        cases.push(Case::new(name, move |kernels, inputs| attention(kernels, inputs, &segments, window, head_dim)));
+        cases.push(Case::new(name, move |kernels, inputs| {
+            attention(kernels, inputs, &segments, window, head_dim, None)
+        }));
     };
     let single_tokens = [0, 1, 2].map(|token| Segment { tokens: token..token + 1, prefix: 0..0 });
     let long_rows = [Segment { tokens: 0..70, prefix: 0..0 }, Segment { tokens: 70..135, prefix: 0..70 }];
@@ -83,6 +85,11 @@ pub fn table() -> Vec<Case> {
     add_attention("long rows, head size 128", &long_rows, None, 128);
     add_attention("window, head size 256", &segments(true), Some(7), 256);
     add_attention("head size 512", &segments(true), None, 512);
+    for (name, window) in [("attention, sinks", None), ("attention, window and sinks", Some(7))] {
+        cases.push(Case::new(name, move |kernels, inputs| {
+            attention(kernels, inputs, &segments(true), window, 16, Some(&(inputs.normal("sinks", &[6]) + 1)))
+        }));
+    }
     cases.push(Case::new("attention, dropout", attention_dropout));
     cases
 }
@@ -252,16 +259,21 @@ fn attention(
     segments: &[Segment],
     window: Option<usize>,
     head_dim: i64,
+    sinks: Option<&Tensor>,
 ) -> Vec<Tensor> {
     let scale = 0.8 / (head_dim as f64).sqrt();
-    let attention = Attention { rows: &Rows::new(segments, inputs.device), scale, window, dropout: None };
+    let attention = Attention { rows: &Rows::new(segments, inputs.device), scale, window, dropout: None, sinks };
     let tokens = segments.iter().map(|segment| segment.tokens.len() as i64).sum();
     let fused = inputs.normal("fused", &[tokens, 10, head_dim]);
     let grads = inputs.normal("stale", &[tokens, 10, head_dim]);
     let saved = attention.forward(kernels, &heads_of(&fused));
     let grad = inputs.normal("grad", &[tokens, 6, head_dim]);
     attention.backward(kernels, &heads_of(&fused), &saved, &grad, &heads_of(&grads));
-    vec![saved.output, grads]
+    let mut results = vec![saved.output.shallow_clone(), grads];
+    if sinks.is_some() {
+        results.push(attention.sink_gradients(&saved, &grad).to_kind(inputs.kind));
+    }
+    results
 }
 
 /// A kernel may draw masks of its own, so this returns only properties that hold for any mask.
@@ -272,7 +284,7 @@ fn attention_dropout(kernels: &Kernels, inputs: Inputs) -> Vec<Tensor> {
     let grads = heads_of(&inputs.normal("stale", &[50, 10, 16]));
     let with_dropout = |site, first_head| {
         let dropout = Some(ScoreDropout { rate: 0.3, token_keys, site, first_head, kernel_seed: 11 });
-        Attention { rows, scale: 0.25, window: None, dropout }
+        Attention { rows, scale: 0.25, window: None, dropout, sinks: None }
     };
     let saved = with_dropout(5, 0).forward(kernels, &heads);
     let changes = [with_dropout(6, 0), with_dropout(5, 6), with_dropout(5, 0)]

@@ -1,10 +1,11 @@
 //! A mock GPU for tests. It runs the kernels' own source on the host, on CPU tensors.
 //!
-//! libtorch's attention kernels cannot run here. The mock checks the conditions that their source states, computes
+//! libtorch's attention and grouped kernels cannot run here. The mock checks the conditions that their source states, computes
 //! the same function, and rounds where they round.
 
 use std::collections::BTreeSet;
 use std::ffi::{CStr, CString, c_char, c_void};
+use std::ops::Range;
 use std::process::Command;
 use std::sync::{LazyLock, Mutex};
 
@@ -65,7 +66,7 @@ pub struct MockGpu {
     pub capability: Capability,
     /// A kernel that does nothing when it is launched, to simulate a broken one.
     pub broken_kernel: Option<&'static str>,
-    /// The names of the kernels that have run, with "flash" and "efficient" for attention.
+    /// The names of the kernels that have run, with "flash", "efficient" and "grouped" for libtorch's.
     pub launched: Mutex<BTreeSet<String>>,
 }
 
@@ -91,14 +92,14 @@ impl Gpu for MockGpu {
     }
 
     fn attend(&self, call: &Call) -> (Tensor, Vec<Tensor>) {
-        let Scores { heads, probabilities, dropout_factors } = self.scores(call);
+        let Scores { heads, probabilities, logsumexp, dropout_factors } = self.scores(call);
         let output = rounded(call, &(probabilities * dropout_factors)).matmul(&heads.value);
-        (output.transpose(0, 1).to_kind(call.heads.query.kind()).contiguous(), Vec::new())
+        (output.transpose(0, 1).to_kind(call.heads.query.kind()).contiguous(), vec![as_saved(call, logsumexp)])
     }
 
     fn attend_backward(&self, call: &Call, output: &Tensor, _extras: &[Tensor], grad: &Tensor) -> Heads {
         assert!(output.is_contiguous() && [output, grad].iter().all(|given| given.size() == call.heads.query.size()));
-        let Scores { heads, probabilities, dropout_factors } = self.scores(call);
+        let Scores { heads, probabilities, dropout_factors, .. } = self.scores(call);
         let output = output.fp32().transpose(0, 1);
         let grad = grad.fp32().transpose(0, 1);
         let grad_dot_output = (&grad * output).sum_dim_intlist(2, true, Kind::Float);
@@ -115,6 +116,45 @@ impl Gpu for MockGpu {
             value: sum_over_group(dropped.mt().matmul(&grad), &call.heads.value),
         }
     }
+
+    fn grouped_product(&self, a: &Tensor, b: &Tensor, ends: &Tensor) -> Tensor {
+        assert!(matches!(self.capability, (9 | 10, _)) && ends.kind() == Kind::Int);
+        for operand in [a, b] {
+            let unaligned = Vec::from_iter(operand.stride().into_iter().filter(|stride| stride % 8 != 0));
+            assert!(
+                operand.kind() == Kind::BFloat16 && operand.data_ptr().addr().is_multiple_of(16) && unaligned == [1]
+            );
+        }
+        self.launched.lock().unwrap().insert("grouped".into());
+        let mut bounds = Vec::<i32>::try_from(ends).unwrap();
+        bounds.insert(0, 0);
+        let groups = bounds.windows(2).map(|pair| pair[0] as usize..pair[1] as usize);
+        if b.dim() == 3 {
+            let products = (0..).zip(groups).map(|(group, rows)| a.rows(rows).fp32().mm(&b.get(group).fp32()));
+            return Tensor::cat(&Vec::from_iter(products), 0).to_kind(a.kind());
+        }
+        // With other layouts, each group would have to be a positive multiple of 8 rows.
+        assert!(a.stride()[0] == 1 && b.stride()[1] == 1);
+        let product = |rows: Range<usize>| {
+            let unwritten = if rows.is_empty() { f64::NAN } else { 0.0 };
+            a.columns(rows.clone()).fp32().mm(&b.rows(rows).fp32()) + unwritten
+        };
+        Tensor::stack(&Vec::from_iter(groups.map(product)), 0).to_kind(a.kind())
+    }
+}
+
+/// Lays out the log-sum-exps, which are `[heads, tokens]`, as the call's kernel does.
+fn as_saved(call: &Call, logsumexp: Tensor) -> Tensor {
+    if call.kernel != Kernel::Efficient {
+        return logsumexp;
+    }
+    let starts = Vec::<i64>::try_from(&call.seqlens.cu_seqlens_q).unwrap();
+    let padded_length = call.seqlens.max_seqlen_q.next_multiple_of(32) as i64;
+    let rows = starts.windows(2).map(|row| {
+        let length = row[1] - row[0];
+        logsumexp.narrow(1, row[0], length).constant_pad_nd([0, padded_length - length])
+    });
+    Tensor::stack(&Vec::from_iter(rows), 0)
 }
 
 fn rounded(call: &Call, values: &Tensor) -> Tensor {
@@ -125,6 +165,7 @@ struct Scores {
     /// `[query heads, tokens, head_dim]` in fp32, with each KV head repeated for its query heads.
     heads: Heads,
     probabilities: Tensor,
+    logsumexp: Tensor,
     dropout_factors: Tensor,
 }
 
@@ -176,6 +217,7 @@ fn compute_scores(call: &Call, window_size_left: i64, dropout: f64, seed: u64) -
     Scores {
         heads,
         probabilities: scores.softmax(2, Kind::Float),
+        logsumexp: scores.logsumexp(2, false),
         dropout_factors: uniform.ge(dropout).fp32() / (1.0 - dropout),
     }
 }

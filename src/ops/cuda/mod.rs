@@ -26,9 +26,11 @@ const SOURCE: &str = concat!(
     include_str!("common.cuh"),
     include_str!("../activation/kernels.cu"),
     include_str!("../adamw/kernels.cu"),
+    include_str!("../combine/kernels.cu"),
     include_str!("../convolution/kernels.cu"),
     include_str!("../delta_rule/kernels.cu"),
     include_str!("../dropout/kernels.cu"),
+    include_str!("../expert_activation/kernels.cu"),
     include_str!("../loss/kernels.cu"),
     include_str!("../norm/kernels.cu"),
     include_str!("../rope/kernels.cu"),
@@ -46,6 +48,8 @@ pub trait Gpu: Send + Sync {
     fn attend(&self, call: &Call) -> (Tensor, Vec<Tensor>);
     /// See [`Call::backward`].
     fn attend_backward(&self, call: &Call, output: &Tensor, extras: &[Tensor], grad: &Tensor) -> Heads;
+    /// libtorch's `_grouped_mm`. `ends` has the end of each group's rows, in int32.
+    fn grouped_product(&self, a: &Tensor, b: &Tensor, ends: &Tensor) -> Tensor;
 }
 
 /// A real GPU.
@@ -102,5 +106,9 @@ impl Gpu for Driver {
 
     fn attend_backward(&self, call: &Call, output: &Tensor, extras: &[Tensor], grad: &Tensor) -> Heads {
         call.backward(output, extras, grad)
+    }
+
+    fn grouped_product(&self, a: &Tensor, b: &Tensor, ends: &Tensor) -> Tensor {
+        a.internal_grouped_mm(b, Some(ends), None, None)
     }
 }

@@ -48,7 +48,7 @@ fn every_variant_matches_its_reference_on_the_host() {
             }
         }
     });
-    let all = kernel_names().into_iter().chain(["flash", "efficient"].map(String::from));
+    let all = kernel_names().into_iter().chain(["flash", "efficient", "grouped"].map(String::from));
     assert_eq!(launched, all.collect());
 }
 
@@ -60,7 +60,8 @@ fn attention_takes_a_kernel_only_where_it_is_correct() {
         let dropout =
             dropout_rate.map(|rate| ScoreDropout { rate, token_keys, site: 1, first_head: 0, kernel_seed: 0 });
         let scale = (head_dim as f64).powf(-0.5);
-        let attention = Attention { rows: &Rows::new(&cases::segments(true), Device::Cpu), scale, window, dropout };
+        let attention =
+            Attention { rows: &Rows::new(&cases::segments(true), Device::Cpu), scale, window, dropout, sinks: None };
         let mut launched = launched(capability, |kernels| {
             let got = attention.forward(kernels, &heads_of(&fused));
             let want = attention.forward(&Kernels::Reference, &heads_of(&fused));
@@ -102,7 +103,8 @@ fn empty_inputs_launch_nothing() {
         assert_eq!(logits.summarise(kernels).size(), [0, 4]);
         logits.into_gradient(kernels, &none.fp32(), &none.fp32());
         square_sum::add_squares(kernels, &Tensor::from(0.0), &none.fp32());
-        let attention = Attention { rows: &Rows::new(&[], Device::Cpu), scale: 0.3, window: None, dropout: None };
+        let attention =
+            Attention { rows: &Rows::new(&[], Device::Cpu), scale: 0.3, window: None, dropout: None, sinks: None };
         let heads = heads_of(&HALF.normal("fused", &[0, 10, 8]));
         let saved = attention.forward(kernels, &heads);
         attention.backward(kernels, &heads, &saved, &saved.output, &heads);

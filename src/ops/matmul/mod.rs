@@ -8,6 +8,7 @@
 //! Most CPUs have no half-precision arithmetic, and libtorch's emulation is up to 100 times slower than fp32. So
 //! on a CPU the operands are converted to fp32 and the result is rounded, which matches a GPU's fp32 accumulator.
 
+pub mod grouped;
 #[cfg(target_arch = "x86_64")]
 pub(super) mod packed;
 mod strips;
@@ -19,6 +20,7 @@ use std::ops::Range;
 use tch::{Device, Kind, Tensor};
 
 use super::Kernels;
+use super::cpu::Fp32Output;
 use crate::device::{TensorExt, empty};
 
 /// A narrow product that is added to some of a wide one's columns, as a LoRA adapter's is.
@@ -49,6 +51,29 @@ pub fn product(kernels: &Kernels, a: &Tensor, b: &Tensor, bias: Option<&Tensor>,
         torch_product(&out.columns(columns.clone()), a, b, true);
     }
     out
+}
+
+/// The same in fp32, whatever the operands' type.
+pub fn fp32_product(kernels: &Kernels, a: &Tensor, b: &Tensor, bias: Option<&Tensor>, addends: &[Addend]) -> Tensor {
+    let out = empty([a.row_count(), b.column_count()], (Kind::Float, a.device()));
+    write_product(kernels, &out, a, b, addends);
+    if let Some(bias) = bias {
+        out.accumulate(bias);
+    }
+    out
+}
+
+/// Sets `out`, which is fp32 or of the operands' type, to `a b` plus the `addends`.
+fn write_product(kernels: &Kernels, out: &Tensor, a: &Tensor, b: &Tensor, addends: &[Addend]) {
+    if a.device() == Device::Cpu {
+        let out = Fp32Output::new(out);
+        on_cpu(kernels, &out.values, a, b, addends, false);
+        return out.finish();
+    }
+    torch_product(out, a, b, false);
+    for Addend { columns, a, b } in addends {
+        torch_product(&out.columns(columns.clone()), a, b, true);
+    }
 }
 
 /// `out += a b`, for an fp32 `out`. The product is never rounded to the operands' type.

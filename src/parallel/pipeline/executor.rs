@@ -13,7 +13,8 @@ use crate::config::Recompute;
 use crate::data::MicroBatch;
 use crate::device::{TensorExt, empty, zeros};
 use crate::model::{
-    Batch, Boundary, LabelScorer, ModelSpec, ParameterStore, SavedActivations, Stage, StageContext, TensorParallel,
+    Batch, Boundary, ExpertContext, LabelScorer, ModelSpec, ParameterStore, RouterStats, SavedActivations, Stage,
+    StageContext, TensorParallel,
 };
 use crate::objective::Objective;
 use crate::ops::Kernels;
@@ -41,11 +42,12 @@ pub struct Pipeline {
 }
 
 #[derive(Clone, Copy)]
-pub enum Mode {
+pub enum Mode<'a> {
     /// Leaves in the store the gradient of `scale` times the summed loss. `dropout` is the step's random key.
     Train {
         scale: f64,
         dropout: Option<Key>,
+        router_stats: Option<&'a RouterStats>,
     },
     Evaluate,
 }
@@ -61,7 +63,7 @@ struct Exchange {
 struct Execution<'a> {
     pipeline: &'a Pipeline,
     objective: &'a dyn Objective,
-    mode: Mode,
+    mode: Mode<'a>,
     micro_batches: &'a [MicroBatch],
     store: &'a dyn ParameterStore,
     tensor_parallel: &'a dyn TensorParallel,
@@ -131,7 +133,13 @@ impl<'a> Execution<'a> {
     }
 
     fn context(&self) -> StageContext<'a> {
+        let group = &*self.pipeline.groups.expert;
+        let stats = match self.mode {
+            Mode::Train { router_stats, .. } => router_stats,
+            Mode::Evaluate => None,
+        };
         StageContext {
+            experts: ExpertContext { group: (group.size > 1).then_some(group), stats, earlier_route: None },
             kernels: &self.pipeline.kernels,
             tensor_parallel: self.tensor_parallel,
             store: self.store,
@@ -147,8 +155,7 @@ impl<'a> Execution<'a> {
             Mode::Train { dropout, .. } => dropout,
             Mode::Evaluate => None,
         };
-        let batch = (!host.tokens.is_empty())
-            .then(|| Batch::new(host, &pipeline.spec, self.tensor_parallel, dropout, pipeline.device));
+        let batch = Batch::new(host, &pipeline.spec, self.tensor_parallel, dropout, pipeline.device);
         let input = self.take_input(task);
         let mut apply_objective = |scorer: &mut LabelScorer| {
             self.sums.accumulate(&match self.mode {

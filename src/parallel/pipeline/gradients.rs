@@ -60,7 +60,10 @@ impl ParameterStore for DeferringStore<'_> {
     }
 
     fn add_gradient(&self, id: LocalId, gradient: WeightGradient) {
-        self.calls.borrow_mut().push(DeferredCall::AddGradient(id, gradient));
+        match gradient {
+            WeightGradient::Urgent(_) => self.store.add_gradient(id, gradient),
+            _ => self.calls.borrow_mut().push(DeferredCall::AddGradient(id, gradient)),
+        }
     }
 
     fn end_backward(&self, units: &[Unit]) {

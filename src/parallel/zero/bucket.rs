@@ -58,7 +58,7 @@ pub struct TrainingState {
     pub exp_avg_sq: Tensor,
     pub grad: Tensor,
     pub offloaded: Option<HostCopies>,
-    /// Below ZeRO 2, the whole gradient, which is kept between backward passes. `grad` is then a view of it.
+    /// Where it is not sharded, the whole gradient, which is kept between backward passes. `grad` is then a view of it.
     whole_grad: Option<Tensor>,
     accumulator: Option<Accumulator>,
     /// How many backward passes are still to come in this step.
@@ -229,7 +229,8 @@ impl TrainingState {
         let length = bucket.shard.len();
         let optimizer_state = || zeros([length], (Kind::Float, if offload { Device::Cpu } else { device }));
         let host_copy = |kind| staging(length, kind, device).zero_();
-        let whole_grad = (!topology.shards_gradients()).then(|| zeros([bucket.layout.len], (Kind::Float, device)));
+        let shards_gradient = topology.shards_gradients() && bucket.groups.dp_shard.size > 1;
+        let whole_grad = (!shards_gradient).then(|| zeros([bucket.layout.len], (Kind::Float, device)));
         Self {
             master: if kind == Kind::Float && !offload { bucket.weights_shard() } else { optimizer_state() },
             exp_avg: optimizer_state(),

@@ -27,9 +27,10 @@ impl BucketGroups {
     pub fn new(key: BucketKey, groups: &Groups, topology: &Topology) -> Self {
         // Frozen weights have no gradient or optimizer state, so there is nothing to shard below ZeRO 3.
         let is_sharded = key.is_trained || topology.shards_weights();
+        let zero = if key.has_experts { &groups.expert_zero } else { &groups.zero };
         Self {
-            dp_shard: if is_sharded { &groups.dp_shard } else { &groups.alone }.clone(),
-            dp_replicate: groups.dp_replicate.clone(),
+            dp_shard: if is_sharded { &zero.dp_shard } else { &groups.alone }.clone(),
+            dp_replicate: zero.dp_replicate.clone(),
             tied: if key.unit == Unit::Embedding { &groups.tied } else { &groups.alone }.clone(),
             tensor_replicas: groups.tensor_replicas.clone(),
             tensor_ranks: groups.tensor.size,

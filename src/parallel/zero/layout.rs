@@ -16,6 +16,7 @@ const ALIGNMENT: usize = 64;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct BucketKey {
     pub unit: Unit,
+    pub has_experts: bool,
     pub is_trained: bool,
     pub format: Format,
 }
@@ -50,8 +51,8 @@ pub fn lay_out(locals: Vec<LocalParameter>, largest: &[LocalParameter], is_train
     let mut layouts = BTreeMap::new();
     for (local, largest) in locals.into_iter().zip(largest) {
         assert!(local.elements() <= largest.elements());
-        let &Parameter { unit, is_trained, format, .. } = local.first_parameter();
-        let key = BucketKey { unit, is_trained: is_training && is_trained, format };
+        let &Parameter { unit, expert, is_trained, format, .. } = local.first_parameter();
+        let key = BucketKey { unit, has_experts: expert.is_some(), is_trained: is_training && is_trained, format };
         let layout = layouts.entry(key).or_insert(BucketLayout { key, entries: Vec::new(), len: 0 });
         layout.entries.push(Entry { local, offset: layout.len });
         layout.len += largest.elements().next_multiple_of(ALIGNMENT);
@@ -82,6 +83,27 @@ impl BucketLayout {
         }
         spans
     }
+}
+
+/// A range of a bucket whose elements are treated alike, with the parameter of the first of them.
+pub struct Run<'a> {
+    pub parameter: &'a Parameter,
+    pub bucket_range: Range<usize>,
+}
+
+/// Joins neighbouring experts' spans of one role and placement, so that a GPU's launches do not grow with the experts.
+pub fn join_experts(spans: Vec<Span<'_>>) -> Vec<Run<'_>> {
+    let can_join = |first: &Span, second: &Span| {
+        first.parameter.expert.is_some()
+            && first.bucket_range.end == second.bucket_range.start
+            && first.parameter.role == second.parameter.role
+            && first.parameter.placement == second.parameter.placement
+    };
+    let runs = spans.chunk_by(can_join).map(|joined| Run {
+        parameter: joined[0].parameter,
+        bucket_range: joined[0].bucket_range.start..joined[joined.len() - 1].bucket_range.end,
+    });
+    runs.collect()
 }
 
 impl Span<'_> {

@@ -8,6 +8,6 @@ mod state;
 mod store;
 
 pub use bucket::{Bucket, HostCopies, Storage};
-pub use layout::{BucketKey, lay_out};
+pub use layout::{BucketKey, join_experts, lay_out};
 pub use state::State;
 pub use store::Store;

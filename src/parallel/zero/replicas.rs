@@ -5,7 +5,7 @@ use std::rc::Rc;
 use tch::Tensor;
 
 use super::bucket::Bucket;
-use super::layout::Span;
+use super::layout::{Span, join_experts};
 use crate::comm::Group;
 use crate::device::TensorExt;
 use crate::mesh::{offset, split};
@@ -23,13 +23,13 @@ impl Bucket {
     /// Sums in one call the gradients of all the parameters that `group` replicates.
     fn sum_over_tensor_replicas(&self, group: &Rc<Group>, is_sequence_parallel: bool) {
         let mut grads = Vec::new();
-        for span in self.layout.spans(self.shard.clone()) {
-            if !self.groups.tensor_replicas_of(span.parameter).is_some_and(|own| Rc::ptr_eq(own, group)) {
+        for run in join_experts(self.layout.spans(self.shard.clone())) {
+            if !self.groups.tensor_replicas_of(run.parameter).is_some_and(|own| Rc::ptr_eq(own, group)) {
                 continue;
             }
-            let mut grad = self.view_in_shard(&self.training().grad, &span.bucket_range);
+            let mut grad = self.view_in_shard(&self.training().grad, &run.bucket_range);
             // Each rank has this whole gradient already, but only up to rounding. So all take the first rank's.
-            if span.parameter.placement == Placement::Replicated && !is_sequence_parallel && group.index > 0 {
+            if run.parameter.placement == Placement::Replicated && !is_sequence_parallel && group.index > 0 {
                 drop(grad.zero_());
             }
             grads.push(grad);
@@ -47,7 +47,7 @@ impl Bucket {
 
     /// The elements that this rank counts in the gradient's norm and writes to checkpoints. Over all ranks, each element
     /// of a trained parameter is owned exactly once.
-    pub(super) fn owned_spans(&self) -> Vec<Span<'_>> {
+    pub fn owned_spans(&self) -> Vec<Span<'_>> {
         if self.groups.tied.index > 0 {
             return Vec::new();
         }

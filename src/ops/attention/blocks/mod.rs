@@ -197,7 +197,7 @@ pub fn forward(simd: Simd, attention: &Attention, groups: Vec<HeadGroup>, heads:
         // SAFETY: the tensors above outlive the loop.
         WORKSPACE.with_borrow_mut(|workspace| unsafe { task.forward(workspace, &inputs, &outputs) });
     });
-    Saved { output: output.to_kind(heads.query.kind()), extras: Vec::new() }
+    Saved { output: output.to_kind(heads.query.kind()), extras: Vec::new(), logsumexp: None }
 }
 
 pub fn backward(

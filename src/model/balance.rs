@@ -1,0 +1,129 @@
+//! How evenly the routers spread a step's tokens over the experts: the balance loss, and the imbalance.
+//!
+//! ```text
+//! loss of a row in a layer = experts * sum over experts of (choices of it / tokens) * (its mean probability)
+//! ```
+//!
+//! The step's loss is the mean of that over the layers, and over the rows weighted by their tokens. A row is never split
+//! over data-parallel ranks or micro-batches, so it depends on no mesh.
+
+use std::collections::HashMap;
+
+use tch::{Device, Kind, Tensor};
+
+use super::spec::ModelSpec;
+use crate::data::MicroBatch;
+use crate::device::{TensorExt, upload, upload_indices, zeros};
+
+/// What the routers add up in one step, on one rank.
+pub struct RouterStats {
+    /// In fp64: the balance loss times the step's tokens and the mixtures, and then each mixture's rows by expert.
+    pub sums: Tensor,
+    experts: usize,
+    /// The step's tokens times the mixtures.
+    denominator: f64,
+    /// What the gradient of the first sum is multiplied by. `None` without a balance loss.
+    pub gradient_scale: Option<f64>,
+}
+
+#[derive(Clone, Copy)]
+pub struct RouterMetrics {
+    /// Without its weight. `None` where that is 0, since not every token is then computed.
+    pub balance_loss: Option<f64>,
+    /// The busiest expert's rows over the mean, in the worst layer.
+    pub imbalance: f64,
+}
+
+/// Which rows each of a micro-batch's tokens belongs to. A shared prefix belongs to several.
+pub struct RowMembership {
+    segments: usize,
+    segment_of_token: Tensor,
+    /// Two lists of segments. The last segment of a row stands for that row, and is paired with each segment of it.
+    rows: Tensor,
+    parts: Tensor,
+    /// For each pair, one over its row's tokens: `[pairs, 1]`.
+    inverse_lengths: Tensor,
+}
+
+impl RouterStats {
+    /// `None` for a model without experts. `tokens` counts all the step's, on every rank.
+    pub fn new(spec: &ModelSpec, tokens: usize, loss_scale: f64, device: Device) -> Option<Self> {
+        let experts = spec.mixture()?.experts.count;
+        let denominator = (tokens * spec.mixture_count()) as f64;
+        Some(Self {
+            sums: zeros([1 + spec.mixture_count() * experts], (Kind::Double, device)),
+            experts,
+            denominator,
+            gradient_scale: spec.has_balance_loss().then(|| loss_scale * spec.balance_loss / denominator),
+        })
+    }
+
+    pub fn add_counts(&self, mixture: usize, counts: &Tensor) {
+        let start = 1 + mixture * self.experts;
+        self.sums.rows(start..start + self.experts).accumulate(counts);
+    }
+
+    /// `coefficients` come from [`RowMembership::coefficients`].
+    pub fn add_balance_loss(&self, probabilities: &Tensor, coefficients: &Tensor) {
+        self.sums.get(0).accumulate(&(probabilities * coefficients).sum(Kind::Double));
+    }
+
+    /// `totals` are the sums over all ranks.
+    pub fn metrics(&self, totals: &[f64]) -> RouterMetrics {
+        let imbalance_of = |counts: &[f64]| {
+            let mean = counts.iter().sum::<f64>() / counts.len() as f64;
+            counts.iter().copied().fold(0.0, f64::max) / mean
+        };
+        RouterMetrics {
+            balance_loss: self.gradient_scale.map(|_| totals[0] / self.denominator),
+            imbalance: totals[1..].chunks(self.experts).map(imbalance_of).fold(1.0, f64::max),
+        }
+    }
+}
+
+impl RowMembership {
+    pub fn new(batch: &MicroBatch, device: Device) -> Self {
+        let segments = &batch.segments;
+        let prefixes = segments.iter().filter(|segment| !segment.prefix.is_empty());
+        let index_of_prefix: HashMap<usize, usize> = prefixes
+            .map(|segment| segment.prefix.start)
+            .map(|start| (start, segments.partition_point(|earlier| earlier.tokens.start < start)))
+            .collect();
+        let mut rows = Vec::new();
+        let mut parts = Vec::new();
+        let mut inverse_lengths = Vec::new();
+        for (index, segment) in segments.iter().enumerate() {
+            if index_of_prefix.contains_key(&segment.tokens.start) {
+                continue;
+            }
+            parts.push(index);
+            if !segment.prefix.is_empty() {
+                parts.push(index_of_prefix[&segment.prefix.start]);
+            }
+            rows.resize(parts.len(), index);
+            inverse_lengths.resize(parts.len(), 1.0 / (segment.prefix.len() + segment.tokens.len()) as f32);
+        }
+        let by_token =
+            segments.iter().enumerate().flat_map(|(index, segment)| segment.tokens.clone().map(move |_| index));
+        Self {
+            segments: segments.len(),
+            segment_of_token: upload_indices(by_token, device),
+            rows: upload_indices(rows, device),
+            parts: upload_indices(parts, device),
+            inverse_lengths: upload(&inverse_lengths, device).unsqueeze(1),
+        }
+    }
+
+    /// `[tokens, experts]`: what each probability is multiplied by, in the sum of the rows' losses times their tokens.
+    /// `is_chosen` has that shape too, with 1 for a token's experts and 0 for the others.
+    pub fn coefficients(&self, is_chosen: &Tensor) -> Tensor {
+        let experts = is_chosen.column_count();
+        let sum_by = |segment: &Tensor, terms: &Tensor| {
+            zeros([self.segments, experts], is_chosen.options()).index_add_(0, segment, terms)
+        };
+        let by_segment = sum_by(&self.segment_of_token, is_chosen);
+        let by_row = sum_by(&self.rows, &by_segment.index_select(0, &self.parts));
+        let over_rows = sum_by(&self.parts, &(by_row.index_select(0, &self.rows) * &self.inverse_lengths));
+        (over_rows * experts as f64).index_select(0, &self.segment_of_token)
+    }
+}

@@ -1,0 +1,6 @@
+//! The routed experts of a mixture: `routed` takes the rows to them and back, and `local` computes one rank's.
+
+mod local;
+mod routed;
+
+pub use routed::{Meanwhile, RoutedExperts, RoutedGradients, RoutedSaved};

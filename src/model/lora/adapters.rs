@@ -1,0 +1,124 @@
+//! A run's LoRA settings, and the adapters that they add to the parameter table.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::targets::{self, ALL_LINEAR, experts_wrapper, factor_name, split_last, targets_of};
+use crate::config;
+use crate::error::{Error, Result};
+use crate::model::params::{
+    Adapter, ExpertSlot, FileLayout, FileView, Init, Parameter, ParameterTable, Role, Stacking,
+};
+use crate::model::spec::ModelSpec;
+
+/// Checkpoints store this, so its fields keep their names.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Lora {
+    pub rank: usize,
+    pub alpha: f64,
+    /// PEFT's `use_rslora`: the scale divides by the rank's square root, and not by the rank.
+    pub rank_stabilised: bool,
+    pub dropout: f64,
+    /// The targets' full names.
+    pub modules: BTreeSet<String>,
+    /// The targets that have another rank, and those that have another alpha.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub ranks: BTreeMap<String, usize>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub alphas: BTreeMap<String, f64>,
+}
+
+impl Lora {
+    pub fn resolve(settings: &config::Lora, spec: &ModelSpec) -> Result<Self> {
+        let all_linear = [ALL_LINEAR.to_owned()];
+        let modules = targets::select(settings.targets.as_ref().map_or(&all_linear, |words| words.as_slice()), spec)?;
+        let Some(folder) = &settings.init_from else {
+            let lora = Self {
+                rank: settings.rank.unwrap_or(16),
+                alpha: settings.alpha.unwrap_or(32.0),
+                rank_stabilised: false,
+                dropout: settings.dropout,
+                modules,
+                ranks: BTreeMap::new(),
+                alphas: BTreeMap::new(),
+            };
+            return lora.checked(spec);
+        };
+        let lora = Self::of_adapter(folder, spec, settings.dropout)?;
+        let conflicts = [
+            ("lora.rank", settings.rank.is_some_and(|rank| rank != lora.rank)),
+            ("lora.alpha", settings.alpha.is_some_and(|alpha| alpha != lora.alpha)),
+            ("lora.targets", settings.targets.is_some() && modules != lora.modules),
+        ];
+        match conflicts.into_iter().find(|(_, conflicts)| *conflicts) {
+            Some((key, _)) => {
+                Err(Error::config(key, format!("differs from the adapter's in {}; leave it out", folder.display())))
+            }
+            None => lora.checked(spec),
+        }
+    }
+
+    fn checked(self, spec: &ModelSpec) -> Result<Self> {
+        let is_parameter =
+            |(name, kind): (&String, &targets::TargetKind)| !kind.is_linear_module() && self.modules.contains(name);
+        if self.dropout > 0.0 && targets_of(spec).iter().any(is_parameter) {
+            let problem = "must be 0 with adapters on experts or routers, since PEFT cannot load those with dropout. \
+                           Set it to 0, or leave them out of lora.targets";
+            return Err(Error::config("lora.dropout", problem));
+        }
+        Ok(self)
+    }
+
+    /// The table of a model whose `base` is frozen, and whose chosen matrices have adapters.
+    pub fn adapt(&self, mut base: Vec<Parameter>) -> ParameterTable {
+        for parameter in &mut base {
+            parameter.is_trained = false;
+        }
+        let mut table = ParameterTable::new(base.clone());
+        for weight in &base {
+            if weight.role.is_lora_target() && self.modules.contains(weight.lora_target()) {
+                table.add_adapter(&weight.name, self.adapter_of(weight));
+            }
+        }
+        table
+    }
+
+    /// As in PEFT, A starts uniformly random and B at zero. Each is split as the weight is on the side that it shares.
+    fn adapter_of(&self, weight: &Parameter) -> Adapter {
+        let target = weight.lora_target();
+        let rank = self.ranks.get(target).copied().unwrap_or(self.rank);
+        let outputs = weight.shape[0];
+        let inputs = weight.shape[1];
+        let factor = |name, shape, placement, init| Parameter {
+            expert: weight.expert,
+            ..Parameter::new(name, shape, Role::LoraFactor, weight.unit, placement, init)
+        };
+        // The parts of a fused module share its A, and each has the same part of its B.
+        let part = weight.name.strip_suffix(".weight").expect("a projection's matrix is its weight");
+        let (module, wrapper) = match weight.expert {
+            None => (target.to_owned(), target.to_owned()),
+            Some(_) => (
+                format!("{}.{}", split_last(part).0, split_last(target).1),
+                experts_wrapper(target, |other| self.modules.contains(other)),
+            ),
+        };
+        let slot = |stacking| weight.file.slot.map(|slot| ExpertSlot { stacking, ..slot });
+
+        let uniform = Init::Uniform { bound: (inputs as f32).sqrt().recip() };
+        let mut a = factor(factor_name(&module, "A"), vec![rank, inputs], weight.placement.of_lora_a(), uniform);
+        a.file = FileView { tensor: factor_name(&wrapper, "A"), slot: slot(Stacking::Rows), ..a.file };
+        let mut b =
+            factor(factor_name(part, "B"), vec![outputs, rank], weight.placement.of_lora_b(), Init::Constant(0.0));
+        b.file = FileView {
+            tensor: factor_name(&wrapper, "B"),
+            layout: FileLayout::Plain,
+            slot: slot(Stacking::InterleavedColumns),
+            ..weight.file.clone()
+        };
+        let alpha = self.alphas.get(target).copied().unwrap_or(self.alpha);
+        let divisor = if self.rank_stabilised { (rank as f64).sqrt() } else { rank as f64 };
+        Adapter { a: Arc::new(a), b: Arc::new(b), scale: alpha / divisor, dropout: self.dropout }
+    }
+}

@@ -1,0 +1,8 @@
+//! Which matrices LoRA adapts and how, from the config or from a PEFT adapter.
+
+mod adapters;
+mod peft;
+mod targets;
+
+pub use adapters::Lora;
+pub(super) use targets::adapter_spellings;
