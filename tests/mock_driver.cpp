@@ -197,6 +197,13 @@ API(cuLaunchKernel, const char* name, unsigned gx, unsigned gy, unsigned gz, uns
     unsigned, long stream) {
     return launch(name, {gx, gy, gz}, {bx, by, bz}, stream);
 }
+// The grouped product describes its operands with this.
+API(cuTensorMapEncodeTiled, void*, int, unsigned dimensions, void* data, const size_t*, const size_t* strides) {
+    for (unsigned index = 0; index + 1 < dimensions; index++) {
+        if (strides[index] % 16) return CUDA_ERROR_INVALID_VALUE;
+    }
+    return reinterpret_cast<size_t>(data) % 16 ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
+}
 API(cuEventQuery) { return setting("MOCK_EVENT_STATUS", CUDA_SUCCESS); }
 API(cuStreamQuery) { return setting("MOCK_STREAM_STATUS", CUDA_SUCCESS); }
 API(cuGetErrorName, int, const char** text) {
@@ -323,6 +330,10 @@ API(__cudaGetKernel, const char** name, const void* function) {
 }
 API(__cudaLaunchKernel, const char* name, dim3 grid, dim3 block, void**, size_t, long stream) {
     return launch(name, grid, block, stream);
+}
+API(cudaLaunchKernelExC, const cudaLaunchConfig_t* config, const void* function) {
+    const long stream = reinterpret_cast<long>(config->stream);
+    return launch(tables().kernel_names.at(function), config->gridDim, config->blockDim, stream);
 }
 API(cudaMemGetInfo, size_t* available, size_t* total) {
     *available = MEMORY - used;

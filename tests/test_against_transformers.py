@@ -51,7 +51,9 @@ def rows_with_padding_token():
 
 
 def load(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, attn_implementation="eager", experts_implementation="eager"
+    )
 
 
 def mean_loss(model, rows):

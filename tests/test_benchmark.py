@@ -27,6 +27,13 @@ def test_operations_leave_out_the_last_layers_tail_and_masked_scores():
     assert operations.of_step(LLAMA, rows=2, computed_tokens=20, label_tokens=7) == 6 * products
 
 
+def test_operations_count_only_the_experts_that_a_token_uses():
+    mixture = LLAMA | {"num_local_experts": 16, "num_experts_per_tok": 2, "intermediate_size": 10}
+    sizes = {"rows": 2, "computed_tokens": 20, "label_tokens": 7}
+    routers = (2 * 20 + 7) * 8 * 16
+    assert operations.of_step(mixture, **sizes) == operations.of_step(LLAMA, **sizes) + 6 * routers
+
+
 def test_a_saves_extra_time_is_free_of_drift_and_of_the_first_step():
     seconds = [10 + 0.3 * step for step in range(9)]
     for step, extra in {1: 5.0, 4: 0.5, 5: 0.25, 7: 1.0}.items():

@@ -193,5 +193,5 @@ def test_an_adapter_for_the_text_model_alone_goes_on_inside_the_multimodal_one(w
 def test_every_supported_text_model_has_a_tiny_config(job):
     edit_config(job.folder / "model", {"model_type": "unknown"})
     listed = only_error(job.command("train", code=2).stderr).partition("these are: ")[2].strip().split(", ")
-    wrappers = {"gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5"}
+    wrappers = {"gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe"}
     assert set(listed) == set(FAMILIES) | wrappers

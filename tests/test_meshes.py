@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import pytest
 from launch import Job, assert_identical, assert_same_within_rounding, write_rows
-from tiny import save_inputs, token_rows
+from tiny import GEMMA4_EXPERTS, save_inputs, token_rows
 
 LORA = {"lora.rank": 3, "lora.alpha": 6}
 # The first two begin alike, and rows with no prefix are mixed in.
@@ -112,6 +112,31 @@ MESHES = {
         ranks=4,
         layout="tensor=2 pipeline=2 schedule=zero-bubble sequence=true",
         config={"hidden_dropout": 0.2},
+    ),
+    "experts-sinks-balance-all-axes": MeshCase(
+        "gpt_oss",
+        ranks=8,
+        layout="expert=2 tensor=2 pipeline=2 zero=2 schedule=zero-bubble sequence=true",
+        settings={"train.balance_loss": 0.5},
+        resumes=True,
+    ),
+    # One rank has no row, and still serves its experts to the others.
+    "experts-lora-idle-rank-offload": MeshCase(
+        "qwen3_5_moe_text",
+        ranks=4,
+        layout="expert=2 zero=3 optimizer.offload=true train.recompute=full",
+        settings=LORA | {"train.global_batch_size": 3},
+    ),
+    "experts-balance-shared-prefixes-interleaved": MeshCase(
+        "qwen3_moe",
+        ranks=6,
+        layout="expert=3 pipeline=2 schedule=interleaved train.recompute=selective train.micro_batch_tokens=110",
+        config={"mlp_only_layers": [1]},
+        settings={"train.global_batch_size": 24, "train.balance_loss": 0.5, "model.init": "random"},
+        has_shared_prefixes=True,
+    ),
+    "experts-beside-a-dense-mlp-without-the-axis": MeshCase(
+        "gemma4_text", ranks=4, layout="tensor=2 zero=3 sequence=true", config=GEMMA4_EXPERTS
     ),
 }
 

@@ -5,17 +5,21 @@ import random
 import re
 import shutil
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
 import torch
 from launch import BINARY, Job, Run, execute, only_error, with_mount, write_rows
 
+from gpu_check import benchmarks, models, node, parts, training
+from gpu_check.report import Report
+
 TOOLKIT = Path(torch.__file__).parents[1] / "nvidia/cu13"
 LAYERS = 4
 SIZES = {"vocab_size": 1003, "hidden_size": 256, "num_hidden_layers": LAYERS, "num_attention_heads": 4}
 GATED = SIZES | {"intermediate_size": 768, "num_key_value_heads": 2, "tie_word_embeddings": True}
+MIXTURE = GATED | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
 MODELS = {
     "llama": GATED,
     "mistral": GATED | {"sliding_window": 20},
@@ -45,6 +49,12 @@ MODELS = {
     "ministral3": GATED | {"original_max_position_embeddings": 100},
     "gpt2": SIZES,
     "gpt_neox": SIZES | {"intermediate_size": 1024},
+}
+MODELS |= {
+    "qwen3_moe": MIXTURE,
+    "gpt_oss": MIXTURE | {"sliding_window": 20},
+    "glm4_moe": MIXTURE | {"n_group": 4, "topk_group": 2, "first_k_dense_replace": 0},
+    "qwen3_5_moe_text": MODELS["qwen3_5_text"] | MIXTURE | {"shared_expert_intermediate_size": 128},
 }
 COMPUTE_STREAM = "0"
 LAUNCHES = ("kernel", "gemm", "copy", "fill", "upload")
@@ -104,10 +114,15 @@ def trace(folder):
     return [line.split() for line in (folder / "trace.0").read_text().splitlines()]
 
 
-def last_step(folder):
+def step_end_with(experts):
+    """With experts in every layer, the balance loss and each expert's count of tokens come along."""
+    return ["download", COMPUTE_STREAM, str(8 * (4 + LAYERS * experts))]
+
+
+def last_step(folder, step_end=STEP_END):
     """The last step's trace. It starts where the previous update ends, so it has the gathers of the updated weights."""
     lines = trace(folder)
-    *_, before, end = (index for index, line in enumerate(lines) if line == STEP_END)
+    *_, before, end = (index for index, line in enumerate(lines) if line == step_end)
     return lines[max(index for index in range(before) if lines[index][0] == "kernel") + 1 : end]
 
 
@@ -115,17 +130,31 @@ def last_step(folder):
 class Collective:
     verb: str
     stream: str
+    elements: int
     # Whether the compute stream queued a matmul before it waited for this call.
     is_overlapped: bool
 
 
-def collectives(step):
-    for index, (verb, stream, *_) in enumerate(step):
-        if verb in COLLECTIVES:
+def collectives(step, verbs=COLLECTIVES):
+    for index, (verb, stream, *details) in enumerate(step):
+        if verb in verbs:
             done = next(line[2] for line in step[index:] if line[:2] == ["record", stream])
             if ["wait", COMPUTE_STREAM, done] in step:
                 meanwhile = step[index : step.index(["wait", COMPUTE_STREAM, done])]
-                yield Collective(verb, stream, is_overlapped=any(line[0] == "gemm" for line in meanwhile))
+                yield Collective(verb, stream, int(details[0]), is_overlapped=any(map(is_matmul, meanwhile)))
+
+
+def is_matmul(line):
+    """libtorch's grouped product is a kernel of CUTLASS's."""
+    return line[0] == "gemm" or (line[0] == "kernel" and "GroupProblemShape" in line[2])
+
+
+def waits_during(step, step_end=STEP_END):
+    """What the host waits for, from the step's first launch on."""
+    work = step[step.index(step_end) :]
+    work = work[next(index for index, line in enumerate(work) if line[0] in LAUNCHES) :]
+    assert work[-1][0] == "host-waits"
+    return [line[2] for line in work if line[0] == "host-waits"]
 
 
 @pytest.mark.parametrize(
@@ -150,10 +179,70 @@ def collectives(step):
 )
 def test_the_host_waits_only_for_a_steps_result(run, tmp_path, family, settings, ranks, capability):
     run("train", "train.micro_batch_tokens=500", *settings, family=family, ranks=ranks, MOCK_CAPABILITY=capability)
-    step = last_step(tmp_path)
-    work = step[step.index(STEP_END) :]
-    work = work[next(index for index, line in enumerate(work) if line[0] in LAUNCHES) :]
-    assert [line[2:] for line in work if line[0] == "host-waits"] == [["pageable"]] and work[-1][0] == "host-waits"
+    assert waits_during(last_step(tmp_path)) == ["pageable"]
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "ranks", "capability", "waits_per_layer"),
+    [
+        ("qwen3_moe", ["train.balance_loss=0.01"], 1, 90, 0),
+        ("gpt_oss", ["lora.rank=6", "train.recompute=full"], 1, 90, 0),
+        ("glm4_moe", ["train.deterministic=true", "parallel.zero=3"], 2, 90, 0),
+        ("qwen3_5_moe_text", ["parallel.expert=2", "train.recompute=full"], 2, 90, 1),
+        ("gpt_oss", ["parallel.expert=2", "parallel.tensor=2", "train.precision=fp16"], 4, 90, 1),
+        # An A100 has no grouped kernel, so the host must learn each expert's rows.
+        ("qwen3_moe", ["train.recompute=full"], 1, 80, 1),
+    ],
+)
+def test_a_layer_of_experts_waits_at_most_once(run, tmp_path, family, settings, ranks, capability, waits_per_layer):
+    run("train", "train.micro_batch_tokens=4096", *settings, family=family, ranks=ranks, MOCK_CAPABILITY=capability)
+    step_end = step_end_with(8)
+    # A download to pageable memory is traced as two waits: the copy, and then the stream.
+    waits = waits_during(last_step(tmp_path, step_end), step_end)
+    assert waits == ["pageable", "stream"] * LAYERS * waits_per_layer + ["pageable"]
+
+
+@pytest.mark.parametrize("settings", [[], ["lora.rank=8"]], ids=["full", "lora"])
+def test_launches_do_not_grow_with_the_experts(run, tmp_path, settings):
+    def launches(experts):
+        run("bench", *settings, family="qwen3_moe", model={"num_experts": experts})
+        return sum(line[0] in LAUNCHES for line in last_step(tmp_path, step_end_with(experts)))
+
+    assert launches(8) == launches(64)
+
+
+@pytest.mark.parametrize(("family", "hidden_per_layer"), [("qwen3_moe", 0), ("qwen3_5_moe_text", 2)])
+def test_tokens_travel_while_the_shared_expert_is_computed(run, tmp_path, family, hidden_per_layer):
+    run("bench", "parallel.expert=2", "train.micro_batch_tokens=4096", family=family, ranks=2)
+    step = last_step(tmp_path, step_end_with(8))
+    # The mock's counts are all zero, which means that every token goes to the last rank. Rank 0 sends it the rows in
+    # the forward pass, and their gradients in the backward pass.
+    rows = [call for call in collectives(step, ["send"]) if call.elements % SIZES["hidden_size"] == 0]
+    assert len(rows) >= 2 * LAYERS and sum(call.is_overlapped for call in rows) == hidden_per_layer * LAYERS
+
+
+def test_the_experts_of_gpu_check_run(mock_driver, tmp_path, monkeypatch):
+    preload = " ".join(f"{name}={value}" for name, value in mock_driver.items())
+    (tmp_path / "meshtune").write_text(f'#!/bin/sh\n{preload} exec {BINARY} "$@"\n')
+    (tmp_path / "meshtune").chmod(0o755)
+    monkeypatch.setattr(node, "BIN", tmp_path)
+    # This GPU's losses are all zero, so there is no use in a CPU's.
+    monkeypatch.setattr(training.Trainer, "follows_cpu", train_and_count_steps)
+    # Two layers of narrower experts, and a smaller vocabulary, spare the host drawing 3 billion weights.
+    smaller = {"num_hidden_layers": 2, "moe_intermediate_size": 32, "vocab_size": 1003}
+    benchmark = replace(benchmarks.EXPERTS, model=benchmarks.EXPERTS.model | smaller)
+    report = Report()
+    with (tmp_path / "log").open("w") as log:
+        gpu = node.Node(on_gpu=True, scratch=tmp_path, log=log)
+        parts.experts(report, training.Trainer(gpu))
+        assert len(report.outcomes) > 10 and not report.failures(), report.table()
+        job = models.write_model(gpu.new_folder(), benchmark.model)
+        assert benchmarks.time_meshtune(gpu, benchmark, job)["flops_per_s"] > 0
+
+
+def train_and_count_steps(trainer, family, precision, settings):
+    assert len(trainer.train(family, settings | {"train.precision": precision}).column("loss")) == models.STEPS
+    return "it ran"
 
 
 @pytest.mark.parametrize(("settings", "max_launches"), [([], 42), (["lora.rank=16"], 76)])
@@ -192,7 +281,7 @@ def test_one_long_row_among_many_short_ones_takes_no_more_memory_than_planned(ru
     assert step["peak_memory_bytes"] <= planned
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text", "gpt_oss", "qwen3_5_moe_text"])
 def test_the_plan_holds_for_the_newer_kinds_of_layer(run, tmp_path, family):
     write_rows(tmp_path / "full.jsonl", [{"input_ids": [7] * 512}] * 16)
     settings = ["train.micro_batch_tokens=8192", "train.max_steps=1"]

@@ -26,15 +26,30 @@ GEMMA4 = GEMMA | {
     "final_logit_softcapping": 3.0,
     "rms_norm_eps": 1e-2,
 }
+DELTA_RULE = {
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 5,
+}
+QWEN3_5 = GATED | DELTA_RULE | {"rms_norm_eps": 1e-2}
+# No number of expert ranks but 5 divides the experts.
+EXPERTS = 5
+MIXTURE = GATED | {"num_experts_per_tok": 2}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": EXPERTS, "top_k_experts": 2, "moe_intermediate_size": 11}
 # Each family's sizes, with the features of its published models switched on.
 FAMILIES = {
     "gemma3_text": GEMMA | {"query_pre_attn_scalar": 11},
     "gemma4_text": GEMMA4 | {"hidden_size_per_layer_input": 6, "vocab_size_per_layer_input": VOCAB_SIZE},
     "gemma4_unified_text": GEMMA4,
+    "glm4_moe": MIXTURE
+    | {"n_routed_experts": EXPERTS, "moe_intermediate_size": 11, "routed_scaling_factor": 2.5, "attention_bias": True},
     "gpt2": NO_SPECIAL_IDS | {"n_head": 3, "n_inner": 37, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
     "gpt_neox": {"num_attention_heads": 3, "intermediate_size": 37},
+    "gpt_oss": MIXTURE | {"num_local_experts": EXPERTS, "sliding_window": 5},
     "granite": GATED
     | {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.2, "logits_scaling": 2.0},
+    "granitemoe": MIXTURE | {"num_local_experts": EXPERTS, "residual_multiplier": 0.6, "attention_multiplier": 0.2},
     "llama": GATED,
     "ministral3": GATED
     | {
@@ -46,15 +61,19 @@ FAMILIES = {
         }
     },
     "mistral": GATED,
+    "mixtral": MIXTURE | {"num_local_experts": EXPERTS},
     "olmo2": GATED | NO_SPECIAL_IDS,
     "olmo3": GATED | NO_SPECIAL_IDS | {"sliding_window": 5},
+    "olmoe": MIXTURE | NO_SPECIAL_IDS | {"num_experts": EXPERTS, "head_dim": 4},
     "opt": {"num_attention_heads": 3, "ffn_dim": 37, "dropout": 0.0},
     "phi3": NO_SPECIAL_IDS | {"num_attention_heads": 3, "num_key_value_heads": 1, "intermediate_size": 37},
     "qwen2": GATED,
     "qwen3": GATED,
-    "qwen3_5_text": GATED
-    | {"linear_num_key_heads": 3, "linear_num_value_heads": 6, "linear_key_head_dim": 8, "linear_value_head_dim": 5}
-    | {"rms_norm_eps": 1e-2},
+    "qwen3_5_moe_text": QWEN3_5
+    | MIXTURE
+    | {"num_experts": EXPERTS, "moe_intermediate_size": 11, "shared_expert_intermediate_size": 13},
+    "qwen3_5_text": QWEN3_5,
+    "qwen3_moe": MIXTURE | {"num_experts": EXPERTS, "moe_intermediate_size": 11, "norm_topk_prob": True},
     "smollm3": GATED | NO_SPECIAL_IDS | {"no_rope_layer_interval": 2},
 }
 
@@ -71,6 +90,8 @@ def save_model(folder, family="llama", **settings):
     for index, (name, buffer) in enumerate(model.named_buffers()):
         if name.endswith("layer_scalar"):
             buffer.fill_(0.7 + 0.1 * index)
+        if name.endswith("e_score_correction_bias"):
+            buffer.copy_(torch.linspace(-0.1, 0.1, len(buffer)).roll(index))
     randomize(model.named_parameters())
     tame(model, family)
     model.save_pretrained(folder)
@@ -87,11 +108,13 @@ def tame(model, family):
     """As drawn, these parameters would make training chaotic, so that rounding grew past any bound."""
     for name, parameter in model.named_parameters():
         # These norms add 1 to their weights.
-        if family in ("gemma3_text", "qwen3_5_text") and name.endswith("norm.weight") and "linear_attn" not in name:
+        if family.startswith(("gemma3", "qwen3_5")) and name.endswith("norm.weight") and "linear_attn" not in name:
             parameter.data -= 1
         # Gemma 4's scores have no scale.
         if family.startswith("gemma4") and name.endswith("q_norm.weight"):
             parameter.data *= 0.2
+        if name.endswith(("router.scale", "router.per_expert_scale")):
+            parameter.data += 1
         # A state that decays at once leaves outputs near zero, which the norm after it then magnifies.
         if name.endswith("A_log"):
             parameter.data -= 3

@@ -11,7 +11,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from . import contestants, curves, plan, recurrence, rounds, save, scaling
-from .job import MODEL, ROWS_PER_STEP, STEPS, Job
+from .job import MIXTURE_MODEL, MODEL, ROWS_PER_STEP, STEPS, Job
+from .shapes import SHAPES
 
 
 def positive(text: str) -> int:
@@ -31,12 +32,12 @@ def parse_arguments() -> argparse.Namespace:
     benchmarks = parser.add_subparsers(dest="benchmark", required=True)
 
     def add(
-        name: str, purpose: str, *, steps: int = 0, rounds: int = 0, only: list[str] | None = None
+        name: str, purpose: str, *, steps: int = 0, rounds: int = 0, only: list[str] | None = None, model: str = MODEL
     ) -> argparse.ArgumentParser:
         command = benchmarks.add_parser(name, help=purpose, description=purpose)
         command.set_defaults(steps=STEPS)
         command.add_argument("data", type=existing_file, help="GSM8K's train.jsonl")
-        command.add_argument("--model", default=MODEL, help="a Llama's folder or hub id (default: %(default)s)")
+        command.add_argument("--model", default=model, help="a folder or hub id, of the same family as %(default)s")
         command.add_argument("--cores", type=positive, default=2, help="default: 2")
         command.add_argument("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="for meshtune")
         if steps:
@@ -60,6 +61,10 @@ def parse_arguments() -> argparse.Namespace:
     add("lora", "the same with LoRA rank 16 on all projections", steps=STEPS, rounds=3, only=names["lora"])
     add("qwen3.5", "a full fine-tune of a third of Qwen3.5-0.8B's shape", steps=STEPS, rounds=3, only=names["qwen3.5"])
     add("gemma3", "a full fine-tune of Gemma 3 270M's shape", steps=STEPS, rounds=3, only=names["gemma3"])
+    purpose = "a full fine-tune of a quarter of Granite 1B-A400M's shape, and its share of a matmul's FLOP/s"
+    add("experts", purpose, steps=STEPS, rounds=3, only=names["experts"])
+    purpose = "Granite 1B-A400M with LoRA rank 16 on attention (the peers that pack a step's rows need 18 GiB)"
+    add("experts-lora", purpose, steps=STEPS, rounds=3, only=names["experts-lora"], model=MIXTURE_MODEL)
     add("recurrence", "delta-rule layers at ten times the row length", rounds=3)
     add("prefix", "a 1,000-token system prompt on every row, shared or not", steps=1, rounds=3, only=names["prefix"])
 
@@ -99,7 +104,7 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args(words[at:] + words[:at])
     if arguments.cores > len(os.sched_getaffinity(0)):
         parser.error(f"only {len(os.sched_getaffinity(0))} cores are available: lower --cores")
-    if arguments.benchmark in ("train", "lora", "qwen3.5", "gemma3") and arguments.steps < 2:
+    if arguments.benchmark in ("train", "lora", "experts-lora", *SHAPES) and arguments.steps < 2:
         parser.error("the first step is not timed, so --steps must be at least 2")
     return arguments
 
@@ -115,9 +120,9 @@ def main() -> None:
         folder = getattr(arguments, "to", Path(temporary)).absolute()
         job = Job(arguments.model, arguments.data, folder, arguments.steps, tuple(arguments.set))
         match arguments.benchmark:
-            case "train" | "lora" | "prefix":
+            case "train" | "lora" | "experts-lora" | "prefix":
                 rounds.train(job, arguments.benchmark, arguments.only, arguments.rounds)
-            case "qwen3.5" | "gemma3":
+            case "qwen3.5" | "gemma3" | "experts":
                 rounds.shape(job, arguments.benchmark, arguments.only, arguments.rounds)
             case "recurrence":
                 recurrence.run(job, arguments.rounds)

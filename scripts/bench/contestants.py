@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from . import launch, operations
-from .job import LORA_ALPHA, LORA_RANK, ROWS_PER_STEP, Job, Result, write_config
+from .job import ATTENTION_PROJECTIONS, LORA_ALPHA, LORA_RANK, ROWS_PER_STEP, Job, Result, write_config
 from .launch import Record
 
 Contestant = Callable[[Job], Result]
@@ -95,6 +95,11 @@ BENCHMARKS: dict[str, dict[str, Contestant]] = {
     # transformers lets a delta-rule layer's state leak from one packed row into the next, so those are padded instead.
     "qwen3.5": {"meshtune": partial(meshtune_steps, {}), **peers("plain-rows", "padded")},
     "gemma3": {"meshtune": partial(meshtune_steps, {}), **peers("plain-rows", "plain")},
+    "experts": {"meshtune": partial(meshtune_train, {}, 1), **peers("plain")},
+    "experts-lora": {
+        "meshtune": partial(meshtune_steps, LORA | {"lora.targets": ATTENTION_PROJECTIONS}),
+        **peers("grouped", "grouped-rows", "eager", "eager-rows"),
+    },
     "prefix": {"meshtune": partial(meshtune_prefix, True), "unshared": partial(meshtune_prefix, False)},
     "prepare": {"meshtune": meshtune_prepare, **peers("datasets")},
     "save": {"meshtune": meshtune_save, **peers("torch-save")},

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MIXTURE_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 ROWS_PER_STEP = 8
 LEARNING_RATE = 1e-5
 CLIP_NORM = 1.0
 LORA_RANK = 16
 LORA_ALPHA = 32
+ATTENTION_PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj"]
 # The first steps' losses of MODEL on GSM8K's training file, in file order.
 LOSSES = [1.2904, 1.2740, 1.1540, 1.1309, 1.0267]
 STEPS = len(LOSSES)

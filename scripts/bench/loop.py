@@ -45,12 +45,20 @@ def label_count(rows: list[Row]) -> int:
 
 
 def attend_within_rows(
-    _module: Any, query: Any, key: Any, value: Any, _mask: None, *, row_lengths: list[int] | None = None, **_: Any
+    _module: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    _mask: None,
+    *,
+    scaling: float | None = None,
+    row_lengths: list[int] | None = None,
+    **_: Any,
 ) -> tuple[Any, None]:
     """Attention over packed rows, one at a time. transformers' own would score every pair and mask most away."""
 
     def attend(*row: Any) -> Any:
-        return F.scaled_dot_product_attention(*row, is_causal=True, enable_gqa=True).transpose(1, 2)
+        return F.scaled_dot_product_attention(*row, is_causal=True, scale=scaling, enable_gqa=True).transpose(1, 2)
 
     if row_lengths is None:
         return attend(query, key, value), None
@@ -58,15 +66,21 @@ def attend_within_rows(
     return torch.cat([attend(*row) for row in rows], dim=1), None
 
 
-def load(model: str, attention: str = "within_rows") -> Any:
+def load(model: str, attention: str = "within_rows", experts: str | None = None) -> Any:
     transformers.AttentionInterface.register("within_rows", attend_within_rows)
     return transformers.AutoModelForCausalLM.from_pretrained(
-        model, dtype=torch.float32, attn_implementation=attention, use_cache=False
+        model, dtype=torch.float32, attn_implementation=attention, experts_implementation=experts, use_cache=False
     ).train()
 
 
 def head_loss(head: Any, hidden: Any, targets: Any) -> Any:
     return F.cross_entropy(head(hidden), targets, reduction="sum")
+
+
+def scaled_for_head(model: Any, hidden: Any) -> Any:
+    """Granite divides its logits. Dividing the head's input gives the same for less work."""
+    divisor = getattr(model.config, "logits_scaling", None)
+    return hidden / divisor if divisor else hidden
 
 
 def summed_loss(model: Any, rows: list[Row], score: Callable[[Any, Any, Any], Any] = head_loss) -> Any:
@@ -78,7 +92,7 @@ def summed_loss(model: Any, rows: list[Row], score: Callable[[Any, Any, Any], An
     packing = {"row_lengths": lengths} if len(rows) > 1 else {}
     hidden = model.model(input_ids=ids, position_ids=positions, **packing).last_hidden_state[0]
     trained = targets != IGNORED
-    return score(model.lm_head, hidden[trained], targets[trained])
+    return score(model.lm_head, scaled_for_head(model, hidden[trained]), targets[trained])
 
 
 def padded_loss(model: Any, rows: list[Row]) -> Any:
@@ -87,7 +101,8 @@ def padded_loss(model: Any, rows: list[Row]) -> Any:
     ids = pad([torch.tensor(row["input_ids"]) for row in rows])
     targets = pad([torch.tensor([*row["labels"][1:], IGNORED]) for row in rows], padding_value=IGNORED)
     trained = targets != IGNORED
-    return head_loss(model.lm_head, model.model(input_ids=ids).last_hidden_state[trained], targets[trained])
+    hidden = model.model(input_ids=ids).last_hidden_state
+    return head_loss(model.lm_head, scaled_for_head(model, hidden[trained]), targets[trained])
 
 
 def make_optimizer(model: Any, learning_rate: float = LEARNING_RATE) -> Any:

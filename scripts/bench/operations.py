@@ -1,4 +1,7 @@
-"""Counts the floating-point operations that meshtune really does in a step of a Llama's full fine-tune."""
+"""Counts the floating-point operations that meshtune really does in a step of a full fine-tune.
+
+The model is a Llama, or one with a mixture of experts in the place of each MLP.
+"""
 
 import json
 from typing import Any
@@ -16,7 +19,9 @@ def of_step(config: dict[str, Any], rows: int, computed_tokens: int, label_token
     queries = heads * head_size
     keys = config.get("num_key_value_heads", heads) * head_size
     before_attention = hidden * (queries + 2 * keys)
-    after_attention = hidden * (queries + 3 * config["intermediate_size"])
+    active_width = config["intermediate_size"] * config.get("num_experts_per_tok", 1)
+    router_outputs = config.get("num_local_experts", 0)
+    after_attention = hidden * (queries + 3 * active_width + router_outputs)
     # The last layer's output projection and MLP, and the head, see only the tokens that predict a label.
     products = computed_tokens * (layers * before_attention + (layers - 1) * after_attention)
     products += label_tokens * (after_attention + hidden * config["vocab_size"])

@@ -18,24 +18,36 @@ import torch
 import transformers
 
 from . import compiled, loop
-from .job import CLIP_NORM, LEARNING_RATE, LORA_ALPHA, LORA_RANK, ROWS_PER_STEP, Job, Result, conversation, timed_steps
+from .job import (
+    ATTENTION_PROJECTIONS,
+    CLIP_NORM,
+    LEARNING_RATE,
+    LORA_ALPHA,
+    LORA_RANK,
+    ROWS_PER_STEP,
+    Job,
+    Result,
+    conversation,
+    timed_steps,
+)
 
 
-def plain_loop(job: Job, *, rows_per_pass: int, lora: bool = False) -> Result:
-    model = loop.load(job.model)
+def plain_loop(
+    job: Job,
+    *,
+    rows_per_pass: int = ROWS_PER_STEP,
+    is_padded: bool = False,
+    lora_targets: str | list[str] | None = None,
+    experts: str | None = None,
+) -> Result:
+    model = loop.load(job.model, experts=experts)
     steps = loop.read_steps(job.model, job.data, job.steps)
-    if lora:
+    if lora_targets:
         import peft
 
-        config = peft.LoraConfig(r=LORA_RANK, lora_alpha=LORA_ALPHA, target_modules="all-linear")
+        config = peft.LoraConfig(r=LORA_RANK, lora_alpha=LORA_ALPHA, target_modules=lora_targets)
         model = peft.get_peft_model(model, config).get_base_model()
-    return loop.train(model, partial(loop.summed_loss, model), steps, rows_per_pass)
-
-
-def padded_loop(job: Job) -> Result:
-    model = loop.load(job.model)
-    steps = loop.read_steps(job.model, job.data, job.steps)
-    return loop.train(model, partial(loop.padded_loss, model), steps, ROWS_PER_STEP)
+    return loop.train(model, partial(loop.padded_loss if is_padded else loop.summed_loss, model), steps, rows_per_pass)
 
 
 def sharded_loop(job: Job, *, rows_per_pass: int) -> Result:
@@ -121,16 +133,21 @@ def datasets_map(job: Job) -> Result:
     return Result(seconds, tokens=sum(len(chunk.flatten()) for chunk in rows.data.column("input_ids").chunks))
 
 
+attention_lora = partial(plain_loop, lora_targets=ATTENTION_PROJECTIONS)
 # Packing a step makes the largest matmuls; a row at a time fits the caches better. Which wins depends on the CPU.
 PEERS: dict[str, Callable[[Job], Result]] = {
-    "plain": partial(plain_loop, rows_per_pass=ROWS_PER_STEP),
+    "plain": plain_loop,
     "plain-rows": partial(plain_loop, rows_per_pass=1),
-    "padded": padded_loop,
+    "padded": partial(plain_loop, is_padded=True),
     "compiled-rows": compiled.train,
     "fsdp2": partial(sharded_loop, rows_per_pass=ROWS_PER_STEP),
     "fsdp2-rows": partial(sharded_loop, rows_per_pass=1),
-    "peft": partial(plain_loop, rows_per_pass=ROWS_PER_STEP, lora=True),
-    "peft-rows": partial(plain_loop, rows_per_pass=1, lora=True),
+    "peft": partial(plain_loop, lora_targets="all-linear"),
+    "peft-rows": partial(plain_loop, rows_per_pass=1, lora_targets="all-linear"),
+    "grouped": partial(attention_lora, experts="grouped_mm"),
+    "grouped-rows": partial(attention_lora, experts="grouped_mm", rows_per_pass=1),
+    "eager": partial(attention_lora, experts="eager"),
+    "eager-rows": partial(attention_lora, experts="eager", rows_per_pass=1),
     "trl": sft_trainer,
     "torch-save": torch_save,
     "datasets": datasets_map,

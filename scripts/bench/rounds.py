@@ -37,7 +37,7 @@ def compete(job: Job, benchmark: str, names: list[str], rounds: int) -> summary.
     for number in range(1, rounds + 1):
         for name, results in runs.items():
             # The machine's speed drifts, so a run is compared with matmuls timed just before and after it.
-            counted = benchmark == "train" and name.startswith("meshtune")
+            counted = benchmark in ("train", "experts") and name.startswith("meshtune")
             speed_before = (latest_speed or matmul_flops_per_s(job)) if counted else 0.0
             result = once(BENCHMARKS[benchmark][name], job)
             results.append(result)
@@ -56,7 +56,7 @@ def check(runs: summary.Runs, steps: int, expected_losses: list[float]) -> None:
 def train(job: Job, benchmark: str, names: list[str], rounds: int) -> None:
     expected = LOSSES if job.model == MODEL and benchmark != "prefix" else []
     # LoRA's random initial values differ between programs, so only the loss before any update is comparable.
-    check(compete(job, benchmark, names, rounds), 1 if benchmark == "lora" else job.steps, expected)
+    check(compete(job, benchmark, names, rounds), 1 if benchmark.endswith("lora") else job.steps, expected)
     print("All losses are as expected." if expected else "All runs gave the same losses.")
 
 

@@ -32,6 +32,23 @@ SHAPES: dict[str, dict[str, Any]] = {
         "head_dim": 256,
         "sliding_window": 512,
     },
+    # Granite 3.1 1B-A400M, with a quarter of its layers.
+    "experts": {
+        "model_type": "granitemoe",
+        "vocab_size": 49_155,
+        "hidden_size": 1024,
+        "intermediate_size": 512,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 8,
+        "num_hidden_layers": 6,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "attention_multiplier": 1 / 64,
+        "embedding_multiplier": 12.0,
+        "residual_multiplier": 0.22,
+        "logits_scaling": 6.0,
+        "tie_word_embeddings": True,
+    },
 }
 
 

@@ -2,16 +2,18 @@
 
 Each part takes under 8 minutes.
 
-  doctor      versions, and every kernel against its reference
-  launch      the choice of libraries and GPUs, and NCCL between two GPUs if there are two
-  precision   training in fp32, fp16 and bf16 against a CPU's
-  families    the same for Qwen3.5, Gemma and the other newer families, with shared prefixes
-  features    the same with LoRA, offload, recomputation and shared prefixes
-  repeat      deterministic runs, run again and resumed
-  mpi         several ranks on the GPU, over MPI
-  nccl        the same over NCCL, if it will share a GPU
-  bench-full  Qwen2.5-1.5B's shape, beside transformers
-  bench-lora  Qwen2.5-7B's shape with LoRA, beside transformers and PEFT
+  doctor         versions, and every kernel against its reference
+  launch         the choice of libraries and GPUs, and NCCL between two GPUs if there are two
+  precision      training in fp32, fp16 and bf16 against a CPU's
+  families       the same for Qwen3.5, Gemma and the other newer families, with shared prefixes
+  experts        the same for mixtures of experts, with LoRA, the balance loss and a resume
+  features       the same with LoRA, offload, recomputation and shared prefixes
+  repeat         deterministic runs, run again and resumed
+  mpi            several ranks on the GPU, over MPI
+  nccl           the same over NCCL, if it will share a GPU
+  bench-full     Qwen2.5-1.5B's shape, beside transformers
+  bench-lora     Qwen2.5-7B's shape with LoRA, beside transformers and PEFT
+  bench-experts  four layers of Qwen3-30B-A3B's shape, beside transformers
 """
 
 import argparse

@@ -32,9 +32,9 @@ class Benchmark:
     # transformers starts with this many rows a pass, and takes fewer if they do not fit.
     peer_rows_per_pass: int
     # These three are for an H100. The ratio is meshtune's speed over that of transformers.
-    min_tokens_per_s: int
-    target_tokens_per_s: int
-    target_ratio: float | None
+    min_tokens_per_s: int | None = None
+    target_tokens_per_s: int | None = None
+    target_ratio: float | None = None
 
 
 def qwen2(vocab: int, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, tied: bool) -> models.Config:
@@ -71,12 +71,23 @@ LORA = Benchmark(
     peer_rows_per_pass=1,
     min_tokens_per_s=15_000,
     target_tokens_per_s=17_000,
-    target_ratio=None,
+)
+EXPERTS = Benchmark(
+    name="Qwen3-30B-A3B, 4 layers",
+    model=qwen2(vocab=151_936, hidden=2048, mlp=6144, layers=4, heads=32, kv_heads=4, tied=False)
+    | {"model_type": "qwen3_moe", "head_dim": 128, "norm_topk_prob": True}
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    rows=64,
+    length=4096,
+    lora_rank=None,
+    peer_rows_per_pass=2,
 )
 
 
 def shrunk(benchmark: Benchmark) -> Benchmark:
     model = qwen2(vocab=101, hidden=32, mlp=64, layers=2, heads=4, kv_heads=2, tied=benchmark.lora_rank is None)
+    if "num_experts" in benchmark.model:
+        model = benchmark.model | model | {"model_type": "qwen3_moe", "num_experts": 8, "moe_intermediate_size": 16}
     return replace(benchmark, name="tiny stand-in", model=model, rows=2 * benchmark.peer_rows_per_pass, length=16)
 
 
@@ -156,8 +167,10 @@ def run(report: Report, node: Node, benchmark: Benchmark) -> None:
             raise Unavailable(Status.NOT_MEASURED, f"needs both speeds{target}")
         return f"{ours.speed() / theirs.speed():.2f} times transformers{target}"
 
-    targets = f"H100 target {benchmark.target_tokens_per_s:,}, floor {benchmark.min_tokens_per_s:,}"
-    report.check(f"{benchmark.name}: meshtune", lambda: f"{ours.summary()}; {targets}")
+    targets = ""
+    if benchmark.target_tokens_per_s:
+        targets = f"; H100 target {benchmark.target_tokens_per_s:,}, floor {benchmark.min_tokens_per_s:,}"
+    report.check(f"{benchmark.name}: meshtune", lambda: f"{ours.summary()}{targets}")
     if ours.results and ours.results[0].get("gpu_idle_share") is not None:
         report.check(f"{benchmark.name}: launch overhead", lambda: host_keeps_up(ours.results))
     report.check(f"{benchmark.name}: transformers", theirs.summary)

@@ -43,6 +43,8 @@ MESHES = [
     Mesh("tensor, sequence", 2, "qwen3", "fp32", {"parallel.tensor": 2, "parallel.sequence": True}),
     Mesh("zero-bubble pipeline", 2, "qwen3", "fp32", {"parallel.pipeline": 2, "parallel.schedule": "zero-bubble"}),
     Mesh("tensor, pipeline", 4, "llama", "bf16", {"parallel.tensor": 2, "parallel.pipeline": 2}),
+    Mesh("experts", 2, "gpt-oss", "fp32", {"parallel.expert": 2}),
+    Mesh("experts, ZeRO 3", 4, "qwen3.5-moe", "bf16", {"parallel.expert": 2, "parallel.zero": 3}),
 ]
 
 
@@ -72,6 +74,22 @@ def families(report: Report, trainer: Trainer) -> None:
             report.check(
                 f"{family} {kind}", partial(trainer.follows_cpu, family, kind, {"train.share_prefix": family != "gpt2"})
             )
+
+
+def experts(report: Report, trainer: Trainer) -> None:
+    """Only bf16 has libtorch's grouped kernel, and only where the GPU allows. The others take a product an expert."""
+    for kind in TOLERANCES:
+        for family, settings in {
+            "qwen3-moe": {"train.balance_loss": 0.1},
+            "gpt-oss": {"train.share_prefix": True},
+        }.items():
+            report.check(f"{family} {kind}", partial(trainer.follows_cpu, family, kind, {**settings}))
+    for family in ("qwen3.5-moe", "glm4-moe", "gemma4-moe"):
+        report.check(f"{family} bf16", partial(trainer.follows_cpu, family, "bf16", {}))
+    lora: Settings = {"lora.rank": 8, "lora.alpha": 64, "train.recompute": "full"}
+    for kind in ("fp32", "bf16"):
+        report.check(f"LoRA, recomputation: qwen3-moe {kind}", partial(trainer.follows_cpu, "qwen3-moe", kind, lora))
+    report.check("repeated: gpt-oss bf16", partial(trainer.repeats, "gpt-oss", "bf16"))
 
 
 def features(report: Report, trainer: Trainer) -> None:
@@ -117,10 +135,12 @@ PARTS: dict[str, Callable[[Report, Trainer], None]] = {
     "launch": lambda report, trainer: launches.run(report, trainer.node),
     "precision": precision,
     "families": families,
+    "experts": experts,
     "features": features,
     "repeat": repeat,
     "mpi": mpi,
     "nccl": nccl,
     "bench-full": lambda report, trainer: benchmarks.run(report, trainer.node, benchmarks.FULL),
     "bench-lora": lambda report, trainer: benchmarks.run(report, trainer.node, benchmarks.LORA),
+    "bench-experts": lambda report, trainer: benchmarks.run(report, trainer.node, benchmarks.EXPERTS),
 }

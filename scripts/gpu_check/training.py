@@ -26,7 +26,7 @@ TOLERANCES = {
     "bf16": Tolerance(loss=2e-2, grad_norm=1e-1),
 }
 # Of the settings that the checks vary, only these affect results, so runs that agree in them share a reference.
-AFFECTS_RESULTS = ("model.", "lora.", "optimizer.lr")
+AFFECTS_RESULTS = ("model.", "lora.", "optimizer.lr", "train.balance_loss")
 
 
 @dataclass
@@ -72,9 +72,8 @@ class Trainer:
     def __init__(self, node: Node) -> None:
         size = models.GPU_SIZE if node.on_gpu else models.CPU_SIZE
         self.node = node
-        self.jobs = {
-            name: models.write_model(node.new_folder(), model) for name, model in models.families(size).items()
-        }
+        configs = models.families(size) | models.mixtures(size)
+        self.jobs = {name: models.write_model(node.new_folder(), config) for name, config in configs.items()}
         self.references: dict[str, Run] = {}
         rows = models.ROWS_PER_STEP
         self.settings: Settings = {

@@ -131,6 +131,10 @@ impl Memory {
     }
 
     /// Adds `bytes` that the module's caller holds while the module runs.
+    pub fn plus_deferred(self, bytes: usize) -> Self {
+        Self { deferred: self.deferred + bytes, ..self }
+    }
+
     pub fn plus_transient(self, bytes: usize) -> Self {
         Self { transient: self.transient + bytes, ..self }
     }

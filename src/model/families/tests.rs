@@ -49,11 +49,15 @@ fn every_family_refuses_absurd_sizes_and_reads_its_defaults() {
         _ => Vec::new(),
     };
     for (model_type, _) in FAMILIES {
-        read(model_type, json!({})).unwrap();
+        // GLM's default sizes leave RoPE an odd number of elements. Its published configs give a head size.
+        let valid = if model_type == "glm4_moe" { json!({"head_dim": 128}) } else { json!({}) };
+        read(model_type, valid.clone()).unwrap();
         let shared =
             ["vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings"];
         for key in shared.into_iter().chain(own_keys(model_type)) {
-            let problem = read(model_type, json!({key: 1_u64 << 40})).unwrap_err();
+            let mut absurd = valid.clone();
+            absurd[key] = json!(1_u64 << 40);
+            let problem = read(model_type, absurd).unwrap_err();
             assert!(problem.starts_with(&format!("config.json: {key}: ")), "{model_type}: {problem}");
         }
     }

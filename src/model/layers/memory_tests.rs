@@ -57,10 +57,10 @@ fn spec(family: &str, is_pre_norm: bool) -> ModelSpec {
         "vocab_size": 1000, "hidden_size": HIDDEN, "word_embed_proj_dim": if is_pre_norm { HIDDEN } else { 64 },
         "intermediate_size": 384, "ffn_dim": 512, "num_hidden_layers": 4, "num_attention_heads": 8,
         "num_key_value_heads": 2, "head_dim": 16, "do_layer_norm_before": is_pre_norm, "n_inner": 512,
-        "global_head_dim": 32, "hidden_size_per_layer_input": 32, "sliding_window": 20, "linear_key_head_dim": 32,
+        "global_head_dim": 32, "hidden_size_per_layer_input": 32, "linear_key_head_dim": 32,
         "linear_value_head_dim": 32, "full_attention_interval": 2, "num_experts": 16, "num_experts_per_tok": 4,
         "top_k_experts": 4, "moe_intermediate_size": 96, "shared_expert_intermediate_size": 96,
-        "enable_moe_block": family == GEMMA4_WITH_EXPERTS,
+        "enable_moe_block": family == GEMMA4_WITH_EXPERTS, "sliding_window": (family != "olmoe").then_some(20),
     });
     toy_with(if family == GEMMA4_WITH_EXPERTS { "gemma4_text" } else { family }, sizes)
 }

@@ -20,7 +20,7 @@ use crate::ops::combine::combine;
 
 pub struct RoutedExperts {
     local: LocalExperts,
-    count: usize,
+    pub count: usize,
     top_k: usize,
     hidden: usize,
     expert_ranks: usize,

@@ -170,7 +170,14 @@ impl Branch for Mixture {
             let travelling = self.routed.travelling_bytes(sizing);
             routed = routed.followed_by(shared.memory(sizing).plus_transient(travelling)).plus_transient(of_tokens);
         }
-        let all = routed.followed_by(self.router.memory(sizing).plus_transient(2 * of_tokens));
+        let mut all = routed.followed_by(self.router.memory(sizing).plus_transient(2 * of_tokens));
+        if self.router.backward_needs_input() && self.shared.as_ref().is_some_and(SharedExpert::backward_needs_input) {
+            // Their deferred gradients keep the same input.
+            all.deferred -= of_tokens;
+        }
+        if self.down_biases.is_some_and(|biases| biases.is_trained) {
+            all = all.plus_deferred(of_tokens + sizing.bytes(tokens, self.routed.count));
+        }
         all.plus_transient(2 * sizing.collective_bytes(self.tokens, self.hidden))
     }
 

@@ -128,6 +128,9 @@ impl Router {
             let normed = sizing.bytes(tokens, norm.width);
             memory = memory.followed_by(norm.memory(sizing, tokens)).plus_transient(normed);
         }
+        if self.expert_scales.is_some_and(|scales| scales.is_trained) {
+            memory = memory.plus_deferred(scores);
+        }
         memory
     }
 

@@ -72,7 +72,12 @@ impl SharedExpert {
         let mlp = self.mlp.memory(sizing);
         let Some(gate) = &self.gate else { return mlp };
         let output = sizing.bytes(sizing.count(self.tokens), gate.inputs);
-        mlp.followed_by(gate.memory(sizing).plus_transient(output)).plus_saved(output)
+        let mut both = mlp.followed_by(gate.memory(sizing).plus_transient(output)).plus_saved(output);
+        if self.mlp.backward_needs_input() && gate.backward_needs_input() {
+            // Their deferred gradients keep the same input, which is as large as the output.
+            both.deferred -= output;
+        }
+        both
     }
 
     pub fn work(&self) -> Work {
