@@ -10,7 +10,7 @@ import pytest
 import torch
 from launch import BINARY, Job, execute, meshtune, only_error, read_weights, write_rows
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tiny import CHATML_TOKENS, edit_weights, save_inputs, save_model, save_tokenizer, token_rows
+from tiny import save_inputs, token_rows
 
 BAR = "█"
 
@@ -56,17 +56,6 @@ def test_loss_of_random_weights_is_warned_of_only_for_a_pretrained_model(job):
     assert warning in job.train("optimizer.lr=0.03", "optimizer.eps=1e-8", "train.max_steps=30").log
     assert warning not in job.train("model.path=run/final", to="trained").log
     assert warning not in job.train("model.init=random", to="random").log
-
-
-def test_lora_warns_of_a_stop_token_that_it_cannot_learn(tmp_path):
-    model = save_model(tmp_path / "model")
-    end_of_turn = save_tokenizer(model, CHATML_TOKENS).convert_tokens_to_ids("<|im_end|>")
-    write_rows(tmp_path / "rows.jsonl", [{"prompt": f"Count to {n}", "completion": "1 2 3"} for n in range(8)])
-    job = Job(tmp_path)
-    warning = "untrained rows in the head"
-    assert warning not in job.train("lora.rank=2", to="trained-head").log
-    edit_weights(model, lambda weights: weights["lm_head.weight"][end_of_turn].zero_())
-    assert f'("<|im_end|>") have {warning}' in job.train("lora.rank=2", to="frozen-head").log
 
 
 def test_eval_report_and_export_agree_with_the_run(tmp_path):

@@ -160,12 +160,14 @@ def site(tmp_path_factory):
     model = save_model(site / "model", max_position_embeddings=1024)
     save_tokenizer(model, CHATML_TOKENS, CHATML)
     shutil.copytree(model, site / "hdfs/models/Qwen2.5-0.5B-Instruct")
-    cached = site / "hub/models--HuggingFaceTB--SmolLM2-135M-Instruct"
     commit = "0" * 40
-    shutil.copytree(model, cached / "snapshots" / commit)
-    for folder in (cached / "refs", site / "gsm8k", site / "store/bucket/data"):
+    for name in ("SmolLM2-135M", "SmolLM2-135M-Instruct"):
+        cached = site / f"hub/models--HuggingFaceTB--{name}"
+        shutil.copytree(model, cached / "snapshots" / commit)
+        (cached / "refs").mkdir()
+        (cached / "refs/main").write_text(commit)
+    for folder in (site / "gsm8k", site / "store/bucket/data"):
         folder.mkdir(parents=True)
-    (cached / "refs/main").write_text(commit)
     (site / "examples").symlink_to(ROOT / "examples")
     (site / "rclone.conf").write_text(f"[store]\ntype = alias\nremote = {site / 'store'}\n")
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from launch import BINARY, Job, Run, execute, only_error, with_mount, write_rows
+from tiny import save_tokenizer
 
 from gpu_check import benchmarks, models, node, parts, training
 from gpu_check.report import Report
@@ -97,6 +98,8 @@ def run(mock_driver, tmp_path):
     def run(command, *settings, family="llama", model=None, rows=8, ranks=1, code=0, **variables):
         (tmp_path / "model").mkdir(exist_ok=True)
         (tmp_path / "model/config.json").write_text(json.dumps(MODELS[family] | {"model_type": family} | (model or {})))
+        if any("train_tokens" in str(setting) for setting in settings):
+            save_tokenizer(tmp_path / "model")
         rng = random.Random(1)
         answers = [rng.choices(range(1000), k=rng.randint(2, 400)) for _ in range(100)]
         write_rows(tmp_path / "rows.jsonl", [{"input_ids": [5] * 30 + a, "labels": [-100] * 30 + a} for a in answers])
@@ -165,6 +168,7 @@ def waits_during(step, step_end=STEP_END):
         ("llama", ["train.precision=fp16"], 1, 75),
         ("mistral", ["train.kernels=reference"], 1, 90),
         ("mistral", ["lora.rank=8", "lora.dropout=0.1", "train.recompute=full"], 1, 90),
+        ("llama", ["lora.train_tokens=a,b", "model.quantize=nf4", "parallel.zero=3"], 2, 90),
         ("opt", ["train.deterministic=true"], 1, 90),
         ("qwen3", ["parallel.tensor=2", "parallel.pipeline=2", "parallel.zero=1", "parallel.sequence=true"], 8, 90),
         ("qwen3_5_text", [], 1, 90),
@@ -186,7 +190,7 @@ def test_the_host_waits_only_for_a_steps_result(run, tmp_path, family, settings,
     ("family", "settings", "ranks", "capability", "waits_per_layer"),
     [
         ("qwen3_moe", ["train.balance_loss=0.01"], 1, 90, 0),
-        ("gpt_oss", ["lora.rank=6", "train.recompute=full"], 1, 90, 0),
+        ("gpt_oss", ["lora.rank=6", "model.quantize=nf4", "train.recompute=full"], 1, 90, 0),
         ("glm4_moe", ["train.deterministic=true", "parallel.zero=3"], 2, 90, 0),
         ("qwen3_5_moe_text", ["parallel.expert=2", "train.recompute=full"], 2, 90, 1),
         ("gpt_oss", ["parallel.expert=2", "parallel.tensor=2", "train.precision=fp16"], 4, 90, 1),
@@ -202,7 +206,7 @@ def test_a_layer_of_experts_waits_at_most_once(run, tmp_path, family, settings, 
     assert waits == ["pageable", "stream"] * LAYERS * waits_per_layer + ["pageable"]
 
 
-@pytest.mark.parametrize("settings", [[], ["lora.rank=8"]], ids=["full", "lora"])
+@pytest.mark.parametrize("settings", [[], ["lora.rank=8", "model.quantize=nf4"]], ids=["full", "qlora"])
 def test_launches_do_not_grow_with_the_experts(run, tmp_path, settings):
     def launches(experts):
         run("bench", *settings, family="qwen3_moe", model={"num_experts": experts})

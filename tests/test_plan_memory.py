@@ -36,6 +36,8 @@ SETTINGS = {
     [
         pytest.param(1, {}, id="full"),
         pytest.param(1, {"lora.rank": 8}, id="lora"),
+        pytest.param(1, {"lora.rank": 8, "model.quantize": "nf4"}, id="qlora"),
+        pytest.param(1, {"train.freeze": ["*.embed_tokens.*", "*.layers.[0-3].*"]}, id="half-frozen"),
         pytest.param(1, {"train.recompute": "full"}, id="full-recomputation"),
         pytest.param(2, {"parallel.zero": 3}, id="zero3"),
         pytest.param(2, {"parallel.tensor": 2, "train.recompute": "selective"}, id="tensor-selective-recomputation"),

@@ -59,6 +59,7 @@ def parse_arguments() -> argparse.Namespace:
         only=names["train"],
     )
     add("lora", "the same with LoRA rank 16 on all projections", steps=STEPS, rounds=3, only=names["lora"])
+    add("qlora", "that LoRA on a base in NF4", steps=STEPS, rounds=3, only=names["qlora"])
     add("qwen3.5", "a full fine-tune of a third of Qwen3.5-0.8B's shape", steps=STEPS, rounds=3, only=names["qwen3.5"])
     add("gemma3", "a full fine-tune of Gemma 3 270M's shape", steps=STEPS, rounds=3, only=names["gemma3"])
     purpose = "a full fine-tune of a quarter of Granite 1B-A400M's shape, and its share of a matmul's FLOP/s"
@@ -79,7 +80,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     command.add_argument("--saves", type=positive, default=4, help="each takes three steps (default: 4)")
 
-    add("plan", "predicted against measured memory on six layouts, and the time to plan for 512 GPUs")
+    add("plan", "predicted against measured memory on seven layouts, and the time to plan for 512 GPUs")
 
     command = add("scaling", "ten times the rows of a step, and ten times their length", rounds=1)
     command.add_argument(
@@ -104,7 +105,7 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args(words[at:] + words[:at])
     if arguments.cores > len(os.sched_getaffinity(0)):
         parser.error(f"only {len(os.sched_getaffinity(0))} cores are available: lower --cores")
-    if arguments.benchmark in ("train", "lora", "experts-lora", *SHAPES) and arguments.steps < 2:
+    if arguments.benchmark in ("train", "lora", "qlora", "experts-lora", *SHAPES) and arguments.steps < 2:
         parser.error("the first step is not timed, so --steps must be at least 2")
     return arguments
 
@@ -122,6 +123,8 @@ def main() -> None:
         match arguments.benchmark:
             case "train" | "lora" | "experts-lora" | "prefix":
                 rounds.train(job, arguments.benchmark, arguments.only, arguments.rounds)
+            case "qlora":
+                rounds.qlora(job, arguments.only, arguments.rounds)
             case "qwen3.5" | "gemma3" | "experts":
                 rounds.shape(job, arguments.benchmark, arguments.only, arguments.rounds)
             case "recurrence":

@@ -12,6 +12,7 @@ from .launch import Record
 Contestant = Callable[[Job], Result]
 
 LORA = {"lora.rank": LORA_RANK, "lora.alpha": LORA_ALPHA}
+QLORA = LORA | {"model.quantize": "nf4"}
 # The sentence is ten of SmolLM2's tokens.
 LONG_PROMPT = {
     "data.system": " ".join(["Work through each problem in small and careful steps."] * 100),
@@ -92,6 +93,11 @@ BENCHMARKS: dict[str, dict[str, Contestant]] = {
         **peers("compiled-rows", "plain", "plain-rows", "fsdp2", "fsdp2-rows", "trl"),
     },
     "lora": {"meshtune": partial(meshtune_steps, LORA), **peers("peft", "peft-rows")},
+    "qlora": {
+        "meshtune": partial(meshtune_steps, QLORA),
+        "unquantised": partial(meshtune_steps, LORA),
+        **peers("bitsandbytes", "bitsandbytes-rows"),
+    },
     # transformers lets a delta-rule layer's state leak from one packed row into the next, so those are padded instead.
     "qwen3.5": {"meshtune": partial(meshtune_steps, {}), **peers("plain-rows", "padded")},
     "gemma3": {"meshtune": partial(meshtune_steps, {}), **peers("plain-rows", "plain")},

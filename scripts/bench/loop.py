@@ -66,10 +66,18 @@ def attend_within_rows(
     return torch.cat([attend(*row) for row in rows], dim=1), None
 
 
-def load(model: str, attention: str = "within_rows", experts: str | None = None) -> Any:
+def load(model: str, attention: str = "within_rows", experts: str | None = None, in_nf4: bool = False) -> Any:
+    options = {}
+    if in_nf4:
+        options["quantization_config"] = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     transformers.AttentionInterface.register("within_rows", attend_within_rows)
     return transformers.AutoModelForCausalLM.from_pretrained(
-        model, dtype=torch.float32, attn_implementation=attention, experts_implementation=experts, use_cache=False
+        model,
+        dtype=torch.float32,
+        attn_implementation=attention,
+        experts_implementation=experts,
+        use_cache=False,
+        **options,
     ).train()
 
 

@@ -39,8 +39,9 @@ def plain_loop(
     is_padded: bool = False,
     lora_targets: str | list[str] | None = None,
     experts: str | None = None,
+    in_nf4: bool = False,
 ) -> Result:
-    model = loop.load(job.model, experts=experts)
+    model = loop.load(job.model, experts=experts, in_nf4=in_nf4)
     steps = loop.read_steps(job.model, job.data, job.steps)
     if lora_targets:
         import peft
@@ -144,6 +145,8 @@ PEERS: dict[str, Callable[[Job], Result]] = {
     "fsdp2-rows": partial(sharded_loop, rows_per_pass=1),
     "peft": partial(plain_loop, lora_targets="all-linear"),
     "peft-rows": partial(plain_loop, rows_per_pass=1, lora_targets="all-linear"),
+    "bitsandbytes": partial(plain_loop, lora_targets="all-linear", in_nf4=True),
+    "bitsandbytes-rows": partial(plain_loop, rows_per_pass=1, lora_targets="all-linear", in_nf4=True),
     "grouped": partial(attention_lora, experts="grouped_mm"),
     "grouped-rows": partial(attention_lora, experts="grouped_mm", rows_per_pass=1),
     "eager": partial(attention_lora, experts="eager"),

@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any
 
 from . import launch
-from .contestants import LORA
+from .contestants import LORA, QLORA
 from .job import GIB, Job, read_problems, write_config, write_rows
 
 # Adam's moments exist only after the first step.
@@ -16,6 +16,7 @@ ROWS = 4
 LAYOUTS: dict[str, tuple[int, dict[str, Any]]] = {
     "1 rank": (1, {}),
     "1 rank, LoRA, selective recomputation": (1, LORA | {"train.recompute": "selective"}),
+    "1 rank, QLoRA": (1, QLORA),
     "2 ranks, ZeRO 1": (2, {}),
     "2 ranks, ZeRO 3, full recomputation": (2, {"parallel.zero": 3, "train.recompute": "full"}),
     "tensor 2": (2, {"parallel.tensor": 2}),

@@ -60,6 +60,15 @@ def train(job: Job, benchmark: str, names: list[str], rounds: int) -> None:
     print("All losses are as expected." if expected else "All runs gave the same losses.")
 
 
+def qlora(job: Job, names: list[str], rounds: int) -> None:
+    runs = compete(job, "qlora", names, rounds)
+    # This one has other weights, and so other losses.
+    runs.pop("unquantised", None)
+    if runs:
+        check(runs, 1, [])
+        print("All quantised runs gave the same first loss.")
+
+
 def shape(job: Job, name: str, names: list[str], rounds: int) -> None:
     """The standard job on a published model's shape, with random weights."""
     model = job.folder / "model"

@@ -21,12 +21,12 @@ def memory(results: list[Result]) -> float:
 
 
 def table(runs: Runs) -> list[str]:
-    lines = [f"{'median':<16}{'seconds':>9}{'tokens/s':>11}{'(range)':>20}{'peak GiB':>10}"]
+    lines = [f"{'median':<18}{'seconds':>9}{'tokens/s':>11}{'(range)':>20}{'peak GiB':>10}"]
     for name, results in runs.items():
         speeds = [result.tokens / result.seconds for result in results if result.tokens]
         speed = f"{median(speeds):.1f}" if speeds else ""
         spread = f"({min(speeds):.0f} to {max(speeds):.0f})" if speeds else ""
-        lines.append(f"{name:<16}{seconds(results):>9.3f}{speed:>11}{spread:>20}{memory(results) / GIB:>10.2f}")
+        lines.append(f"{name:<18}{seconds(results):>9.3f}{speed:>11}{spread:>20}{memory(results) / GIB:>10.2f}")
     return lines
 
 

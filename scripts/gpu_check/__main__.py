@@ -6,8 +6,8 @@ Each part takes under 8 minutes.
   launch         the choice of libraries and GPUs, and NCCL between two GPUs if there are two
   precision      training in fp32, fp16 and bf16 against a CPU's
   families       the same for Qwen3.5, Gemma and the other newer families, with shared prefixes
-  experts        the same for mixtures of experts, with LoRA, the balance loss and a resume
-  features       the same with LoRA, offload, recomputation and shared prefixes
+  experts        the same for mixtures of experts, with QLoRA, the balance loss and a resume
+  features       the same with LoRA, QLoRA, frozen layers, offload, recomputation and shared prefixes
   repeat         deterministic runs, run again and resumed
   mpi            several ranks on the GPU, over MPI
   nccl           the same over NCCL, if it will share a GPU

@@ -29,9 +29,12 @@ class Mesh:
 
 
 LORA: Settings = {"lora.rank": 8, "lora.alpha": 64, "lora.dropout": 0.1}
+QLORA: Settings = {"lora.rank": 8, "lora.alpha": 64, "model.quantize": "nf4"}
 # Each feature runs in fp32, where the limits are tight, and in half precision, which has other attention kernels.
 FEATURES = [
     Feature("LoRA", LORA, {"fp32": "llama", "bf16": "qwen3", "fp16": "opt"}),
+    Feature("QLoRA", QLORA, {"fp32": "opt", "bf16": "llama", "fp16": "qwen3"}),
+    Feature("frozen layers", {"train.freeze": "*.embed_tokens.*,*.layers.0.*"}, {"bf16": "llama"}),
     Feature("offload", {"optimizer.offload": True}, {"fp32": "qwen3", "bf16": "llama", "fp16": "opt"}),
     Feature("selective recomputation", {"train.recompute": "selective"}, {"fp32": "opt", "bf16": "qwen3"}),
     Feature("full recomputation", {"train.recompute": "full"}, {"fp32": "llama", "bf16": "opt"}),
@@ -43,6 +46,7 @@ MESHES = [
     Mesh("tensor, sequence", 2, "qwen3", "fp32", {"parallel.tensor": 2, "parallel.sequence": True}),
     Mesh("zero-bubble pipeline", 2, "qwen3", "fp32", {"parallel.pipeline": 2, "parallel.schedule": "zero-bubble"}),
     Mesh("tensor, pipeline", 4, "llama", "bf16", {"parallel.tensor": 2, "parallel.pipeline": 2}),
+    Mesh("QLoRA, ZeRO 3", 2, "llama", "fp32", QLORA | {"parallel.zero": 3}),
     Mesh("experts", 2, "gpt-oss", "fp32", {"parallel.expert": 2}),
     Mesh("experts, ZeRO 3", 4, "qwen3.5-moe", "bf16", {"parallel.expert": 2, "parallel.zero": 3}),
 ]
@@ -86,9 +90,9 @@ def experts(report: Report, trainer: Trainer) -> None:
             report.check(f"{family} {kind}", partial(trainer.follows_cpu, family, kind, {**settings}))
     for family in ("qwen3.5-moe", "glm4-moe", "gemma4-moe"):
         report.check(f"{family} bf16", partial(trainer.follows_cpu, family, "bf16", {}))
-    lora: Settings = {"lora.rank": 8, "lora.alpha": 64, "train.recompute": "full"}
+    qlora: Settings = QLORA | {"train.recompute": "full"}
     for kind in ("fp32", "bf16"):
-        report.check(f"LoRA, recomputation: qwen3-moe {kind}", partial(trainer.follows_cpu, "qwen3-moe", kind, lora))
+        report.check(f"QLoRA, recomputation: qwen3-moe {kind}", partial(trainer.follows_cpu, "qwen3-moe", kind, qlora))
     report.check("repeated: gpt-oss bf16", partial(trainer.repeats, "gpt-oss", "bf16"))
 
 

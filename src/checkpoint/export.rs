@@ -10,14 +10,14 @@ use super::disk::{file_names, sync_folder};
 use super::reader::Checkpoint;
 use super::weight_files::{Exported, write_file, write_json, write_model};
 use crate::comm::World;
-use crate::config::{self, Config, Dtype, Init};
+use crate::config::{self, Config, Dtype, Init, entries};
 use crate::device::TensorExt;
 use crate::error::{Error, FileContext, Result};
 use crate::files::{Staged, discard};
 use crate::hub::{ADAPTER_CONFIG, CONFIG, ModelFolder, Need};
-use crate::mesh::Slice;
+use crate::mesh::{Slice, relative};
 use crate::model::params::{FileTensor, Format, Parameter, ParameterTable};
-use crate::model::{InitialWeights, Model, base_hash, read_spec};
+use crate::model::{InitialWeights, Model, base_hash, name_in_adapter, read_spec};
 use crate::parallel::zero::State;
 use crate::remote;
 
@@ -71,13 +71,16 @@ fn write_folder(checkpoint: &Checkpoint, to: &Path, options: ExportOptions) -> R
     let dtype = options.dtype.unwrap_or(checkpoint.progress().provenance.base.dtype);
     let config = checkpoint.config()?;
     let side_files = checkpoint.side_files();
-    let model = Model::new(read_spec(&side_files)?, checkpoint.progress().provenance.lora.clone());
+    let provenance = &checkpoint.progress().provenance;
+    let mut spec = read_spec(&side_files)?;
+    spec.base.new_tokens = provenance.base.new_tokens.clone();
+    spec.freeze(entries(&config.train.freeze))?;
+    let model = Model::new(spec, provenance.lora.clone());
     checkpoint.check_fits(&model)?;
     for name in file_names(&side_files.dir)?.into_iter().filter(|name| name != CONFIG) {
         let from = side_files.dir.join(&name);
         Staged::write(&to.join(name), &fs::read(&from).in_file(&from)?)?;
     }
-    let table = &model.parameters;
     match &model.lora {
         None if options.merge => Err(Error::config("--merge", "this checkpoint has no LoRA adapter to merge")),
         Some(lora) if !options.merge => {
@@ -90,18 +93,40 @@ fn write_folder(checkpoint: &Checkpoint, to: &Path, options: ExportOptions) -> R
                 &to.join(ADAPTER_CONFIG),
                 &lora.peft_config(&model.spec, &base, config.model.revision.as_deref()),
             )?;
-            let read = |parameter: &Parameter, slice: &Slice| read_trained(checkpoint, parameter, slice);
-            let tensors = FileTensor::holding(table.adapter()).into_iter();
-            let tensors = tensors.map(|tensor| Exported::of_parameters(tensor.name.into(), tensor, dtype, &read));
-            write_file(&to.join("adapter_model.safetensors"), tensors.collect())
+            write_adapter(checkpoint, &model, to, dtype)
         }
         _ => {
             write_whole_model(checkpoint, &config, &model, to, options)?;
             let mut model_config = with_dtype(side_files.config()?, dtype);
-            // Experts that came in MXFP4 have been unpacked.
+            // Quantised weights have been unpacked.
             model_config.as_object_mut().expect("a config is a table").shift_remove("quantization_config");
+            if model.spec.head.is_untied_by_adapter {
+                untie(&mut model_config);
+            }
             write_json(&to.join(CONFIG), &model_config)
         }
+    }
+}
+
+fn write_adapter(checkpoint: &Checkpoint, model: &Model, to: &Path, dtype: Dtype) -> Result<()> {
+    let read = |parameter: &Parameter, slice: &Slice| read_trained(checkpoint, parameter, slice);
+    let mut tensors = Vec::new();
+    for tensor in FileTensor::holding(model.parameters.trained()) {
+        let first = tensor.first_parameter();
+        // PEFT loads a tied head under its own name too.
+        if let Some(head) = first.file.alias.as_ref().filter(|_| model.spec.head.is_tied) {
+            tensors.push(Exported::of_parameters(name_in_adapter(head), tensor.clone(), dtype, &read));
+        }
+        let name = if first.role.is_adapters() { tensor.name.into() } else { name_in_adapter(tensor.name) };
+        tensors.push(Exported::of_parameters(name, tensor, dtype, &read));
+    }
+    write_file(&to.join("adapter_model.safetensors"), tensors)
+}
+
+fn untie(config: &mut Value) {
+    config["tie_word_embeddings"] = json!(false);
+    if let Some(text_config) = config.get_mut("text_config") {
+        text_config["tie_word_embeddings"] = json!(false);
     }
 }
 
@@ -132,7 +157,8 @@ fn write_whole_model(
         let stored = base.as_stored(tensor.name).filter(|_| !base.carried.is_empty());
         let name = stored.map_or_else(|| names.usual_name(tensor.name), |(name, _)| name.to_owned());
         let by_default = if matches!(stored, Some((_, Kind::Float))) { Dtype::Fp32 } else { recorded.dtype };
-        let dtype = if tensor.format() == Format::Fp32 { Dtype::Fp32 } else { options.dtype.unwrap_or(by_default) };
+        let stays_fp32 = tensor.first_parameter().format == Format::Fp32;
+        let dtype = if stays_fp32 { Dtype::Fp32 } else { options.dtype.unwrap_or(by_default) };
         tensors.push(Exported::of_parameters(name, tensor, dtype, &read));
     }
     tensors.extend(base.carried.iter().map(|(name, tensor)| Exported::carried(name, tensor)));
@@ -170,8 +196,7 @@ fn open_base(checkpoint: &Checkpoint, config: &Config, model: &Model, given: Opt
         (Init::Pretrained, Some(folder)) => Some(folder.to_owned()),
         (Init::Pretrained, None) => Some(find_base(checkpoint, config)?),
     };
-    let base =
-        InitialWeights::open(&model.parameters, &model.spec.file_names, folder.as_deref(), None, config.train.seed)?;
+    let base = InitialWeights::open(model, folder.as_deref(), None, config.train.seed)?;
     // The export has the checkpoint's copy of config.json, so only the base's tensors must be the same.
     let hash = base_hash(&World::alone(), &checkpoint.side_files(), &base)?;
     if hash != recorded.hash || base.carried_bytes() != recorded.carried_bytes {
@@ -186,7 +211,7 @@ fn read_trained(checkpoint: &Checkpoint, parameter: &Parameter, slice: &Slice) -
     checkpoint.read_unchecked(&parameter.name, State::Weight, slice)
 }
 
-/// A slice of a base parameter, plus `scale B A` if it has an adapter.
+/// A slice of a base parameter, with any trained rows in their places, or plus `scale B A` if it has an adapter.
 fn read_merged(
     checkpoint: &Checkpoint,
     base: &InitialWeights,
@@ -195,6 +220,14 @@ fn read_merged(
     slice: &Slice,
 ) -> Result<Tensor> {
     let weight = base.read(parameter, slice)?;
+    if let Some(trained) = table.token_rows_of(&parameter.name) {
+        let merged = weight.fp32();
+        for (row, id) in trained.ids.iter().enumerate().filter(|(_, id)| slice.rows.contains(id)) {
+            let values = read_trained(checkpoint, &trained.parameter, &Slice { rows: row..row + 1, ..slice.clone() })?;
+            merged.rows(relative(&(*id..id + 1), slice.rows.start)).assign(&values);
+        }
+        return Ok(merged);
+    }
     let Some(adapter) = table.adapter_of(&parameter.name) else { return Ok(weight) };
     let a = read_trained(checkpoint, &adapter.a, &Slice { rows: 0..adapter.rank(), columns: slice.columns.clone() })?;
     let b = read_trained(checkpoint, &adapter.b, &Slice { rows: slice.rows.clone(), columns: 0..adapter.rank() })?;

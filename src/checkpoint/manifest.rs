@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -85,6 +86,9 @@ pub struct Base {
     pub carried_bytes: u64,
     #[serde(default, skip_serializing_if = "ExpertFiles::is_default")]
     pub expert_files: ExpertFiles,
+    /// The ids of the tokens that the run added to it.
+    #[serde(default, skip_serializing_if = "Range::is_empty")]
+    pub new_tokens: Range<usize>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

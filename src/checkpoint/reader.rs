@@ -49,7 +49,7 @@ impl Checkpoint {
 
     /// The folder of the base model's small files, with the chat template that the run trains with.
     pub fn side_files(&self) -> ModelFolder {
-        ModelFolder { dir: self.folder.join(BASE_FOLDER), revision: None }
+        ModelFolder::new(self.folder.join(BASE_FOLDER), None)
     }
 
     /// The resolved config of the job that wrote it.

@@ -124,7 +124,7 @@ mod tests {
     #[test]
     fn every_family_reads_back_from_several_files_in_its_own_layout() {
         for family in family_names() {
-            let Model { parameters: table, spec, .. } = Model::new(toy(family), None);
+            let model @ Model { parameters: table, spec, .. } = &Model::new(toy(family), None);
             let folder = tempfile::tempdir().unwrap();
             let random = InitialWeights::random(1);
             let read = |parameter: &Parameter, slice: &Slice| random.read(parameter, slice);
@@ -134,7 +134,7 @@ mod tests {
             write_model(folder.path(), tensors.collect(), 5000).unwrap();
             assert!(file_names(folder.path()).unwrap().len() > 3);
 
-            let stored = InitialWeights::open(&table, &spec.file_names, Some(folder.path()), None, 2).unwrap();
+            let stored = InitialWeights::open(model, Some(folder.path()), None, 2).unwrap();
             for parameter in table.base() {
                 let Slice { rows, columns } = Slice::whole(&parameter.shape);
                 let corner = Slice { rows: rows.end / 2..rows.end, columns: columns.end / 3..columns.end };
@@ -147,7 +147,8 @@ mod tests {
     #[test]
     fn experts_and_their_adapters_read_back_in_every_layout() {
         for spec in mixtures() {
-            let Model { parameters: table, .. } = Model::new(spec.clone(), Some(lora_on(&spec, "experts", 0.0)));
+            let model @ Model { parameters: table, .. } =
+                &Model::new(spec.clone(), Some(lora_on(&spec, "experts", 0.0)));
             let names = &spec.file_names;
             // B starts at zero, which would hide a mix-up.
             let values_of = |parameter: &Parameter, slice: &Slice| {
@@ -167,7 +168,7 @@ mod tests {
                         .map(|tensor| Exported::of_parameters(tensor.name.into(), tensor, Dtype::Fp32, &values_of));
                     write_file(&folder.path().join(format!("{file}.safetensors")), tensors.collect()).unwrap();
                 }
-                let stored = InitialWeights::open(&table, names, Some(folder.path()), Some(folder.path()), 2).unwrap();
+                let stored = InitialWeights::open(model, Some(folder.path()), Some(folder.path()), 2).unwrap();
                 assert_eq!(stored.expert_files, layout);
                 for parameter in table.all().filter(|parameter| parameter.unit == Unit::Layer(3)) {
                     let Slice { rows, columns } = Slice::whole(&parameter.shape);

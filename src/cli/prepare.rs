@@ -7,6 +7,7 @@ use crate::comm::World;
 use crate::data::{self, Split};
 use crate::error::{Error, Result};
 use crate::remote;
+use crate::train::frozen_head;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -42,6 +43,9 @@ pub fn run(arguments: Arguments) -> Result<()> {
         }
         if arguments.fetch_weights {
             inputs.source(true)?;
+        }
+        if let Some(train) = train.filter(|_| frozen_head::is_frozen(&inputs.model) && inputs.has_weights()) {
+            frozen_head::check(&inputs, &inputs.source(true)?, &train)?;
         }
         Ok(())
     })

@@ -1,11 +1,14 @@
 //! The checks that need only the config, and so run before a model or a row is read.
 
-use super::{Config, LrSchedule, PipelineSchedule, Precision};
+use std::collections::HashSet;
+
+use super::{Config, LrSchedule, PipelineSchedule, Precision, entries};
 use crate::error::{Error, Result};
 
 /// These limits are far above any real use, and low enough that no size derived from them overflows.
 const MAX_GLOBAL_BATCH_SIZE: usize = 1 << 20;
 const MAX_LORA_RANK: usize = 1 << 16;
+const MAX_LISTED_TOKENS: usize = 1 << 17;
 
 fn require(condition: bool, key: &str, problem: &str) -> Result<()> {
     if condition { Ok(()) } else { Err(Error::config(key, problem)) }
@@ -25,6 +28,7 @@ impl Config {
         self.check_counts()?;
         self.check_numbers()?;
         self.check_row_shape()?;
+        self.check_trained_parts()?;
         self.check_combinations()
     }
 
@@ -109,6 +113,26 @@ impl Config {
         ];
         let chosen: Vec<_> = row_formats.iter().filter(|(_, value)| value.is_some()).map(|(key, _)| *key).collect();
         require(chosen.len() <= 1, &chosen.join(" and "), "each is a way to read a row; keep one")
+    }
+
+    fn check_trained_parts(&self) -> Result<()> {
+        let has_lora = self.lora.is_some();
+        let cannot_train = "needs a [lora] table, since quantised weights cannot be trained";
+        require(has_lora || self.model.quantize.is_none(), "model.quantize", cannot_train)?;
+        let frozen_already = "has no effect with a [lora] table, which freezes the whole base";
+        require(!has_lora || entries(&self.train.freeze).is_empty(), "train.freeze", frozen_already)?;
+        let named_tokens = self.lora.as_ref().map_or(&[][..], |lora| entries(&lora.train_tokens));
+        for (key, tokens) in
+            [("model.add_tokens", entries(&self.model.add_tokens)), ("lora.train_tokens", named_tokens)]
+        {
+            require(tokens.len() <= MAX_LISTED_TOKENS, key, &format!("may list at most {MAX_LISTED_TOKENS} tokens"))?;
+            let mut seen = HashSet::new();
+            for token in tokens {
+                require(!token.is_empty(), key, "has an empty token")?;
+                require(seen.insert(token), key, &format!("has {token:?} twice"))?;
+            }
+        }
+        Ok(())
     }
 
     /// A setting that has no effect because of another one is refused, not ignored. The exception is a setting for an

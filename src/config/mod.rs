@@ -52,6 +52,11 @@ struct Assignment {
 const TABLES: [&str; 9] = ["model", "data", "train", "optimizer", "parallel", "lora", "checkpoint", "output", "remote"];
 /// Any name may follow this prefix, since each chat template has its own arguments.
 const TEMPLATE_ARGS_PREFIX: &str = "data.template_args.";
+/// So may any key of `config.json` follow this one.
+const MODEL_CONFIG_PREFIX: &str = "model.config.";
+/// In an override of one of these, commas separate the entries. They do not in a list of paths, which may contain one.
+const COMMA_LISTS: [&str; 5] =
+    ["model.add_tokens", "train.freeze", "lora.targets", "lora.modules_to_save", "lora.train_tokens"];
 
 impl Config {
     /// Reads a file, applies `table.key=value` overrides in order, and checks the result.
@@ -84,13 +89,19 @@ impl Config {
             let Some((key, value)) = text.split_once('=') else {
                 return Err(Error::config(text, "an override has the form table.key=value"));
             };
-            assignments.push(Assignment { key: key.trim().to_owned(), candidates: candidate_values(value) });
+            let key = key.trim();
+            let mut candidates = candidate_values(value);
+            if COMMA_LISTS.contains(&key) && value.contains(',') {
+                // This comes after any TOML value, and before the text as one entry.
+                candidates.insert(candidates.len() - 1, Vec::from_iter(value.split(',').map(str::trim)).into());
+            }
+            assignments.push(Assignment { key: key.to_owned(), candidates });
         }
 
         let known = Self::keys();
         let mut unknown = Vec::new();
         for Assignment { key, candidates } in &assignments {
-            if !known.contains(key) && !key.starts_with(TEMPLATE_ARGS_PREFIX) {
+            if !known.contains(key) && !key.starts_with(TEMPLATE_ARGS_PREFIX) && !key.starts_with(MODEL_CONFIG_PREFIX) {
                 unknown.extend(innermost_keys(key, &candidates[0]));
             }
         }
@@ -158,6 +169,17 @@ impl Config {
         if let Some(argument) = full_key.strip_prefix(TEMPLATE_ARGS_PREFIX) {
             // The template's arguments have no declared types, so the first candidate is used.
             self.data.template_args.get_or_insert_default().insert(argument.to_owned(), candidates[0].clone());
+            return Ok(());
+        }
+        if let Some(path) = full_key.strip_prefix(MODEL_CONFIG_PREFIX) {
+            let mut names = path.split('.');
+            let last = names.next_back().expect("a split has a last part");
+            let mut table = self.model.config.get_or_insert_default();
+            for name in names {
+                let inner = table.entry(name).or_insert_with(|| toml::Table::new().into()).as_table_mut();
+                table = inner.ok_or_else(|| Error::config(full_key, format!("{name} is not a table")))?;
+            }
+            table.insert(last.to_owned(), candidates[0].clone());
             return Ok(());
         }
         let (name, key) = full_key.split_once('.').expect("a known key has a table");

@@ -10,6 +10,9 @@ table!(Model {
     revision: Option<String> = None,
     init: Init = Init::Pretrained,
     dropout: Option<f64> = None,
+    config: Option<toml::Table> = None,
+    add_tokens: Option<OneOrMany> = None,
+    quantize: Option<Quantization> = None,
 });
 
 table!(Data {
@@ -37,6 +40,7 @@ table!(Train {
     epochs: Option<u64> = None,
     max_steps: Option<u64> = None,
     seed: u64 = 42,
+    freeze: Option<OneOrMany> = None,
     balance_loss: f64 = 0.0,
     device: DeviceChoice = DeviceChoice::Auto,
     precision: Precision = Precision::Auto,
@@ -97,6 +101,8 @@ table!(
         alpha: Option<f64> = None,
         dropout: f64 = 0.0,
         targets: Option<OneOrMany> = None,
+        modules_to_save: Option<OneOrMany> = None,
+        train_tokens: Option<OneOrMany> = None,
         init_from: Option<PathBuf> = None,
     }
 );

@@ -145,6 +145,25 @@ fn a_file_saved_on_windows_reads_like_a_clean_one() {
 }
 
 #[test]
+fn commas_separate_the_entries_of_a_list_of_names() {
+    let overrides =
+        ["lora.targets=q_proj, v_proj", "model.add_tokens=['a,b']", "lora.train_tokens=','", "data.train=a,b"];
+    let config = load("", &overrides).unwrap();
+    let lora = config.lora.unwrap();
+    assert_eq!(entries(&lora.targets), ["q_proj", "v_proj"]);
+    assert_eq!(entries(&config.model.add_tokens), ["a,b"]);
+    assert_eq!(entries(&lora.train_tokens), [","]);
+    assert_eq!(entries(&config.data.train), ["a,b"]);
+}
+
+#[test]
+fn an_override_reaches_into_the_models_config() {
+    let config =
+        load("model.config.rope_scaling = { type = 'yarn' }", &["model.config.rope_scaling.factor=4"]).unwrap();
+    assert_eq!(config.model.config.unwrap(), "rope_scaling = { type = 'yarn', factor = 4 }".parse().unwrap());
+}
+
+#[test]
 fn any_override_is_refused_or_survives_a_round_trip() {
     let mut random = fastrand::Rng::with_seed(1);
     let fragments = ["1", "0", "-", ".", "e", "5", "[", "]", "\"", ",", "true", "m", "{", "}", "=", "é", " ", "inf"];

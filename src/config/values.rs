@@ -22,6 +22,7 @@ macro_rules! choice {
 }
 
 choice!(Init { Pretrained = "pretrained", Random = "random" });
+choice!(Quantization { Nf4 = "nf4" });
 choice!(Truncation { Right = "right", Left = "left", Drop = "drop", Error = "error" });
 choice!(DeviceChoice { Auto = "auto", Cpu = "cpu", Cuda = "cuda" });
 choice!(Precision { Auto = "auto", Fp32 = "fp32", Bf16 = "bf16", Fp16 = "fp16" });
@@ -85,6 +86,11 @@ impl OneOrMany {
             Self::Many(many) => many,
         }
     }
+}
+
+/// The entries of a setting that is an optional list.
+pub fn entries(setting: &Option<OneOrMany>) -> &[String] {
+    setting.as_ref().map_or(&[], OneOrMany::as_slice)
 }
 
 /// A length of time with its units, such as "3h50m".

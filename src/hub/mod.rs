@@ -12,6 +12,8 @@ pub mod testing;
 mod tokenizer;
 pub mod weights;
 
+use std::collections::BTreeMap;
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -43,9 +45,15 @@ pub struct ModelFolder {
     pub dir: PathBuf,
     /// The commit that a hub id resolved to.
     pub revision: Option<String>,
+    /// Texts that take the place of the files with these names, for this run and in its exports.
+    edited: BTreeMap<String, String>,
 }
 
 impl ModelFolder {
+    pub fn new(dir: PathBuf, revision: Option<String>) -> Self {
+        Self { dir, revision, edited: BTreeMap::new() }
+    }
+
     /// Opens the folder `path`. If there is none, treats `path` as a hub id and downloads what `need` asks for.
     pub fn fetch(path: &str, revision: Option<&str>, need: Need) -> Result<Self> {
         let local = Path::new(path);
@@ -80,18 +88,36 @@ impl ModelFolder {
             let hint = if is_adapter { ": it is a LoRA adapter, which belongs in lora.init_from" } else { "" };
             return Err(Error::config("model.path", format!("{} has no {CONFIG}{hint}", dir.display())));
         }
-        Ok(Self { dir: dir.canonicalize().in_file(dir)?, revision: None })
+        Ok(Self::new(dir.canonicalize().in_file(dir)?, None))
     }
 
     /// The contents of `config.json`.
     pub fn config(&self) -> Result<Value> {
-        read_object(&self.dir.join(CONFIG)).map(Value::Object)
+        self.object(CONFIG).map(Value::Object)
+    }
+
+    /// Makes every later read of the file `name` give this `value`. The folder itself is not written to.
+    pub fn edit(&mut self, name: &str, value: &Value) {
+        self.edited.insert(name.into(), format!("{value:#}\n"));
+    }
+
+    pub fn bytes(&self, name: &str) -> Result<Vec<u8>> {
+        let path = self.dir.join(name);
+        self.edited.get(name).map_or_else(|| fs::read(&path).in_file(&path), |text| Ok(text.clone().into()))
+    }
+
+    fn text(&self, name: &str) -> Result<String> {
+        self.edited.get(name).cloned().map_or_else(|| read_text(&self.dir.join(name)), Ok)
+    }
+
+    fn object(&self, name: &str) -> Result<Map<String, Value>> {
+        serde_json::from_str(&self.text(name)?).in_file(&self.dir.join(name))
     }
 
     /// The JSON object in the file `name`, or `None` if the folder has no such file.
     fn optional_object(&self, name: &str) -> Result<Option<Map<String, Value>>> {
-        let path = self.dir.join(name);
-        if path.exists() { read_object(&path).map(Some) } else { Ok(None) }
+        let exists = self.edited.contains_key(name) || self.dir.join(name).exists();
+        exists.then(|| self.object(name)).transpose()
     }
 }
 

@@ -29,6 +29,7 @@ pub fn side_files(base: &ModelFolder, template: Option<&TrainedTemplate>) -> Res
             files.insert(name.to_owned(), fs::read(&path).in_file(&path)?);
         }
     }
+    files.extend(base.edited.iter().map(|(name, text)| (name.clone(), text.clone().into())));
     if let Some(template) = template {
         set_templates(base, &template.sources, &mut files)?;
     } else if has_named_templates(base) {

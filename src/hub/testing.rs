@@ -21,7 +21,7 @@ pub fn folder_with(files: &[(&str, &str)]) -> (TempDir, ModelFolder) {
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(path, text).unwrap();
     }
-    let folder = ModelFolder { dir: dir.path().into(), revision: None };
+    let folder = ModelFolder::new(dir.path().into(), None);
     (dir, folder)
 }
 

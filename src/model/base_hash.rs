@@ -31,8 +31,7 @@ pub fn base_hash(world: &World, folder: &ModelFolder, source: &InitialWeights) -
     let records = user_cache().map(|cache| cache.join("meshtune/bases"));
     let tensors_hash = recall_or_compute(world, source.base(), records.as_deref(), SystemTime::now())?;
     world.on_rank_zero(OPERATION, || {
-        let config = folder.dir.join(CONFIG);
-        let config_hash = xxh3_64(&fs::read(&config).in_file(&config)?);
+        let config_hash = xxh3_64(&folder.bytes(CONFIG)?);
         Ok(format!("{:016x}", config_hash.wrapping_add(tensors_hash)))
     })
 }

@@ -103,6 +103,13 @@ impl Sizing {
         self.fp32_bytes(rows, inputs + outputs) + packed_input.max(self.fp32_bytes(outputs, inputs))
     }
 
+    /// The space that a quantised matrix is unpacked into. A CPU's fp32 copy is gone before the product makes another.
+    pub fn unpacked_bytes(&self, outputs: usize, inputs: usize) -> usize {
+        // The reference holds each value's code, level, block and scale, and then their product.
+        let intermediates = if self.uses_references { 6 * self.fp32_bytes(outputs, inputs) } else { 0 };
+        self.bytes(outputs, inputs) + intermediates
+    }
+
     /// Whether kernels and matrix products compute on fp32 copies of their operands.
     fn widens_on_cpu(&self) -> bool {
         !self.on_gpu && self.kind != Kind::Float
@@ -130,11 +137,11 @@ impl Memory {
         Self { saved: self.saved + bytes, ..self }
     }
 
-    /// Adds `bytes` that the module's caller holds while the module runs.
     pub fn plus_deferred(self, bytes: usize) -> Self {
         Self { deferred: self.deferred + bytes, ..self }
     }
 
+    /// Adds `bytes` that the module's caller holds while the module runs.
     pub fn plus_transient(self, bytes: usize) -> Self {
         Self { transient: self.transient + bytes, ..self }
     }

@@ -7,6 +7,7 @@ mod balance;
 mod base_hash;
 mod batch;
 mod cost;
+mod edits;
 mod families;
 mod hf_config;
 mod hidden;
@@ -30,11 +31,12 @@ pub use balance::{RouterMetrics, RouterStats};
 pub use base_hash::base_hash;
 pub use batch::Batch;
 pub use cost::{Memory, Sizing, Work};
+pub use edits::{ListedTokens, edit_base, edits_need_tokenizer, require_adapters_tokens};
 pub use families::read_spec;
 pub use hidden::Boundary;
 pub use initial_weights::InitialWeights;
 pub use layers::{DecoderLayer, Embedding, LabelScorer, LabelScores};
-pub use lora::Lora;
+pub use lora::{Lora, name_in_adapter};
 use params::{Builder, ExpertRank, LocalParameter, Parameter, ParameterTable, TensorRank};
 pub use pass::ExpertContext;
 pub use route::ALLOWED_IMBALANCE;
@@ -71,7 +73,11 @@ pub struct LocalModel {
 }
 
 impl Model {
-    pub fn new(spec: ModelSpec, lora: Option<Lora>) -> Self {
+    pub fn new(mut spec: ModelSpec, lora: Option<Lora>) -> Self {
+        if lora.as_ref().is_some_and(|lora| lora.unties_head) {
+            spec.head.is_tied = false;
+            spec.head.is_untied_by_adapter = true;
+        }
         let parameters = match &lora {
             Some(lora) => lora.adapt(spec.parameters()),
             None => ParameterTable::new(spec.parameters()),

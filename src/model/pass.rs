@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
 use super::balance::RouterStats;
 use super::batch::{Batch, Tokens};
@@ -12,11 +12,13 @@ use super::tensor_parallel::TensorParallel;
 use crate::comm::Group;
 use crate::device::{TensorExt, zeros};
 use crate::ops::dropout::Dropout;
-use crate::ops::{Kernels, matmul};
+use crate::ops::{Kernels, matmul, nf4};
 use crate::random::Key;
 
 pub struct PassContext<'a> {
     pub kernels: &'a Kernels,
+    /// The type that the run computes in.
+    pub kind: Kind,
     pub tensor_parallel: &'a dyn TensorParallel,
     pub experts: ExpertContext<'a>,
     pub batch: &'a Batch<'a>,
@@ -56,6 +58,12 @@ impl DropoutSite {
 impl PassContext<'_> {
     pub fn weight(&self, id: LocalId) -> &Tensor {
         &self.weights[&id]
+    }
+
+    /// The values of a matrix with this many local `inputs`. A quantised one is unpacked in each call.
+    pub fn matrix(&self, id: LocalId, inputs: usize) -> Tensor {
+        let held = self.weight(id);
+        if id.is_quantized { nf4::unpack(self.kernels, held, inputs, self.kind) } else { held.shallow_clone() }
     }
 
     /// Adds a term to a parameter's gradient. `gradient` is not called if the parameter is frozen.

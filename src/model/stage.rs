@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
 use super::batch::Batch;
 use super::hidden::{Boundary, HiddenStates};
@@ -27,6 +27,8 @@ pub trait ParameterStore {
 #[derive(Clone, Copy)]
 pub struct StageContext<'a> {
     pub kernels: &'a Kernels,
+    /// The type that the run computes in.
+    pub kind: Kind,
     pub tensor_parallel: &'a dyn TensorParallel,
     pub experts: ExpertContext<'a>,
     pub store: &'a dyn ParameterStore,
@@ -60,6 +62,7 @@ impl StageContext<'_> {
         let weights = self.store.weights(units, next);
         work(&PassContext {
             kernels: self.kernels,
+            kind: self.kind,
             tensor_parallel: self.tensor_parallel,
             experts: self.experts,
             batch,

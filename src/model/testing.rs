@@ -89,7 +89,7 @@ pub fn partly_frozen(spec: &ModelSpec, trained_fraction: f64, random: &mut fastr
 
 pub fn lora_on(spec: &ModelSpec, target: &str, dropout: f64) -> Lora {
     let targets = Some(OneOrMany::Many(vec![target.into()]));
-    Lora::resolve(&config::Lora { targets, dropout, ..config::Lora::default() }, spec).unwrap()
+    Lora::resolve(&config::Lora { targets, dropout, ..config::Lora::default() }, spec, &[]).unwrap()
 }
 
 /// All the `rows` as one micro-batch, with no shared prefixes.
@@ -141,11 +141,13 @@ impl PlainStore {
         let mut weights = Weights::new();
         let mut gradients = HashMap::new();
         for local in locals {
-            let shards =
-                local.shards.iter().map(|shard| source.read(&shard.parameter, &shard.slice).unwrap().view([-1]));
+            let shards = local
+                .shards
+                .iter()
+                .map(|shard| source.read_in_format(&shard.parameter, &shard.slice).unwrap().view([-1]));
             // The offset keeps biases and LoRA's B factors from being zero.
-            let values = Tensor::cat(&Vec::from_iter(shards), 0) + 0.01;
-            weights.insert(local.id, values.view(&local.shape()[..]).to_kind(kind));
+            let values = Tensor::cat(&Vec::from_iter(shards), 0).view(&local.shape()[..]);
+            weights.insert(local.id, if local.id.is_quantized { values } else { (values + 0.01).to_kind(kind) });
             gradients.insert(local.id, Tensor::zeros(local.shape(), (Kind::Float, Device::Cpu)));
         }
         Self { weights, gradients: RefCell::new(gradients) }

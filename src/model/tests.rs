@@ -39,6 +39,7 @@ fn gradients_with(model: &Model, objective: &mut dyn FnMut(&mut LabelScorer)) ->
     let batch = Batch::new(&host, &model.spec, &OneRank, None, Device::Cpu);
     let context = StageContext {
         kernels: &Kernels::Cpu,
+        kind: Kind::Float,
         tensor_parallel: &OneRank,
         experts: ExpertContext::default(),
         store: &store,

@@ -17,6 +17,7 @@ pub mod dropout;
 pub mod expert_activation;
 pub mod loss;
 pub mod matmul;
+pub mod nf4;
 pub mod norm;
 pub mod rope;
 pub mod routing;

@@ -11,6 +11,7 @@ use crate::device::Stopwatch;
 use crate::error::Result;
 use crate::mesh::Axes;
 use crate::model::Model;
+use crate::model::params::Unit;
 
 pub struct Groups {
     pub tensor: Rc<Group>,
@@ -63,7 +64,8 @@ impl Groups {
             tensor_replicas.insert(count, replicas);
         }
 
-        let trains_tied = model.spec.head.is_tied && model.parameters.get(&model.spec.head_weight()).is_trained;
+        let trains_tied =
+            model.spec.head.is_tied && model.parameters.trained().any(|trained| trained.unit == Unit::Embedding);
         let joins_first_stage = |coords: Axes| trains_tied && coords.pipeline + 1 == mesh.size.pipeline;
         let by_data =
             |name, key: &dyn Fn(usize) -> usize| group(name, &|coords| Axes { data: key(coords.data), ..coords });

@@ -3,13 +3,14 @@
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use super::model::{check_against_files, read_model};
 use super::same_files::SameFiles;
 use crate::comm::{World, host_name};
 use crate::config::{self, Config, Init, OneOrMany};
 use crate::data::{self, Prepared, Split, Target};
 use crate::error::{Error, Result};
-use crate::hub::{CONFIG, ModelFolder, Need};
-use crate::model::{InitialWeights, Lora, Model, read_spec};
+use crate::hub::{CONFIG, ModelFolder, Need, weights};
+use crate::model::{InitialWeights, Lora, Model, edit_base, edits_need_tokenizer, require_adapters_tokens};
 use crate::remote;
 
 pub struct Inputs<'a> {
@@ -85,38 +86,24 @@ impl<'a> Inputs<'a> {
         let same_files = SameFiles::new(world);
         require_same_data(world, &same_files, &config.data)?;
         let revision = kept.revision.or(config.model.revision.clone());
-        let (folder, today) = world.on_rank_zero("fetching the model's config", || {
-            let folder = ModelFolder::fetch(
-                &local_path(config, &config.model.path, fetched)?,
-                revision.as_deref(),
-                Need::Config,
-            )?;
+        let adapter =
+            config.lora.as_ref().and_then(|lora| lora.init_from.clone()).map(|dir| ModelFolder::new(dir, None));
+        let (folder, tokens, today) = world.on_rank_zero("fetching the model's config", || {
+            let need = if edits_need_tokenizer(config) { Need::Tokenizer } else { Need::Config };
+            let mut folder =
+                ModelFolder::fetch(&local_path(config, &config.model.path, fetched)?, revision.as_deref(), need)?;
+            let tokens = edit_base(&mut folder, config)?;
+            if let Some(adapter) = adapter.as_ref().filter(|_| kept.lora.is_none()) {
+                let fetch_tokenizer = || folder.fetch_more(&config.model.path, revision.as_deref(), Need::Tokenizer);
+                require_adapters_tokens(&folder, adapter, fetch_tokenizer)?;
+            }
             let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
-            Ok((folder, kept.today.unwrap_or_else(|| now[.."YYYY-MM-DD".len()].into())))
+            Ok((folder, tokens, kept.today.unwrap_or_else(|| now[.."YYYY-MM-DD".len()].into())))
         })?;
         same_files.require("model.path", &config.model.path, || Some(vec![folder.dir.join(CONFIG)]))?;
-        let model = world.on_all_ranks("reading the model's config", || {
-            let mut spec = read_spec(&folder)?;
-            if let Some(rate) = config.model.dropout {
-                spec.set_dropout(rate);
-            }
-            spec.set_balance_loss(config.train.balance_loss)?;
-            if spec.mixture().is_some() && !spec.has_balance_loss() && folder.config()?["output_router_logits"] == true
-            {
-                log::warn!(
-                    "config.json sets output_router_logits, with which transformers adds a balance loss. \
-                     Here only train.balance_loss does, and that is 0"
-                );
-            }
-            let lora = match (&config.lora, kept.lora) {
-                (None, _) => None,
-                (Some(_), Some(kept)) => Some(kept),
-                (Some(settings), None) => Some(Lora::resolve(settings, &spec)?),
-            };
-            Ok(Model::new(spec, lora))
-        })?;
-        let adapter = config.lora.as_ref().and_then(|lora| lora.init_from.clone());
-        let adapter = adapter.map(|dir| kept.template_folder.unwrap_or(ModelFolder { dir, revision: None }));
+        let model =
+            world.on_all_ranks("reading the model's config", || read_model(config, &folder, tokens, kept.lora))?;
+        let adapter = adapter.map(|own| kept.template_folder.unwrap_or(own));
         Ok(Self { world, config, same_files, fetched: fetched.into(), revision, folder, model, adapter, today })
     }
 
@@ -170,6 +157,11 @@ impl<'a> Inputs<'a> {
         self.config.data.validation.is_some().then(|| self.prepare(Split::Validation)).transpose()
     }
 
+    /// Whether the model's weights are on this machine, so that [`Self::source`] need not download them.
+    pub fn has_weights(&self) -> bool {
+        self.config.model.init == Init::Pretrained && weights::open_model(&self.folder.dir).is_ok()
+    }
+
     /// The weights to start from. A resumed run has no more need of `lora.init_from`.
     pub fn source(&self, with_adapter: bool) -> Result<InitialWeights> {
         let base = (self.config.model.init == Init::Pretrained).then_some(self.folder.dir.as_path());
@@ -177,13 +169,9 @@ impl<'a> Inputs<'a> {
         self.world
             .on_rank_zero("fetching the model's weights", || base.map_or(Ok(()), |_| self.download(Need::Weights)))?;
         let source = self.world.on_all_ranks("opening the model's weights", || {
-            InitialWeights::open(
-                &self.model.parameters,
-                &self.model.spec.file_names,
-                base,
-                adapter,
-                self.config.train.seed,
-            )
+            let source = InitialWeights::open(&self.model, base, adapter, self.config.train.seed)?;
+            check_against_files(&self.model, &source)?;
+            Ok(source)
         })?;
         let table = &self.model.parameters;
         self.same_files.require("model.path", &self.config.model.path, || Some(source.files_of(table.base())))?;

@@ -158,7 +158,7 @@ impl<'a> Job<'a> {
         ))?;
         self.world.on_all_ranks("loading the weights", || {
             let store = &trainer.store;
-            store.load_frozen(&|parameter, region| source.read(parameter, region))?;
+            store.load_frozen(&|parameter, region| source.read_in_format(parameter, region))?;
             match resumed {
                 None => store.load_trained(State::Weight, &|parameter, region| source.read(parameter, region)),
                 Some(checkpoint) => State::ALL.into_iter().try_for_each(|state| {

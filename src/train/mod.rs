@@ -1,9 +1,10 @@
 //! A training run: start-up, the training loop, stopping and resuming.
 
 mod feed;
-mod frozen_head;
+pub mod frozen_head;
 mod inputs;
 mod job;
+mod model;
 mod output;
 mod resume;
 mod run;

@@ -178,7 +178,7 @@ impl Resumed {
         if old.model.path == config.model.path && provenance.base.requested_revision == config.model.revision {
             kept.revision = old.model.revision.clone();
         }
-        if old.lora == config.lora {
+        if old.lora == config.lora && old.model.add_tokens == config.model.add_tokens {
             kept.lora = provenance.lora.clone();
             if old.data.chat_template.is_none() {
                 kept.template_folder = Some(self.checkpoint.side_files());

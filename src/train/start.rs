@@ -23,6 +23,7 @@ use crate::data::{Order, Position, Prepared, RULES_VERSION, Split};
 use crate::error::{Error, Result};
 use crate::hub::{SideFiles, side_files};
 use crate::logging;
+use crate::model::params::Parameter;
 use crate::model::{InitialWeights, base_hash};
 use crate::plan::{self, RowLengths};
 use crate::remote::{UploadLimits, Uploader};
@@ -252,7 +253,10 @@ impl<'a> Setup<'a> {
 fn save_size(job: &Job, provenance: &Provenance) -> SaveSize {
     // An export reads each weight in fp32, and writes it in its own type.
     let exported = job.config.output.dtype.unwrap_or(provenance.base.dtype).kind().elt_size_in_bytes();
-    let export = job.model.parameters.trained_elements() * (size_of::<f32>() + exported);
+    let table = &job.model.parameters;
+    let elements =
+        if job.model.lora.is_some() { table.trained_elements() } else { table.all().map(Parameter::elements).sum() };
+    let export = elements * (size_of::<f32>() + exported);
     // A whole model also reads and writes what it takes along.
     let carried = if job.model.lora.is_none() { 2 * provenance.base.carried_bytes } else { 0 };
     SaveSize {
@@ -274,6 +278,7 @@ fn provenance(job: &Job, inputs: &Inputs, source: &InitialWeights, data: &Prepar
         dtype,
         carried_bytes: source.carried_bytes(),
         expert_files: source.expert_files,
+        new_tokens: job.model.spec.base.new_tokens.clone(),
     };
     Ok(Provenance {
         mesh: job.topology.mesh.size,

@@ -39,7 +39,7 @@ fn record(config: &Config, model: &Model, ranks: usize, rank: usize, rows: &[Row
     if topology.expert_size > 1 {
         // With weights of zero, every token would go to the same experts.
         let weights = InitialWeights::random(0);
-        trainer.store.load_frozen(&|parameter, slice| weights.read(parameter, slice)).unwrap();
+        trainer.store.load_frozen(&|parameter, slice| weights.read_in_format(parameter, slice)).unwrap();
         trainer.store.load_trained(State::Weight, &|parameter, slice| weights.read(parameter, slice)).unwrap();
     }
     trainer.store.mark_weights_updated();
@@ -128,7 +128,9 @@ fn the_ranks_calls_match_in_full_training() {
 
 #[test]
 fn the_ranks_calls_match_with_lora() {
-    assert_calls_match(10, |random, spec| {
+    assert_calls_match(10, |random, mut spec| {
+        spec.base.quantizes = random.bool();
+        spec.base.new_tokens = if random.usize(..3) == 0 { 5..8 } else { 0..0 };
         let mut lora = lora_on(&spec, "all-linear", 0.0);
         if random.bool() {
             lora.modules = lora.modules.iter().skip(random.usize(..lora.modules.len())).take(1).cloned().collect();

@@ -51,7 +51,7 @@ pub fn fetch(
     } else {
         download.run().or_else(|failure| download.fall_back_to_cache(failure))?
     };
-    Ok(ModelFolder { dir: cache.snapshot(&commit), revision: Some(commit) })
+    Ok(ModelFolder::new(cache.snapshot(&commit), Some(commit)))
 }
 
 struct Download<'a> {

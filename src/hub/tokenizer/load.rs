@@ -1,7 +1,6 @@
 //! Builds a tokenizer from a folder's files, by transformers 5's rules.
 
 use std::collections::BTreeMap;
-use std::fs;
 
 use serde_json::{Map, Value, json};
 use tokenizers::models::bpe::BPE;
@@ -12,11 +11,10 @@ use super::class::Class;
 use super::words::WordEncoder;
 use super::{SpecialIds, Tokenizer};
 use crate::error::{Error, FileContext, Result};
-use crate::files::read_text;
 use crate::hub::files::{TOKENIZER_FILES, refuse_lfs_pointer};
 use crate::hub::{ModelFolder, TOKENIZER_CONFIG, special_token_setting};
 
-const TOKENIZER_JSON: &str = "tokenizer.json";
+pub const TOKENIZER_JSON: &str = "tokenizer.json";
 /// If the vocabulary lacks some of these tokens, transformers gives them new ids in this order.
 const STANDARD_NAMES: [&str; 12] = [
     "bos_token",
@@ -75,7 +73,7 @@ pub fn load(folder: &ModelFolder) -> Result<Tokenizer> {
     let mut identity = Xxh3::new();
     identity.update(format!("{class:?} {named_tokens:?}").as_bytes());
     for name in TOKENIZER_FILES {
-        let content = fs::read(folder.dir.join(name)).unwrap_or_default();
+        let content = folder.bytes(name).unwrap_or_default();
         identity.update(&xxhash_rust::xxh3::xxh3_128(&content).to_le_bytes());
     }
     Ok(Tokenizer {
@@ -90,7 +88,7 @@ pub fn load(folder: &ModelFolder) -> Result<Tokenizer> {
 fn from_tokenizer_json(folder: &ModelFolder) -> Result<tokenizers::Tokenizer> {
     let path = folder.dir.join(TOKENIZER_JSON);
     refuse_lfs_pointer(&path)?;
-    read_text(&path)?.parse().in_file(&path)
+    folder.text(TOKENIZER_JSON)?.parse().in_file(&path)
 }
 
 fn from_vocabulary_and_merges(folder: &ModelFolder) -> Result<tokenizers::Tokenizer> {
@@ -114,7 +112,7 @@ fn from_vocabulary_and_merges(folder: &ModelFolder) -> Result<tokenizers::Tokeni
 
 /// Reads `tokenizer_config.json`. In older folders, where that has no `added_tokens_decoder`, the entries of
 /// `special_tokens_map.json` override it.
-fn read_settings(folder: &ModelFolder) -> Result<Map<String, Value>> {
+pub fn read_settings(folder: &ModelFolder) -> Result<Map<String, Value>> {
     let mut settings = folder.optional_object(TOKENIZER_CONFIG)?.unwrap_or_default();
     if !settings.contains_key("added_tokens_decoder") {
         settings.extend(folder.optional_object("special_tokens_map.json")?.unwrap_or_default());

@@ -2,6 +2,7 @@
 
 mod class;
 mod load;
+mod new_tokens;
 #[cfg(test)]
 mod tests;
 mod words;
@@ -82,6 +83,19 @@ impl Tokenizer {
 
     pub fn id(&self, token: &str) -> Option<u32> {
         self.backend.token_to_id(token)
+    }
+
+    /// The id of a token that is given as the vocabulary spells it, or as the text that it stands for.
+    pub fn id_of_text(&self, text: &str) -> Option<u32> {
+        self.id(text).or_else(|| match self.encode(text).ok()?.ids[..] {
+            [id] => Some(id),
+            _ => None,
+        })
+    }
+
+    /// The token as the vocabulary spells it.
+    pub fn token(&self, id: u32) -> Option<String> {
+        self.backend.id_to_token(id)
     }
 
     /// The special tokens, in the order of their ids.

@@ -3,6 +3,7 @@
 //! Loading a pretrained model, resuming on another mesh and exporting are all this one operation. It uses plain
 //! reads, since a mapped file would count towards a rank's memory.
 
+pub mod bitsandbytes;
 pub mod mxfp4;
 mod pytorch;
 pub mod safetensors;
@@ -59,6 +60,11 @@ impl RawTensor {
     pub fn read_as(&self, kind: Kind) -> StoredTensor {
         let whole = Part { file: self.file.clone(), offset: self.offset, slice: Slice::whole(&self.shape) };
         StoredTensor { kind, shape: self.shape.clone(), parts: vec![whole] }
+    }
+
+    /// The tensor as a vector of its bytes.
+    pub fn read_as_bytes(&self) -> StoredTensor {
+        Self { shape: vec![self.bytes as usize], file: self.file.clone(), ..*self }.read_as(Kind::Uint8)
     }
 
     /// Gives all its bytes to `take`, in order.

@@ -170,6 +170,7 @@ impl<'a> Decoder<'a> {
             file_names: FileNames::with_optional("model."),
             is_wrapped: config.is_wrapped,
             balance_loss: 0.0,
+            base: Default::default(),
         })
     }
 }

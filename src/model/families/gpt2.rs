@@ -63,5 +63,6 @@ pub fn gpt2(config: HfConfig) -> Result<ModelSpec> {
         file_names: FileNames::with_optional("transformer."),
         is_wrapped: false,
         balance_loss: 0.0,
+        base: Default::default(),
     })
 }

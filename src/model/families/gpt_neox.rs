@@ -60,5 +60,6 @@ pub fn gpt_neox(config: HfConfig) -> Result<ModelSpec> {
         },
         is_wrapped: false,
         balance_loss: 0.0,
+        base: Default::default(),
     })
 }

@@ -17,6 +17,7 @@ mod mixture;
 mod olmo;
 mod opt;
 mod phi3;
+mod quantization;
 mod qwen3_5;
 mod qwen3_moe;
 mod rope;
@@ -32,6 +33,7 @@ use super::params::Parameter;
 use super::spec::{LayerSpec, ModelSpec};
 use crate::error::Result;
 use crate::hub::{CONFIG, ModelFolder};
+use quantization::read_quantization;
 use wrappers::WRAPPERS;
 
 type Family = fn(HfConfig) -> Result<ModelSpec>;
@@ -73,13 +75,12 @@ pub fn read_spec(folder: &ModelFolder) -> Result<ModelSpec> {
 
 pub fn spec_from_config(config: HfConfig) -> Result<ModelSpec> {
     let model_type: String = config.required("model_type")?;
-    match WRAPPERS.iter().find(|wrapper| wrapper.model_type == model_type) {
-        Some(wrapper) => {
-            refuse_quantised(config)?;
-            wrapper.read(config, read_text_model)
-        }
-        None => read_text_model(&model_type, config),
-    }
+    let mut spec = match WRAPPERS.iter().find(|wrapper| wrapper.model_type == model_type) {
+        Some(wrapper) => wrapper.read(config, read_text_model)?,
+        None => read_text_model(&model_type, config)?,
+    };
+    read_quantization(config, &mut spec)?;
+    Ok(spec)
 }
 
 fn read_text_model(model_type: &str, config: HfConfig) -> Result<ModelSpec> {
@@ -90,26 +91,17 @@ fn read_text_model(model_type: &str, config: HfConfig) -> Result<ModelSpec> {
         let problem = format!("{model_type:?} is not supported; these are: {}", known.join(", "));
         return Err(config.refuse("model_type", problem));
     };
-    // gpt-oss is published only with its experts in MXFP4, and they are unpacked as they load.
-    if model_type != "gpt_oss" || config.json["quantization_config"]["quant_method"] != "mxfp4" {
-        refuse_quantised(config)?;
-    }
     // transformers obeys these two keys in any family.
     config.only("is_causal", &[json!(true)])?;
     if !model_type.starts_with("gemma4") {
         config.only("per_layer_config", &[json!({})])?;
     }
-    let spec = family(config)?;
+    let mut spec = family(config)?;
     check(config, &spec)?;
-    Ok(spec)
-}
-
-fn refuse_quantised(config: HfConfig) -> Result<()> {
-    if config.table("quantization_config")?.is_none() {
-        return Ok(());
+    if config.is_wrapped {
+        read_quantization(config, &mut spec)?;
     }
-    Err(config
-        .refuse("quantization_config", "quantised weights cannot be trained; use the model that they were made from"))
+    Ok(spec)
 }
 
 /// The checks that every family needs.

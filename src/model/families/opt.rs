@@ -76,5 +76,6 @@ pub fn opt(config: HfConfig) -> Result<ModelSpec> {
         file_names: FileNames::with_optional("model."),
         is_wrapped: false,
         balance_loss: 0.0,
+        base: Default::default(),
     })
 }

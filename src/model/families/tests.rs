@@ -97,6 +97,13 @@ fn a_key_that_would_change_the_result_is_refused_by_name() {
             json!({"text_config": {"head_dim": 8}, "quantization_config": {"bits": 8}}),
             "quantization_config",
         ),
+        ("llama", json!({"quantization_config": {"quant_method": "gptq"}}), "quantization_config"),
+        ("llama", json!({"quantization_config": {"load_in_4bit": true}}), "quantization_config"),
+        (
+            "llama",
+            json!({"quantization_config": {"load_in_8bit": true, "bnb_4bit_quant_type": "nf4"}}),
+            "quantization_config",
+        ),
         ("olmo3", json!({"rope_theta": 1e4}), "rope_theta"),
         ("phi3", json!({"rope_scaling": {"type": "su", "short_factor": [1], "long_factor": [1]}}), "long_factor"),
         ("qwen3_5_text", json!({"attn_output_gate": false}), "attn_output_gate"),

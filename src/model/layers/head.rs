@@ -15,6 +15,7 @@ use tch::Tensor;
 
 use super::linear::Linear;
 use super::norm::Norm;
+use super::trained_rows::TrainedRows;
 use crate::data::{Cost, MicroBatch};
 use crate::device::{TensorExt, upload_indices};
 use crate::mesh::split;
@@ -31,6 +32,7 @@ pub struct Head {
     norm: Option<Norm>,
     projection: Option<Linear>,
     weight: LocalId,
+    trained_rows: Option<TrainedRows>,
     /// The token ids whose logits this rank computes.
     vocabulary: Range<usize>,
     /// The width of the matrix's input.
@@ -74,6 +76,7 @@ impl Head {
                 .as_ref()
                 .map(|projection| Linear::new(builder, &[projection], Tokens::Labelled)),
             weight: builder.local(&name),
+            trained_rows: TrainedRows::of(builder, &name),
             vocabulary: builder.shard(&name).slice.rows,
             width: model.embedding.tokens.width,
             logit_scale: spec.logit_scale,
@@ -99,6 +102,9 @@ impl Head {
         let (projected, projection_saved) =
             self.projection.as_ref().map(|projection| projection.forward(pass, &normed)).unzip();
 
+        if let Some(trained_rows) = &self.trained_rows {
+            trained_rows.write_into(pass, self.weight);
+        }
         // Scaling the features is far cheaper than scaling the logits.
         let features = scaled(pass.gather(projected.as_ref().unwrap_or(&normed), Tokens::Labelled), self.logit_scale);
         let mut scorer = LabelScorer { head: self, pass, features, grad_features: None };
@@ -119,7 +125,11 @@ impl Head {
         let chunk = sizing.labels.min(max_chunk_labels(sizing.on_gpu));
         let vocabulary = self.vocabulary.len();
         let scratch = sizing.matmul_scratch_bytes(chunk, self.width, vocabulary, self.weight.is_trained);
-        let logits = sizing.bytes(chunk, vocabulary) + scratch.max(sizing.copy_bytes(chunk, vocabulary));
+        let for_trained_rows = self.trained_rows.as_ref().map_or(0, |rows| {
+            2 * sizing.bytes(chunk, rows.count) + sizing.matmul_scratch_bytes(chunk, self.width, rows.count, true)
+        });
+        let scratch = scratch.max(for_trained_rows).max(sizing.copy_bytes(chunk, vocabulary));
+        let logits = sizing.bytes(chunk, vocabulary) + scratch;
         // The features, and their gradient in chunks. The chunks are joined once the logits are gone.
         let features = sizing.bytes(sizing.labels, self.width);
         let joined = features + sizing.collective_bytes(Tokens::Labelled, self.width);
@@ -171,7 +181,11 @@ impl LabelScorer<'_> {
             let grad_logits = logits.values;
             logits.into_gradient(pass.kernels, logsumexp, &weights.rows(chunk.clone()));
             grads.push(pass.matmul(grad_logits, pass.weight(self.head.weight)));
-            pass.add_matrix_gradient(self.head.weight, grad_logits, &self.features.rows(chunk));
+            let features = self.features.rows(chunk);
+            pass.add_matrix_gradient(self.head.weight, grad_logits, &features);
+            if let Some(trained_rows) = &self.head.trained_rows {
+                trained_rows.add_head_gradient(pass, grad_logits, &features);
+            }
         });
         let wait_for_sum = pass.tensor_parallel.reduce(Tensor::cat(&grads, 0));
         self.grad_features = Some(wait_for_sum());

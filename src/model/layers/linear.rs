@@ -40,7 +40,7 @@ pub struct Linear {
     pub inputs: usize,
     /// Each projection's columns of the local output.
     pub columns: Vec<Range<usize>>,
-    /// There is just one, unless some projections are frozen and others trained.
+    /// There is just one, unless the projections differ in their format or in being trained.
     matrices: Vec<Matrix>,
     adapters: Vec<AdapterGroup>,
     pub needs_input_grad: bool,
@@ -134,7 +134,7 @@ impl Linear {
                 .collect();
             let bias = bias.map(|bias| pass.weight(bias));
             let multiply = if self.has_fp32_output { fp32_product } else { product };
-            parts.push(multiply(pass.kernels, &input, &pass.weight(*weight).tr(), bias, &addends));
+            parts.push(multiply(pass.kernels, &input, &pass.matrix(*weight, self.inputs).tr(), bias, &addends));
         }
         let output = if parts.len() == 1 { parts.remove(0) } else { Tensor::cat(&parts, 1) };
         let wait_for_sum = self.reduce_if(Parallelism::Row, pass, output);
@@ -177,7 +177,13 @@ impl Linear {
     /// This rank's term of the input's gradient.
     fn partial_grad_input(&self, pass: &PassContext, grad: &Tensor, grad_low_ranks: &[Tensor]) -> Tensor {
         let through = |matrix: &Matrix, addends: &[Addend]| {
-            product(pass.kernels, &grad.columns(matrix.columns.clone()), pass.weight(matrix.weight), None, addends)
+            product(
+                pass.kernels,
+                &grad.columns(matrix.columns.clone()),
+                &pass.matrix(matrix.weight, self.inputs),
+                None,
+                addends,
+            )
         };
         let (masked, unmasked): (Vec<_>, Vec<_>) =
             self.adapters.iter().zip(grad_low_ranks).partition(|(group, _)| group.has_dropout());
@@ -216,10 +222,12 @@ impl Linear {
         // Dropout masks a copy of the input. Its gradient is masked earlier, which takes two such tensors and no scratch.
         let dropout = if masked_inputs > 0 { input } else { 0 };
         let scratch = sizing.matmul_scratch_bytes(rows, self.inputs, self.outputs(), self.backward_needs_input());
+        let quantized = self.matrices.iter().filter(|matrix| matrix.weight.is_quantized);
+        let unpacked = quantized.map(|matrix| sizing.unpacked_bytes(matrix.columns.len(), self.inputs)).max();
         Memory {
             saved: low_ranks,
             deferred: kept_inputs * input + kept_grad + 2 * low_ranks,
-            transient: collectives + dropout + scratch + low_ranks,
+            transient: collectives + dropout + scratch + unpacked.unwrap_or(0) + low_ranks,
         }
     }
 

@@ -31,6 +31,7 @@ use crate::random::Key;
 
 const HIDDEN: usize = 128;
 const GEMMA4_WITH_EXPERTS: &str = "gemma4_text with experts";
+const QLORA: &str = "QLoRA with trained tokens";
 /// Allows for indices, and for the log-sum-exps that only some attention kernels save.
 const SLACK_BYTES: usize = 24 << 10;
 
@@ -85,7 +86,14 @@ fn setups_of(families: impl Iterator<Item = (&'static str, bool)>) -> Vec<Setup>
             adapters.push(("LoRA with dropout", Some(lora_on(&spec, "all-linear", 0.1))));
             adapters.push(("LoRA on v_proj", Some(lora_on(&spec, "v_proj", 0.0))));
         }
+        if ["llama", "olmoe"].contains(&family) {
+            let mut with_tokens = spec.clone();
+            with_tokens.base.new_tokens = 100..300;
+            adapters.push((QLORA, Some(lora_on(&with_tokens, "all-linear", 0.0))));
+        }
         for (training, lora) in adapters {
+            let mut spec = spec.clone();
+            spec.base.quantizes = training == QLORA;
             for recompute in [Recompute::None, Recompute::Selective, Recompute::Full] {
                 for kind in [Kind::Float, Kind::BFloat16] {
                     let name = format!("{family}, pre-norm {is_pre_norm}, {training}, recompute {recompute}, {kind:?}");
@@ -146,6 +154,7 @@ fn check<M, S>(
         let deferred = RefCell::new(Vec::new());
         let pass = PassContext {
             kernels: &Kernels::Cpu,
+            kind: setup.kind,
             tensor_parallel: &OneRank,
             experts: ExpertContext::default(),
             batch: &batch,

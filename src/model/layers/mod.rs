@@ -21,6 +21,7 @@ mod norm;
 mod qk_norm;
 mod sublayer;
 mod token_table;
+mod trained_rows;
 
 pub use decoder_layer::{DecoderLayer, LayerSaved};
 pub use embedding::{Embedding, EmbeddingSaved};

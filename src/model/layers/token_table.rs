@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use tch::Tensor;
 
+use super::trained_rows::TrainedRows;
 use crate::data::Cost;
 use crate::device::{TensorExt, upload_indices, zeros};
 use crate::model::batch::Tokens;
@@ -17,6 +18,7 @@ use crate::model::spec::TokenTableSpec;
 
 pub struct TokenTable {
     id: LocalId,
+    trained_rows: Option<TrainedRows>,
     /// The token ids whose rows this rank holds.
     vocabulary: Range<usize>,
     pub width: usize,
@@ -24,10 +26,19 @@ pub struct TokenTable {
     scale: f64,
 }
 
-/// The tokens of a micro-batch whose ids this rank holds, and their rows of its table.
+/// The tokens of a micro-batch that have a row in some matrix, and those rows.
 struct Lookup {
     tokens: Tensor,
     rows: Tensor,
+}
+
+impl Lookup {
+    fn new(pass: &PassContext, row_of: impl Fn(usize) -> Option<usize>) -> Self {
+        let ids = pass.batch.host.tokens.iter().enumerate();
+        let (tokens, rows): (Vec<_>, Vec<_>) =
+            ids.filter_map(|(token, &id)| Some((token, row_of(id as usize)?))).unzip();
+        Self { tokens: upload_indices(tokens, pass.batch.device), rows: upload_indices(rows, pass.batch.device) }
+    }
 }
 
 impl TokenTable {
@@ -35,6 +46,7 @@ impl TokenTable {
         let name = weight_name(&spec.module);
         Self {
             id: builder.local(&name),
+            trained_rows: TrainedRows::of(builder, &name),
             vocabulary: builder.shard(&name).slice.rows,
             width: spec.width,
             padding_token: spec.padding_token,
@@ -42,25 +54,32 @@ impl TokenTable {
         }
     }
 
-    fn lookup(&self, pass: &PassContext, skipped_id: Option<usize>) -> Lookup {
-        let ids = pass.batch.host.tokens.iter().map(|&id| id as usize).enumerate();
-        let held = ids.filter(|&(_, id)| self.vocabulary.contains(&id) && Some(id) != skipped_id);
-        let (tokens, rows): (Vec<_>, Vec<_>) = held.map(|(token, id)| (token, id - self.vocabulary.start)).unzip();
-        Lookup { tokens: upload_indices(tokens, pass.batch.device), rows: upload_indices(rows, pass.batch.device) }
+    fn row_of(&self, token: usize) -> Option<usize> {
+        self.vocabulary.contains(&token).then(|| token - self.vocabulary.start)
+    }
+
+    /// The parameter that gets the gradient, unless it is frozen.
+    fn trained_part(&self) -> LocalId {
+        self.trained_rows.as_ref().map_or(self.id, |rows| rows.id)
     }
 
     /// Returns `[local tokens, width]`.
     pub fn forward(&self, pass: &PassContext) -> Tensor {
+        if let Some(trained_rows) = &self.trained_rows {
+            trained_rows.write_into(pass, self.id);
+        }
         let table = pass.weight(self.id);
-        let Lookup { tokens, rows } = self.lookup(pass, None);
+        let Lookup { tokens, rows } = Lookup::new(pass, |token| self.row_of(token));
         let mut partial = zeros([pass.batch.host.tokens.len(), self.width], table.options());
         let wait_for_sum = pass.tensor_parallel.reduce(partial.index_copy_(0, &tokens, &table.index_select(0, &rows)));
         scaled(wait_for_sum(), self.scale)
     }
 
     pub fn backward(&self, pass: &PassContext, grad: &Tensor) {
-        pass.add_gradient(self.id, || {
-            let Lookup { tokens, rows } = self.lookup(pass, self.padding_token);
+        pass.add_gradient(self.trained_part(), || {
+            let row_of = |token| self.trained_rows.as_ref().map_or(self.row_of(token), |rows| rows.row_of(token));
+            let Lookup { tokens, rows } =
+                Lookup::new(pass, |token| row_of(token).filter(|_| Some(token) != self.padding_token));
             let values = scaled(pass.gather(grad, Tokens::All).index_select(0, &tokens), self.scale);
             WeightGradient::Scatter { rows, values }
         });
@@ -69,11 +88,11 @@ impl TokenTable {
     /// The output and its gradient count towards `transient`.
     pub fn memory(&self, sizing: &Sizing) -> Memory {
         let embedded = sizing.bytes(sizing.tokens, self.width);
-        let scaled_grad = if self.id.is_trained && self.scale != 1.0 { embedded } else { 0 };
+        let scaled_grad = if self.trained_part().is_trained && self.scale != 1.0 { embedded } else { 0 };
         let copies = sizing.copy_bytes(sizing.tokens, self.width) + sizing.collective_bytes(Tokens::All, self.width);
         Memory {
             saved: 0,
-            deferred: if self.id.is_trained { embedded } else { 0 },
+            deferred: if self.trained_part().is_trained { embedded } else { 0 },
             transient: 2 * embedded + scaled_grad + copies,
         }
     }

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::beyond_factors::{MODULES_KEY, TrainedTokens, select_modules};
 use super::targets::{self, ALL_LINEAR, experts_wrapper, factor_name, split_last, targets_of};
-use crate::config;
+use crate::config::{self, entries};
 use crate::error::{Error, Result};
 use crate::model::params::{
     Adapter, ExpertSlot, FileLayout, FileView, Init, Parameter, ParameterTable, Role, Stacking,
@@ -14,7 +15,7 @@ use crate::model::params::{
 use crate::model::spec::ModelSpec;
 
 /// Checkpoints store this, so its fields keep their names.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Lora {
     pub rank: usize,
     pub alpha: f64,
@@ -28,36 +29,74 @@ pub struct Lora {
     pub ranks: BTreeMap<String, usize>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub alphas: BTreeMap<String, f64>,
+    /// The full names of the modules that are trained whole.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub saved_modules: BTreeSet<String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub trained_tokens: TrainedTokens,
+    /// Whether a tied head and its embedding are trained differently, and so become two tables.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unties_head: bool,
 }
 
 impl Lora {
-    pub fn resolve(settings: &config::Lora, spec: &ModelSpec) -> Result<Self> {
-        let all_linear = [ALL_LINEAR.to_owned()];
-        let modules = targets::select(settings.targets.as_ref().map_or(&all_linear, |words| words.as_slice()), spec)?;
-        let Some(folder) = &settings.init_from else {
-            let lora = Self {
-                rank: settings.rank.unwrap_or(16),
-                alpha: settings.alpha.unwrap_or(32.0),
-                rank_stabilised: false,
-                dropout: settings.dropout,
-                modules,
-                ranks: BTreeMap::new(),
-                alphas: BTreeMap::new(),
-            };
-            return lora.checked(spec);
+    /// `named_tokens` has the ids of `lora.train_tokens`.
+    pub fn resolve(settings: &config::Lora, spec: &ModelSpec, named_tokens: &[usize]) -> Result<Self> {
+        let given = Self::of_settings(settings, spec)?;
+        let mut lora = match &settings.init_from {
+            Some(folder) => Self::of_adapter(folder, spec, settings.dropout)?,
+            None => given.clone(),
         };
-        let lora = Self::of_adapter(folder, spec, settings.dropout)?;
         let conflicts = [
-            ("lora.rank", settings.rank.is_some_and(|rank| rank != lora.rank)),
-            ("lora.alpha", settings.alpha.is_some_and(|alpha| alpha != lora.alpha)),
-            ("lora.targets", settings.targets.is_some() && modules != lora.modules),
+            ("lora.rank", settings.rank.is_some() && given.rank != lora.rank),
+            ("lora.alpha", settings.alpha.is_some() && given.alpha != lora.alpha),
+            (MODULES_KEY, settings.modules_to_save.is_some() && given.saved_modules != lora.saved_modules),
+            (
+                "lora.targets",
+                settings.targets.is_some() && given.modules.iter().filter(|name| !lora.saves(name)).ne(&lora.modules),
+            ),
         ];
-        match conflicts.into_iter().find(|(_, conflicts)| *conflicts) {
-            Some((key, _)) => {
-                Err(Error::config(key, format!("differs from the adapter's in {}; leave it out", folder.display())))
-            }
-            None => lora.checked(spec),
+        if let (Some((key, _)), Some(folder)) =
+            (conflicts.iter().find(|(_, conflicts)| *conflicts), &settings.init_from)
+        {
+            return Err(Error::config(
+                key,
+                format!("differs from the adapter's in {}; leave it out", folder.display()),
+            ));
         }
+        let tokens = Vec::from_iter(named_tokens.iter().copied().chain(spec.base.new_tokens.clone()));
+        if !tokens.is_empty() && !lora.add_trained_tokens(&tokens, spec)? && !named_tokens.is_empty() {
+            return Err(Error::config("lora.train_tokens", "has no effect, since the token tables are trained whole"));
+        }
+        lora.checked(spec)
+    }
+
+    fn of_settings(settings: &config::Lora, spec: &ModelSpec) -> Result<Self> {
+        let (saved_modules, unused) = select_modules(entries(&settings.modules_to_save), spec)?;
+        if let Some(word) = unused.first() {
+            let tables = format!("{} and {}", spec.embedding.tokens.module, spec.head.module);
+            let problem = format!("{word} names no module with weights; this model's embedding and head are {tables}");
+            return Err(Error::config(MODULES_KEY, problem));
+        }
+        let mut lora = Self {
+            rank: settings.rank.unwrap_or(16),
+            alpha: settings.alpha.unwrap_or(32.0),
+            dropout: settings.dropout,
+            saved_modules,
+            ..Self::default()
+        };
+        lora.unties_head =
+            spec.head.is_tied && lora.saves(&spec.embedding.tokens.module) != lora.saves(&spec.head.module);
+        let all_linear = [ALL_LINEAR.to_owned()];
+        let targets = targets::select(settings.targets.as_ref().map_or(&all_linear, |words| words.as_slice()), spec)?;
+        lora.modules = targets.into_iter().filter(|target| !lora.saves(target)).collect();
+        if lora.modules.is_empty() {
+            return Err(Error::config(
+                MODULES_KEY,
+                "takes in every one of lora.targets, and leaves no adapter to train",
+            ));
+        }
+        Ok(lora)
     }
 
     fn checked(self, spec: &ModelSpec) -> Result<Self> {
@@ -73,15 +112,14 @@ impl Lora {
 
     /// The table of a model whose `base` is frozen, and whose chosen matrices have adapters.
     pub fn adapt(&self, mut base: Vec<Parameter>) -> ParameterTable {
-        for parameter in &mut base {
-            parameter.is_trained = false;
-        }
+        self.freeze(&mut base);
         let mut table = ParameterTable::new(base.clone());
         for weight in &base {
             if weight.role.is_lora_target() && self.modules.contains(weight.lora_target()) {
                 table.add_adapter(&weight.name, self.adapter_of(weight));
             }
         }
+        self.add_token_rows(&mut table);
         table
     }
 

@@ -1,8 +1,10 @@
 //! Which matrices LoRA adapts and how, from the config or from a PEFT adapter.
 
 mod adapters;
+mod beyond_factors;
 mod peft;
 mod targets;
 
 pub use adapters::Lora;
 pub(super) use targets::adapter_spellings;
+pub use targets::name_in_adapter;

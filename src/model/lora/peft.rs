@@ -7,13 +7,19 @@ use regex::Regex;
 use serde_json::{Map, Value, json};
 
 use super::adapters::Lora;
+use super::beyond_factors::{TrainedTokens, select_modules, token_rows_name};
 use super::targets::{
-    TargetKind, Targets, adapter_spellings, experts_wrapper, factor_name, means, split_last, targets_of,
+    TargetKind, Targets, adapter_spellings, experts_wrapper, factor_name, means, name_in_adapter, split_last,
+    targets_of,
 };
 use crate::error::{Error, Result};
-use crate::hub::{ADAPTER_CONFIG, read_object, weights};
+use crate::hub::weights::{self, Tensors};
+use crate::hub::{ADAPTER_CONFIG, read_object};
 use crate::model::hf_config::{HfConfig, MAX_LORA_RANK};
+use crate::model::params::weight_name;
 use crate::model::spec::ModelSpec;
+
+const TOKENS: &str = "trainable_token_indices";
 
 impl Lora {
     pub(super) fn of_adapter(folder: &Path, spec: &ModelSpec, dropout: f64) -> Result<Self> {
@@ -21,7 +27,10 @@ impl Lora {
         let json = &read_object(file)?.into();
         let config = HfConfig::new(file, json);
         refuse_variants(config)?;
-        let adapted = adapted_targets(folder, config, spec)?;
+        let mut tensors = weights::open_adapter(folder)?;
+        let beyond_factors = Self::beyond_factors(config, spec)?;
+        beyond_factors.take_own_tensors(&mut tensors, spec, folder)?;
+        let adapted = adapted_targets(folder, tensors, config, spec)?;
         Ok(Self {
             rank: config.size("r", 8, MAX_LORA_RANK)?,
             alpha: config.positive("lora_alpha", 8.0)?,
@@ -30,7 +39,67 @@ impl Lora {
             ranks: by_pattern(config, "rank_pattern", &adapted, |table, key| table.size(key, 0, MAX_LORA_RANK))?,
             alphas: by_pattern(config, "alpha_pattern", &adapted, |table, key| table.positive(key, 0.0))?,
             modules: adapted.into_keys().collect(),
+            ..beyond_factors
         })
+    }
+
+    /// Reads the saved modules and the trained tokens, with PEFT's rules for tied tables.
+    fn beyond_factors(config: HfConfig, spec: &ModelSpec) -> Result<Self> {
+        // As in PEFT, a name may mean nothing: its trainers add those of heads that this model does not have.
+        let words: Vec<String> = config.or("modules_to_save", Vec::new())?;
+        let (saved_modules, _) = select_modules(&words, spec)?;
+        let mut lora = Self { saved_modules, trained_tokens: read_trained_tokens(config, spec)?, ..Self::default() };
+        let embedding = &spec.embedding.tokens.module;
+        let head = &spec.head.module;
+        if spec.head.is_tied {
+            let saves_either = lora.saves(embedding) || lora.saves(head);
+            if saves_either && config.or("ensure_weight_tying", false)? {
+                lora.saved_modules.extend([embedding.clone(), head.clone()]);
+            } else if saves_either {
+                lora.unties_head = true;
+            } else if let Some(head_tokens) = lora.trained_tokens.get(head) {
+                lora.unties_head = lora.trained_tokens.get(embedding) != Some(head_tokens);
+            }
+            if !lora.unties_head {
+                lora.trained_tokens.remove(head);
+            }
+        }
+        let trains_rows_of = |table: &String| lora.trained_tokens.contains_key(table);
+        let ties_rows_to_saved_head = spec.head.is_tied && trains_rows_of(embedding) && lora.saves(head);
+        if ties_rows_to_saved_head || lora.trained_tokens.keys().any(|table| lora.saves(table)) {
+            return Err(config.refuse(TOKENS, "trains rows of a table that modules_to_save trains whole"));
+        }
+        Ok(lora)
+    }
+
+    /// Removes the tensors that are no factors, and requires each that this adapter trains.
+    fn take_own_tensors(&self, tensors: &mut Tensors, spec: &ModelSpec, folder: &Path) -> Result<()> {
+        let mut take = |name: &str| {
+            adapter_spellings(&spec.file_names, name).iter().any(|spelling| tensors.remove(spelling).is_some())
+        };
+        let parameters = spec.parameters();
+        let saved = parameters.iter().map(|parameter| &parameter.file.tensor).filter(|tensor| self.saves(tensor));
+        let mut required = BTreeSet::from_iter(saved.map(|tensor| name_in_adapter(tensor)));
+        required.extend(self.trained_tokens.keys().map(|table| token_rows_name(table)));
+        let head = &spec.head.module;
+        if self.saves(head) {
+            let own_head = name_in_adapter(&weight_name(head));
+            if self.unties_head {
+                required.insert(own_head);
+            } else if spec.head.is_tied {
+                take(&own_head);
+            }
+        }
+        // Where the vocabulary has grown, PEFT stores a saved table again, and the one that it was copied from.
+        for table in [&spec.embedding.tokens.module, head].into_iter().filter(|table| self.saves(table)) {
+            for copy in ["modules_to_save", "modules_to_save.default", "original_module"] {
+                take(&name_in_adapter(&format!("{table}.{copy}.weight")));
+            }
+        }
+        match required.into_iter().find(|name| !take(name)) {
+            Some(name) => Err(Error::input(folder.display(), format!("tensor {name} is missing"))),
+            None => Ok(()),
+        }
     }
 
     /// The contents of [`ADAPTER_CONFIG`].
@@ -60,6 +129,15 @@ impl Lora {
         });
         if !parameters.is_empty() {
             config["target_parameters"] = parameters.into_iter().map(peft_key).collect();
+        }
+        if !self.saved_modules.is_empty() {
+            config["modules_to_save"] = json!(self.saved_modules);
+        }
+        if spec.head.is_tied && self.saves(&spec.head.module) {
+            config["ensure_weight_tying"] = json!(true);
+        }
+        if !self.trained_tokens.is_empty() {
+            config[TOKENS] = json!(self.trained_tokens);
         }
         let ranks =
             Map::from_iter(self.ranks.iter().map(|(target, rank)| (regex::escape(&peft_key(target)), json!(rank))));
@@ -101,10 +179,34 @@ fn refuse_variants(config: HfConfig) -> Result<()> {
     Ok(())
 }
 
+/// A list is for the embedding, and a table has a list for each module that it names.
+fn read_trained_tokens(config: HfConfig, spec: &ModelSpec) -> Result<TrainedTokens> {
+    let embedding = &spec.embedding.tokens;
+    let by_word: TrainedTokens = match config.json[TOKENS] {
+        Value::Array(_) => [(embedding.module.clone(), config.required(TOKENS)?)].into(),
+        _ => config.or(TOKENS, BTreeMap::new())?,
+    };
+    let mut tokens = TrainedTokens::new();
+    for (word, ids) in by_word {
+        let mut tables = spec.token_tables().into_iter().chain([spec.head.module.as_str()]);
+        let is_meant = |table: &&str| spec.file_names.spellings(table).iter().any(|name| means(&word, name));
+        let table = tables.find(is_meant).ok_or_else(|| config.refuse(TOKENS, format!("{word} is no token table")))?;
+        if let Some(id) = ids.iter().find(|&&id| id >= embedding.vocab_size) {
+            let problem =
+                format!("{id} is outside the base's vocabulary; list the adapter's new tokens in model.add_tokens");
+            return Err(config.refuse(TOKENS, problem));
+        }
+        if ids.is_empty() || BTreeSet::from_iter(&ids).len() < ids.len() {
+            return Err(config.refuse(TOKENS, "must list at least one token, and none twice"));
+        }
+        tokens.insert(table.into(), ids);
+    }
+    Ok(tokens)
+}
+
 /// The tensors say what was targeted, however the config spells it. Only the names of the experts' factors do not say
 /// which of their two tensors they belong to.
-fn adapted_targets(folder: &Path, config: HfConfig, spec: &ModelSpec) -> Result<Targets> {
-    let mut tensors = weights::open_adapter(folder)?;
+fn adapted_targets(folder: &Path, mut tensors: Tensors, config: HfConfig, spec: &ModelSpec) -> Result<Targets> {
     let listed: Vec<String> = config.or("target_parameters", Vec::new())?;
     let is_listed = |target: &str| listed.iter().any(|word| means(word, target));
     let mut take = |name: String| {
@@ -126,7 +228,7 @@ fn adapted_targets(folder: &Path, config: HfConfig, spec: &ModelSpec) -> Result<
             "adapts a single expert, as PEFT did under transformers 4. To convert the adapter, load it with PEFT under \
              transformers 5 and save it again"
         } else {
-            "is no LoRA factor of one of the text model's projections"
+            "is no LoRA factor of one of the text model's projections, and is in none of its modules_to_save"
         };
         return Err(Error::input(folder.display(), format!("tensor {name} {problem}")));
     }

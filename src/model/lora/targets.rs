@@ -49,9 +49,14 @@ pub fn targets_of(spec: &ModelSpec) -> Targets {
     targets
 }
 
+/// The name in an adapter's file for something in the base's module tree.
+pub fn name_in_adapter(name: &str) -> String {
+    format!("{PEFT_ROOT}{name}")
+}
+
 /// PEFT's name for a module's factor "A" or "B".
 pub fn factor_name(module: &str, letter: &str) -> String {
-    format!("{PEFT_ROOT}{module}.lora_{letter}.weight")
+    name_in_adapter(&format!("{module}.lora_{letter}.weight"))
 }
 
 /// The module in which PEFT keeps the factors of a tensor of experts. It wraps the experts
@@ -62,11 +67,11 @@ pub fn experts_wrapper(target: &str, is_adapted: impl Fn(&str) -> bool) -> Strin
     if is_inner { format!("{experts}.base_layer") } else { experts.into() }
 }
 
-/// Each name that an adapter's files may give to the factor `name`. They depend on how its base was loaded.
+/// Each name that an adapter's files may give to its tensor `name`. They depend on how its base was loaded.
 pub fn adapter_spellings(names: &FileNames, name: &str) -> Vec<String> {
-    let in_base = name.strip_prefix(PEFT_ROOT).expect("it is a factor's name");
+    let in_base = name.strip_prefix(PEFT_ROOT).expect("it is a name in an adapter");
     let spellings = [names.spellings(in_base), names.spellings(&names.older_name(in_base))].concat();
-    spellings.into_iter().map(|spelling| format!("{PEFT_ROOT}{spelling}")).collect()
+    spellings.iter().map(|spelling| name_in_adapter(spelling)).collect()
 }
 
 /// A name's parent, and its last part.

@@ -4,12 +4,13 @@ use std::collections::HashMap;
 
 use tch::{Device, Kind, Tensor};
 
-use super::parameter::{Format, Parameter};
+use super::parameter::Parameter;
 use crate::device::empty;
 use crate::error::Result;
 use crate::mesh::Slice;
 
 /// A tensor as the weight files have it.
+#[derive(Clone)]
 pub struct FileTensor<'a> {
     pub name: &'a str,
     pub shape: Vec<usize>,
@@ -32,8 +33,9 @@ impl<'a> FileTensor<'a> {
         tensors
     }
 
-    pub fn format(&self) -> Format {
-        self.parameters[0].format
+    /// The others have the same role and format.
+    pub fn first_parameter(&self) -> &'a Parameter {
+        self.parameters[0]
     }
 
     /// Reads a slice of this tensor, given a way to read slices of its parameters.

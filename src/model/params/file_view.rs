@@ -132,6 +132,12 @@ impl FileView {
         !self.is_transposed() && self.range_in_group.len() == self.group_size && self.slot.is_none()
     }
 
+    /// Where one of the parameter's outputs lies among the tensor's.
+    pub fn output_in_tensor(&self, output: usize) -> usize {
+        let length = self.range_in_group.len();
+        output / length * self.group_size + self.range_in_group.start + output % length
+    }
+
     /// The shape of the tensor in the files, for a parameter of this `shape`.
     pub fn file_shape(&self, shape: &[usize]) -> Vec<usize> {
         let mut file_shape = self.shape_of_one_expert(shape);

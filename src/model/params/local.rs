@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use tch::Tensor;
 
-use super::parameter::{Parameter, Unit};
+use super::parameter::{Format, Parameter, Unit};
 use super::placement::{ExpertRank, TensorRank};
 use super::table::ParameterTable;
 use crate::mesh::Slice;
+use crate::ops::nf4::PackedRow;
 
 /// The slice of a parameter that one tensor rank holds.
 #[derive(Clone, Debug)]
@@ -29,23 +30,35 @@ pub struct LocalParameter {
 pub struct LocalId {
     index: usize,
     pub is_trained: bool,
+    pub is_quantized: bool,
 }
 
 /// The values of the local parameters that a pass needs.
 pub type Weights = HashMap<LocalId, Tensor>;
+
+impl ParameterShard {
+    /// The slice as it lies in memory. In a quantised matrix, its columns are the bytes of a packed row.
+    pub fn held_slice(&self) -> Slice {
+        if self.parameter.format != Format::Nf4 {
+            return self.slice.clone();
+        }
+        Slice { rows: self.slice.rows.clone(), columns: 0..PackedRow { columns: self.slice.columns.len() }.bytes() }
+    }
+}
 
 impl LocalParameter {
     pub fn first_parameter(&self) -> &Parameter {
         &self.shards[0].parameter
     }
 
+    /// The elements of the tensor that holds it.
     pub fn elements(&self) -> usize {
-        self.shards.iter().map(|shard| shard.slice.len()).sum()
+        self.shards.iter().map(|shard| shard.held_slice().len()).sum()
     }
 
     pub fn shape(&self) -> Vec<i64> {
         let elements = self.elements() as i64;
-        let columns = self.shards[0].slice.columns.len() as i64;
+        let columns = self.shards[0].held_slice().columns.len() as i64;
         if self.first_parameter().shape.len() == 2 { vec![elements / columns, columns] } else { vec![elements] }
     }
 }
@@ -97,7 +110,8 @@ impl<'a> Builder<'a> {
         if let Some(&id) = self.ids.get(&first.name) {
             return id;
         }
-        let id = LocalId { index: self.locals.len(), is_trained: first.is_trained };
+        let is_quantized = first.format == Format::Nf4;
+        let id = LocalId { index: self.locals.len(), is_trained: first.is_trained, is_quantized };
         self.ids.insert(first.name.clone(), id);
         self.locals.push(LocalParameter { id, shards });
         id

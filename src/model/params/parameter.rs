@@ -26,8 +26,9 @@ pub struct Parameter {
 /// What a parameter is for. This decides its weight decay, and whether LoRA can adapt it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Role {
-    /// A table of token or position embeddings, or an untied head.
-    Embedding,
+    /// A matrix with a row for each token: an embedding, or an untied head.
+    TokenTable,
+    PositionTable,
     /// The matrix of a linear module, or of an expert.
     Projection,
     /// A router's matrix that is no linear module in transformers, so that PEFT must adapt it as a parameter.
@@ -41,6 +42,8 @@ pub enum Role {
     /// A stored constant, which is never trained.
     Buffer,
     LoraFactor,
+    /// Some rows of a frozen token table, which are trained in its place.
+    TokenRows,
 }
 
 /// Parameters that are needed at the same moment, and that ZeRO therefore gathers and reduces together, as FSDP does
@@ -58,22 +61,33 @@ pub enum Unit {
     Output,
 }
 
-/// How a parameter's values are held in memory. A bucket has one format, so a quantised one is a new variant.
+/// How a parameter's values are held in memory. A bucket has one format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Format {
     /// In the type that the run computes in, which `train.precision` sets.
     Compute,
     /// In fp32 whatever that type is, and in exports too.
     Fp32,
+    /// As [packed rows](crate::ops::nf4) of bytes. Only a frozen matrix can be.
+    Nf4,
 }
 
 /// The initial value of a parameter that no file supplies.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Init {
     Constant(f32),
-    Normal { std: f32 },
-    Uniform { bound: f32 },
-    LogOfUniform { min: f32, max: f32 },
+    Normal {
+        std: f32,
+    },
+    Uniform {
+        bound: f32,
+    },
+    LogOfUniform {
+        min: f32,
+        max: f32,
+    },
+    /// The values of the token table that it was taken from: for trained rows, and for a head that an adapter unties.
+    AsTable,
 }
 
 pub fn weight_name(module: &str) -> String {
@@ -121,6 +135,11 @@ impl Role {
         !matches!(self, Self::Bias | Self::NormWeight | Self::Buffer)
     }
 
+    /// Whether the base model lacks it.
+    pub fn is_adapters(self) -> bool {
+        matches!(self, Self::LoraFactor | Self::TokenRows)
+    }
+
     pub fn is_lora_target(self) -> bool {
         matches!(self, Self::Projection | Self::Router | Self::Gate)
     }
@@ -132,9 +151,11 @@ impl Format {
         match self {
             Self::Compute => compute,
             Self::Fp32 => Kind::Float,
+            Self::Nf4 => Kind::Uint8,
         }
     }
 
+    /// For this many `elements` of that tensor.
     pub fn bytes(self, elements: usize, compute: Kind) -> usize {
         elements * self.kind(compute).elt_size_in_bytes()
     }

@@ -3,16 +3,26 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::parameter::{Parameter, Role, Unit};
+use super::parameter::{Parameter, Unit};
 use super::placement::Partition;
 
 /// The base model's parameters in the order of the forward pass, and then any adapters'.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct ParameterTable {
     parameters: Vec<Arc<Parameter>>,
     index_by_name: HashMap<String, usize>,
     /// Keyed by the name of the weight that each one adapts.
     adapters: HashMap<String, Adapter>,
+    /// Keyed by the name of the table that each one is part of.
+    token_rows: HashMap<String, TokenRows>,
+}
+
+/// The trained rows of a frozen token table.
+#[derive(Clone)]
+pub struct TokenRows {
+    pub parameter: Arc<Parameter>,
+    /// The token of each row.
+    pub ids: Vec<usize>,
 }
 
 /// A LoRA adapter. It adds `scale * dropout(x) A^T B^T` to a projection's output.
@@ -34,7 +44,7 @@ impl Adapter {
 
 impl ParameterTable {
     pub fn new(base: Vec<Parameter>) -> Self {
-        let mut table = Self { parameters: Vec::new(), index_by_name: HashMap::new(), adapters: HashMap::new() };
+        let mut table = Self::default();
         for parameter in base {
             table.push(Arc::new(parameter));
         }
@@ -47,6 +57,11 @@ impl ParameterTable {
         }
         self.push(adapter.b.clone());
         self.adapters.insert(weight_name.into(), adapter);
+    }
+
+    pub fn add_token_rows(&mut self, table_name: &str, rows: TokenRows) {
+        self.push(rows.parameter.clone());
+        self.token_rows.insert(table_name.into(), rows);
     }
 
     fn push(&mut self, parameter: Arc<Parameter>) {
@@ -65,18 +80,22 @@ impl ParameterTable {
         self.adapters.get(weight_name)
     }
 
+    pub fn token_rows_of(&self, table_name: &str) -> Option<&TokenRows> {
+        self.token_rows.get(table_name)
+    }
+
     pub fn all(&self) -> impl Iterator<Item = &Parameter> {
         self.parameters.iter().map(Arc::as_ref)
     }
 
     /// The parameters of the Hugging Face model.
     pub fn base(&self) -> impl Iterator<Item = &Parameter> {
-        self.all().filter(|parameter| parameter.role != Role::LoraFactor)
+        self.all().filter(|parameter| !parameter.role.is_adapters())
     }
 
-    /// The parameters of the PEFT adapter.
+    /// The parameters that an adapter adds to those.
     pub fn adapter(&self) -> impl Iterator<Item = &Parameter> {
-        self.all().filter(|parameter| parameter.role == Role::LoraFactor)
+        self.all().filter(|parameter| parameter.role.is_adapters())
     }
 
     /// The parameters that training changes, which are also those that a checkpoint holds.

@@ -1,7 +1,7 @@
 //! The specs of the model's two ends: the embedding and the head.
 
 use super::primitives::{Declarations, NormSpec, ProjectionSpec};
-use crate::model::params::{Partition, Placement, Role, Unit};
+use crate::model::params::{Init, Partition, Placement, Role, Unit};
 
 #[derive(Clone, Debug)]
 pub struct EmbeddingSpec {
@@ -49,6 +49,8 @@ pub struct HeadSpec {
     pub module: String,
     /// Whether the head uses the token embedding's weight, and has none of its own.
     pub is_tied: bool,
+    /// Whether it is tied in the base's files, and an adapter has given it a weight of its own.
+    pub is_untied_by_adapter: bool,
     pub logit_scale: f64,
     /// With a cap `c`, each logit `x` becomes `c * tanh(x / c)`.
     pub soft_cap: Option<f64>,
@@ -58,7 +60,7 @@ impl TokenTableSpec {
     /// Declares a table of this shape under the name `module`.
     fn declare(&self, declarations: &mut Declarations, module: &str) {
         let placement = Placement::ShardedOutputs(Partition::Even(self.vocab_size));
-        declarations.matrix(module, self.vocab_size, self.width, Role::Embedding, placement);
+        declarations.matrix(module, self.vocab_size, self.width, Role::TokenTable, placement);
     }
 }
 
@@ -82,7 +84,7 @@ impl EmbeddingSpec {
             projection.declare(declarations);
         }
         if let Some(positions) = &self.positions {
-            declarations.matrix(&positions.module, positions.rows, hidden, Role::Embedding, Placement::Replicated);
+            declarations.matrix(&positions.module, positions.rows, hidden, Role::PositionTable, Placement::Replicated);
         }
         if let Some(LayerInputsSpec { table, projection, norm }) = &self.layer_inputs {
             projection.declare(declarations);
@@ -96,7 +98,15 @@ impl EmbeddingSpec {
 impl HeadSpec {
     /// A head named `lm_head`, with plain logits.
     pub fn new(norm: Option<NormSpec>, is_tied: bool) -> Self {
-        Self { norm, projection: None, module: "lm_head".into(), is_tied, logit_scale: 1.0, soft_cap: None }
+        Self {
+            norm,
+            projection: None,
+            module: "lm_head".into(),
+            is_tied,
+            is_untied_by_adapter: false,
+            logit_scale: 1.0,
+            soft_cap: None,
+        }
     }
 
     pub(super) fn declare(&self, declarations: &mut Declarations, embedding: &EmbeddingSpec) {
@@ -109,6 +119,9 @@ impl HeadSpec {
         }
         if !self.is_tied {
             embedding.tokens.declare(declarations, &self.module);
+        }
+        if self.is_untied_by_adapter {
+            declarations.parameters.last_mut().expect("the head has a weight").init = Init::AsTable;
         }
     }
 }

@@ -4,6 +4,7 @@
 //! computes it.
 
 mod attention;
+mod base;
 mod delta_net;
 mod ends;
 mod file_names;

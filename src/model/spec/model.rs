@@ -1,5 +1,6 @@
 //! The spec of a whole model.
 
+use super::base::BaseSpec;
 use super::ends::{EmbeddingSpec, HeadSpec};
 use super::file_names::FileNames;
 use super::layer::{BranchSpec, LayerSpec, SublayerSpec};
@@ -28,15 +29,16 @@ pub struct ModelSpec {
     pub is_wrapped: bool,
     /// The weight of the experts' balance loss. Unless it is 0, every token of a row counts, and must be computed.
     pub balance_loss: f64,
+    pub base: BaseSpec,
 }
 
 impl ModelSpec {
-    /// Every parameter of the text model, once, from the bottom up. All but buffers are marked as trained.
+    /// Every parameter of the text model, once, from the bottom up.
     pub fn parameters(&self) -> Vec<Parameter> {
         let mut declarations =
             Declarations { parameters: Vec::new(), unit: Unit::Embedding, init_std: self.init_std as f32 };
         self.embedding.declare(&mut declarations, self.hidden);
-        if self.head.is_tied {
+        if self.head.is_tied || self.head.is_untied_by_adapter {
             declarations.parameters[0].file.alias = Some(weight_name(&self.head.module));
         }
         for (index, layer) in self.layers.iter().enumerate() {
@@ -44,7 +46,22 @@ impl ModelSpec {
             layer.declare(&mut declarations);
         }
         self.head.declare(&mut declarations, &self.embedding);
+        for parameter in &mut declarations.parameters {
+            self.base.apply_to(parameter, &self.file_names);
+        }
         declarations.parameters
+    }
+
+    /// The modules that have a token table of their own.
+    pub fn token_tables(&self) -> Vec<&str> {
+        let mut modules = vec![self.embedding.tokens.module.as_str()];
+        if let Some(layer_inputs) = &self.embedding.layer_inputs {
+            modules.push(&layer_inputs.table.module);
+        }
+        if !self.head.is_tied {
+            modules.push(&self.head.module);
+        }
+        modules
     }
 
     /// The name of the parameter that gives the logits.

@@ -1,6 +1,7 @@
 //! Checks every fused kernel against its reference: in the tests, in `meshtune doctor` and when a run starts.
 
 mod experts;
+mod nf4;
 mod table;
 
 use tch::{Device, Kind, Tensor};
@@ -60,7 +61,7 @@ impl Case {
 
 pub fn check(kernels: &Kernels, inputs: Inputs) -> Vec<Outcome> {
     let mut outcomes = Vec::new();
-    for Case { name, run } in table().into_iter().chain(experts::cases()) {
+    for Case { name, run } in table().into_iter().chain(experts::cases()).chain(nf4::cases()) {
         outcomes.push(compare(name, run(kernels, inputs), run(&Kernels::Reference, inputs)));
     }
     outcomes.push(products(kernels, inputs));

@@ -32,6 +32,7 @@ const SOURCE: &str = concat!(
     include_str!("../dropout/kernels.cu"),
     include_str!("../expert_activation/kernels.cu"),
     include_str!("../loss/kernels.cu"),
+    include_str!("../nf4/kernels.cu"),
     include_str!("../norm/kernels.cu"),
     include_str!("../rope/kernels.cu"),
     include_str!("../square_sum/kernels.cu"),

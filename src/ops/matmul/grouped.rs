@@ -14,7 +14,7 @@ use std::ops::Range;
 
 use tch::{Device, Kind, Tensor};
 
-use super::{Addend, add_product, set_product, write_product};
+use super::{Addend, Matrices, add_product, set_product, write_product};
 use crate::device::{TensorExt, empty, threads, upload};
 use crate::ops::Kernels;
 use crate::ops::cuda::Gpu;
@@ -94,15 +94,22 @@ pub fn sizes_from_ends(ends: &[i32], rows: usize) -> Vec<usize> {
 }
 
 /// Each group's rows of `a` times its matrix in `b`, plus the `addend`.
-pub fn product(kernels: &Kernels, groups: &RowGroups, a: &Tensor, b: &Tensor, addend: Option<GroupedAddend>) -> Tensor {
+pub fn product(
+    kernels: &Kernels,
+    groups: &RowGroups,
+    a: &Tensor,
+    b: impl Into<Matrices>,
+    addend: Option<GroupedAddend>,
+) -> Tensor {
+    let b = b.into();
     if let Some(gpu) = fusing_gpu(kernels, groups, a) {
-        let out = fused(gpu, groups, a, b).contiguous();
+        let out = fused(gpu, groups, a, &b.values(kernels, a.kind())).contiguous();
         if let Some(GroupedAddend { a, b }) = &addend {
             out.accumulate(&fused(gpu, groups, a, b));
         }
         return out;
     }
-    let columns = b.size()[2] as usize;
+    let columns = b.column_count();
     let out = empty([a.row_count(), columns], a.options());
     let task_of = |group: i64, rows: Range<usize>| {
         let addend = addend.as_ref().map(|GroupedAddend { a, b }| Addend {
@@ -110,10 +117,10 @@ pub fn product(kernels: &Kernels, groups: &RowGroups, a: &Tensor, b: &Tensor, ad
             a: a.rows(rows.clone()),
             b: b.get(group),
         });
-        Task { out: out.rows(rows.clone()), a: a.rows(rows), b: b.get(group), addend }
+        Task { out: out.rows(rows.clone()), a: a.rows(rows), b: b.of_group(group), addend }
     };
     run_each(groups, a.device(), task_of, |task| {
-        write_product(kernels, &task.out, &task.a, &task.b, task.addend.as_slice())
+        write_product(kernels, &task.out, &task.a, &task.b.values(kernels, task.a.kind()), task.addend.as_slice())
     });
     out
 }
@@ -143,18 +150,20 @@ pub fn matrix_gradient(
     let task_of = |group: i64, rows: Range<usize>| Task {
         out: out.get(group),
         a: grad_output.rows(rows.clone()).tr(),
-        b: input.rows(rows),
+        b: Matrices::Plain(input.rows(rows)),
         addend: None,
     };
     let multiply = if accumulate { add_product } else { set_product };
-    run_each(groups, input.device(), task_of, |task| multiply(kernels, &task.out, &task.a, &task.b));
+    run_each(groups, input.device(), task_of, |task| {
+        multiply(kernels, &task.out, &task.a, &task.b.values(kernels, task.a.kind()))
+    });
 }
 
 /// One group's product.
 struct Task {
     out: Tensor,
     a: Tensor,
-    b: Tensor,
+    b: Matrices,
     addend: Option<Addend>,
 }
 

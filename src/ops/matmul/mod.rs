@@ -9,6 +9,7 @@
 //! on a CPU the operands are converted to fp32 and the result is rounded, which matches a GPU's fp32 accumulator.
 
 pub mod grouped;
+mod matrices;
 #[cfg(target_arch = "x86_64")]
 pub(super) mod packed;
 mod strips;
@@ -22,6 +23,7 @@ use tch::{Device, Kind, Tensor};
 use super::Kernels;
 use super::cpu::Fp32Output;
 use crate::device::{TensorExt, empty};
+pub use matrices::Matrices;
 
 /// A narrow product that is added to some of a wide one's columns, as a LoRA adapter's is.
 pub struct Addend {

@@ -141,6 +141,7 @@ impl<'a> Execution<'a> {
         StageContext {
             experts: ExpertContext { group: (group.size > 1).then_some(group), stats, earlier_route: None },
             kernels: &self.pipeline.kernels,
+            kind: self.pipeline.kind,
             tensor_parallel: self.tensor_parallel,
             store: self.store,
             recompute: self.pipeline.recompute,

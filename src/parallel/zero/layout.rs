@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crate::mesh::{Slice, offset, overlap, relative};
-use crate::model::params::{Format, LocalParameter, Parameter, Unit};
+use crate::model::params::{Format, LocalParameter, Parameter, ParameterShard, Unit};
 
 /// Local parameters and ZeRO shards start at multiples of this many elements, which suits wide loads and tensor cores.
 const ALIGNMENT: usize = 64;
@@ -38,9 +38,9 @@ pub struct Span<'a> {
     pub parameter: &'a Parameter,
     /// Their range in the bucket.
     pub bucket_range: Range<usize>,
-    /// This tensor rank's slice of the parameter.
-    slice: &'a Slice,
-    /// Their range in that slice, counted row by row.
+    /// This tensor rank's shard of the parameter.
+    pub shard: &'a ParameterShard,
+    /// Their range in that shard, counted row by row.
     elements: Range<usize>,
 }
 
@@ -72,11 +72,11 @@ impl BucketLayout {
         for entry in &self.entries {
             let mut start = entry.offset;
             for shard in &entry.local.shards {
-                let end = start + shard.slice.len();
+                let end = start + shard.held_slice().len();
                 let bucket_range = overlap(&(start..end), &range);
                 if !bucket_range.is_empty() {
                     let elements = relative(&bucket_range, start);
-                    spans.push(Span { parameter: &shard.parameter, bucket_range, slice: &shard.slice, elements });
+                    spans.push(Span { parameter: &shard.parameter, bucket_range, shard, elements });
                 }
                 start = end;
             }
@@ -107,9 +107,9 @@ pub fn join_experts(spans: Vec<Span<'_>>) -> Vec<Run<'_>> {
 }
 
 impl Span<'_> {
-    /// The span as up to three slices of the global parameter, each with its range in the bucket.
+    /// The span as up to three parts of the [held slice](ParameterShard::held_slice), each with its range in the bucket.
     pub fn slices(&self) -> impl Iterator<Item = (Slice, Range<usize>)> {
-        let parts = self.slice.cover(self.elements.clone());
+        let parts = self.shard.held_slice().cover(self.elements.clone());
         parts.into_iter().map(|(slice, elements)| (slice, offset(&elements, self.bucket_range.start)))
     }
 }

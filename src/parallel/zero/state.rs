@@ -8,7 +8,7 @@ use crate::device::TensorExt;
 use crate::error::Result;
 use crate::hub::weights::BAND_ELEMENTS;
 use crate::mesh::Slice;
-use crate::model::params::Parameter;
+use crate::model::params::{Format, Parameter};
 
 /// What a checkpoint keeps of each trained element.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -22,7 +22,7 @@ impl State {
     pub const ALL: [Self; 3] = [Self::Weight, Self::ExpAvg, Self::ExpAvgSq];
 }
 
-/// Reads a slice of a parameter.
+/// Reads a slice of a parameter in its format, which for a quantised one gives packed rows.
 type Read<'a> = &'a dyn Fn(&Parameter, &Slice) -> Result<Tensor>;
 
 /// Each rank loads its own shards and does not communicate, so call [`Store::mark_weights_updated`] afterwards.
@@ -61,8 +61,15 @@ impl Bucket {
             for (slice, place) in span.slices() {
                 for band in slice.bands(BAND_ELEMENTS) {
                     let start = place.start + (band.rows.start - slice.rows.start) * band.columns.len();
-                    self.view_in_shard(shard, &(start..start + band.len()))
-                        .assign(&read(span.parameter, &band)?.view([-1]));
+                    let place = self.view_in_shard(shard, &(start..start + band.len()));
+                    let values = if span.parameter.format == Format::Nf4 {
+                        // A ZeRO shard may end inside a packed row.
+                        let whole_rows = Slice { rows: band.rows, columns: span.shard.slice.columns.clone() };
+                        read(span.parameter, &whole_rows)?.columns(band.columns)
+                    } else {
+                        read(span.parameter, &band)?
+                    };
+                    place.assign(&values.reshape([-1]));
                 }
             }
         }

@@ -16,6 +16,7 @@ use crate::model::params::{Builder, LocalId, WeightGradient, bias_name, weight_n
 use crate::model::pass::PassContext;
 use crate::model::spec::ExpertsSpec;
 use crate::ops::expert_activation::{ExpertActivation, ExpertBias, Gating};
+use crate::ops::matmul::Matrices;
 use crate::ops::matmul::grouped::{self, GroupedAddend, RowGroups};
 
 pub struct LocalExperts {
@@ -70,11 +71,6 @@ impl LocalExperts {
             gating: spec.gating,
             down: GroupedLinear::new(builder, &names(&[ExpertsSpec::DOWN], weight_name), experts.len()),
         }
-    }
-
-    /// The type that they compute in.
-    pub fn kind(&self, pass: &PassContext) -> Kind {
-        pass.weight(self.down.weight).kind()
     }
 
     fn activation<'a>(&self, pass: &PassContext, groups: &RowGroups, saved: &'a ExpertsSaved) -> ExpertActivation<'a> {
@@ -235,6 +231,14 @@ impl GroupedLinear {
         pass.weight(id).unflatten(0, [self.experts as i64, -1])
     }
 
+    fn matrices(&self, pass: &PassContext) -> Matrices {
+        let held = self.by_expert(pass, self.weight);
+        if !self.weight.is_quantized {
+            return Matrices::Plain(held);
+        }
+        Matrices::Nf4 { packed: held, columns: self.inputs, is_transposed: false }
+    }
+
     fn rank(&self) -> usize {
         self.adapter.as_ref().map_or(0, |adapter| adapter.rank)
     }
@@ -254,7 +258,7 @@ impl GroupedLinear {
             a: low_rank.shallow_clone(),
             b: self.by_expert(pass, adapter.b).mt(),
         });
-        grouped::product(pass.kernels, groups, x, &self.by_expert(pass, self.weight).mt(), addend)
+        grouped::product(pass.kernels, groups, x, self.matrices(pass).transposed(), addend)
     }
 
     /// The gradient of `x A^T`, if there is an adapter.
@@ -274,7 +278,7 @@ impl GroupedLinear {
             a: grad_low_rank.shallow_clone(),
             b: self.by_expert(pass, adapter.a),
         });
-        grouped::product(pass.kernels, groups, grad, &self.by_expert(pass, self.weight), addend)
+        grouped::product(pass.kernels, groups, grad, self.matrices(pass), addend)
     }
 
     /// `low_ranks` has the results of [`Self::low_rank`] and [`Self::grad_low_rank`].
@@ -302,17 +306,20 @@ impl GroupedLinear {
     }
 
     fn scratch_bytes(&self, sizing: &Sizing, rows: usize) -> usize {
+        let unpacked = if self.weight.is_quantized { sizing.unpacked_bytes(self.outputs, self.inputs) } else { 0 };
         if !sizing.on_gpu {
             // A few experts are computed at a time, and one of them may be a busy one.
             const EXPERTS_AT_ONCE: usize = 2;
             let rows = rows.min(EXPERTS_AT_ONCE * rows.div_ceil(self.experts));
-            return sizing.matmul_scratch_bytes(rows, self.inputs, self.outputs, self.backward_needs_input());
+            let scratch = sizing.matmul_scratch_bytes(rows, self.inputs, self.outputs, self.backward_needs_input());
+            return scratch + EXPERTS_AT_ONCE * unpacked;
         }
         // The fused kernel cannot add, so an adapter's term and the matrices' gradient are tensors of their own.
         let for_adapter = if self.adapter.is_some() { sizing.bytes(rows, self.inputs.max(self.outputs)) } else { 0 };
         let for_gradient =
             if self.weight.is_trained { sizing.bytes(self.experts * self.outputs, self.inputs) } else { 0 };
-        for_adapter + for_gradient
+        // It reads all the experts in one launch, so all are unpacked for it.
+        for_adapter + for_gradient + self.experts * unpacked
     }
 
     fn work(&self, top_k: usize) -> Work {

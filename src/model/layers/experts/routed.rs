@@ -172,13 +172,13 @@ impl RoutedExperts {
         let route = pass.experts.earlier_route.cloned().unwrap_or_else(|| {
             Rc::new(Route::new(self.no_tokens(pass, self.top_k, Kind::Int64), self.count, pass.experts.group))
         });
-        let x = self.no_tokens(pass, self.hidden, self.local.kind(pass));
+        let x = self.no_tokens(pass, self.hidden, pass.kind);
         let (_, saved) = self.forward(pass, route, &x, self.no_tokens(pass, self.top_k, Kind::Float), &mut || ());
         saved
     }
 
     pub fn serve_backward(&self, pass: &PassContext, saved: RoutedSaved) {
-        let none = self.no_tokens(pass, self.hidden, self.local.kind(pass));
+        let none = self.no_tokens(pass, self.hidden, pass.kind);
         self.backward(pass, Some(&none), saved, &none, &mut || ());
     }
 
