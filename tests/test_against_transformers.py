@@ -70,10 +70,12 @@ def mean_loss(model, rows):
 def train_in_torch(model, rows, settings):
     """Trains `model` in place, and returns its curves."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    # gpt-oss's experts have their biases in matrices.
+    spared = {p for name, p in model.named_parameters() if p.dim() == 1 or name.endswith("bias")}
     optimizer = torch.optim.AdamW(
         [
-            {"params": [p for p in trained if p.dim() > 1], "weight_decay": settings["optimizer.weight_decay"]},
-            {"params": [p for p in trained if p.dim() == 1], "weight_decay": 0.0},
+            {"params": [p for p in trained if p not in spared], "weight_decay": settings["optimizer.weight_decay"]},
+            {"params": [p for p in trained if p in spared], "weight_decay": 0.0},
         ],
         lr=settings["optimizer.lr"],
         eps=settings["optimizer.eps"],

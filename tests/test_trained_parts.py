@@ -1,5 +1,6 @@
 """New tokens, modules and rows that an adapter trains, frozen weights, and a changed config."""
 
+import copy
 import json
 import re
 import shutil
@@ -37,7 +38,9 @@ ADAPTERS = {
 def test_an_adapter_with_more_than_factors_matches_peft_and_merges(tmp_path, family, config, options):
     rows = token_rows(STEPS * BATCH)
     save_inputs(tmp_path, family, rows, **config)
-    model = peft.get_peft_model(load(tmp_path / "model"), peft.LoraConfig(r=3, target_modules=["q_proj"], **options))
+    # PEFT changes the lists that it is given.
+    settings = peft.LoraConfig(r=3, target_modules=["q_proj"], **copy.deepcopy(options))
+    model = peft.get_peft_model(load(tmp_path / "model"), settings)
     randomize((name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad)
     model.save_pretrained(tmp_path / "adapter")
     final = train_both(tmp_path, model, rows, {"lora.init_from": "adapter"})

@@ -41,11 +41,11 @@ pub fn run(arguments: Arguments) -> Result<()> {
             }
             print(format_args!("data.{name}\n{}", data::describe(prepared, &inputs.folder)?))?;
         }
-        if arguments.fetch_weights {
-            inputs.source(true)?;
-        }
-        if let Some(train) = train.filter(|_| frozen_head::is_frozen(&inputs.model) && inputs.has_weights()) {
-            frozen_head::check(&inputs, &inputs.source(true)?, &train)?;
+        if arguments.fetch_weights || (frozen_head::is_frozen(&inputs.model) && inputs.has_weights()) {
+            let source = inputs.source(true)?;
+            if let Some(train) = &train {
+                frozen_head::check(&inputs, &source, train)?;
+            }
         }
         Ok(())
     })

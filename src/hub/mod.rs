@@ -12,7 +12,7 @@ pub mod testing;
 mod tokenizer;
 pub mod weights;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -47,11 +47,13 @@ pub struct ModelFolder {
     pub revision: Option<String>,
     /// Texts that take the place of the files with these names, for this run and in its exports.
     edited: BTreeMap<String, String>,
+    /// The tokens that those edits have added.
+    pub new_tokens: BTreeSet<String>,
 }
 
 impl ModelFolder {
     pub fn new(dir: PathBuf, revision: Option<String>) -> Self {
-        Self { dir, revision, edited: BTreeMap::new() }
+        Self { dir, revision, edited: BTreeMap::new(), new_tokens: BTreeSet::new() }
     }
 
     /// Opens the folder `path`. If there is none, treats `path` as a hub id and downloads what `need` asks for.

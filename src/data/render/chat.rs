@@ -95,7 +95,10 @@ impl Chat {
             ),
             (Some(_), _) => {}
         }
-        let specials: Vec<_> = tokenizer.special_tokens().iter().map(|token| regex::escape(token)).collect();
+        let mut specials = tokenizer.special_tokens();
+        // A new token that is not the template's was added for the messages to use.
+        specials.retain(|token| !target.model.new_tokens.contains(token) || chosen.mentions(token));
+        let specials: Vec<_> = specials.iter().map(|token| regex::escape(token)).collect();
         let special_tokens = if specials.is_empty() { None } else { Regex::new(&specials.join("|")).ok() };
         let today = chosen.mentions("strftime_now").then_some(today);
         Ok(Self { chosen, default, with_tools, configured_arguments, special_tokens, today })

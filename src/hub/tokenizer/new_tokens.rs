@@ -50,6 +50,7 @@ impl ModelFolder {
                 "the tokenizer's ids have gaps, so new tokens would take ids that are in use",
             ));
         }
+        self.new_tokens.extend(tokens.iter().cloned());
         Ok(first as usize..first as usize + tokens.len())
     }
 
