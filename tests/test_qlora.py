@@ -10,7 +10,7 @@ import torch
 import transformers
 from launch import Job, assert_same_within_rounding, meshtune, only_error, read_weights
 from test_against_transformers import load
-from test_families import edit_config
+from test_families import edit_config, wrapped  # noqa: F401 - a fixture
 from tiny import edit_weights, save_inputs
 
 from bench.plan import LLAMA_3_70B
@@ -93,6 +93,20 @@ def test_a_base_that_bitsandbytes_saved_trains_as_it_is_and_merges_unpacked(tmp_
         meshtune("export", name, "--merge", "--to", f"{name}-merged", cwd=tmp_path)
     torch.testing.assert_close(read_weights(tmp_path / "run-merged"), read_weights(tmp_path / "plain-merged"))
     assert "quantization_config" not in json.loads((tmp_path / "run-merged/config.json").read_text())
+
+
+def test_a_tower_that_bitsandbytes_saved_is_merged_unpacked(wrapped):  # noqa: F811
+    four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    wrapper = transformers.AutoModelForImageTextToText
+    model = wrapper.from_pretrained(wrapped.folder / "model", quantization_config=four_bits)
+    model.save_pretrained(wrapped.folder / "saved")
+    wrapped.train("model.path=saved", "lora.rank=2")
+    wrapped.export("--merge", "--to", "merged")
+    merged = wrapper.from_pretrained(wrapped.folder / "merged").state_dict()
+    packed = {name: w for name, w in model.named_parameters() if "vision" in name and hasattr(w, "quant_state")}
+    assert packed
+    for name, weight in packed.items():
+        torch.testing.assert_close(merged[name], bnb.dequantize_4bit(weight.data, weight.quant_state))
 
 
 def test_what_cannot_be_trained_in_4_bits_is_refused_by_name(job):

@@ -50,6 +50,52 @@ def test_an_adapter_with_more_than_factors_matches_peft_and_merges(tmp_path, fam
         torch.testing.assert_close(loaded(ids).logits, model(ids).logits, rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("config", "options"),
+    [({}, {}), (TIED, {"trainable_token_indices": [OLD_TOKENS]}), ({}, {"trainable_token_indices": [OLD_TOKENS]})],
+    ids=["frozen-tables", "tied-rows", "untied-rows"],
+)
+def test_an_adapter_that_peft_saved_after_a_resize_loads_unless_its_tables_differ(tmp_path, config, options):
+    rows = [{"input_ids": [3, 8, OLD_TOKENS, 5, OLD_TOKENS + 1]}] * 7
+    save_inputs(tmp_path, "llama", rows, vocab_size=OLD_TOKENS, **config)
+    save_tokenizer(tmp_path / "model")
+    job = Job(tmp_path, {"lora.init_from": "adapter", "model.add_tokens": ["<a>", "<b>"]})
+
+    def save_adapter(size, change=0.0):
+        base = load(tmp_path / "model")
+        base.resize_token_embeddings(size, mean_resizing=False)
+        base.lm_head.weight.data[7] += change
+        model = peft.get_peft_model(base, peft.LoraConfig(r=3, target_modules=["q_proj"], **copy.deepcopy(options)))
+        randomize((name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad)
+        model.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+        return model
+
+    ids = torch.tensor([rows[0]["input_ids"]])
+    expected = save_adapter(OLD_TOKENS + 2)(ids, labels=ids).loss.item()
+    assert job.train().curve("loss")[0] == pytest.approx(expected, rel=2e-5)
+    for size, change, words in [(320, 0.0, "(320)"), (OLD_TOKENS + 2, 0.1, "differs from")]:
+        save_adapter(size, change)
+        assert words in only_error(job.command("train", "output.dir=other", code=2).stderr)
+
+
+def test_an_older_tokenizer_with_new_tokens_loads_and_the_export_names_its_base(tmp_path):
+    save_inputs(tmp_path, "gpt_neox")
+    save_tokenizer(tmp_path / "model")
+    settings = json.loads((tmp_path / "model/tokenizer_config.json").read_text())
+    settings.pop("added_tokens_decoder", None)
+    (tmp_path / "model/tokenizer_config.json").write_text(json.dumps(settings))
+    end = {"content": "</s>", "lstrip": False, "normalized": False, "rstrip": False, "single_word": False}
+    special = {"eos_token": end, "additional_special_tokens": [end]}
+    (tmp_path / "model/special_tokens_map.json").write_text(json.dumps(special))
+    changes = ["model.add_tokens=<a>", "model.config.eos_token_id=7"]
+    final = Job(tmp_path).train(*changes, "lora.modules_to_save=embed_out").folder / "final"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(final)
+    assert tokenizer.eos_token == "</s>" and tokenizer.encode("<a>")[-1] == OLD_TOKENS
+    assert transformers.GenerationConfig.from_pretrained(final).eos_token_id == 7
+    assert peft.PeftConfig.from_pretrained(final).base_model_name_or_path == "model"
+    assert "--base" not in Job(tmp_path).train(to="full").log
+
+
 def rows_with_new_tokens(count):
     rows = token_rows(STEPS * BATCH)
     for number, row in enumerate(rows):
@@ -178,6 +224,8 @@ def test_a_changed_config_is_trained_and_exported(tmp_path):
         ("llama", TIED, ["lora.modules_to_save=lm_head", "model.add_tokens=<a>"], "Name both tables"),
         ("llama", {}, ["train.freeze=*"], "leaves nothing to train"),
         ("llama", {}, ["train.freeze=*.mlp.*", "lora.rank=2"], "train.freeze"),
+        ("olmoe", {}, ["model.config.router_aux_loss_coef=0.1"], "set train.balance_loss"),
+        ("gpt2", {}, ["model.config.rope_scaling.factor=2"], "has no use for it"),
         ("olmoe", {}, ["train.freeze=*.experts.3.*"], "only a part of the experts"),
     ],
 )

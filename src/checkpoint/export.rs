@@ -32,8 +32,18 @@ pub struct ExportOptions<'a> {
     pub merge: bool,
     /// The default is the base's.
     pub dtype: Option<Dtype>,
-    /// Where the base is now. The default is where the checkpoint's run found it.
-    pub base: Option<&'a Path>,
+    pub base: BaseFolder<'a>,
+}
+
+/// Where the base model is.
+#[derive(Clone, Copy)]
+pub enum BaseFolder<'a> {
+    /// Where the checkpoint's run found it.
+    Recorded,
+    /// Where the running job found `model.path`, which an adapter still names.
+    InUse(&'a Path),
+    /// Where the user says that it has moved to. An adapter names this folder.
+    Moved(&'a Path),
 }
 
 /// The folder `to` appears whole or not at all, and replaces any that is there.
@@ -85,8 +95,8 @@ fn write_folder(checkpoint: &Checkpoint, to: &Path, options: ExportOptions) -> R
         None if options.merge => Err(Error::config("--merge", "this checkpoint has no LoRA adapter to merge")),
         Some(lora) if !options.merge => {
             let base = match options.base {
-                Some(folder) => std::path::absolute(folder).in_file(folder)?.display().to_string(),
-                None => loadable_base(checkpoint, &config),
+                BaseFolder::Moved(folder) => std::path::absolute(folder).in_file(folder)?.display().to_string(),
+                BaseFolder::Recorded | BaseFolder::InUse(_) => loadable_base(checkpoint, &config),
             };
             // An adapter gets no config.json, since transformers would then look for a whole model here.
             write_json(
@@ -99,7 +109,11 @@ fn write_folder(checkpoint: &Checkpoint, to: &Path, options: ExportOptions) -> R
             write_whole_model(checkpoint, &config, &model, to, options)?;
             let mut model_config = with_dtype(side_files.config()?, dtype);
             // Quantised weights have been unpacked.
-            model_config.as_object_mut().expect("a config is a table").shift_remove("quantization_config");
+            for place in ["", "/text_config"] {
+                if let Some(Value::Object(table)) = model_config.pointer_mut(place) {
+                    table.shift_remove("quantization_config");
+                }
+            }
             if model.spec.head.is_untied_by_adapter {
                 untie(&mut model_config);
             }
@@ -141,7 +155,7 @@ fn write_whole_model(
     let recorded = &checkpoint.progress().provenance.base;
     let table = &model.parameters;
     let needs_base = recorded.carried_bytes > 0 || table.base().any(|parameter| !parameter.is_trained);
-    if options.base.is_some() && (!needs_base || config.model.init == Init::Random) {
+    if matches!(options.base, BaseFolder::Moved(_)) && (!needs_base || config.model.init == Init::Random) {
         log::warn!("--base is not read, since this export needs no tensor of the base");
     }
     let base = if needs_base { open_base(checkpoint, config, model, options.base)? } else { InitialWeights::default() };
@@ -162,6 +176,8 @@ fn write_whole_model(
         tensors.push(Exported::of_parameters(name, tensor, dtype, &read));
     }
     tensors.extend(base.carried.iter().map(|(name, tensor)| Exported::carried(name, tensor)));
+    let unpacked_dtype = options.dtype.unwrap_or(recorded.dtype);
+    tensors.extend(base.carried_in_nf4.iter().map(|(name, matrix)| Exported::unpacked(name, matrix, unpacked_dtype)));
     write_model(to, tensors, MAX_FILE_BYTES)
 }
 
@@ -189,19 +205,22 @@ fn find_base(checkpoint: &Checkpoint, config: &Config) -> Result<PathBuf> {
     Err(Error::input(recorded.display(), problem))
 }
 
-fn open_base(checkpoint: &Checkpoint, config: &Config, model: &Model, given: Option<&Path>) -> Result<InitialWeights> {
+fn open_base(checkpoint: &Checkpoint, config: &Config, model: &Model, place: BaseFolder) -> Result<InitialWeights> {
     let recorded = &checkpoint.progress().provenance.base;
-    let folder = match (config.model.init, given) {
+    let folder = match (config.model.init, place) {
         (Init::Random, _) => None,
-        (Init::Pretrained, Some(folder)) => Some(folder.to_owned()),
-        (Init::Pretrained, None) => Some(find_base(checkpoint, config)?),
+        (Init::Pretrained, BaseFolder::InUse(folder) | BaseFolder::Moved(folder)) => Some(folder.to_owned()),
+        (Init::Pretrained, BaseFolder::Recorded) => Some(find_base(checkpoint, config)?),
     };
     let base = InitialWeights::open(model, folder.as_deref(), None, config.train.seed)?;
     // The export has the checkpoint's copy of config.json, so only the base's tensors must be the same.
     let hash = base_hash(&World::alone(), &checkpoint.side_files(), &base)?;
     if hash != recorded.hash || base.carried_bytes() != recorded.carried_bytes {
         let trained = if model.lora.is_some() { "adapter was trained on" } else { "run started from" };
-        let place = given.map_or(config.model.path.clone(), |folder| folder.display().to_string());
+        let place = match place {
+            BaseFolder::Moved(folder) => folder.display().to_string(),
+            BaseFolder::Recorded | BaseFolder::InUse(_) => config.model.path.clone(),
+        };
         return Err(Error::input(place, format!("is no longer the model that this {trained}")));
     }
     Ok(base)

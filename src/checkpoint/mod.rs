@@ -18,7 +18,7 @@ mod writer;
 
 pub use damage::agree_on_damage;
 pub use disk::set_aside;
-pub use export::{ExportOptions, export, remove_unfinished_export};
+pub use export::{BaseFolder, ExportOptions, export, remove_unfinished_export};
 pub use folder::Checkpoints;
 pub use manifest::{Base, Progress, Provenance};
 pub use names::{CONFIG_FILE, MANIFEST_FILE, MODEL_FOLDER};

@@ -12,6 +12,7 @@ use crate::config::Dtype;
 use crate::device::host;
 use crate::error::{Error, FileContext, Result};
 use crate::files::Staged;
+use crate::hub::weights::bitsandbytes::SavedMatrix;
 use crate::hub::weights::safetensors::{self, HeaderEntry};
 use crate::hub::weights::{BAND_ELEMENTS, RawTensor};
 use crate::mesh::Slice;
@@ -34,6 +35,8 @@ enum Contents<'a> {
     },
     /// A tensor of the base that goes along as the same bytes.
     Carried(&'a RawTensor),
+    /// One that cannot, since it is in NF4 and the export's config has no quantisation.
+    Unpacked(&'a SavedMatrix, Dtype),
 }
 
 impl<'a> Exported<'a> {
@@ -47,10 +50,16 @@ impl<'a> Exported<'a> {
         Self { entry, contents: Contents::Carried(tensor) }
     }
 
+    pub fn unpacked(name: &str, matrix: &'a SavedMatrix, dtype: Dtype) -> Self {
+        let entry = HeaderEntry::new(name.into(), matrix.shape.clone(), dtype.kind());
+        Self { entry, contents: Contents::Unpacked(matrix, dtype) }
+    }
+
     fn write(&self, file: &mut File, path: &Path) -> Result<()> {
         let mut write = |bytes: &[u8]| file.write_all(bytes).while_trying("write", path);
         let (tensor, dtype, read) = match &self.contents {
             Contents::Carried(tensor) => return tensor.read_in_runs(write),
+            Contents::Unpacked(matrix, dtype) => return write(host::bytes(&matrix.unpack()?.to_kind(dtype.kind()))),
             Contents::Parameters { tensor, dtype, read } => (tensor, dtype, read),
         };
         for band in Slice::whole(&tensor.shape).bands(BAND_ELEMENTS) {

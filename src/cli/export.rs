@@ -3,7 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use crate::checkpoint::{self, Checkpoint, Checkpoints, ExportOptions, MANIFEST_FILE};
+use crate::checkpoint::{self, BaseFolder, Checkpoint, Checkpoints, ExportOptions, MANIFEST_FILE};
 use crate::config::Dtype;
 use crate::error::{Error, Result};
 use crate::hub::{ADAPTER_CONFIG, CONFIG};
@@ -52,7 +52,8 @@ pub fn run(Arguments { checkpoint: folder, to, merge, dtype, base }: Arguments) 
     let checkpoint = Checkpoint::open(&folder)?;
     checkpoint.verify()?;
     let dtype = dtype.or(checkpoint.config()?.output.dtype);
-    checkpoint::export(&checkpoint, &to, ExportOptions { merge, dtype, base: base.as_deref() })?;
+    let base = base.as_deref().map_or(BaseFolder::Recorded, BaseFolder::Moved);
+    checkpoint::export(&checkpoint, &to, ExportOptions { merge, dtype, base })?;
     log::info!("exported {} to {}", checkpoint.folder.display(), to.display());
     Ok(())
 }

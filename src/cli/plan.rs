@@ -124,7 +124,7 @@ fn describe(planner: &Planner, steps: Option<u64>, own: &Estimate, layouts: &[Es
         text += &format!(
             "Experts:     a token uses {} parameters. In this layout a rank's all-to-alls move {} a step.\n\
              Imbalance:   with parallel.expert above 1, the memory allows for a rank that gets {ALLOWED_IMBALANCE} times \
-             its even share of tokens. It computes any more in further rounds, which take time and no memory.\n",
+             its even share of tokens. It computes any more in further rounds, which take time and no memory for activations.\n",
             HumanCount(planner.model.active_elements() as u64),
             ByteSize(own.all_to_all_bytes),
         );

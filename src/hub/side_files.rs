@@ -14,6 +14,8 @@ use crate::files::readable_entries;
 
 pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
 
+const SPECIAL_TOKEN_IDS: [&str; 3] = ["bos_token_id", "eos_token_id", "pad_token_id"];
+
 /// A model's small files, by name.
 pub type SideFiles = BTreeMap<String, Vec<u8>>;
 
@@ -41,6 +43,19 @@ pub fn side_files(base: &ModelFolder, template: Option<&TrainedTemplate>) -> Res
         files.insert(GENERATION_CONFIG.into(), pretty_json(generation_config(base, stop_tokens)?));
     }
     Ok(files)
+}
+
+impl ModelFolder {
+    /// Repeats the special tokens among these `changes` to `config.json` in the file that generation reads them from.
+    pub fn edit_generation_config(&mut self, changes: &Value) -> Result<()> {
+        for key in SPECIAL_TOKEN_IDS {
+            if let (Some(id), Some(mut config)) = (changes.get(key), self.optional_object(GENERATION_CONFIG)?) {
+                config.insert(key.into(), id.clone());
+                self.edit(GENERATION_CONFIG, &config.into());
+            }
+        }
+        Ok(())
+    }
 }
 
 fn has_named_templates(base: &ModelFolder) -> bool {
@@ -75,7 +90,7 @@ fn generation_config(base: &ModelFolder, stop_tokens: &[u32]) -> Result<Map<Stri
         None => {
             let model_config = base.optional_object(CONFIG)?.unwrap_or_default().into();
             let entry = |key: &str| (key.to_owned(), special_token_setting(&model_config, key).clone());
-            let entries = ["bos_token_id", "eos_token_id", "pad_token_id"].map(entry);
+            let entries = SPECIAL_TOKEN_IDS.map(entry);
             entries.into_iter().filter(|(_, id)| !id.is_null()).collect()
         }
     };

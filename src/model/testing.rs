@@ -10,7 +10,7 @@ use tch::{Device, Kind, Tensor};
 use super::families::{FAMILIES, spec_from_config};
 use super::hf_config::HfConfig;
 use super::initial_weights::InitialWeights;
-use super::params::{LocalId, LocalParameter, ParameterTable, Unit, WeightGradient, Weights};
+use super::params::{Init, LocalId, LocalParameter, Parameter, ParameterTable, Unit, WeightGradient, Weights};
 use super::spec::ModelSpec;
 use super::stage::ParameterStore;
 use super::tensor_parallel::{PendingSum, TensorParallel};
@@ -141,10 +141,14 @@ impl PlainStore {
         let mut weights = Weights::new();
         let mut gradients = HashMap::new();
         for local in locals {
-            let shards = local
-                .shards
-                .iter()
-                .map(|shard| source.read_in_format(&shard.parameter, &shard.slice).unwrap().view([-1]));
+            let shards = local.shards.iter().map(|shard| {
+                let mut parameter = Parameter::clone(&shard.parameter);
+                // There is no whole model here, with a table to take trained rows from.
+                if parameter.init == Init::AsTable {
+                    parameter.init = Init::Constant(0.0);
+                }
+                source.read_in_format(&parameter, &shard.slice).unwrap().view([-1])
+            });
             // The offset keeps biases and LoRA's B factors from being zero.
             let values = Tensor::cat(&Vec::from_iter(shards), 0).view(&local.shape()[..]);
             weights.insert(local.id, if local.id.is_quantized { values } else { (values + 0.01).to_kind(kind) });

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::resume::{changed_keys, list_changes};
-use crate::checkpoint::{self, CONFIG_FILE, Checkpoint, Checkpoints, Hooks, MODEL_FOLDER};
+use crate::checkpoint::{self, BaseFolder, CONFIG_FILE, Checkpoint, Checkpoints, Hooks, MODEL_FOLDER};
 use crate::config::Config;
 use crate::error::{Error, FileContext, Result};
 use crate::files::{self, Staged};
@@ -168,8 +168,11 @@ impl Output {
     }
 
     fn export(&self, checkpoint: &Path, to: &Path) -> Result<()> {
-        let options =
-            checkpoint::ExportOptions { merge: false, dtype: self.config.output.dtype, base: Some(&self.base) };
+        let options = checkpoint::ExportOptions {
+            merge: false,
+            dtype: self.config.output.dtype,
+            base: BaseFolder::InUse(&self.base),
+        };
         checkpoint::export(&Checkpoint::open(checkpoint)?, to, options)
     }
 

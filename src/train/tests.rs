@@ -38,7 +38,7 @@ fn record(config: &Config, model: &Model, ranks: usize, rank: usize, rows: &[Row
     let pack = |rows: &[Row]| packer(config, model, topology, 12).pack(rows, topology.mesh.coords.data);
     if topology.expert_size > 1 {
         // With weights of zero, every token would go to the same experts.
-        let weights = InitialWeights::random(0);
+        let weights = InitialWeights::open(model, None, None, 0).unwrap();
         trainer.store.load_frozen(&|parameter, slice| weights.read_in_format(parameter, slice)).unwrap();
         trainer.store.load_trained(State::Weight, &|parameter, slice| weights.read(parameter, slice)).unwrap();
     }

@@ -30,6 +30,11 @@ impl ModelFolder {
         added.extend((first..).zip(tokens.iter().map(|token| AddedToken::from(token, true))));
 
         let mut settings = Value::Object(read_settings(self)?);
+        for (_, token) in
+            settings.as_object_mut().expect("it is a table").iter_mut().filter(|(key, _)| names_tokens(key))
+        {
+            keep_only_text(token);
+        }
         settings["added_tokens_decoder"] = json!(added);
         self.edit(TOKENIZER_CONFIG, &settings);
         if let Some(definition) = self.optional_object(TOKENIZER_JSON)? {
@@ -64,5 +69,19 @@ impl ModelFolder {
             (other.id(token).map(u64::from) != entry["id"].as_u64()).then(|| token.to_owned())
         });
         Ok(missing.collect())
+    }
+}
+
+fn names_tokens(key: &str) -> bool {
+    key.ends_with("_token") || key.ends_with("_special_tokens")
+}
+
+/// `special_tokens_map.json` may give a token with its flags, in a form that transformers does not read from
+/// `tokenizer_config.json`. There the flags are in `added_tokens_decoder`.
+fn keep_only_text(token: &mut Value) {
+    match token {
+        Value::Array(tokens) => tokens.iter_mut().for_each(keep_only_text),
+        _ if token["content"].is_string() => *token = token["content"].take(),
+        _ => {}
     }
 }

@@ -7,16 +7,19 @@
 //! | `NAME.nested_quant_map`, `NAME.nested_absmax` | The levels of those 8-bit codes, and the scales of their blocks |
 //! | `NAME.quant_state.bitsandbytes__nf4` | The other settings, as the bytes of a JSON object |
 
+use std::num::NonZeroU32;
 use std::ops::Range;
 use std::path::Path;
 
 use serde::Deserialize;
+use tch::{Kind, Tensor};
 
 use super::{RawTensors, StoredTensor, Tensors};
 use crate::device::host;
 use crate::error::{Error, Result};
 use crate::mesh::Slice;
-use crate::ops::nf4::{BLOCK_VALUES, Blocks};
+use crate::ops::Kernels;
+use crate::ops::nf4::{self, BLOCK_VALUES, Blocks};
 
 const STATE: &str = ".quant_state.bitsandbytes__nf4";
 const MAX_STATE_BYTES: usize = 1 << 12;
@@ -25,6 +28,7 @@ const NESTED_LEVELS: usize = 256;
 
 /// All its tensors are vectors of bytes.
 pub struct SavedMatrix {
+    pub shape: Vec<usize>,
     codes: StoredTensor,
     scales: StoredTensor,
     nested: Option<NestedScales>,
@@ -40,7 +44,7 @@ struct NestedScales {
 #[derive(Deserialize)]
 struct State {
     blocksize: usize,
-    shape: Vec<usize>,
+    shape: [NonZeroU32; 2],
     nested_blocksize: Option<usize>,
     #[serde(default)]
     nested_offset: f32,
@@ -50,9 +54,14 @@ pub fn is_saved(files: &RawTensors, name: &str) -> bool {
     files.contains_key(&format!("{name}{STATE}"))
 }
 
+/// The names of all the matrices that are saved so.
+pub fn saved_names(files: &RawTensors) -> Vec<String> {
+    files.keys().filter_map(|name| name.strip_suffix(STATE)).map(String::from).collect()
+}
+
 impl SavedMatrix {
     /// Takes the tensors of the matrix `name` out of `files`. It also returns those that its values depend on.
-    pub fn take(files: &mut RawTensors, name: &str, shape: &[usize], folder: &Path) -> Result<(Self, Tensors)> {
+    pub fn take(files: &mut RawTensors, name: &str, folder: &Path) -> Result<(Self, Tensors)> {
         let refuse = |problem: String| Error::input(folder.display(), format!("tensor {name}{problem}"));
         files.remove(&format!("{name}.quant_map"));
         let mut taken = Tensors::new();
@@ -68,13 +77,11 @@ impl SavedMatrix {
 
         let state: State = serde_json::from_slice(&read_all(&take(STATE, 0..MAX_STATE_BYTES)?)?)
             .map_err(|error| refuse(format!("{STATE}: {error}")))?;
-        if state.shape != shape {
-            return Err(refuse(format!(" has shape {:?}, but the config gives {shape:?}", state.shape)));
-        }
+        let [outputs, inputs] = state.shape.map(|size| size.get() as usize);
         if state.blocksize != BLOCK_VALUES || state.nested_blocksize == Some(0) {
             return Err(refuse(format!(" is not in NF4's blocks of {BLOCK_VALUES}, and no others are supported")));
         }
-        let elements: usize = shape.iter().product();
+        let elements = outputs * inputs;
         let blocks = elements.div_ceil(BLOCK_VALUES);
         let mut nested = None;
         if let Some(block_size) = state.nested_blocksize {
@@ -90,7 +97,16 @@ impl SavedMatrix {
         // The codes are padded to whole elements of the type that holds them.
         let codes = take("", elements.div_ceil(2)..elements.div_ceil(2) + size_of::<f32>())?;
         let scales = take(".absmax", exactly(if nested.is_some() { blocks } else { blocks * SCALE_BYTES }))?;
-        Ok((Self { codes, scales, nested }, taken))
+        Ok((Self { shape: vec![outputs, inputs], codes, scales, nested }, taken))
+    }
+
+    /// The whole matrix in fp32.
+    pub fn unpack(&self) -> Result<Tensor> {
+        let inputs = self.shape[1];
+        let elements = self.shape[0] * inputs;
+        let row_starts = Vec::from_iter((0..elements).step_by(inputs));
+        let packed = self.read(0..elements.div_ceil(BLOCK_VALUES))?.pack_rows(&row_starts, inputs);
+        Ok(nf4::unpack(&Kernels::Cpu, &packed, inputs, Kind::Float))
     }
 
     pub fn read(&self, blocks: Range<usize>) -> Result<Blocks> {

@@ -34,6 +34,7 @@ pub fn edit_base(folder: &mut ModelFolder, config: &Config) -> Result<ListedToke
     if let Some(overrides) = config.model.config.as_ref().filter(|table| !table.is_empty()) {
         let edited = with_overrides(folder, overrides)?;
         folder.edit(CONFIG, &edited);
+        folder.edit_generation_config(&json!(overrides))?;
     }
     let mut tokens = ListedTokens::default();
     let new_tokens = entries(&config.model.add_tokens);
@@ -61,8 +62,8 @@ fn with_overrides(folder: &ModelFolder, overrides: &toml::Table) -> Result<Value
     read(&edited)?;
     for key in overrides.keys().filter(|key| text_config(&original).get(key).is_none()) {
         // A family that reads the key cannot make sense of this value.
-        let mut probe = edited.clone();
-        text_config_mut(&mut probe)[key] = json!([["?"]]);
+        let nonsense = toml::Value::from(toml::toml! { rope_type = "?" });
+        let probe = overrides::apply(edited.clone(), &toml::Table::from_iter([(key.clone(), nonsense)]))?;
         if read(&probe).is_ok() {
             let problem = format!("{key} is not in the model's config.json, and this model has no use for it");
             return Err(Error::config("model.config", problem));

@@ -14,7 +14,12 @@ const NEWER_TABLE: &str = "rope_parameters";
 const FULL: &str = "full_attention";
 const SLIDING: &str = "sliding_attention";
 /// These keys of the table describe the model and not its scaling, so a new table inherits those that it lacks.
-const INHERITED: [&str; 4] = ["rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"];
+const INHERITED: [&str; 5] =
+    ["rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved", "llama_4_scaling_beta"];
+/// Gemma 4's unscaled RoPE.
+const PROPORTIONAL: &str = "proportional";
+/// These families read a single table only under its older name.
+const WITH_TABLES_BY_TYPE: [&str; 3] = ["gemma3", "gemma3_text", "olmo3"];
 /// Keys beside the table, each with the type of layer that it is for and its name inside the table.
 const BESIDE_THE_TABLE: [(&str, &str, &str); 6] = [
     ("rope_theta", FULL, "rope_theta"),
@@ -25,11 +30,16 @@ const BESIDE_THE_TABLE: [(&str, &str, &str); 6] = [
     ("original_max_position_embeddings", FULL, "original_max_position_embeddings"),
 ];
 /// A multimodal model may repeat these outside its `text_config`.
-const ALSO_IN_WRAPPERS: [&str; 2] = ["tie_word_embeddings", "vocab_size"];
+const ALSO_IN_WRAPPERS: [&str; 5] =
+    ["tie_word_embeddings", "vocab_size", "bos_token_id", "eos_token_id", "pad_token_id"];
+const BALANCE_LOSS_KEYS: [&str; 2] = ["router_aux_loss_coef", "output_router_logits"];
 
 pub fn apply(mut config: Value, overrides: &toml::Table) -> Result<Value> {
     if overrides.contains_key(OLDER_TABLE) && overrides.contains_key(NEWER_TABLE) {
         return Err(Error::config(KEY, format!("{OLDER_TABLE} and {NEWER_TABLE} mean the same; set only one")));
+    }
+    if let Some(key) = BALANCE_LOSS_KEYS.iter().find(|&&key| overrides.contains_key(key)) {
+        return Err(Error::config(KEY, format!("{key} has no effect on training here; set train.balance_loss")));
     }
     let overrides = json!(overrides);
     for key in ALSO_IN_WRAPPERS {
@@ -71,7 +81,8 @@ fn replace_rope_table(config: &mut Value, key: &str, new: Map<String, Value>) {
     let is_by_type = |table: &Map<String, Value>| table.contains_key(FULL) || table.contains_key(SLIDING);
     let was_by_type = old.as_object().is_some_and(is_by_type);
     if !was_by_type && !is_by_type(&new) {
-        config[key] = inheriting(new, &old);
+        let has_types = WITH_TABLES_BY_TYPE.iter().any(|family| config["model_type"] == *family);
+        config[if has_types { OLDER_TABLE } else { key }] = inheriting(new, &old);
         return;
     }
     if !was_by_type {
@@ -95,7 +106,11 @@ fn inheriting(mut new: Map<String, Value>, old: &Value) -> Value {
         }
     }
     if !new.contains_key("type") {
-        new.entry("rope_type").or_insert(json!("default"));
+        new.entry("rope_type").or_insert(json!(if old["rope_type"] == PROPORTIONAL {
+            PROPORTIONAL
+        } else {
+            "default"
+        }));
     }
     new.into()
 }
@@ -120,6 +135,16 @@ mod tests {
             edited(older, "rope_parameters = { rope_theta = 20 }"),
             json!({"rope_theta": 20, "rope_parameters": {"rope_theta": 20, "rope_type": "default"}})
         );
+    }
+
+    #[test]
+    fn a_new_table_is_one_that_the_family_can_read() {
+        let gemma3 = json!({"model_type": "gemma3_text"});
+        assert_eq!(edited(gemma3, "rope_parameters = { type = 'linear' }")[OLDER_TABLE], json!({"type": "linear"}));
+        let gemma4 = json!({NEWER_TABLE: {FULL: {"rope_type": PROPORTIONAL, "factor": 2}}});
+        assert_eq!(edited(gemma4, "rope_scaling = {}")[NEWER_TABLE][FULL], json!({"rope_type": PROPORTIONAL}));
+        let ministral3 = json!({NEWER_TABLE: {"llama_4_scaling_beta": 0.1}});
+        assert_eq!(edited(ministral3, "rope_parameters = {}")[NEWER_TABLE]["llama_4_scaling_beta"], 0.1);
     }
 
     #[test]

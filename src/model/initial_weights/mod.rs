@@ -1,11 +1,12 @@
 //! Where a run's first weights come from: the base's files, an adapter's, or the seed.
 
+mod adapters_tables;
 mod open;
 mod quantized;
 mod token_tables;
 
 use std::cell::RefCell;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::path::PathBuf;
 
@@ -31,6 +32,8 @@ pub struct InitialWeights {
     saved_in_nf4: HashMap<String, SavedMatrix>,
     /// A module that the adapter trains whole is here too, and takes the place of the base's.
     adapter: Tensors,
+    /// By each table's name, the adapter's copy of it.
+    adapters_tables: Tensors,
     new_tokens: Range<usize>,
     /// By each table's name, the row that its new tokens start from, once that has been computed.
     mean_rows: RefCell<HashMap<String, Tensor>>,
@@ -46,6 +49,8 @@ pub struct InitialWeights {
     seed: u64,
     /// The other tensors in the base's files, in a family whose exports take those along.
     pub carried: RawTensors,
+    /// Those of them that bitsandbytes saved in NF4.
+    pub carried_in_nf4: BTreeMap<String, SavedMatrix>,
     /// The other tensors' names, in any other family.
     pub unused: Vec<String>,
 }

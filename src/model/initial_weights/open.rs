@@ -28,6 +28,7 @@ impl InitialWeights {
             weights.open_base(&model.parameters, &model.spec.file_names, folder)?;
         }
         if let Some(folder) = adapter {
+            weights.open_adapters_tables(model, folder)?;
             weights.open_adapter(&model.parameters, &model.spec.file_names, folder)?;
         }
         Ok(weights)
@@ -90,6 +91,10 @@ impl InitialWeights {
             self.stored_names.insert(wanted.name.into(), name);
         }
         if names.carries_other_tensors {
+            for name in bitsandbytes::saved_names(&others) {
+                let (matrix, _) = SavedMatrix::take(&mut others, &name, folder)?;
+                self.carried_in_nf4.insert(name, matrix);
+            }
             self.carried = others;
         } else {
             let is_obsolete = |name: &String| OBSOLETE_BUFFERS.iter().any(|end| name.ends_with(end));
@@ -110,17 +115,22 @@ impl InitialWeights {
         let Some(name) = spellings.iter().find(|name| bitsandbytes::is_saved(others, name)) else { return Ok(false) };
         let first = wanted.first_parameter();
         if first.shape.len() != 2 || first.file.slot.is_some() || first.role == Role::TokenTable {
-            return Err(Error::input(
-                folder.display(),
-                format!("tensor {name} is in NF4, and only a projection may be"),
-            ));
+            let problem = format!(
+                "tensor {name} is in NF4, and only a projection may be. Use the model that this one was made from, with \
+                 model.quantize = \"nf4\""
+            );
+            return Err(Error::input(folder.display(), problem));
         }
         // bitsandbytes transposes GPT-2's matrices first.
         let mut shape = wanted.shape.clone();
         if first.file.is_transposed() {
             shape.reverse();
         }
-        let (matrix, tensors) = SavedMatrix::take(others, name, &shape, folder)?;
+        let (matrix, tensors) = SavedMatrix::take(others, name, folder)?;
+        if matrix.shape != shape {
+            let problem = format!("tensor {name} has shape {:?}, but the config gives {shape:?}", matrix.shape);
+            return Err(Error::input(folder.display(), problem));
+        }
         self.saved_in_nf4.insert(wanted.name.into(), matrix);
         self.base.extend(tensors.into_iter().map(|(part, tensor)| (part.replacen(name, wanted.name, 1), tensor)));
         Ok(true)

@@ -52,7 +52,13 @@ impl InitialWeights {
         match self.taken_from_tables.get(&parameter.name) {
             Some(TakenFromTable { table, ids: None }) => return self.read_from_base(table, slice),
             Some(TakenFromTable { table, ids: Some(ids) }) => {
-                let row = |&id: &usize| self.read_from_base(table, &Slice { rows: id..id + 1, ..slice.clone() });
+                let row = |&id: &usize| {
+                    let row = Slice { rows: id..id + 1, ..slice.clone() };
+                    match self.adapters_tables.get(&table.name).filter(|copy| id < copy.shape[0]) {
+                        Some(copy) => copy.read(&row),
+                        None => self.read_from_base(table, &row),
+                    }
+                };
                 let rows: Vec<_> =
                     ids[slice.rows.clone()].iter().map(|id| Ok(row(id)?.fp32())).collect::<Result<_>>()?;
                 return Ok(Tensor::cat(&rows, 0));

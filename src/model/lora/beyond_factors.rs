@@ -31,7 +31,7 @@ pub fn select_modules<'a>(words: &'a [String], spec: &ModelSpec) -> Result<(BTre
     for parameter in spec.parameters() {
         for tensor in [&parameter.file.tensor].into_iter().chain(&parameter.file.alias) {
             let names =
-                |module: &str, word: &str| spec.file_names.spellings(module).iter().any(|name| means(word, name));
+                |module: &str, word: &str| spec.file_names.module_names(module).iter().any(|name| means(word, name));
             unused.retain(|word| !modules_around(tensor).any(|module| names(module, word)));
             let Some(module) = modules_around(tensor).find(|module| words.iter().any(|word| names(module, word)))
             else {

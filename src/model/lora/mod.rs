@@ -6,5 +6,5 @@ mod peft;
 mod targets;
 
 pub use adapters::Lora;
-pub(super) use targets::adapter_spellings;
 pub use targets::name_in_adapter;
+pub(super) use targets::{adapter_spellings, table_spellings};

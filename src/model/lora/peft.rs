@@ -10,7 +10,7 @@ use super::adapters::Lora;
 use super::beyond_factors::{TrainedTokens, select_modules, token_rows_name};
 use super::targets::{
     TargetKind, Targets, adapter_spellings, experts_wrapper, factor_name, means, name_in_adapter, split_last,
-    targets_of,
+    table_spellings, targets_of,
 };
 use crate::error::{Error, Result};
 use crate::hub::weights::{self, Tensors};
@@ -96,10 +96,15 @@ impl Lora {
                 take(&name_in_adapter(&format!("{table}.{copy}.weight")));
             }
         }
-        match required.into_iter().find(|name| !take(name)) {
-            Some(name) => Err(Error::input(folder.display(), format!("tensor {name} is missing"))),
-            None => Ok(()),
+        if let Some(name) = required.into_iter().find(|name| !take(name)) {
+            return Err(Error::input(folder.display(), format!("tensor {name} is missing")));
         }
+        // It stores the frozen tables then too. They are compared with the base's once that has been opened.
+        for table in spec.token_tables().into_iter().chain([head.as_str()]) {
+            let copies = table_spellings(&spec.file_names, table);
+            tensors.retain(|name, _| !copies.contains(name));
+        }
+        Ok(())
     }
 
     /// The contents of [`ADAPTER_CONFIG`].

@@ -74,6 +74,12 @@ pub fn adapter_spellings(names: &FileNames, name: &str) -> Vec<String> {
     spellings.iter().map(|spelling| name_in_adapter(spelling)).collect()
 }
 
+/// Each name that an adapter's files may give to the whole weight of the token table `module`.
+pub fn table_spellings(names: &FileNames, module: &str) -> Vec<String> {
+    let tensors = [format!("{module}.weight"), format!("{module}.token_adapter.base_layer.weight")];
+    tensors.iter().flat_map(|tensor| adapter_spellings(names, &name_in_adapter(tensor))).collect()
+}
+
 /// A name's parent, and its last part.
 pub fn split_last(name: &str) -> (&str, &str) {
     name.rsplit_once('.').unwrap_or(("", name))
@@ -95,7 +101,10 @@ pub fn select(words: &[String], spec: &ModelSpec) -> Result<BTreeSet<String>> {
     let takes_all_linear = words.iter().any(|word| word == ALL_LINEAR);
     let mut selected = BTreeSet::new();
     for (target, &kind) in &targets {
-        let mut is_selected = is_named(target) | is_named(&kind.peft_key(target));
+        let mut is_selected = is_named(&kind.peft_key(target));
+        for name in spec.file_names.module_names(target) {
+            is_selected |= is_named(&name);
+        }
         is_selected |= takes_all_linear && matches!(kind, TargetKind::Projection | TargetKind::Experts);
         if kind == TargetKind::Experts {
             let (experts, _) = split_last(target);
@@ -131,7 +140,7 @@ fn part_names(target: &str, names: &FileNames) -> [[String; 2]; 2] {
     let parts = if tensor == ExpertsSpec::DOWN { [tensor; 2] } else { ExpertsSpec::GATE_AND_UP };
     parts.map(|part| {
         let name = format!("{experts}.{part}");
-        [names.older_name(&format!("{name}.weight")).trim_end_matches(".weight").into(), name]
+        [names.older_module(&name), name]
     })
 }
 
@@ -161,10 +170,13 @@ mod tests {
             ),
             ("mixtral", "w1 w2 w3", EXPERTS.into()),
             ("mixtral", "experts gate", format!("{EXPERTS} gate")),
+            ("mixtral", "block_sparse_moe.gate", "gate".into()),
             ("gpt_oss", "experts.gate_up_proj router.weight", "experts.gate_up_proj router".into()),
         ] {
             assert_eq!(selected(family, words).unwrap(), want, "{words}");
         }
+        let of_granite = |words: [&str; 2]| select(&words.map(String::from), &toy("granitemoe")).unwrap();
+        assert_eq!(of_granite(["input_linear", "output_linear"]), of_granite(["gate_up_proj", "down_proj"]));
         assert!(selected("qwen3_moe", "up_proj").unwrap_err().contains("name both"));
         assert!(selected("qwen3_moe", "q_proj w1").unwrap_err().contains("w1 names nothing"));
     }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::params::{FileView, Parameter};
+use crate::model::params::{FileView, Parameter, weight_name};
 
 /// The start of some names in the module tree, and what the files have in its place.
 #[derive(Clone, Copy, Debug)]
@@ -72,6 +72,16 @@ impl FileNames {
 
     pub fn older_name(&self, name: &str) -> String {
         self.renamings.iter().fold(name.into(), |name, renaming| name.replace(renaming.current, renaming.older))
+    }
+
+    pub fn older_module(&self, module: &str) -> String {
+        self.older_name(&weight_name(module)).trim_end_matches(".weight").into()
+    }
+
+    /// Each name by which users may know a `module`, from its files or from either major version of transformers.
+    pub fn module_names(&self, module: &str) -> Vec<String> {
+        let weights = [module, &self.older_module(module)].map(|name| self.spellings(&weight_name(name))).concat();
+        weights.iter().filter_map(|weight| weight.strip_suffix(".weight")).map(String::from).collect()
     }
 
     /// The same `parameter`, as a view of files that hold their `experts` so.

@@ -178,13 +178,13 @@ impl LocalExperts {
         let for_bias = if converts_for_bias { sizing.fp32_bytes(rows, 2 * width) } else { 0 };
         let in_activation = of_rows(3 * width) + sizing.copy_bytes(rows, 5 * width).max(for_bias);
         let at_the_end = of_rows(hidden * (1 + usize::from(self.backward_needs_input()))) + scratch;
-        let in_backward = in_forward.max(in_activation).max(at_the_end) + 2 * low_ranks;
+        let expert_of_each_row = if has_trained_bias { rows * size_of::<i64>() } else { 0 };
+        let in_backward = in_forward.max(in_activation).max(at_the_end) + 2 * low_ranks + expert_of_each_row;
 
         let kept_by = |linear: &GroupedLinear| {
             if linear.backward_needs_input() { of_rows(linear.inputs + linear.outputs + 2 * linear.rank()) } else { 0 }
         };
         let only_for_bias = if has_trained_bias && !self.backward_needs_input() { projected } else { 0 };
-        let expert_of_each_row = if has_trained_bias { rows * size_of::<i64>() } else { 0 };
         Memory {
             saved: projected + low_ranks + sizing.fp32_bytes(rows, 1),
             deferred: kept_by(&self.gate_and_up) + kept_by(&self.down) + only_for_bias + expert_of_each_row,
