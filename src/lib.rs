@@ -11,6 +11,7 @@ mod device;
 mod error;
 mod files;
 mod hub;
+mod init;
 mod logging;
 mod mesh;
 mod model;
@@ -24,6 +25,7 @@ mod random;
 mod remote;
 mod report;
 mod run_dir;
+mod track;
 mod train;
 
 pub use cli::run;

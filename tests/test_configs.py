@@ -178,6 +178,14 @@ def site(tmp_path_factory):
     ]
     for name in ("chats.jsonl", "gsm8k/train.jsonl"):
         write_rows(site / name, rows)
+    gsm8k = site / "hub/datasets--openai--gsm8k"
+    for folder in ("refs", f"snapshots/{commit}/main"):
+        (gsm8k / folder).mkdir(parents=True)
+    (gsm8k / "refs/main").write_text(commit)
+    pq.write_table(
+        pa.Table.from_pylist([{"question": q, "answer": a} for q, a in SUMS * 5]),
+        gsm8k / f"snapshots/{commit}/main/train-00000-of-00001.parquet",
+    )
     pq.write_table(pa.Table.from_pylist(rows), site / "store/bucket/data/train.parquet")
     return site
 
@@ -186,6 +194,7 @@ def site(tmp_path_factory):
 def test_example_trains_as_written(site, tmp_path, text):
     (tmp_path / "example.toml").write_text(text)
     given = {f"{table}.{key}" for table, keys in tomllib.loads(text).items() for key in keys}
+    given |= {"data.train"} if "data.sources" in given else set()
     lacking = [f"{key}={value}" for key, value in REQUIRED.items() if key not in given]
     run = Run(tmp_path / "run")
     short = [f"output.dir={run.folder}", "train.global_batch_size=2", "train.max_steps=1"]

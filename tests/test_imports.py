@@ -10,7 +10,7 @@ SOURCE = Path(__file__).resolve().parent.parent / "src"
 ORDER = [
     *("error", "logging", "random", "files", "pickle"),
     *("config", "device", "mesh", "comm", "ops", "hub", "remote", "data", "model", "objective"),
-    *("parallel", "optim", "checkpoint", "plan", "run_dir", "train", "report", "cli"),
+    *("parallel", "optim", "checkpoint", "plan", "run_dir", "train", "init", "report", "track", "cli"),
 ]
 
 

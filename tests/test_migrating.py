@@ -3,7 +3,6 @@
 import pytest
 from launch import meshtune, only_error
 
-SAVE_IT = ["does not download data sets", "to_parquet"]
 HABITS = {
     "key": (["job.toml", "train.gradient_accumulation_steps=4"], ["train.global_batch_size"]),
     "yaml": (["job.yaml"], ["is YAML", "val_set_size", "data.validation"]),
@@ -12,9 +11,9 @@ HABITS = {
         ["KEY=VALUE", "--learning_rate: unknown flag; set optimizer.lr", "train.precision", "train.seed=VALUE"],
     ),
     "no-config": (["model.path=model"], ["config comes before"]),
-    "hub-name": (["job.toml", "data.train=tatsu-lab/alpaca"], ["data.train", *SAVE_IT]),
-    "hub-name-with-a-dot": (["job.toml", "data.validation=someone/chats-2.5"], ["data.validation", *SAVE_IT]),
-    "hub-address": (["job.toml", "data.train=hf://datasets/tatsu-lab/alpaca/data/*.parquet"], SAVE_IT),
+    "hub-name": (["job.toml", "data.train=tatsu-lab/alpaca"], ["data.train", "hf://datasets/tatsu-lab/alpaca"]),
+    "hub-name-with-a-dot": (["job.toml", "data.validation=someone/chats-2.5"], ["data.validation", "hf://datasets/"]),
+    "hub-address": (["job.toml", "data.train=https://huggingface.co/datasets/tatsu-lab/alpaca"], ["hf://datasets/"]),
 }
 
 

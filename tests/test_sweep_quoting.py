@@ -1,6 +1,8 @@
-"""A sweep file's line is split as bash splits it, with nothing expanded."""
+"""A sweep file's line is split as bash splits it, with nothing expanded, and a grid gives every combination."""
 
+import itertools
 import random
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -13,12 +15,12 @@ FRAGMENTS = [
 ]
 
 
-def run_line(folder, line):
-    """Runs the sweep's one task with a train.sh that prints the task's own overrides."""
+def run_line(folder, line, task=1):
+    """Runs a task of the sweep with a train.sh that prints the task's own overrides."""
     (folder / "slurm").mkdir(exist_ok=True)
     (folder / "slurm" / "train.sh").write_text("printf '%s\\0' \"${@:3}\"")
     (folder / "sweep").write_text(line + "\n")
-    argv = ["env", "SLURM_ARRAY_TASK_ID=1", f"MESHTUNE_ROOT={folder}", SWEEP, "job.toml", "sweep"]
+    argv = ["env", f"SLURM_ARRAY_TASK_ID={task}", f"MESHTUNE_ROOT={folder}", SWEEP, "job.toml", "sweep"]
     return subprocess.run(argv, cwd=folder, capture_output=True, text=True)
 
 
@@ -43,3 +45,16 @@ def test_nothing_is_expanded(tmp_path):
 def test_an_unfinished_line_is_refused(tmp_path, line, words):
     done = run_line(tmp_path, line)
     assert done.returncode == 2 and words in done.stderr
+
+
+def test_a_grid_has_each_combination_once_in_order(tmp_path):
+    rng = random.Random(2)
+    for _ in range(8):
+        axes = [[f"{key}={value} *" for value in range(rng.randint(1, 3))] for key in ("a", "a.b", "*")]
+        words = [word for group in itertools.zip_longest(*axes) for word in group if word]
+        text = f"first=1\n grid {shlex.join(words)} # note\nlast=1"
+        runs = [("first=1",), *itertools.product(*axes), ("last=1",)]
+        assert [
+            tuple(run_line(tmp_path, text, task).stdout.split("\0")[:-1]) for task in range(1, len(runs) + 1)
+        ] == runs
+        assert f"--array=1-{len(runs)}" in run_line(tmp_path, text, len(runs) + 1).stderr

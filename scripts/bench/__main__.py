@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from . import contestants, curves, plan, recurrence, rounds, save, scaling
+from . import contestants, curves, layout, plan, recurrence, rounds, save, scaling, unpacking
 from .job import MIXTURE_MODEL, MODEL, ROWS_PER_STEP, STEPS, Job
 from .shapes import SHAPES
 
@@ -74,6 +74,11 @@ def parse_arguments() -> argparse.Namespace:
     growth = "meshtune runs once more on this many times the data, for its memory (default: 10; 1: no run)"
     command.add_argument("--growth", type=positive, default=10, help=growth)
 
+    command = add("unpacking", "tokenizing a gzip file, and ten times as much", rounds=3)
+    command.add_argument("--repeat", type=positive, default=3, help="copies of the file (default: 3)")
+
+    add("layout", "the layout of parallel.auto against all others, on two ranks and three models", steps=3, rounds=3)
+
     add("save", "the time for which training is blocked at a checkpoint", rounds=3, only=names["save"])
     command = add(
         "save-cost", "all the time that a checkpoint costs, and the memory of loading, resuming and exporting"
@@ -131,6 +136,10 @@ def main() -> None:
                 recurrence.run(job, arguments.rounds)
             case "prepare":
                 rounds.prepare(job, arguments.only, arguments.rounds, arguments.repeat, arguments.growth)
+            case "unpacking":
+                unpacking.run(job, arguments.repeat, arguments.rounds)
+            case "layout":
+                layout.run(job, arguments.rounds)
             case "save":
                 rounds.compete(job, "save", arguments.only, arguments.rounds)
             case "save-cost":

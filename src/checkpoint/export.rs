@@ -14,7 +14,7 @@ use crate::config::{self, Config, Dtype, Init, entries};
 use crate::device::TensorExt;
 use crate::error::{Error, FileContext, Result};
 use crate::files::{Staged, discard};
-use crate::hub::{ADAPTER_CONFIG, CONFIG, ModelFolder, Need};
+use crate::hub::{ADAPTER_CONFIG, CONFIG, ModelFolder, Need, VALIDATION_FILE};
 use crate::mesh::{Slice, relative};
 use crate::model::params::{FileTensor, Format, Parameter, ParameterTable};
 use crate::model::{InitialWeights, Model, base_hash, name_in_adapter, read_spec};
@@ -33,6 +33,8 @@ pub struct ExportOptions<'a> {
     /// The default is the base's.
     pub dtype: Option<Dtype>,
     pub base: BaseFolder<'a>,
+    /// What to write to the export's `validation.json`.
+    pub validation: Option<&'a Value>,
 }
 
 /// Where the base model is.
@@ -55,6 +57,9 @@ pub fn export(checkpoint: &Checkpoint, to: &Path, options: ExportOptions) -> Res
     let publish = || {
         fs::create_dir_all(&partial).while_trying("create", &partial)?;
         write_folder(checkpoint, &partial, options)?;
+        if let Some(validation) = options.validation {
+            write_json(&partial.join(VALIDATION_FILE), validation)?;
+        }
         sync_folder(&partial)?;
         if to.exists() {
             fs::rename(&to, &replaced).while_trying("replace", &to)?;
@@ -71,10 +76,16 @@ fn hidden_sibling(folder: &Path, suffix: &str) -> PathBuf {
     folder.with_file_name(format!(".{}.{suffix}", folder.file_name().unwrap_or_default().display()))
 }
 
-/// Removes what an export to `to` leaves beside it if it is killed.
+/// Removes what an export to `to` leaves beside it if it is killed. If that was between its two renames, the folder that
+/// it was replacing comes back.
 pub fn remove_unfinished_export(to: &Path) {
-    discard(&hidden_sibling(to, PARTIAL));
-    discard(&hidden_sibling(to, REPLACED));
+    let partial = hidden_sibling(to, PARTIAL);
+    let replaced = hidden_sibling(to, REPLACED);
+    if partial.exists() && !to.exists() {
+        fs::rename(&replaced, to).ok();
+    }
+    discard(&partial);
+    discard(&replaced);
 }
 
 fn write_folder(checkpoint: &Checkpoint, to: &Path, options: ExportOptions) -> Result<()> {

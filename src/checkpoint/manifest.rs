@@ -13,7 +13,7 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 use super::damage::read_stored;
 use super::names::{MANIFEST_FILE, shard_file};
 use crate::config::Dtype;
-use crate::data::Position;
+use crate::data::{HubCommits, Position};
 use crate::error::{Error, FileContext, Result};
 use crate::files::Staged;
 use crate::mesh::{Axes, Slice};
@@ -55,8 +55,36 @@ pub struct Progress {
     pub step: u64,
     pub position: Position,
     pub loss_scale: Option<LossScale>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub plateau: Option<Plateau>,
     #[serde(flatten)]
     pub provenance: Provenance,
+}
+
+/// How the validations so far have gone, for `train.patience`. That of the checkpoint's own step may be still to come.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Plateau {
+    /// The fingerprint of the rows that they were on.
+    pub data_fingerprint: String,
+    pub last_step: Option<u64>,
+    pub lowest_loss: Option<f64>,
+    /// The validations since the one with that loss.
+    pub length: u64,
+}
+
+impl Plateau {
+    /// Counts the validation after `step`, unless it has been counted.
+    pub fn record(&mut self, step: u64, loss: f64) {
+        if self.last_step.replace(step) == Some(step) {
+            return;
+        }
+        if loss.is_finite() && self.lowest_loss.is_none_or(|lowest| loss < lowest) {
+            self.lowest_loss = Some(loss);
+            self.length = 0;
+        } else {
+            self.length += 1;
+        }
+    }
 }
 
 /// What the checkpoint was trained from and on. It stays the same throughout a job.
@@ -70,6 +98,8 @@ pub struct Provenance {
     /// The version of the rules by which rows became the tokens that the fingerprint covers.
     #[serde(default = "first_data_rules")]
     pub data_rules: u32,
+    #[serde(default, skip_serializing_if = "HubCommits::is_empty")]
+    pub dataset_commits: HubCommits,
     pub base: Base,
     pub lora: Option<Lora>,
 }

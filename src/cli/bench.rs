@@ -21,7 +21,9 @@ pub fn run(world: &World, config: &Config) -> Result<()> {
         let mut job = Job::new(world, binding, config, &inputs.model)?;
         let limits = inputs.model.spec.limits();
         let length = world.on_all_ranks("checking the row length", || data::max_length(&config.data, limits))?;
-        let layout = job.resolve_auto_settings(Workload::training(RowLengths::full(length)));
+        let workload = Workload::training(RowLengths::full(length));
+        job.choose_layout(&workload)?;
+        let layout = job.resolve_auto_settings(workload);
         let mut trainer = job.trainer(&inputs.source(true)?, None)?;
         let packer = job.packer();
 
@@ -66,6 +68,9 @@ pub fn run(world: &World, config: &Config) -> Result<()> {
             "precision": precision,
             "micro_batch_tokens": packer.token_budget,
         });
+        if config.parallel.auto {
+            result["layout"] = serde_json::json!(layout.layout);
+        }
         if let Some(routers) = routers {
             result["expert_imbalance"] = routers.imbalance.into();
             result["all_to_all_bytes"] = layout.all_to_all_bytes.into();

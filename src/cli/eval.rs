@@ -14,7 +14,9 @@ pub fn run(world: &World, config: &Config) -> Result<()> {
         let mut job = Job::new(world, binding, config, &inputs.model)?;
         let data = inputs.prepare(Split::Validation)?;
         let source = inputs.source(true)?;
-        job.resolve_auto_settings(Workload::evaluation(RowLengths::of(&data)));
+        let workload = Workload::evaluation(RowLengths::of(&data));
+        job.choose_layout(&workload)?;
+        job.resolve_auto_settings(workload);
         let validation =
             validate(&job, &mut job.trainer(&source, None)?, &data, || Ok(true))?.expect("nothing stops it");
         world.on_rank_zero("printing the result", || {

@@ -53,7 +53,7 @@ pub fn run(Arguments { checkpoint: folder, to, merge, dtype, base }: Arguments) 
     checkpoint.verify()?;
     let dtype = dtype.or(checkpoint.config()?.output.dtype);
     let base = base.as_deref().map_or(BaseFolder::Recorded, BaseFolder::Moved);
-    checkpoint::export(&checkpoint, &to, ExportOptions { merge, dtype, base })?;
+    checkpoint::export(&checkpoint, &to, ExportOptions { merge, dtype, base, validation: None })?;
     log::info!("exported {} to {}", checkpoint.folder.display(), to.display());
     Ok(())
 }

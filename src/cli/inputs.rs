@@ -1,15 +1,13 @@
 //! What the commands that take a config share: reading it, and opening the model and data that it names.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use super::sweep;
 use crate::comm::{World, watchdog};
 use crate::config::{Config, Difference};
 use crate::error::{Error, Result};
 use crate::files;
 use crate::train::{Inputs, KeptOnResume};
-
-/// `slurm/sweep.sh` sets this, so that its tasks do not upload over each other.
-const REMOTE_SUBFOLDER: &str = "MESHTUNE_REMOTE_SUBFOLDER";
 
 #[derive(clap::Args)]
 pub struct ConfigArgs {
@@ -27,13 +25,7 @@ impl ConfigArgs {
             return Err(Error::input(self.config.display(), "is no file; the TOML config comes before any override"));
         }
         let mut config = Config::load(&self.config, &self.overrides)?;
-        let subfolder = std::env::var(REMOTE_SUBFOLDER).unwrap_or_default();
-        if let Some(dir) = &mut config.remote.dir
-            && !dir.is_empty()
-            && !subfolder.is_empty()
-        {
-            *dir = format!("{}/{subfolder}", dir.trim_end_matches('/'));
-        }
+        sweep::place_task(&mut config, &self.config);
         Ok(config)
     }
 
@@ -56,11 +48,16 @@ impl ConfigArgs {
     }
 }
 
-/// Opens the inputs for a command that has no run folder. Remote inputs are fetched to a temporary folder.
+/// Opens the inputs for a command that has no run folder.
 pub fn with_inputs<T>(world: &World, config: &Config, command: impl FnOnce(Inputs) -> Result<T>) -> Result<T> {
+    with_fetch_folder(world, |fetched| Inputs::open(world, config, fetched, KeptOnResume::default()).and_then(command))
+}
+
+/// Gives such a command a temporary folder for remote inputs.
+pub fn with_fetch_folder<T>(world: &World, command: impl FnOnce(&Path) -> Result<T>) -> Result<T> {
     // The folder is in the working directory so that the other ranks can see it. Only a fetch creates it.
     let fetched = PathBuf::from(format!(".meshtune-fetched-{}", std::process::id()));
-    let result = Inputs::open(world, config, &fetched, KeptOnResume::default()).and_then(command);
+    let result = command(&fetched);
     if world.is_rank_zero() {
         files::discard(&fetched);
     }

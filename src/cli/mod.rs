@@ -5,9 +5,11 @@ mod doctor;
 mod eval;
 mod export;
 mod flags;
+mod init;
 mod inputs;
 mod plan;
 mod prepare;
+mod sweep;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -18,7 +20,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use crate::comm::{World, failure};
 use crate::error::{EXIT_STOPPED, Error, Result};
 use crate::train::{self, Outcome, StopConditions};
-use crate::{device, logging, report};
+use crate::{device, logging, report, track};
 use inputs::{ConfigArgs, with_inputs};
 
 /// Fine-tunes Hugging Face language models. Runs as one rank when started plainly, and as many under mpirun or srun.
@@ -34,6 +36,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Look at a model and a data set, and print a config that trains one on the other
+    Init(init::Arguments),
     /// Train, or go on from output.dir's newest checkpoint, and export the model
     Train {
         #[command(flatten)]
@@ -63,13 +67,15 @@ enum Command {
     Bench(ConfigArgs),
     /// Show the state of runs, and write a page of their curves
     Report {
-        /// A run's output.dir, or a folder of runs such as a sweep's
+        /// A run's output.dir, or a folder with runs at any depth
         #[arg(required = true, value_name = "RUN_DIR")]
         runs: Vec<PathBuf>,
         /// The page to write [default: report.html]
         #[arg(long, value_name = "FILE")]
         to: Option<PathBuf>,
     },
+    /// Send runs' configs and metrics to Weights & Biases or MLflow, through their Python clients
+    Track(track::Arguments),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -118,6 +124,8 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Eval(config) => under_launcher(|world| eval::run(world, &config.load(world)?)),
         Command::Bench(config) => under_launcher(|world| bench::run(world, &config.load(world)?)),
         Command::Doctor { overrides } => doctor::run(&overrides),
+        Command::Init(arguments) => on_one_rank(|| init::run(&arguments)),
+        Command::Track(arguments) => on_one_rank(|| track::run(&arguments)),
         Command::Prepare(arguments) => on_one_rank(|| prepare::run(arguments)),
         Command::Export(arguments) => on_one_rank(|| export::run(arguments)),
         Command::Plan(arguments) => on_one_rank(|| plan::run(arguments)),

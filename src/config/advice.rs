@@ -6,10 +6,6 @@ use serde::Deserialize;
 
 use super::{Config, TABLES};
 
-/// The advice for a user who gives a hub data set's name or address where a file is expected.
-pub const SAVE_HUB_DATASET: &str = "meshtune does not download data sets from a hub. Save the data set to a file, as \
-    with datasets.load_dataset(NAME, split=\"train\").to_parquet(\"train.parquet\") in Python, and name that file";
-
 /// If more keys than this match, none of them is suggested.
 const MAX_SUGGESTIONS: usize = 3;
 const MAX_EXPLAINED_KEYS: usize = 100;

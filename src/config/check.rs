@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::{Config, LrSchedule, PipelineSchedule, Precision, entries};
+use super::{Config, Data, Epochs, HeldOut, LrSchedule, PipelineSchedule, Precision, entries};
 use crate::error::{Error, Result};
 
 /// These limits are far above any real use, and low enough that no size derived from them overflows.
@@ -27,7 +27,8 @@ impl Config {
         }
         self.check_counts()?;
         self.check_numbers()?;
-        self.check_row_shape()?;
+        self.data.check()?;
+        self.data.sources()?;
         self.check_trained_parts()?;
         self.check_combinations()
     }
@@ -37,7 +38,7 @@ impl Config {
         for (key, is_zero) in [
             ("train.global_batch_size", train.global_batch_size == 0),
             ("train.micro_batch_tokens", train.micro_batch_tokens == Some(0)),
-            ("train.epochs", train.epochs == Some(0)),
+            ("train.patience", train.patience == Some(0)),
             ("train.max_steps", train.max_steps == Some(0)),
             ("train.validate_every_steps", train.validate_every_steps == Some(0)),
             ("parallel.tensor", parallel.tensor == 0),
@@ -61,8 +62,8 @@ impl Config {
             "lora.rank",
             &format!("must be at most {MAX_LORA_RANK}"),
         )?;
-        let fits_a_label = self.data.max_length.is_none_or(|length| length >= 2);
-        require(fits_a_label, "data.max_length", "must be at least 2, since a row's first token is never a label")?;
+        let has_epochs = train.epochs.is_none_or(|Epochs(epochs)| epochs > 0.0 && epochs.is_finite());
+        require(has_epochs, "train.epochs", "must be a finite number above 0")?;
         require(parallel.zero <= 3, "parallel.zero", "must be 0, 1, 2 or 3")
     }
 
@@ -98,23 +99,6 @@ impl Config {
         require(optimizer.min_lr <= optimizer.lr, "optimizer.min_lr", "must not be above optimizer.lr")
     }
 
-    fn check_row_shape(&self) -> Result<()> {
-        let data = &self.data;
-        require(data.prompt.is_some() || data.response.is_none(), "data.response", "needs data.prompt")?;
-        require(data.response.is_some() || data.prompt.is_none(), "data.prompt", "needs data.response")?;
-        require(data.prompt.is_some() || data.system.is_none(), "data.system", "needs data.prompt and data.response")?;
-        let no_template = "needs a chat template, and data.raw uses none; put its text at the start of data.prompt";
-        require(!data.raw || data.system.is_none(), "data.system", no_template)?;
-        let row_formats = [
-            ("data.messages", &data.messages),
-            ("data.prompt", &data.prompt),
-            ("data.text", &data.text),
-            ("data.tokens", &data.tokens),
-        ];
-        let chosen: Vec<_> = row_formats.iter().filter(|(_, value)| value.is_some()).map(|(key, _)| *key).collect();
-        require(chosen.len() <= 1, &chosen.join(" and "), "each is a way to read a row; keep one")
-    }
-
     fn check_trained_parts(&self) -> Result<()> {
         let has_lora = self.lora.is_some();
         let cannot_train = "needs a [lora] table, since quantised weights cannot be trained";
@@ -145,10 +129,18 @@ impl Config {
         require(decays || optimizer.min_lr == 0.0, "optimizer.min_lr", "needs a cosine or linear optimizer.schedule")?;
         let is_fp16 = train.precision == Precision::Fp16;
         require(is_fp16 || train.loss_scale.is_none(), "train.loss_scale", "needs train.precision = \"fp16\"")?;
-        let validates = self.data.validation.is_some();
-        require(validates || !train.validate_first, "train.validate_first", "needs data.validation")?;
-        let periodic = train.validate_every_steps.is_some();
-        require(validates || !periodic, "train.validate_every_steps", "needs data.validation")?;
+        for (key, is_set) in [
+            ("train.validate_first", train.validate_first),
+            ("train.validate_every_steps", train.validate_every_steps.is_some()),
+            ("train.validate_every_epoch", !train.validate_every_epoch),
+            ("train.patience", train.patience.is_some()),
+            ("checkpoint.keep_best", self.checkpoint.keep_best),
+        ] {
+            require(!is_set || self.data.has_validation_data(), key, "needs data.validation or data.validation_split")?;
+        }
+        let validates_on_the_way = train.validate_every_epoch || train.validate_every_steps.is_some();
+        let only_at_the_end = "needs train.validate_every_steps, since train.validate_every_epoch is false";
+        require(validates_on_the_way || train.patience.is_none(), "train.patience", only_at_the_end)?;
         let interleaves = parallel.schedule == PipelineSchedule::Interleaved;
         require(
             interleaves || parallel.chunks.is_none(),
@@ -161,5 +153,39 @@ impl Config {
             "needs parallel.zero above 0",
         )?;
         require(remote.upload.is_none() || remote.dir.is_some(), "remote.upload", "needs remote.dir")
+    }
+}
+
+impl Data {
+    /// The checks that hold for each source too.
+    pub(super) fn check(&self) -> Result<()> {
+        let fits_a_label = self.max_length.is_none_or(|length| length >= 2);
+        require(fits_a_label, "data.max_length", "must be at least 2, since a row's first token is never a label")?;
+        let is_valid = match self.validation_split {
+            None => true,
+            Some(HeldOut::Rows(count)) => count > 0,
+            Some(HeldOut::Fraction(fraction)) => fraction > 0.0 && fraction < 1.0,
+        };
+        let expected = "must be a fraction above 0 and below 1, or a whole number of rows above 0";
+        require(is_valid, "data.validation_split", expected)?;
+        let has_one = self.validation.is_none() || self.validation_split.is_none();
+        require(has_one, "data.validation and data.validation_split", "set only one of them")?;
+        self.check_row_shape()
+    }
+
+    fn check_row_shape(&self) -> Result<()> {
+        require(self.prompt.is_some() || self.response.is_none(), "data.response", "needs data.prompt")?;
+        require(self.response.is_some() || self.prompt.is_none(), "data.prompt", "needs data.response")?;
+        require(self.prompt.is_some() || self.system.is_none(), "data.system", "needs data.prompt and data.response")?;
+        let no_template = "needs a chat template, and data.raw uses none; put its text at the start of data.prompt";
+        require(!self.raw || self.system.is_none(), "data.system", no_template)?;
+        let row_formats = [
+            ("data.messages", &self.messages),
+            ("data.prompt", &self.prompt),
+            ("data.text", &self.text),
+            ("data.tokens", &self.tokens),
+        ];
+        let chosen: Vec<_> = row_formats.iter().filter(|(_, value)| value.is_some()).map(|(key, _)| *key).collect();
+        require(chosen.len() <= 1, &chosen.join(" and "), "each is a way to read a row; keep one")
     }
 }

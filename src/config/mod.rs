@@ -3,12 +3,14 @@
 mod advice;
 mod check;
 mod foreign_file;
+mod sources;
 mod table;
 mod tables;
 #[cfg(test)]
 mod tests;
 mod values;
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use serde::Serialize;
@@ -16,7 +18,8 @@ use toml::Value;
 
 use crate::error::{Error, Result};
 use crate::files::read_text;
-pub use advice::{SAVE_HUB_DATASET, explain_unknown_keys, is_typo_of};
+pub use advice::{explain_unknown_keys, is_typo_of};
+pub use sources::{SOURCES_KEY, Source};
 use table::Table;
 pub use tables::*;
 pub use values::*;
@@ -33,6 +36,24 @@ pub struct Config {
     pub checkpoint: Checkpoint,
     pub output: Output,
     pub remote: Remote,
+    #[serde(skip)]
+    pub written: WrittenKeys,
+}
+
+/// The keys that the user set, which the planner must not choose. Two configs are equal whatever these are.
+#[derive(Clone, Debug, Default)]
+pub struct WrittenKeys(BTreeSet<String>);
+
+impl WrittenKeys {
+    pub fn contains(&self, key: &str) -> bool {
+        self.0.contains(key)
+    }
+}
+
+impl PartialEq for WrittenKeys {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 /// A setting that is not the same in two configs.
@@ -54,6 +75,8 @@ const TABLES: [&str; 9] = ["model", "data", "train", "optimizer", "parallel", "l
 const TEMPLATE_ARGS_PREFIX: &str = "data.template_args.";
 /// So may any key of `config.json` follow this one.
 const MODEL_CONFIG_PREFIX: &str = "model.config.";
+/// A source's name and one of its keys follow this one.
+const SOURCE_PREFIX: &str = "data.sources.";
 /// In an override of one of these, commas separate the entries. They do not in a list of paths, which may contain one.
 const COMMA_LISTS: [&str; 5] =
     ["model.add_tokens", "train.freeze", "lora.targets", "lora.modules_to_save", "lora.train_tokens"];
@@ -101,7 +124,8 @@ impl Config {
         let known = Self::keys();
         let mut unknown = Vec::new();
         for Assignment { key, candidates } in &assignments {
-            if !known.contains(key) && !key.starts_with(TEMPLATE_ARGS_PREFIX) && !key.starts_with(MODEL_CONFIG_PREFIX) {
+            let open_prefixes = [TEMPLATE_ARGS_PREFIX, MODEL_CONFIG_PREFIX, SOURCE_PREFIX];
+            if !known.contains(key) && !open_prefixes.iter().any(|prefix| key.starts_with(prefix)) {
                 unknown.extend(innermost_keys(key, &candidates[0]));
             }
         }
@@ -111,6 +135,7 @@ impl Config {
 
         for Assignment { key, candidates } in assignments {
             config.set(&key, candidates)?;
+            config.written.0.insert(key);
         }
         config.check()?;
         Ok(config)
@@ -170,6 +195,9 @@ impl Config {
             // The template's arguments have no declared types, so the first candidate is used.
             self.data.template_args.get_or_insert_default().insert(argument.to_owned(), candidates[0].clone());
             return Ok(());
+        }
+        if let Some(path) = full_key.strip_prefix(SOURCE_PREFIX) {
+            return self.data.set_in_source(path, candidates).map_err(|problem| Error::config(full_key, problem));
         }
         if let Some(path) = full_key.strip_prefix(MODEL_CONFIG_PREFIX) {
             let mut names = path.split('.');

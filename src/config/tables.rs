@@ -18,6 +18,9 @@ table!(Model {
 table!(Data {
     train: Option<OneOrMany> = None,
     validation: Option<OneOrMany> = None,
+    validation_split: Option<HeldOut> = None,
+    /// [`Data::sources`] reads these.
+    sources: Option<Vec<toml::Table>> = None,
     messages: Option<String> = None,
     system: Option<String> = None,
     prompt: Option<String> = None,
@@ -37,7 +40,7 @@ table!(Data {
 table!(Train {
     global_batch_size: usize = 32,
     micro_batch_tokens: Option<usize> = None,
-    epochs: Option<u64> = None,
+    epochs: Option<Epochs> = None,
     max_steps: Option<u64> = None,
     seed: u64 = 42,
     freeze: Option<OneOrMany> = None,
@@ -51,13 +54,15 @@ table!(Train {
     share_prefix: Switch = Switch::Auto(Auto::Auto),
     validate_first: bool = false,
     validate_every_steps: Option<u64> = None,
+    validate_every_epoch: bool = true,
+    patience: Option<u64> = None,
     time_limit: Option<Period> = None,
 });
 
 impl Train {
     /// A run with no length set trains for one epoch. One with only `max_steps` has no limit on its epochs.
-    pub fn epoch_limit(&self) -> Option<u64> {
-        if self.epochs.is_none() && self.max_steps.is_none() { Some(1) } else { self.epochs }
+    pub fn epoch_limit(&self) -> Option<Epochs> {
+        if self.epochs.is_none() && self.max_steps.is_none() { Some(Epochs(1.0)) } else { self.epochs }
     }
 }
 
@@ -75,6 +80,9 @@ table!(Optimizer {
 });
 
 table!(Parallel {
+    /// A run's own config has the choices in its place.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    auto: bool = false,
     tensor: usize = 1,
     pipeline: usize = 1,
     expert: usize = 1,
@@ -110,7 +118,9 @@ table!(
 table!(Checkpoint {
     every: Period = Period::minutes(30),
     every_steps: Option<u64> = None,
+    every_epoch: bool = true,
     keep: usize = 2,
+    keep_best: bool = false,
     export: bool = false,
 });
 

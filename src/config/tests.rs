@@ -49,7 +49,7 @@ fn bad_settings_are_refused_by_name() {
         ("data.max_length = '9'", &[], "string \"9\", expected a whole number"),
         ("", &["optimizer.lr=low"], "expected a number"),
         ("", &["train.seed"], "table.key=value"),
-        ("", &["train.epochs=0"], "train.epochs: must be at least 1"),
+        ("", &["train.epochs=0"], "train.epochs: must be a finite number above 0"),
         ("", &["train.epochs=-1"], "train.epochs"),
         ("", &["train.recompute=some"], "`selective`"),
         ("", &["optimizer.lr=nan"], "optimizer.lr"),
@@ -60,6 +60,19 @@ fn bad_settings_are_refused_by_name() {
         ("", &["data.text=a", "data.tokens=b"], "data.text and data.tokens"),
         ("", &["parallel.timeout=soon"], "length of time"),
         ("", &["train.loss_scale=8"], "fp16"),
+        ("", &["data.validation_split=1.5"], "data.validation_split: must be"),
+        ("", &["data.validation_split=9", "data.validation=a"], "only one"),
+        ("", &["checkpoint.keep_best=true"], "needs data.validation"),
+        ("", &["train.patience=1", "data.validation=a", "train.validate_every_epoch=false"], "validate_every_steps"),
+        ("data.sources = [{ train = 'a' }]", &["data.train=b"], "only one"),
+        ("data.sources = [{ train = 'a', weight = 1 }, { train = 'b' }]", &[], "\"source-2\": weight: give every"),
+        ("data.sources = [{ train = 'a', weight = 0 }]", &[], "weight: must be above 0"),
+        ("data.sources = [{ name = 'a', train = 'a' }, { name = 'a', train = 'b' }]", &[], "another source has it"),
+        ("data.sources = [{ name = '../a', train = 'a' }]", &[], "must start with a letter"),
+        ("data.sources = [{ path = 'a' }]", &[], "path: unknown key; a source has name, weight, train"),
+        ("data.sources = [{ train = 'a', shuffle = false }]", &[], "set it in [data]"),
+        ("data.sources = [{ train = 'a', prompt = 'q' }]", &[], "\"source-1\": data.prompt: needs data.response"),
+        ("data.sources = [{ train = 'a' }]", &["data.sources.b.weight=1"], "no source is named \"b\""),
         ("", &["output.dir="], "output.dir: is empty"),
         ("", &["train.global_batch_size=1000000000000"], "at most"),
     ];
@@ -74,7 +87,7 @@ fn bad_settings_are_refused_by_name() {
 fn another_trainers_key_gets_advice_in_any_table() {
     let cases: &[(&str, &[&str], &str)] = &[
         ("train.gradient_accumulation_steps = 4", &[], "set train.global_batch_size"),
-        ("val_set_size = 0.1", &[], "cannot split a data set"),
+        ("val_set_size = 0.1", &[], "set data.validation_split"),
         ("", &["data.packing=true"], "always packed"),
         ("", &["+Learning-Rate=1"], "set optimizer.lr"),
         ("", &["learning_rte=1"], "for learning_rate, set optimizer.lr"),
@@ -161,6 +174,20 @@ fn an_override_reaches_into_the_models_config() {
     let config =
         load("model.config.rope_scaling = { type = 'yarn' }", &["model.config.rope_scaling.factor=4"]).unwrap();
     assert_eq!(config.model.config.unwrap(), "rope_scaling = { type = 'yarn', factor = 4 }".parse().unwrap());
+}
+
+#[test]
+fn a_source_inherits_what_it_does_not_replace() {
+    let text = "[data]\nprompt = 'q'\nresponse = 'a'\nsystem = 's'\nmax_length = 9\nvalidation_split = 5\n\
+                sources = [{ name = 'v1.5', train = 'a' }, { train = 'b', text = 't', validation = 'c' }]";
+    let config = load(text, &["data.sources.v1.5.max_length=7", "data.sources.v1.5.system=12"]).unwrap();
+    let [first, second] = &config.data.sources().unwrap()[..] else { panic!() };
+    let inherited = Data { train: first.settings.train.clone(), sources: None, ..config.data.clone() };
+    assert_eq!(first.settings, Data { max_length: Some(7), system: Some("12".into()), ..inherited });
+    let Data { prompt: None, system: None, validation_split: None, max_length: Some(9), .. } = second.settings else {
+        panic!("{second:?}")
+    };
+    assert_eq!(Config::from_table(config.to_table().to_string().parse().unwrap(), &[]).unwrap(), config);
 }
 
 #[test]

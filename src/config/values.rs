@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 /// An enum whose variants are spelled as the given words, in the config and in messages.
 macro_rules! choice {
@@ -23,7 +23,7 @@ macro_rules! choice {
 
 choice!(Init { Pretrained = "pretrained", Random = "random" });
 choice!(Quantization { Nf4 = "nf4" });
-choice!(Truncation { Right = "right", Left = "left", Drop = "drop", Error = "error" });
+choice!(Truncation { Right = "right", Left = "left", Split = "split", Drop = "drop", Error = "error" });
 choice!(DeviceChoice { Auto = "auto", Cpu = "cpu", Cuda = "cuda" });
 choice!(Precision { Auto = "auto", Fp32 = "fp32", Bf16 = "bf16", Fp16 = "fp16" });
 choice!(Dtype { Fp32 = "fp32", Bf16 = "bf16", Fp16 = "fp16" });
@@ -91,6 +91,36 @@ impl OneOrMany {
 /// The entries of a setting that is an optional list.
 pub fn entries(setting: &Option<OneOrMany>) -> &[String] {
     setting.as_ref().map_or(&[], OneOrMany::as_slice)
+}
+
+/// A number of passes over the data, which need not be whole.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(transparent)]
+pub struct Epochs(pub f64);
+
+impl Serialize for Epochs {
+    /// Scripts that read a run's config expect a whole number to be an integer.
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let whole = self.0 as i64;
+        if whole as f64 == self.0 { serializer.serialize_i64(whole) } else { serializer.serialize_f64(self.0) }
+    }
+}
+
+/// How much of the training data is held out for validation.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged, expecting = "expected a fraction such as 0.05, or a number of rows")]
+pub enum HeldOut {
+    Rows(u64),
+    Fraction(f64),
+}
+
+impl HeldOut {
+    pub fn of(self, rows: u64) -> u64 {
+        match self {
+            Self::Rows(count) => count,
+            Self::Fraction(fraction) => (fraction * rows as f64).round() as u64,
+        }
+    }
 }
 
 /// A length of time with its units, such as "3h50m".

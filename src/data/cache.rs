@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
-use super::read::{Format, Source};
+use super::read::{DataFile, Format};
 use super::{Dataset, Prepared, RULES_VERSION, store};
 use crate::error::{Error, FileContext, Result};
 use crate::{config, files};
@@ -22,14 +22,14 @@ pub fn folder(settings: &config::Data) -> Result<PathBuf> {
 }
 
 /// `settings_key` describes everything besides the files' content that decides the rows.
-pub fn file_name(sources: &[Source], settings_key: Value) -> Result<String> {
-    let hash_source = |source: &Source| Ok(format!("{:?} {:x}", source.format, content_hash(source)?));
-    let hashes: Vec<String> = sources.par_iter().map(hash_source).collect::<Result<_>>()?;
+pub fn file_name(data_files: &[DataFile], settings_key: Value) -> Result<String> {
+    let hash_file = |data_file: &DataFile| Ok(format!("{:?} {:x}", data_file.format, content_hash(data_file)?));
+    let hashes: Vec<String> = data_files.par_iter().map(hash_file).collect::<Result<_>>()?;
     let key = json!([RULES_VERSION, env!("CARGO_PKG_VERSION"), hashes, settings_key]);
     Ok(format!("{:032x}.h5", xxh3_128(key.to_string().as_bytes())))
 }
 
-fn content_hash(Source { path, format }: &Source) -> Result<u128> {
+fn content_hash(DataFile { path, format, .. }: &DataFile) -> Result<u128> {
     let file = File::open(path).in_file(path)?;
     let mut hash = Xxh3::new();
     if *format == Format::Hdf5 {
@@ -46,8 +46,8 @@ pub struct FileStamp {
     modified: SystemTime,
 }
 
-pub fn stamp(source: &Source) -> Option<FileStamp> {
-    let metadata = std::fs::metadata(&source.path).ok()?;
+pub fn stamp(data_file: &DataFile) -> Option<FileStamp> {
+    let metadata = std::fs::metadata(&data_file.path).ok()?;
     Some(FileStamp { bytes: metadata.len(), modified: metadata.modified().ok()? })
 }
 

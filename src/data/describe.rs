@@ -7,12 +7,11 @@ use super::{Dataset, Prepared, Row};
 use crate::error::Result;
 use crate::hub::{ModelFolder, Tokenizer};
 
-const ROWS_SHOWN: usize = 3;
 /// A run of trained or untrained text with more characters than this is shown by its two ends.
 const MAX_RUN_CHARS: usize = 600;
 
-/// Counts, lengths, and the first rows with their trained tokens marked. Does not end in a newline.
-pub fn describe(prepared: &Prepared, model: &ModelFolder) -> Result<String> {
+/// Counts, lengths, the `notes`, and the first rows with their trained tokens marked. Does not end in a newline.
+pub fn describe(prepared: &Prepared, model: &ModelFolder, notes: &[String], rows_shown: usize) -> Result<String> {
     let Prepared { rows, tokens, summary, .. } = prepared;
     let label_tokens = summary.label_tokens;
     let LengthStats { min, median, p95, max } = summary.length_stats();
@@ -22,11 +21,15 @@ pub fn describe(prepared: &Prepared, model: &ModelFolder) -> Result<String> {
         format!("tokens: {tokens}, of which {label_tokens} ({percent:.1}%) are trained"),
         format!("lengths: min {min}, median {median}, 95th percentile {p95}, max {max}"),
     ];
+    if summary.split > 0 {
+        lines.push(format!("split: {} into pieces of up to {} tokens", summary.split, summary.max_length));
+    }
+    lines.extend(notes.iter().cloned());
     lines.extend(summary.omissions());
     // Token rows need no tokenizer, and are shown as ids without one.
     let tokenizer = Tokenizer::load(model).ok();
     let dataset = Dataset::open(&prepared.path)?;
-    for index in 0..ROWS_SHOWN.min(dataset.len()) {
+    for index in 0..rows_shown.min(dataset.len()) {
         let row = dataset.row(index)?;
         lines.push(format!("\nrow {} ({} tokens; the trained ones are ⟦marked⟧):", index + 1, row.tokens.len()));
         lines.push(marked(&row, tokenizer.as_ref()).trim_end().into());

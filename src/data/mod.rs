@@ -1,18 +1,22 @@
 //! The data pipeline.
 //!
 //! `prepare` turns users' files into rows of tokens and labels: it reads, renders, tokenizes and truncates each row,
-//! and stores the result in a cache. In training, `order` picks each step's rows and `packing` makes micro-batches of
-//! them.
+//! and stores the result in a cache. A `mix` is the prepared sources of one split. In training, `order` picks each step's
+//! rows from it, and `packing` makes micro-batches of them.
 
 mod cache;
 mod describe;
+mod holdout;
+mod mix;
 mod order;
 mod packing;
 mod prepare;
 mod read;
+mod records;
 mod render;
 mod store;
 mod summary;
+mod survey;
 #[cfg(test)]
 mod tests;
 mod truncate;
@@ -26,12 +30,14 @@ use crate::error::{Error, FileContext, Result};
 use crate::files::Staged;
 use crate::hub::ModelFolder;
 pub use describe::describe;
+pub use mix::Mix;
 pub use order::{Order, Position};
 pub use packing::{Cost, KEYS_PER_TOKEN, MicroBatch, PackedStep, Packer};
-pub use prepare::prepare;
-pub use read::sources;
-pub use store::Dataset;
-pub use summary::Summary;
+pub use read::{HubCommits, HubPath, data_files};
+pub use render::lacks_chat_format;
+use store::Dataset;
+pub use summary::{LONGEST_ROWS, Summary};
+pub use survey::{Survey, guess_row_settings, has_conversations};
 
 /// The version of the rules by which a row becomes tokens and labels. Raise it whenever the same input would come to
 /// give other rows: it is part of the cache's key, and lets a resume tell corrected rules from edited data.
@@ -61,14 +67,19 @@ pub enum Split {
 }
 
 impl Split {
-    fn key(self) -> &'static str {
+    pub fn key(self) -> &'static str {
         match self {
             Self::Train => "data.train",
             Self::Validation => "data.validation",
         }
     }
 
-    fn patterns(self, settings: &config::Data) -> Option<&[String]> {
+    /// The split whose files have this one's rows.
+    pub fn read_from(self, settings: &config::Data) -> Self {
+        if settings.validation_split.is_some() { Self::Train } else { self }
+    }
+
+    pub fn patterns(self, settings: &config::Data) -> Option<&[String]> {
         let patterns = match self {
             Self::Train => &settings.train,
             Self::Validation => &settings.validation,
@@ -83,6 +94,12 @@ pub struct Row {
     pub tokens: Vec<u32>,
     /// The loss mask: 1 on label tokens, and 0 on the others.
     pub mask: Vec<u8>,
+}
+
+impl Row {
+    pub fn label_count(&self) -> usize {
+        self.mask.iter().filter(|&&label| label != 0).count()
+    }
 }
 
 /// A data set in the cache.

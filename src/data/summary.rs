@@ -5,11 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::Row;
-use super::truncate::RowOutcome;
+use super::truncate::{FittedRow, RowOutcome};
 use crate::hub::TrainedTemplate;
 
 /// Bounds the number of different warnings. Some name a field, and a file could have a new field in every row.
 const MAX_WARNINGS: usize = 50;
+pub const LONGEST_ROWS: usize = 64;
 
 /// What the user should hear about one row.
 #[derive(Debug, Default, PartialEq)]
@@ -31,13 +32,20 @@ pub struct Summary {
     pub max_length: usize,
     pub rows_read: u64,
     pub truncated: u64,
+    /// Rows that were cut into pieces.
+    pub split: u64,
     pub too_long: u64,
     /// Rows that truncation left with no label.
     pub labels_cut: u64,
     pub unlabelled: u64,
     pub label_tokens: u64,
+    /// What truncating and dropping long rows has cost.
+    pub lost_tokens: u64,
+    pub lost_labels: u64,
     /// The stored form of [`Self::length_stats`].
     pub lengths: [usize; 4],
+    /// The lengths of up to [`LONGEST_ROWS`] rows, from the longest down.
+    pub longest_rows: Vec<usize>,
     /// What the chat template left out, and from how many rows.
     pub left_out: BTreeMap<String, u64>,
     /// Each warning, and the number of rows that it applies to.
@@ -93,8 +101,23 @@ impl Summary {
         for reason in self.dropped() {
             lines.push(format!("dropped: {reason}"));
         }
+        if self.lost_tokens > 0 {
+            lines.push(self.cost_of_the_limit());
+        }
         lines.extend(self.diagnostics());
         lines
+    }
+
+    fn cost_of_the_limit(&self) -> String {
+        let Self { max_length, lost_tokens, lost_labels, label_tokens, .. } = self;
+        let percent = 100.0 * *lost_labels as f64 / (lost_labels + label_tokens) as f64;
+        let cost = format!(
+            "data.max_length = {max_length} costs {lost_tokens} tokens and {lost_labels} labels, or {percent:.1}% of all labels"
+        );
+        if lost_labels <= label_tokens {
+            return cost;
+        }
+        format!("{cost}. Raise it, or set data.truncation = \"split\" to train on long rows in pieces")
     }
 
     /// A line for each kind of thing that the chat template left out, and for each warning.
@@ -125,23 +148,27 @@ pub struct SummaryBuilder {
 }
 
 impl SummaryBuilder {
-    /// Counts a row, and returns it if it is kept.
-    pub fn count(&mut self, outcome: RowOutcome, diagnostics: Diagnostics) -> Option<Row> {
+    /// Counts a row, and returns what is kept of it.
+    pub fn count(&mut self, fitted: FittedRow, diagnostics: Diagnostics) -> Vec<Row> {
         let summary = &mut self.summary;
         summary.rows_read += 1;
         count_each(diagnostics.left_out, &mut summary.left_out);
         count_each(diagnostics.warnings, &mut summary.warnings);
-        match outcome {
-            RowOutcome::Kept(_) => {}
-            RowOutcome::Truncated(_) => summary.truncated += 1,
+        match fitted.outcome {
+            RowOutcome::Kept => {}
+            RowOutcome::Truncated => summary.truncated += 1,
+            RowOutcome::Split => summary.split += 1,
             RowOutcome::TooLong => summary.too_long += 1,
             RowOutcome::LabelsCut => summary.labels_cut += 1,
             RowOutcome::Unlabelled => summary.unlabelled += 1,
         }
-        let (RowOutcome::Kept(row) | RowOutcome::Truncated(row)) = outcome else { return None };
-        summary.label_tokens += row.mask.iter().map(|&label| u64::from(label)).sum::<u64>();
-        *self.rows_of_length.entry(row.tokens.len()).or_default() += 1;
-        Some(row)
+        summary.lost_tokens += fitted.lost_tokens as u64;
+        summary.lost_labels += fitted.lost_labels as u64;
+        for piece in &fitted.pieces {
+            summary.label_tokens += piece.label_count() as u64;
+            *self.rows_of_length.entry(piece.tokens.len()).or_default() += 1;
+        }
+        fitted.pieces
     }
 
     pub fn rows_kept(&self) -> u64 {
@@ -155,7 +182,9 @@ impl SummaryBuilder {
             p95: self.length_percentile(95),
             max: self.length_percentile(100),
         };
-        Summary { lengths: stats.stored(), ..self.summary }
+        let from_the_longest = self.rows_of_length.iter().rev();
+        let each_row = from_the_longest.flat_map(|(&length, &rows)| std::iter::repeat_n(length, rows as usize));
+        Summary { lengths: stats.stored(), longest_rows: each_row.take(LONGEST_ROWS).collect(), ..self.summary }
     }
 
     fn length_percentile(&self, percent: u64) -> usize {

@@ -33,7 +33,8 @@ impl Fixture {
         let all = ["model.path=m", "data.train=@/rows.jsonl", "data.cache_dir=@/cache"].iter().chain(overrides);
         let all: Vec<_> = all.map(|text| text.replace('@', self.dir.path().to_str().unwrap())).collect();
         let target = Target { model: &self.model, adapter: None, limits: LIMITS, today };
-        prepare(&config::Config::from_table(toml::Table::new(), &all)?.data, Split::Train, &target)
+        Ok(prepare::prepare(&config::Config::from_table(toml::Table::new(), &all)?.data, Split::Train, &target, "")?
+            .unwrap())
     }
 
     /// Prepares the rows as prompts and responses.
@@ -69,7 +70,7 @@ fn a_cache_hit_writes_nothing_and_gives_the_same_summary() {
     assert_eq!(written(), before);
     assert_eq!(fixture.cached_files(), 1);
     assert_eq!(json!(first), json!(second));
-    let description = describe(&second, &fixture.model).unwrap();
+    let description = describe(&second, &fixture.model, &[], 3).unwrap();
     for part in ["rows: 1 of 2", "dropped: 1 with no label", "assistant\n⟦so<|im_end|>⟧"] {
         assert!(description.contains(part), "{description}");
     }
@@ -146,7 +147,7 @@ fn a_prepared_file_as_input_keeps_its_template_and_needs_no_tokenizer() {
     for again in [fixture.prepare(&[input]), fixture.prepare_on("2025-01-01", &[input])].map(Result::unwrap) {
         assert_eq!(again.summary.fingerprint, first.summary.fingerprint);
         assert_eq!(again.summary.template, first.summary.template);
-        assert!(describe(&again, &fixture.model).unwrap().contains(", 3]⟧"));
+        assert!(describe(&again, &fixture.model, &[], 3).unwrap().contains(", 3]⟧"));
     }
     assert_eq!(fixture.prepare(&[input, "data.max_length=9", "data.truncation=left"]).unwrap().tokens, 18);
     assert!(fixture.prepare(&[input, "data.system=S"]).unwrap_err().to_string().starts_with("data.system"));

@@ -137,7 +137,8 @@ pub fn peak_flops(device: Device, kind: Kind) -> Option<f64> {
     peak_of(&GpuInfo::of(device)?.name, kind)
 }
 
-fn peak_of(name: &str, kind: Kind) -> Option<f64> {
+/// The same for the GPU that the driver calls `name`.
+pub fn peak_of(name: &str, kind: Kind) -> Option<f64> {
     let has_word = |word: &str| name.split([' ', '-']).any(|own| own == word);
     if has_word("MIG") {
         return None;

@@ -1,4 +1,4 @@
-//! One model's folder in the hub cache, laid out as Python's `huggingface_hub` does, so that the two share files.
+//! One repository's folder in the hub cache, laid out as Python's `huggingface_hub` does, so that the two share files.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::files::stays_inside;
+use super::repository::Repository;
 use crate::error::{FileContext, Result};
 use crate::files::Staged;
 
@@ -70,8 +71,8 @@ pub struct Cache {
 }
 
 impl Cache {
-    pub fn new(root: &Path, id: &str) -> Self {
-        Self { dir: root.join(format!("models--{}", id.replace('/', "--"))) }
+    pub fn new(root: &Path, repository: Repository) -> Self {
+        Self { dir: root.join(repository.full_name().replace('/', "--")) }
     }
 
     pub fn snapshot(&self, commit: &str) -> PathBuf {

@@ -19,6 +19,7 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use super::cache::{Entry, Listing};
+use super::repository::Repository;
 use super::settings::Settings;
 use crate::error::{Error, Result};
 use crate::logging;
@@ -60,6 +61,23 @@ impl fmt::Display for Refusal {
     }
 }
 
+impl Refusal {
+    /// Whether the repository is missing or closed to this user, so that asking again would not help.
+    pub fn is_final(&self) -> bool {
+        matches!(self.status.as_u16(), 401 | 403 | 404)
+    }
+}
+
+impl Failure {
+    pub fn describe(&self, endpoint: &str) -> String {
+        match self {
+            Self::Refused(refusal) => format!("{endpoint} answered {refusal}"),
+            Self::Network(cause) => format!("{endpoint} cannot be reached ({cause})"),
+            Self::Other(error) => error.to_string(),
+        }
+    }
+}
+
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         Self::Other(error)
@@ -79,13 +97,13 @@ struct Page<T> {
 pub struct Client<'a> {
     agent: Agent,
     settings: &'a Settings,
-    id: &'a str,
+    pub repository: Repository<'a>,
     /// Whether to wait for a busy server, and to repeat an API request after a network error.
     should_retry: bool,
 }
 
 impl<'a> Client<'a> {
-    pub fn new(settings: &'a Settings, id: &'a str, should_retry: bool) -> Self {
+    pub fn new(settings: &'a Settings, repository: Repository<'a>, should_retry: bool) -> Self {
         let config = Agent::config_builder()
             .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
             .user_agent(concat!("meshtune/", env!("CARGO_PKG_VERSION")))
@@ -96,7 +114,7 @@ impl<'a> Client<'a> {
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_per_read(Some(settings.read_timeout))
             .build();
-        Self { agent: config.into(), settings, id, should_retry }
+        Self { agent: config.into(), settings, repository, should_retry }
     }
 
     /// The commit that a branch, a tag or a short hash stands for.
@@ -106,7 +124,7 @@ impl<'a> Client<'a> {
             sha: String,
         }
         let revision = utf8_percent_encode(revision, ESCAPED_IN_NAME);
-        let url = format!("{}/api/models/{}/revision/{revision}", self.settings.endpoint, self.id);
+        let url = format!("{}/api/{}/revision/{revision}", self.settings.endpoint, self.repository.full_name());
         Ok(self.get_page::<Info>(&url)?.content.sha)
     }
 
@@ -125,8 +143,11 @@ impl<'a> Client<'a> {
             oid: String,
         }
         let mut files = BTreeMap::new();
-        let mut next_url =
-            Some(format!("{}/api/models/{}/tree/{commit}?recursive=true", self.settings.endpoint, self.id));
+        let mut next_url = Some(format!(
+            "{}/api/{}/tree/{commit}?recursive=true",
+            self.settings.endpoint,
+            self.repository.full_name()
+        ));
         while let Some(url) = next_url {
             let page = self.get_page::<Vec<Item>>(&url)?;
             for item in page.content {
@@ -164,7 +185,7 @@ impl<'a> Client<'a> {
     /// Fills `file` up to exactly `size` bytes. It resumes from the file's end, and again whenever a connection breaks.
     pub fn download(&self, commit: &str, name: &str, size: u64, file: &mut File) -> Result<(), Failure> {
         let path = utf8_percent_encode(name, ESCAPED_IN_PATH);
-        let url = format!("{}/{}/resolve/{commit}/{path}", self.settings.endpoint, self.id);
+        let url = format!("{}/{}/resolve/{commit}/{path}", self.settings.endpoint, self.repository.page());
         let present = file.seek(SeekFrom::End(0)).map_err(|error| self.cannot_write(error))?;
         if present == size {
             return Ok(());

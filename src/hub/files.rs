@@ -23,7 +23,7 @@ const MAX_SIDE_FILE_BYTES: u64 = 4 << 20;
 const BULK_EXTENSIONS: &str = "safetensors bin pt pth ckpt distcp h5 hdf5 msgpack onnx onnx_data gguf ggml ot tflite \
                                npy npz pkl jsonl csv parquet arrow zip tar gz log out";
 const LEFTOVER_NAMES: &str = "trainer_state.json training_args.json adapter_config.json manifest.json latest \
-                              zero_to_fp32.py";
+                              zero_to_fp32.py validation.json";
 
 /// The name of a weights file in each format. Sharded weights have an index instead, named `NAME.index.json`.
 pub struct WeightNames {

@@ -1,10 +1,12 @@
 //! Hugging Face model folders: finding or downloading one, and reading its config, tokenizer, templates and weights.
+//! Data sets come through the same client and cache.
 
 mod cache;
 mod chat_template;
 mod client;
 mod download;
 mod files;
+mod repository;
 mod settings;
 mod side_files;
 #[cfg(test)]
@@ -22,11 +24,14 @@ use serde_json::{Map, Value};
 use crate::error::{Error, FileContext, Result};
 use crate::files::read_text;
 pub use chat_template::{DEFAULT_TEMPLATE, Templates, TrainedTemplate};
+pub use download::DatasetRepository;
 pub use side_files::{SideFiles, side_files};
 pub use tokenizer::Tokenizer;
 
 pub const CONFIG: &str = "config.json";
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+/// This file of a run's best model says how it scored.
+pub const VALIDATION_FILE: &str = "validation.json";
 const MAIN: &str = "main";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 

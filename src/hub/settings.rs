@@ -23,6 +23,14 @@ impl Settings {
         Self::from_variables(|name| std::env::var(name).ok(), std::env::home_dir(), files::user_cache())
     }
 
+    /// What to do when the hub denies access.
+    pub fn token_advice(&self) -> &'static str {
+        match self.token {
+            Some(_) => "check that your token is valid and may read it",
+            None => "set HF_TOKEN or run `hf auth login`",
+        }
+    }
+
     pub fn from_variables(
         get: impl Fn(&str) -> Option<String>,
         user_home: Option<PathBuf>,

@@ -46,6 +46,11 @@ pub fn side_files(base: &ModelFolder, template: Option<&TrainedTemplate>) -> Res
 }
 
 impl ModelFolder {
+    /// The ids at which the model's own generation stops.
+    pub fn stop_tokens(&self) -> Result<Vec<u32>> {
+        Ok(eos_token_ids(&generation_config(self, &[])?).iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect())
+    }
+
     /// Repeats the special tokens among these `changes` to `config.json` in the file that generation reads them from.
     pub fn edit_generation_config(&mut self, changes: &Value) -> Result<()> {
         for key in SPECIAL_TOKEN_IDS {

@@ -29,11 +29,12 @@ pub struct Totals {
 }
 
 /// What a step or a validation reports.
-#[derive(Clone, Copy)]
 pub struct Metrics {
     pub loss: f64,
     /// The fraction of labels that were the model's likeliest token.
     pub accuracy: f64,
+    /// The name and the loss of each source that had any labels.
+    pub loss_by_source: Vec<(String, f64)>,
 }
 
 impl Totals {

@@ -1,6 +1,9 @@
 //! The most that any step can put on one rank, whichever rows the shuffle brings together.
 
-use crate::data::{KEYS_PER_TOKEN, Packer, Prepared};
+use crate::data::{KEYS_PER_TOKEN, LONGEST_ROWS, Mix, Packer, Prepared};
+
+/// This is enough for the totals of a small data set to bound no step.
+const WEIGHTED_COPIES: usize = 1 << 16;
 
 /// What the planner knows of a data set's rows.
 #[derive(Clone, Copy, Debug)]
@@ -9,6 +12,8 @@ pub struct RowLengths {
     pub mean: usize,
     pub longest: usize,
     pub label_fraction: f64,
+    /// Bounds on the longest row, the second longest, and so on. The last holds for all further ones.
+    longest_rows: [usize; LONGEST_ROWS],
     /// These three are totals over the whole data set.
     rows: usize,
     tokens: usize,
@@ -29,19 +34,27 @@ pub struct LargestMicroBatch {
 }
 
 impl RowLengths {
-    pub fn of(data: &Prepared) -> Self {
-        let lengths = data.summary.length_stats();
-        let tokens = data.tokens as usize;
-        let labels = data.summary.label_tokens as usize;
-        let label_fraction = labels as f64 / tokens as f64;
+    pub fn of(data: &Mix) -> Self {
+        let parts = || data.parts.iter().map(|part| &part.prepared);
+        let lengths = || parts().map(|part| part.summary.length_stats());
+        let per_row = |total: fn(&Prepared) -> u64| -> f64 {
+            parts().zip(data.shares()).map(|(part, share)| share * total(part) as f64 / part.rows as f64).sum()
+        };
+        // Weights may bring a row into one step many times.
+        let copies = if data.is_weighted() { WEIGHTED_COPIES } else { 1 };
+        let in_all = |total: fn(&Prepared) -> u64| copies * parts().map(total).sum::<u64>() as usize;
+        let mean = per_row(|part| part.tokens);
+        let mut longest_rows = Vec::from_iter(parts().flat_map(|part| part.summary.longest_rows.iter().copied()));
+        longest_rows.sort_unstable_by(|a, b| b.cmp(a));
         Self {
-            shortest: lengths.min,
-            mean: tokens / data.rows,
-            longest: lengths.max,
-            label_fraction,
-            rows: data.rows,
-            tokens,
-            labels,
+            shortest: lengths().map(|lengths| lengths.min).min().expect("a mix has a part"),
+            mean: mean as usize,
+            longest: lengths().map(|lengths| lengths.max).max().expect("a mix has a part"),
+            longest_rows: std::array::from_fn(|index| longest_rows.get(index / copies).copied().unwrap_or(0)),
+            label_fraction: per_row(|part| part.summary.label_tokens) / mean,
+            rows: copies * data.rows(),
+            tokens: in_all(|part| part.tokens),
+            labels: in_all(|part| part.summary.label_tokens),
         }
     }
 
@@ -52,13 +65,25 @@ impl RowLengths {
         let rows = usize::MAX / length;
         let tokens = rows * length;
         let labels = rows * (length - 1);
-        Self { shortest: length, mean: length, longest: length, label_fraction: 1.0, rows, tokens, labels }
+        let longest_rows = [length; LONGEST_ROWS];
+        Self {
+            shortest: length,
+            mean: length,
+            longest: length,
+            longest_rows,
+            label_fraction: 1.0,
+            rows,
+            tokens,
+            labels,
+        }
     }
 
     /// The most tokens that `count` different rows can have.
     fn tokens_in(&self, count: usize) -> usize {
         let count = count.min(self.rows);
-        (count * self.longest).min(self.tokens - (self.rows - count) * self.shortest)
+        let listed: usize = self.longest_rows.iter().take(count).sum();
+        let further = count.saturating_sub(LONGEST_ROWS) * self.longest_rows[LONGEST_ROWS - 1];
+        (listed + further).min(self.tokens - (self.rows - count) * self.shortest)
     }
 
     /// The bounds for steps of up to `batch` rows. An epoch's last step has fewer, which may fill a micro-batch better.
@@ -117,17 +142,16 @@ mod tests {
 
     fn lengths_of(rows: &[Row]) -> RowLengths {
         let lengths = || rows.iter().map(|row| row.tokens.len());
+        let mut longest_rows = Vec::from_iter(lengths());
+        longest_rows.sort_unstable_by(|a, b| b.cmp(a));
         let summary = Summary {
+            longest_rows,
             lengths: [lengths().min().unwrap(), 0, 0, lengths().max().unwrap()],
             label_tokens: rows.iter().flat_map(|row| &row.mask).map(|&label| u64::from(label)).sum(),
             ..Summary::default()
         };
-        RowLengths::of(&Prepared {
-            path: "".into(),
-            rows: rows.len(),
-            tokens: lengths().sum::<usize>() as u64,
-            summary,
-        })
+        let prepared = Prepared { path: "".into(), rows: rows.len(), tokens: lengths().sum::<usize>() as u64, summary };
+        RowLengths::of(&Mix::of_one(prepared))
     }
 
     #[test]

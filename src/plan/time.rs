@@ -1,8 +1,9 @@
-//! A rough time for a step, from computation, recomputation, the pipeline's bubble and traffic. It is good only for
-//! putting layouts in order.
+//! A rough time for a step, from computation, recomputation, the pipeline's bubble, traffic and the update.
 
 use tch::Kind;
 
+use super::cluster::Cluster;
+use super::layout::Layout;
 use super::memory::{BucketSize, LargestRank};
 use super::rows::RowLengths;
 use crate::config::Recompute;
@@ -11,28 +12,18 @@ use crate::model::{Model, Work};
 use crate::parallel::Topology;
 use crate::parallel::pipeline::stage_layers;
 
-/// Typical speeds of one rank.
-struct Hardware {
-    multiply_adds_per_second: f64,
-    bytes_per_second_in_node: f64,
-    bytes_per_second_between_nodes: f64,
-    /// The size of a micro-batch at which matmuls reach half their speed.
-    half_speed_tokens: f64,
-}
-
-const GPU: Hardware = Hardware {
-    multiply_adds_per_second: 250e12,
-    bytes_per_second_in_node: 200e9,
-    bytes_per_second_between_nodes: 25e9,
-    half_speed_tokens: 512.0,
-};
-const CPU: Hardware = Hardware {
-    multiply_adds_per_second: 40e9,
-    bytes_per_second_in_node: 3e9,
-    bytes_per_second_between_nodes: 3e9,
-    half_speed_tokens: 32.0,
-};
-const RANKS_PER_NODE: usize = 8;
+const FP32_BYTES: f64 = size_of::<f32>() as f64;
+/// The fraction of a pass that lies outside the tensor-parallel regions, and that only `parallel.sequence` divides.
+const REPLICATED_FRACTION: f64 = 0.02;
+/// The tensor-parallel sums of one layer, in the forward and the backward pass.
+const SUMS_PER_LAYER: usize = 4;
+/// A GPU's collectives run beside its computation, and slow that by this fraction of their own time.
+const CONTENTION: f64 = 0.2;
+/// An update reads the gradient twice, and reads and writes the weight and two moments.
+const UPDATE_PASSES: f64 = 8.0;
+/// In bytes a second, for one rank: copies between a GPU and its host, and an update in the host's memory.
+const HOST_LINK_SPEED: f64 = 20e9;
+const HOST_MEMORY_SPEED: f64 = 25e9;
 /// The time of the norms and activations that selective recomputation repeats, as a fraction of a forward pass.
 const SELECTIVE_FRACTION: f64 = 0.05;
 /// A zero-bubble schedule idles for this fraction of the time that 1F1B does.
@@ -46,10 +37,10 @@ pub struct TimeModel<'a> {
     pub model: &'a Model,
     pub largest: &'a LargestRank,
     pub topology: Topology,
-    pub recompute: Recompute,
+    pub layout: Layout,
     /// The type that the run computes in.
     pub kind: Kind,
-    pub on_gpu: bool,
+    pub cluster: &'a Cluster,
     pub rows: RowLengths,
     /// The tokens that one data-parallel rank has in an average step.
     pub step_tokens: usize,
@@ -63,18 +54,15 @@ impl TimeModel<'_> {
         let stages = stage_layers(&self.model.work, schedule.stages());
         let stage_seconds = stages.into_iter().map(|layers| {
             let recomputable = self.model.work.layers[layers.clone()].iter().copied().sum();
-            self.stage_seconds(self.model.work.of_stage(layers), recomputable)
+            self.stage_seconds(self.model.work.of_stage(layers.clone()), recomputable)
+                + self.latency_seconds(layers.len())
         });
         let slowest_rank = stage_seconds.fold(0.0, f64::max) * schedule.chunks as f64;
         let mut bubble = (schedule.ranks - 1) as f64 / (self.micro_batches * schedule.chunks) as f64;
         if schedule.splits_backward {
             bubble *= ZERO_BUBBLE_FRACTION;
         }
-        slowest_rank * (1.0 + bubble) + self.data_parallel_seconds()
-    }
-
-    fn hardware(&self) -> Hardware {
-        if self.on_gpu { GPU } else { CPU }
+        slowest_rank * (1.0 + bubble) + self.exposed_data_parallel_seconds(slowest_rank) + self.update_seconds()
     }
 
     /// The amount of `cost` in an average step, on one data-parallel rank.
@@ -88,7 +76,7 @@ impl TimeModel<'_> {
         let mut multiply_adds = self.per_step(work.forward + work.backward);
         let mut reduced = self.per_step(work.forward_all_reduce + work.backward_all_reduce);
         let expert_fraction = self.per_step(work.in_experts) / multiply_adds;
-        match self.recompute {
+        match self.layout.recompute {
             Recompute::None => {}
             Recompute::Selective => multiply_adds += SELECTIVE_FRACTION * self.per_step(recomputable.forward),
             Recompute::Full => {
@@ -100,11 +88,37 @@ impl TimeModel<'_> {
         let micro_batch_tokens = self.step_tokens as f64 / self.micro_batches as f64;
         let compute_seconds = self.compute_seconds((1.0 - expert_fraction) * multiply_adds, micro_batch_tokens)
             + self.expert_seconds(expert_fraction * multiply_adds, micro_batch_tokens);
-        // The sums are in fp32, and an all-reduce moves as much as a reduce-scatter and an all-gather together.
-        let bytes = 2.0 * reduced * size_of::<f32>() as f64;
-        let all_to_all_seconds =
-            self.all_to_all_bytes(work) / self.speed_among(self.topology.expert_size, tensor_ranks);
-        compute_seconds + bytes * self.seconds_per_byte(tensor_ranks, 1) + all_to_all_seconds
+        // A sum is a reduce-scatter in fp32 and an all-gather. Under sequence parallelism that gather is in the type that
+        // the run computes in, and the backward pass repeats half of the gathers.
+        let gathered_bytes = if self.layout.sequence { 1.5 * self.element_bytes() } else { FP32_BYTES };
+        let bytes = reduced * (FP32_BYTES + gathered_bytes);
+        let repeated = if self.layout.sequence { 0.0 } else { REPLICATED_FRACTION * (tensor_ranks - 1) as f64 };
+        let all_to_all_seconds = self.all_to_all_bytes(work) / self.all_to_all_speed();
+        compute_seconds * (1.0 + repeated)
+            + bytes * self.seconds_per_byte(tensor_ranks, 1)
+            + all_to_all_seconds
+            + self.stage_transfer_seconds()
+    }
+
+    fn element_bytes(&self) -> f64 {
+        self.kind.elt_size_in_bytes() as f64
+    }
+
+    /// The time for which a stage waits for its activations and their gradients to move.
+    fn stage_transfer_seconds(&self) -> f64 {
+        let size = self.topology.mesh.size;
+        if size.pipeline == 1 {
+            return 0.0;
+        }
+        let parts = if self.layout.sequence { size.tensor } else { 1 };
+        let bytes = 2.0 * (self.step_tokens * self.model.spec.hidden / parts) as f64 * self.element_bytes();
+        bytes / self.speed_among(size.pipeline, size.data * size.tensor)
+    }
+
+    /// What the many small collectives of a stage with this many `layers` cost, whatever their sizes.
+    fn latency_seconds(&self, layers: usize) -> f64 {
+        let axes = [self.layout.tensor, self.layout.expert].iter().filter(|&&ranks| ranks > 1).count();
+        (self.micro_batches * layers * axes * SUMS_PER_LAYER) as f64 * self.cluster.speeds.latency
     }
 
     /// The time of the routed experts' `multiply_adds`, which are those of one rank's tokens.
@@ -121,16 +135,49 @@ impl TimeModel<'_> {
 
     /// The time of matrix products that have this many `rows`.
     fn compute_seconds(&self, multiply_adds: f64, rows: f64) -> f64 {
-        let hardware = self.hardware();
+        let hardware = self.cluster.speeds;
         let efficiency = rows / (rows + hardware.half_speed_tokens);
         multiply_adds / (hardware.multiply_adds_per_second * efficiency * self.topology.mesh.size.tensor as f64)
     }
 
     /// The bytes that one data-parallel rank sends to the others' experts and gets back in a step, for this `work`.
     pub fn all_to_all_bytes(&self, work: Work) -> f64 {
-        let passes = if self.recompute == Recompute::Full { 3.0 } else { 2.0 };
+        let passes = if self.layout.recompute == Recompute::Full { 3.0 } else { 2.0 };
         let ranks = self.topology.expert_size as f64;
-        passes * self.per_step(work.all_to_all) * self.kind.elt_size_in_bytes() as f64 * (ranks - 1.0) / ranks
+        passes * self.per_step(work.all_to_all) * self.element_bytes() * (ranks - 1.0) / ranks
+    }
+
+    /// Unlike a ring, an all-to-all has only the rank's own part of the network for all that leaves its node.
+    fn all_to_all_speed(&self) -> f64 {
+        let speeds = self.cluster.speeds;
+        let ranks = self.layout.expert as f64;
+        let elsewhere = (1.0 - self.ranks_in_node(self.layout.tensor) as f64 / ranks).max(0.0);
+        speeds.in_node.min(speeds.network / elsewhere)
+    }
+
+    /// The part of ZeRO's traffic that the `pass_seconds` of all the micro-batches do not hide. A CPU hides none, since
+    /// the same core does both.
+    fn exposed_data_parallel_seconds(&self, pass_seconds: f64) -> f64 {
+        let seconds = self.data_parallel_seconds();
+        if !self.cluster.is_gpu() {
+            return seconds;
+        }
+        // Traffic that comes once a step has only the last backward pass and the first forward pass to hide behind.
+        let window =
+            if self.topology.shards_gradients() { pass_seconds } else { pass_seconds / self.micro_batches as f64 };
+        let hidden = seconds.min(window);
+        seconds - hidden + CONTENTION * hidden
+    }
+
+    fn update_seconds(&self) -> f64 {
+        let shard_bytes =
+            |bucket: &BucketSize| bucket.gradient_bytes() / self.topology.shard_size(bucket.key.has_experts);
+        let bytes = self.largest.all_buckets().map(shard_bytes).sum::<usize>() as f64 / self.layout.pipeline as f64;
+        if self.layout.offload && self.cluster.is_gpu() {
+            let copied = bytes * (1.0 + self.element_bytes() / FP32_BYTES);
+            return copied / HOST_LINK_SPEED + UPDATE_PASSES * bytes / HOST_MEMORY_SPEED;
+        }
+        UPDATE_PASSES * bytes / self.cluster.speeds.memory
     }
 
     /// The time of ZeRO's gathers and reductions.
@@ -159,10 +206,15 @@ impl TimeModel<'_> {
         (ranks - 1) as f64 / ranks as f64 / self.speed_among(ranks, stride)
     }
 
-    /// In bytes a second.
+    /// How many ranks that lie `stride` apart one node has.
+    fn ranks_in_node(&self, stride: usize) -> usize {
+        self.cluster.ranks_per_node.div_ceil(stride)
+    }
+
+    /// In bytes a second. Between nodes, NCCL runs a ring through the network card of each of a node's ranks.
     fn speed_among(&self, ranks: usize, stride: usize) -> f64 {
-        let hardware = self.hardware();
-        let spans_nodes = ranks * stride > RANKS_PER_NODE;
-        if spans_nodes { hardware.bytes_per_second_between_nodes } else { hardware.bytes_per_second_in_node }
+        let speeds = self.cluster.speeds;
+        let in_node = self.ranks_in_node(stride);
+        if ranks <= in_node { speeds.in_node } else { speeds.in_node.min(speeds.network * in_node as f64) }
     }
 }

@@ -10,19 +10,19 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::command::CopyCommand;
 use super::process::Timeout;
 use super::{files_below, has_scheme};
-use crate::config::{Remote, SAVE_HUB_DATASET};
+use crate::config::Remote;
 use crate::error::{Error, FileContext, Result};
 use crate::files::discard;
 
-const HUB_DATASETS: [&str; 2] = ["hf://datasets/", "https://huggingface.co/datasets/"];
+const HUB_DATASET_PAGES: &str = "https://huggingface.co/datasets/";
 
 /// Returns the path of the local copy of `from`, which is below `into` and has the same base name.
 ///
 /// A complete copy from an earlier call is reused. Only one process at a time may fetch into a folder. A tool that
 /// writes nothing new for `timeout` is killed.
 pub fn fetch(settings: &Remote, from: &str, into: &Path, timeout: Duration) -> Result<PathBuf> {
-    if settings.fetch.is_none() && HUB_DATASETS.iter().any(|start| from.starts_with(start)) {
-        return Err(Error::input(from, SAVE_HUB_DATASET));
+    if settings.fetch.is_none() && from.starts_with(HUB_DATASET_PAGES) {
+        return Err(Error::input(from, "write a hub's data set as hf://datasets/OWNER/NAME[@REVISION][/PATH]"));
     }
     let name = base_name(from)?;
     // The tool could mistake a relative path for an option ("-run") or for one of its remotes ("run:1").

@@ -3,12 +3,14 @@
 //! plotters 0.3.7 cannot replace this: its SVG has no groups, classes or titles, which the page's CSS needs to hide a
 //! run, to highlight one under the pointer and to follow dark mode.
 
+use std::collections::BTreeSet;
+
 use serde::Serialize;
 
 use super::axis::{Axis, LOG_SPAN, Tick};
 use super::curve::{Curve, Point};
 use super::folder::Run;
-use super::metrics::Metrics;
+use super::metrics::{Metrics, optional_title};
 
 /// The size of the plotting area. The labels lie outside it.
 pub const WIDTH: f64 = 440.0;
@@ -26,7 +28,7 @@ enum Scale {
 
 #[derive(Serialize)]
 pub struct Chart {
-    title: &'static str,
+    title: String,
     log_steps: bool,
     log_values: bool,
     x_ticks: Vec<GridLine>,
@@ -57,14 +59,25 @@ pub fn charts(runs: &[Run]) -> Vec<Chart> {
         let curves: Vec<_> = runs.iter().map(|run| curve(&run.metrics)).collect();
         Chart::new(title, scale, &steps, &curves)
     };
-    vec![
+    let mut charts = vec![
         chart("Training loss", Scale::LogIfWide, |metrics| &metrics.loss),
         chart("Validation loss", Scale::LogIfWide, |metrics| &metrics.val_loss),
         chart("Validation accuracy", Scale::Fitted, |metrics| &metrics.val_accuracy),
         chart("Learning rate", Scale::FromZero, |metrics| &metrics.lr),
         chart("Gradient norm", Scale::LogIfWide, |metrics| &metrics.grad_norm),
         chart("Tokens per second", Scale::FromZero, |metrics| &metrics.tokens_per_s),
-    ]
+    ];
+    let absent = Curve::default();
+    for field in BTreeSet::from_iter(runs.iter().flat_map(|run| run.metrics.optional.keys())) {
+        let curves = Vec::from_iter(runs.iter().map(|run| run.metrics.optional.get(field).unwrap_or(&absent)));
+        charts.push(Chart::new(
+            &optional_title(field).expect("only such fields are read"),
+            Scale::LogIfWide,
+            &steps,
+            &curves,
+        ));
+    }
+    charts
 }
 
 /// The axis is logarithmic only if the longest run would otherwise squeeze most runs against the left edge.
@@ -91,7 +104,7 @@ fn value_axis(scale: Scale, curves: &[&Curve]) -> Axis {
 }
 
 impl Chart {
-    fn new(title: &'static str, scale: Scale, steps: &Axis, curves: &[&Curve]) -> Self {
+    fn new(title: &str, scale: Scale, steps: &Axis, curves: &[&Curve]) -> Self {
         let values = value_axis(scale, curves);
         let area = PlotArea { steps, values: &values };
         let mut lines = Vec::new();
@@ -103,7 +116,7 @@ impl Chart {
         let x_tick = |tick: &Tick| GridLine { coordinate: area.x(tick.value), label: tick.label.clone() };
         let y_tick = |tick: &Tick| GridLine { coordinate: area.y(tick.value), label: tick.label.clone() };
         Self {
-            title,
+            title: title.into(),
             log_steps: steps.logarithmic,
             log_values: values.logarithmic,
             x_ticks: steps.ticks.iter().map(x_tick).collect(),

@@ -1,16 +1,20 @@
 //! Reads a run's state, settings and metrics from its folder, in which a job may be writing at the same time.
 
-use std::collections::BTreeMap;
+use std::collections::HashSet;
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
 use super::metrics::Metrics;
+use super::settings::{self, Settings};
 use crate::checkpoint::{CONFIG_FILE, Checkpoints};
 use crate::error::{Error, FileContext, Result};
+use crate::files::readable_entries;
 use crate::run_dir::lock::is_held;
 use crate::run_dir::status::{self, RunState, RunStatus};
-use crate::run_dir::{FINAL, LOG_FILE, metrics::FILE as METRICS_FILE};
+use crate::run_dir::{BEST, FINAL, LOG_FILE, metrics::FILE as METRICS_FILE};
 
+/// These may have many files, or another trainer's logs.
+const RUNS_OWN_FOLDERS: [&str; 4] = ["checkpoints", "fetched", FINAL, BEST];
 const UNREADABLE: &str = "unreadable";
 
 pub struct Run {
@@ -19,22 +23,17 @@ pub struct Run {
     pub total_steps: Option<u64>,
     /// The step of the newest committed checkpoint.
     pub checkpoint: Option<u64>,
-    /// Each "table.key" of the config, with its value as TOML spells it.
-    pub settings: BTreeMap<String, String>,
+    pub settings: Settings,
+    /// The settings in which it differs from the other runs of the report.
+    pub label: String,
     pub metrics: Metrics,
 }
 
-fn is_run(dir: &Path) -> bool {
-    [status::FILE, METRICS_FILE, CONFIG_FILE, LOG_FILE].iter().any(|name| dir.join(name).exists())
-}
-
-/// Returns `dir` itself if it is a run's folder. Otherwise returns the runs' folders in it, such as a sweep's.
+/// Returns the runs' folders at or below `dir`.
 pub fn runs_at(dir: &Path) -> Result<Vec<PathBuf>> {
-    if is_run(dir) {
-        return Ok(vec![dir.into()]);
-    }
-    let entries = fs::read_dir(dir).and_then(Iterator::collect::<io::Result<Vec<_>>>).in_file(dir)?;
-    let mut runs = Vec::from_iter(entries.iter().map(|entry| entry.path()).filter(|path| is_run(path)));
+    fs::read_dir(dir).in_file(dir)?;
+    let mut runs = Vec::new();
+    search(dir, 0, &mut HashSet::new(), &mut runs);
     if runs.is_empty() {
         return Err(Error::input(dir.display(), "is not a run's folder, and holds none; give the output.dir of a run"));
     }
@@ -47,6 +46,29 @@ pub fn runs_at(dir: &Path) -> Result<Vec<PathBuf>> {
     Ok(runs)
 }
 
+/// `seen` keeps a link from giving a run twice, or from leading in a circle.
+fn search(dir: &Path, depth: usize, seen: &mut HashSet<PathBuf>, runs: &mut Vec<PathBuf>) {
+    if !dir.canonicalize().is_ok_and(|real| seen.insert(real)) {
+        return;
+    }
+    let is_run = [status::FILE, METRICS_FILE, LOG_FILE].iter().any(|name| dir.join(name).exists());
+    let found_before = runs.len();
+    let mut entries = Vec::from_iter(readable_entries(dir));
+    // A run goes by its own name rather than by a link's.
+    entries.sort_by_cached_key(|entry| (entry.path().is_symlink(), entry.file_name()));
+    for entry in entries {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        let is_skipped = name.starts_with('.') || (is_run && RUNS_OWN_FOLDERS.contains(&name.as_str()));
+        if !is_skipped && entry.path().is_dir() {
+            search(&entry.path(), depth + 1, seen, runs);
+        }
+    }
+    // Many other folders have a config.toml, so by itself that makes a run only of one that the user may have meant.
+    if is_run || (depth <= 1 && runs.len() == found_before && dir.join(CONFIG_FILE).exists()) {
+        runs.push(dir.into());
+    }
+}
+
 impl Run {
     pub fn read(dir: &Path) -> Result<Self> {
         let status = RunStatus::read(dir)?;
@@ -55,7 +77,8 @@ impl Run {
             state: state(dir, status.map(|status| status.state)),
             total_steps: status.map(|status| status.total_steps),
             checkpoint: newest_checkpoint(dir),
-            settings: settings(&dir.join(CONFIG_FILE))?,
+            settings: settings::read(dir)?,
+            label: String::new(),
             metrics: Metrics::read(&dir.join(METRICS_FILE))?,
         })
     }
@@ -67,7 +90,8 @@ impl Run {
             state: UNREADABLE,
             total_steps: None,
             checkpoint: newest_checkpoint(dir),
-            settings: BTreeMap::new(),
+            settings: Settings::new(),
+            label: String::new(),
             metrics: Metrics::default(),
         }
     }
@@ -92,22 +116,12 @@ fn state(dir: &Path, recorded: Option<RunState>) -> &'static str {
     }
 }
 
+/// A run's state, as the table has it.
+pub fn state_of(dir: &Path) -> Result<&'static str> {
+    Ok(state(dir, RunStatus::read(dir)?.map(|status| status.state)))
+}
+
 fn newest_checkpoint(dir: &Path) -> Option<u64> {
     let checkpoints = Checkpoints::of_run(dir);
     checkpoints.steps().ok()?.into_iter().find(|&step| checkpoints.has_manifest(step))
-}
-
-/// Reads the config as plain TOML and not as a `Config`, so that another release's keys are shown too.
-fn settings(path: &Path) -> Result<BTreeMap<String, String>> {
-    let mut settings = BTreeMap::new();
-    if path.exists() {
-        let config: toml::Table = fs::read_to_string(path).in_file(path)?.parse().in_file(path)?;
-        for (name, table) in &config {
-            let Some(entries) = table.as_table() else { continue };
-            for (key, value) in entries {
-                settings.insert(format!("{name}.{key}"), value.to_string());
-            }
-        }
-    }
-    Ok(settings)
 }

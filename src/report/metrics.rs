@@ -1,5 +1,6 @@
 //! Reads `metrics.jsonl` into curves.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
@@ -24,6 +25,10 @@ pub struct Metrics {
     pub lr: Curve,
     pub grad_norm: Curve,
     pub tokens_per_s: Curve,
+    /// The first validation with the lowest loss.
+    pub best_validation: Option<Sample>,
+    /// The curves that only some runs have, by their fields' names.
+    pub optional: BTreeMap<String, Curve>,
 }
 
 /// A line of the file, which records either a training step or a validation.
@@ -39,6 +44,24 @@ struct Line {
     grad_norm: Option<f64>,
     tokens: Option<f64>,
     seconds: Option<f64>,
+    #[serde(flatten, deserialize_with = "optional_fields")]
+    optional: Vec<(String, f64)>,
+}
+
+/// The title of the chart for a field that only some runs have.
+pub fn optional_title(field: &str) -> Option<String> {
+    match field.split_once('/').unwrap_or((field, "")) {
+        ("loss", source) => Some(format!("Training loss: {source}")),
+        ("val_loss", source) => Some(format!("Validation loss: {source}")),
+        ("balance_loss", _) => Some("Balance loss".into()),
+        ("expert_imbalance", _) => Some("Expert imbalance".into()),
+        _ => None,
+    }
+}
+
+fn optional_fields<'de, D: Deserializer<'de>>(rest: D) -> Result<Vec<(String, f64)>, D::Error> {
+    let fields = serde_json::Map::deserialize(rest)?.into_iter().filter(|(name, _)| optional_title(name).is_some());
+    Ok(fields.filter_map(|(name, value)| Some((name, value.as_f64()?))).collect())
 }
 
 /// JSON has no NaN, so a run that has diverged writes null.
@@ -53,7 +76,18 @@ impl Metrics {
             let sample = |line: &Line| field(line).map(|value| Sample { step: line.step, value });
             Curve::new(lines.iter().filter_map(sample).collect())
         };
+        let mut optional = BTreeMap::<_, Vec<_>>::new();
+        for line in &lines {
+            for (name, value) in &line.optional {
+                optional.entry(name).or_default().push(Sample { step: line.step, value: *value });
+            }
+        }
+        let validations = lines.iter().filter_map(|line| Some(Sample { step: line.step, value: line.val_loss? }));
         Ok(Self {
+            best_validation: validations
+                .filter(|sample| sample.value.is_finite())
+                .min_by(|a, b| a.value.total_cmp(&b.value)),
+            optional: optional.into_iter().map(|(name, samples)| (name.clone(), Curve::new(samples))).collect(),
             last_step: lines.last().map_or(0, |line| line.step),
             seconds: lines.iter().filter_map(|line| line.seconds).sum(),
             recent_tokens_per_s: recent_tokens_per_s(&lines),

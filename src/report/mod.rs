@@ -6,6 +6,7 @@ mod curve;
 mod folder;
 mod metrics;
 mod page;
+pub mod settings;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -15,10 +16,17 @@ use std::path::{Path, PathBuf};
 
 use crate::error::{FileContext, Result};
 use folder::Run;
+pub use folder::{runs_at, state_of};
 
 /// Writes the page to `to`, by default `report.html`, and returns the table as text.
 pub fn run(run_dirs: &[PathBuf], to: Option<&Path>) -> Result<String> {
-    let runs = read_runs(run_dirs)?;
+    let mut runs = read_runs(run_dirs)?;
+    let all_settings = Vec::from_iter(runs.iter().map(|run| &run.settings));
+    let keys = settings::differing_keys(&all_settings);
+    let labels = Vec::from_iter(all_settings.iter().map(|own| settings::label(own, &keys)));
+    for (run, label) in runs.iter_mut().zip(labels) {
+        run.label = label;
+    }
     let to = to.unwrap_or(Path::new("report.html"));
     if let Some(folder) = to.parent() {
         fs::create_dir_all(folder).in_file(to)?;

@@ -1,18 +1,17 @@
 //! Fills in `page.html`. The template's name ends in `.html`, which makes minijinja escape every value.
 
-use std::collections::BTreeSet;
-
 use minijinja::value::Serde;
 use minijinja::{Environment, context};
 use serde::Serialize;
 
 use super::folder::Run;
-use super::{chart, table};
+use super::{chart, settings, table};
 
-/// A run's row in the table. The page adds a checkbox to its name, and a colour to its state.
+/// A run's row in the table. The page adds a checkbox to its name, puts its settings before that, and colours its state.
 #[derive(Serialize)]
 struct Row {
     name: String,
+    label: String,
     state: String,
     numbers: Vec<String>,
 }
@@ -22,13 +21,13 @@ struct Row {
 struct Setting<'a> {
     key: &'a str,
     /// Each run's value, in the table's order.
-    per_run: Vec<&'a str>,
+    per_run: Vec<String>,
 }
 
 pub fn render(runs: &[Run]) -> String {
     let rows: Vec<_> = runs.iter().map(row).collect();
     let values = context! {
-        headings => Serde(table::HEADINGS),
+        headings => Serde(&table::HEADINGS[..table::HEADINGS.len() - 1]),
         rows => Serde(rows),
         settings => Serde(differing_settings(runs)),
         charts => Serde(chart::charts(runs)),
@@ -40,21 +39,13 @@ pub fn render(runs: &[Run]) -> String {
 }
 
 fn row(run: &Run) -> Row {
-    let [name, state, numbers @ ..] = table::cells(run);
-    Row { name, state, numbers: numbers.into() }
+    let [name, state, numbers @ .., _] = table::cells(run);
+    Row { name, label: run.label.clone(), state, numbers: numbers.into() }
 }
 
 fn differing_settings(runs: &[Run]) -> Vec<Setting<'_>> {
-    let keys: BTreeSet<_> =
-        runs.iter().flat_map(|run| run.settings.keys()).filter(|key| *key != "output.dir").collect();
-    let mut settings = Vec::new();
-    for key in keys {
-        let runs_with_config = runs.iter().filter(|run| !run.settings.is_empty());
-        let distinct_values: BTreeSet<_> = runs_with_config.map(|run| run.settings.get(key)).collect();
-        if distinct_values.len() > 1 {
-            let per_run = runs.iter().map(|run| run.settings.get(key).map_or("-", String::as_str)).collect();
-            settings.push(Setting { key, per_run });
-        }
-    }
-    settings
+    let keys = settings::differing_keys(&Vec::from_iter(runs.iter().map(|run| &run.settings)));
+    let values_of =
+        |key| runs.iter().map(|run| run.settings.get(key).map_or("-".into(), ToString::to_string)).collect();
+    keys.into_iter().map(|key| Setting { key, per_run: values_of(key) }).collect()
 }

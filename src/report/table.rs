@@ -4,8 +4,20 @@ use unicode_width::UnicodeWidthStr;
 
 use super::folder::Run;
 
-pub const HEADINGS: [&str; 8] = ["run", "state", "step", "checkpoint", "loss", "val_loss", "tokens/s", "time"];
-/// This many columns of text come first and are aligned left. The numbers after them are aligned right.
+pub const HEADINGS: [&str; 11] = [
+    "run",
+    "state",
+    "step",
+    "checkpoint",
+    "loss",
+    "val_loss",
+    "tokens/s",
+    "time",
+    "best_val_loss",
+    "best_step",
+    "settings",
+];
+/// This many columns of text come first and are aligned left. The numbers after them are aligned right, and the settings come last.
 const TEXT_COLUMNS: usize = 2;
 
 /// A run's row, with a cell for each of the [`HEADINGS`].
@@ -26,6 +38,9 @@ pub fn cells(run: &Run) -> [String; HEADINGS.len()] {
         or_dash(metrics.val_loss.last.map(|loss| number(loss, 4))),
         or_dash(metrics.recent_tokens_per_s.map(|speed| number(speed, 0))),
         format!("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60),
+        or_dash(metrics.best_validation.as_ref().map(|best| number(best.value, 4))),
+        or_dash(metrics.best_validation.as_ref().map(|best| best.step.to_string())),
+        or_dash(Some(run.label.replace(char::is_control, "?")).filter(|label| !label.is_empty())),
     ]
 }
 
@@ -37,12 +52,12 @@ pub fn as_text(runs: &[Run]) -> String {
     let mut text = String::new();
     for row in &rows {
         let mut padded = Vec::new();
-        for (column, cell) in row.iter().enumerate() {
+        let [aligned @ .., settings] = row;
+        for (column, cell) in aligned.iter().enumerate() {
             let padding = " ".repeat(widths[column] - cell.width());
             padded.push(if column < TEXT_COLUMNS { format!("{cell}{padding}") } else { format!("{padding}{cell}") });
         }
-        text += &padded.join("  ");
-        text.push('\n');
+        text += &format!("{}  {settings}\n", padded.join("  "));
     }
     text
 }

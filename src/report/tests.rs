@@ -26,13 +26,13 @@ fn the_table_shows_the_last_whole_step_and_the_last_committed_checkpoint() {
     let folder = TempDir::new().unwrap();
     let dir = folder.path();
     RunStatus::new(9, RunState::Stopped).write(dir).unwrap();
-    assert_eq!(cells(dir), ["stopped", "0/9", "-", "-", "-", "-", "0:00:00"]);
+    assert_eq!(cells(dir), ["stopped", "0/9", "-", "-", "-", "-", "0:00:00", "-", "-", "-"]);
 
     let lines = step(1, "3") + "{\"step\":1,\"val_loss\":2.75,\"val_accuracy\":0.5}\r\n\n" + &step(2, "2.5");
     write(dir, "metrics.jsonl", &(lines.clone() + &step(3, "1")[..20]));
     write(dir, "checkpoints/step-000001/manifest.json", "{}");
     write(dir, "checkpoints/step-000002/rank-00000.safetensors", "");
-    assert_eq!(cells(dir), ["stopped", "2/9", "1", "2.5000", "2.7500", "150", "0:01:20"]);
+    assert_eq!(cells(dir), ["stopped", "2/9", "1", "2.5000", "2.7500", "150", "0:01:20", "2.7500", "1", "-"]);
 
     write(dir, "metrics.jsonl", &(lines.clone() + &step(3, "null")));
     assert_eq!(cells(dir)[3], "NaN");
@@ -78,6 +78,33 @@ fn a_sweeps_folder_gives_its_runs_in_numeric_order() {
 }
 
 #[test]
+fn runs_at_any_depth_are_named_by_their_settings_and_show_their_best_loss() {
+    let root = TempDir::new().unwrap();
+    for (dir, lr, weight) in [("a", "1e-5", 1), ("a/sweep/task-1", "3e-5", 1), ("b/c/d", "1e-4", 2)] {
+        let config = format!(
+            "optimizer.lr = {lr}\noutput.dir = '{dir}'\ndata.sources = [{{ name = 'math', weight = {weight} }}]"
+        );
+        write(&root.path().join(dir), "config.toml", &config);
+        let line = |(step, loss)| format!("{{\"step\":{step},\"val_loss\":{loss},\"val_loss/math\":2}}\n");
+        write(
+            &root.path().join(dir),
+            "metrics.jsonl",
+            &[(1, "null"), (2, "1.5"), (3, "1.5"), (4, "2")].map(line).concat(),
+        );
+    }
+    write(root.path(), "a/checkpoints/step-000001/config.toml", "");
+    write(root.path(), "b/tool/config.toml", "");
+    std::os::unix::fs::symlink(root.path(), root.path().join("b/circle")).unwrap();
+    let page = root.path().join("page.html");
+    let table = run(&[root.path().into()], Some(&page)).unwrap();
+    let ends =
+        Vec::from_iter(table.lines().skip(1).map(|line| Vec::from_iter(line.split_whitespace().skip(8)).join(" ")));
+    let label = |(lr, weight)| format!("1.5000 2 optimizer.lr={lr} data.sources.math.weight={weight}");
+    assert_eq!(ends, [("1e-5", 1), ("3e-5", 1), ("1e-4", 2)].map(label));
+    assert!(fs::read_to_string(page).unwrap().contains("Validation loss: math"));
+}
+
+#[test]
 fn a_damaged_run_does_not_hide_the_others() {
     for file in ["metrics.jsonl", "run.json", "config.toml"] {
         let sweep = TempDir::new().unwrap();
@@ -110,7 +137,8 @@ fn names_and_settings_are_escaped() {
         assert!(!page.contains(absent), "{absent}");
     }
     let text = table::as_text(&dirs.map(|dir| Run::read(&dir).unwrap()));
-    let widths: Vec<_> = text.lines().map(unicode_width::UnicodeWidthStr::width).collect();
+    let widths: Vec<_> =
+        text.lines().map(|line| unicode_width::UnicodeWidthStr::width(line.rsplit_once(' ').unwrap().0)).collect();
     assert_eq!(widths, [widths[0]; 3]);
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use indicatif::ProgressBar;
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::journal::Journal;
 use super::tensorboard::{self, EventFile};
@@ -39,12 +39,21 @@ pub struct StepRecord {
     pub balance_loss: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expert_imbalance: Option<f64>,
+    #[serde(flatten)]
+    pub by_source: Map<String, Value>,
 }
 
 #[derive(Serialize)]
 pub struct Validation {
     pub val_loss: f64,
     pub val_accuracy: f64,
+    #[serde(flatten)]
+    pub by_source: Map<String, Value>,
+}
+
+/// The fields `METRIC/SOURCE`.
+pub fn by_source(metric: &str, values: Vec<(String, f64)>) -> Map<String, Value> {
+    values.into_iter().map(|(source, value)| (format!("{metric}/{source}"), value.into())).collect()
 }
 
 pub struct MetricsWriter {
@@ -54,8 +63,8 @@ pub struct MetricsWriter {
     bar: ProgressBar,
     /// A moving average of the steps' time, from which the time left is estimated.
     step_seconds: Option<f64>,
-    /// Whether the file has the validation of the step that the job starts from.
-    pub starts_validated: bool,
+    /// The validation loss of the step that the job starts from, if the file has it.
+    pub starting_val_loss: Option<f64>,
 }
 
 impl MetricsWriter {
@@ -66,7 +75,7 @@ impl MetricsWriter {
         let mut reader = BufReader::new(&lines.file);
         let mut line = Vec::new();
         let mut kept_bytes = 0;
-        let mut starts_validated = false;
+        let mut starting_val_loss = None;
         while reader.read_until(b'\n', &mut line).while_trying("read", &path)? > 0 {
             let record: Value = serde_json::from_slice(&line).unwrap_or_default();
             let Some(step) = record["step"].as_u64() else { break };
@@ -75,14 +84,16 @@ impl MetricsWriter {
             }
             kept_bytes += line.len() as u64;
             line.clear();
-            starts_validated |= Some(step) == resumed_after && record.get("val_loss").is_some();
+            if let Some(loss) = record.get("val_loss").filter(|_| Some(step) == resumed_after) {
+                starting_val_loss = Some(loss.as_f64().unwrap_or(f64::NAN));
+            }
         }
         lines.file.set_len(kept_bytes).while_trying("write", &path)?;
 
         let bar =
             logging::progress_bar(total_steps, "{pos}/{len} {bar:24} {msg}").with_position(resumed_after.unwrap_or(0));
         let events = EventFile::create(&run.join(tensorboard::FOLDER), resumed_after)?;
-        Ok(Self { lines, events, total_steps, bar, step_seconds: None, starts_validated })
+        Ok(Self { lines, events, total_steps, bar, step_seconds: None, starting_val_loss })
     }
 
     pub fn journals(&mut self) -> [&mut Journal; 2] {
@@ -126,9 +137,15 @@ impl MetricsWriter {
         self.bar.set_message(format!("loss {loss:.4}  {speed}"));
     }
 
-    pub fn validation(&mut self, step: u64, Validation { val_loss, val_accuracy }: Validation) -> Result<()> {
-        self.append(&serde_json::json!({"step": step, "val_loss": val_loss, "val_accuracy": val_accuracy}))?;
+    pub fn validation(&mut self, step: u64, validation: &Validation) -> Result<()> {
+        let Value::Object(fields) = serde_json::json!(validation) else { unreachable!("it is a struct") };
+        let mut curves = Vec::new();
+        for (name, value) in &fields {
+            curves.push((name.replacen("val_", "validation/", 1), value.as_f64().unwrap_or(f64::NAN)));
+        }
+        self.append(&Map::from_iter([("step".into(), step.into())].into_iter().chain(fields)).into())?;
+        let Validation { val_loss, val_accuracy, .. } = validation;
         log::info!("validation after step {step}: loss {val_loss:.4}  accuracy {val_accuracy:.4}");
-        self.events.scalars(step, &[("validation/loss", val_loss), ("validation/accuracy", val_accuracy)])
+        self.events.scalars(step, &curves)
     }
 }

@@ -8,4 +8,6 @@ pub mod tensorboard;
 
 /// The folder of the finished run's export.
 pub const FINAL: &str = "final";
+/// The folder of the export with the lowest validation loss.
+pub const BEST: &str = "best";
 pub const LOG_FILE: &str = "train.log";

@@ -1,10 +1,9 @@
 //! Reads and packs the next step's rows while the current step runs.
 
-use std::path::Path;
 use std::sync::mpsc::{self, Receiver};
 use std::thread::JoinHandle;
 
-use crate::data::{Dataset, Order, PackedStep, Packer, Position};
+use crate::data::{Mix, Order, PackedStep, Packer, Position};
 use crate::error::Result;
 
 pub struct Feed {
@@ -14,15 +13,18 @@ pub struct Feed {
 
 impl Feed {
     /// Feeds the data-parallel rank `rank`, from `position` on.
-    pub fn start(file: &Path, mut order: Order, mut position: Position, packer: Packer, rank: usize) -> Result<Self> {
-        let dataset = Dataset::open(file)?;
+    pub fn start(data: &Mix, mut order: Order, mut position: Position, packer: Packer, rank: usize) -> Result<Self> {
+        let rows_of = data.open()?;
         let (sender, steps) = mpsc::sync_channel(0);
         let reader = std::thread::spawn(move || {
             let mut next = || {
                 let (indices, after) = order.take(position);
                 position = after;
-                let rows = indices.into_iter().map(|index| dataset.row(index)).collect::<Result<Vec<_>>>()?;
-                Ok((packer.pack(&rows, rank), after))
+                let (rows, sources): (Vec<_>, Vec<_>) =
+                    indices.into_iter().map(|index| rows_of.row(index)).collect::<Result<_>>()?;
+                let mut packed = packer.pack(&rows, rank);
+                packed.note_sources(&sources);
+                Ok((packed, after))
             };
             while sender.send(next()).is_ok() {}
         });

@@ -7,7 +7,7 @@ use serde_json::json;
 use tch::{Device, Kind, Tensor};
 
 use super::inputs::Inputs;
-use crate::data::{Dataset, Prepared};
+use crate::data::Mix;
 use crate::device::{TensorExt, zeros};
 use crate::error::Result;
 use crate::hub::weights::BAND_ELEMENTS;
@@ -31,8 +31,8 @@ pub fn is_frozen(model: &Model) -> bool {
 
 /// Warns of labels that the run cannot learn, and returns the template to export. In that, every token that a frozen
 /// head cannot tell from a stop token is a stop token too.
-pub fn check(inputs: &Inputs, source: &InitialWeights, data: &Prepared) -> Result<Option<TrainedTemplate>> {
-    let mut template = data.summary.template.clone();
+pub fn check(inputs: &Inputs, source: &InitialWeights, data: &Mix) -> Result<Option<TrainedTemplate>> {
+    let mut template = data.template();
     let head = inputs.model.parameters.get(&inputs.model.spec.head_weight());
     if head.is_trained || !source.is_stored(head) {
         return Ok(template);
@@ -63,11 +63,11 @@ pub fn check(inputs: &Inputs, source: &InitialWeights, data: &Prepared) -> Resul
     Ok(template)
 }
 
-fn warn_of_untrained_labels(inputs: &Inputs, data: &Prepared, is_untrained: &[bool]) -> Result<()> {
-    let dataset = Dataset::open(&data.path)?;
+fn warn_of_untrained_labels(inputs: &Inputs, data: &Mix, is_untrained: &[bool]) -> Result<()> {
+    let reader = data.open()?;
     let mut found = BTreeSet::new();
-    for index in (0..dataset.len()).step_by(dataset.len().div_ceil(SAMPLED_ROWS)) {
-        let row = dataset.row(index)?;
+    for index in (0..data.rows()).step_by(data.rows().div_ceil(SAMPLED_ROWS)) {
+        let (row, _) = reader.row(index)?;
         let labels = row.tokens.into_iter().zip(row.mask).filter(|&(_, label)| label != 0);
         found.extend(labels.map(|(id, _)| id).filter(|&id| is_untrained[id as usize]));
     }

@@ -1,13 +1,14 @@
 //! Finding the model and the data. Rank 0 fetches and tokenizes, and the other ranks open what it found.
 
+use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use super::model::{check_against_files, read_model};
 use super::same_files::SameFiles;
 use crate::comm::{World, host_name};
-use crate::config::{self, Config, Init, OneOrMany};
-use crate::data::{self, Prepared, Split, Target};
+use crate::config::{self, Config, Init, OneOrMany, Source};
+use crate::data::{self, HubCommits, HubPath, Mix, Split, Target};
 use crate::error::{Error, Result};
 use crate::hub::{CONFIG, ModelFolder, Need, weights};
 use crate::model::{InitialWeights, Lora, Model, edit_base, edits_need_tokenizer, require_adapters_tokens};
@@ -27,6 +28,7 @@ pub struct Inputs<'a> {
     adapter: Option<ModelFolder>,
     /// The date that chat templates see.
     pub today: String,
+    pub dataset_commits: RefCell<HubCommits>,
 }
 
 /// What a resumed run keeps from its first job.
@@ -34,14 +36,25 @@ pub struct Inputs<'a> {
 pub struct KeptOnResume {
     pub revision: Option<String>,
     pub today: Option<String>,
+    pub dataset_commits: HubCommits,
     pub lora: Option<Lora>,
     /// A folder with the template that the run took from `lora.init_from`, which may be gone by now.
     pub template_folder: Option<ModelFolder>,
 }
 
+/// Each path or glob that the config names for either split.
+fn data_patterns(settings: &config::Data) -> Vec<(Split, String)> {
+    let mut patterns = Vec::new();
+    for source in settings.sources().expect("the config has been checked") {
+        for split in [Split::Train, Split::Validation] {
+            patterns.extend(split.patterns(&source.settings).into_iter().flatten().map(|path| (split, path.clone())));
+        }
+    }
+    patterns
+}
+
 pub fn any_remote(config: &Config) -> bool {
-    let data = [&config.data.train, &config.data.validation].into_iter().flatten().flat_map(OneOrMany::as_slice);
-    data.chain([&config.model.path]).any(|path| remote::is_remote(path))
+    remote::is_remote(&config.model.path) || data_patterns(&config.data).iter().any(|(_, path)| remote::is_remote(path))
 }
 
 fn local_path(config: &Config, path: &str, fetched: &Path) -> Result<String> {
@@ -54,14 +67,13 @@ fn local_path(config: &Config, path: &str, fetched: &Path) -> Result<String> {
 
 /// Only rank 0 reads the data, so other nodes may lack it. But where they have the path, it must hold the same files.
 fn require_same_data(world: &World, same_files: &SameFiles, settings: &config::Data) -> Result<()> {
-    for (key, patterns) in [("data.train", &settings.train), ("data.validation", &settings.validation)] {
-        for pattern in patterns.iter().flat_map(OneOrMany::as_slice).filter(|pattern| !remote::is_remote(pattern)) {
-            let alone = config::Data { train: Some(OneOrMany::Many(vec![pattern.clone()])), ..settings.clone() };
-            same_files.require(key, pattern, || match data::sources(&alone, Split::Train) {
-                Ok(sources) => Some(sources.into_iter().map(|source| source.path).collect()),
-                Err(_) => (Path::new(pattern).is_relative() && !world.is_rank_zero()).then(Vec::new),
-            })?;
-        }
+    for (split, pattern) in data_patterns(settings).into_iter().filter(|(_, path)| !remote::is_remote(path)) {
+        let paths = Some(OneOrMany::One(pattern.clone()));
+        let alone = config::Data { train: paths.clone(), validation: paths, ..config::Data::default() };
+        same_files.require(split.key(), &pattern, || match data::data_files(&alone, split) {
+            Ok(data_files) => Some(data_files.into_iter().map(|data_file| data_file.path).collect()),
+            Err(_) => (Path::new(&pattern).is_relative() && !world.is_rank_zero()).then(Vec::new),
+        })?;
     }
     Ok(())
 }
@@ -104,7 +116,19 @@ impl<'a> Inputs<'a> {
         let model =
             world.on_all_ranks("reading the model's config", || read_model(config, &folder, tokens, kept.lora))?;
         let adapter = adapter.map(|own| kept.template_folder.unwrap_or(own));
-        Ok(Self { world, config, same_files, fetched: fetched.into(), revision, folder, model, adapter, today })
+        let dataset_commits = kept.dataset_commits.into();
+        Ok(Self {
+            dataset_commits,
+            world,
+            config,
+            same_files,
+            fetched: fetched.into(),
+            revision,
+            folder,
+            model,
+            adapter,
+            today,
+        })
     }
 
     /// A hub model comes a part at a time, so that bad data is refused before gigabytes are downloaded.
@@ -113,48 +137,75 @@ impl<'a> Inputs<'a> {
     }
 
     /// Fetches any of the `paths` that are remote, and names their copies instead.
-    fn local_paths(&self, paths: Option<OneOrMany>) -> Result<Option<OneOrMany>> {
-        let Some(paths) = paths else { return Ok(None) };
-        let local = paths.as_slice().iter().map(|path| local_path(self.config, path, &self.fetched));
-        Ok(Some(OneOrMany::Many(local.collect::<Result<_>>()?)))
+    fn fetch_paths(&self, paths: &mut Option<OneOrMany>, split: Split) -> Result<()> {
+        let Some(paths) = paths else { return Ok(()) };
+        let mut local = Vec::new();
+        for path in paths.as_slice() {
+            // A site's own fetch command takes every `scheme://` path.
+            match HubPath::parse(path).filter(|_| self.config.remote.fetch.is_none()) {
+                Some(on_hub) => local.extend(on_hub.fetch(split, &mut self.dataset_commits.borrow_mut())?),
+                None => local.push(local_path(self.config, path, &self.fetched)?),
+            }
+        }
+        *paths = OneOrMany::Many(local);
+        Ok(())
     }
 
-    pub fn prepare(&self, split: Split) -> Result<Prepared> {
+    /// The sources of `settings`, with the files of `split` on this machine. Only rank 0 calls this.
+    pub fn local_sources(&self, settings: &config::Data, split: Split) -> Result<Vec<Source>> {
+        let mut sources = settings.sources()?;
+        for source in &mut sources {
+            let own = &mut source.settings;
+            let mut fetch = || {
+                let read = split.read_from(own);
+                if read == Split::Train {
+                    self.fetch_paths(&mut own.train, Split::Train)?;
+                }
+                // Whether a setting has any effect is judged from both splits, when the training data is prepared.
+                self.fetch_paths(&mut own.validation, Split::Validation)?;
+                let is_wanted = settings.sources.is_none() || read.patterns(own).is_some();
+                if is_wanted { data::data_files(own, split).map(drop) } else { Ok(()) }
+            };
+            fetch().map_err(|error| source.explain(error))?;
+        }
+        Ok(sources)
+    }
+
+    /// The model that the data is prepared for. Only rank 0 calls this.
+    pub fn target(&self) -> Result<Target<'_>> {
+        self.download(Need::Tokenizer)?;
+        let limits = self.model.spec.limits();
+        Ok(Target { model: &self.folder, adapter: self.adapter.as_ref(), limits, today: &self.today })
+    }
+
+    pub fn prepare(&self, split: Split) -> Result<Mix> {
         Ok(self.prepare_or(split, Err)?.expect("a failure is returned as it is"))
     }
 
     /// `on_failure` sees the data's error before it is printed. It may reword it, or excuse it, which gives `None`.
-    pub fn prepare_or(&self, split: Split, on_failure: impl FnOnce(Error) -> Result<()>) -> Result<Option<Prepared>> {
-        let prepared = self.world.on_rank_zero("preparing the data", || {
-            self.download(Need::Tokenizer)?;
-            let mut settings: config::Data = self.config.data.clone();
-            // Whether a setting has any effect is judged from both splits, when the training data is prepared.
-            if split == Split::Train {
-                settings.train = self.local_paths(settings.train)?;
-            }
-            settings.validation = self.local_paths(settings.validation)?;
+    pub fn prepare_or(&self, split: Split, on_failure: impl FnOnce(Error) -> Result<()>) -> Result<Option<Mix>> {
+        let settings = &self.config.data;
+        let (mix, commits) = self.world.on_rank_zero("preparing the data", || {
+            let target = self.target()?;
             // `on_failure` cannot excuse a file that is missing.
-            data::sources(&settings, split)?;
-            let limits = self.model.spec.limits();
-            let target = Target { model: &self.folder, adapter: self.adapter.as_ref(), limits, today: &self.today };
-            data::prepare(&settings, split, &target).map(Some).or_else(|error| on_failure(error).map(|()| None))
+            let sources = self.local_sources(settings, split)?;
+            let mix = Mix::prepare(settings, sources, split, &target);
+            Ok((mix.map(Some).or_else(|error| on_failure(error).map(|()| None))?, self.dataset_commits.take()))
         })?;
-        let Some(prepared) = prepared else { return Ok(None) };
+        self.dataset_commits.replace(commits);
+        let Some(mix) = mix else { return Ok(None) };
         self.world.on_all_ranks("looking for the prepared data", || {
-            if prepared.path.exists() {
-                return Ok(Some(prepared));
-            }
-            let problem = format!(
-                "{} is missing on {}; it must be on a shared file system",
-                prepared.path.display(),
-                host_name()
-            );
+            let Some(missing) = mix.parts.iter().map(|part| &part.prepared.path).find(|path| !path.exists()) else {
+                return Ok(Some(mix));
+            };
+            let problem =
+                format!("{} is missing on {}; it must be on a shared file system", missing.display(), host_name());
             Err(Error::config("data.cache_dir", problem))
         })
     }
 
-    pub fn prepare_validation(&self) -> Result<Option<Prepared>> {
-        self.config.data.validation.is_some().then(|| self.prepare(Split::Validation)).transpose()
+    pub fn prepare_validation(&self) -> Result<Option<Mix>> {
+        self.config.data.has_validation_data().then(|| self.prepare(Split::Validation)).transpose()
     }
 
     /// Whether the model's weights are on this machine, so that [`Self::source`] need not download them.

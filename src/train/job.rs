@@ -1,5 +1,7 @@
 //! What every command that runs the model does first: choose the automatic settings, and build this rank's part.
 
+use std::collections::HashMap;
+
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 use tch::Device;
@@ -16,7 +18,7 @@ use crate::ops::Kernels;
 use crate::ops::cases::{self, Inputs};
 use crate::parallel::Topology;
 use crate::parallel::zero::State;
-use crate::plan::{self, Estimate, RowLengths};
+use crate::plan::{self, Cluster, Estimate, RowLengths};
 
 pub struct Job<'a> {
     pub world: &'a World,
@@ -44,6 +46,7 @@ pub struct Workload {
 struct RankMemory {
     host: String,
     capacity: u64,
+    host_capacity: u64,
 }
 
 impl Workload {
@@ -71,32 +74,57 @@ impl<'a> Job<'a> {
         Ok(Self { world, binding, config: config.clone(), model: model.clone(), topology, trains: true })
     }
 
-    /// Makes the automatic choices that are still open, the same on every rank, and warns if the job cannot fit.
-    /// Returns the planner's estimate for those choices.
-    pub fn resolve_auto_settings(
-        &mut self,
-        Workload { rows, trains, validation, earlier_micro_batch_tokens }: Workload,
-    ) -> Estimate {
+    /// Chooses the precision if that is "auto", and returns the nodes that the job has. Where they differ, it takes the
+    /// least memory and the most ranks of any.
+    fn survey_cluster(&mut self) -> Cluster {
         let device = self.binding.device;
         self.config.train.precision = self.config.train.precision.resolve(self.binding.has_bf16);
         let own = RankMemory {
             host: self.binding.host.clone(),
             capacity: memory::capacity_bytes(device) / self.binding.ranks_on_device as u64,
+            host_capacity: memory::capacity_bytes(Device::Cpu),
         };
         let ranks = self.world.all_gather("comparing devices", own);
-        let capacity = ranks.iter().map(|rank| rank.capacity).min().unwrap_or(0);
-        let planner = plan::Planner {
-            config: &self.config,
-            model: &self.model,
-            rows,
-            validation,
-            on_gpu: device.is_cuda(),
-            trains,
-            capacity,
-        };
+        let mut ranks_by_host = HashMap::<_, usize>::new();
+        for rank in &ranks {
+            *ranks_by_host.entry(&rank.host).or_default() += 1;
+        }
+        Cluster::of_job(
+            device,
+            self.config.train.precision.dtype().expect("it has been chosen").kind(),
+            ranks.iter().map(|rank| rank.capacity).min().unwrap_or(0),
+            ranks_by_host.into_values().max().unwrap_or(1),
+            ranks.iter().map(|rank| rank.host_capacity).min().unwrap_or(0),
+        )
+    }
+
+    /// Under `parallel.auto`, replaces the config's layout with the planner's first choice.
+    pub fn choose_layout(&mut self, &Workload { rows, trains, validation, .. }: &Workload) -> Result<()> {
+        if !self.config.parallel.auto {
+            return Ok(());
+        }
+        let cluster = &self.survey_cluster();
+        let planner = plan::Planner { config: &self.config, model: &self.model, rows, validation, trains, cluster };
+        let layout = self.world.on_rank_zero("choosing a layout", || {
+            Ok(planner.first_choice(self.world.size).expect("the config's own layout is possible").layout)
+        })?;
+        log::info!("parallel.auto chose {}", layout.overrides(self.model.spec.mixture().is_some()));
+        layout.apply_to(&mut self.config);
+        self.topology = Topology::new(&self.config.parallel, &self.model, self.world.size, self.world.rank)?;
+        Ok(())
+    }
+
+    /// Makes the automatic choices that are still open once there is a layout, the same on every rank, and warns if the
+    /// job cannot fit. Returns the planner's estimate for those choices.
+    pub fn resolve_auto_settings(
+        &mut self,
+        Workload { rows, trains, validation, earlier_micro_batch_tokens }: Workload,
+    ) -> Estimate {
+        let cluster = &self.survey_cluster();
+        let planner = plan::Planner { config: &self.config, model: &self.model, rows, validation, trains, cluster };
         let earlier = earlier_micro_batch_tokens.filter(|_| self.config.train.micro_batch_tokens.is_none());
         let own_choice = match earlier {
-            Some(tokens) if planner.fits(&planner.estimate_at(self.topology, tokens)) => tokens,
+            Some(tokens) if planner.fits_device(&planner.estimate_at(self.topology, tokens)) => tokens,
             Some(tokens) => tokens.min(planner.estimate(self.topology).micro_batch_tokens),
             None => planner.estimate(self.topology).micro_batch_tokens,
         };
@@ -108,18 +136,16 @@ impl<'a> Job<'a> {
         }
         let layout = planner.estimate_at(self.topology, tokens);
         let advice = planner.advice(&layout);
-        if !planner.fits(&layout) {
+        if !planner.fits_device(&layout) {
             log::warn!("this job is likely to run out of memory. {advice}");
         }
         failure::set_memory_advice(advice);
-        let neighbours = ranks.iter().filter(|rank| rank.host == self.binding.host).count() as u64;
-        let needed = ByteSize(neighbours * layout.footprint.host);
-        let host_has = ByteSize(memory::capacity_bytes(Device::Cpu));
+        let needed = ByteSize(planner.node_host_bytes(&layout));
+        let host_has = ByteSize(cluster.host_memory);
         if needed > host_has {
             log::warn!(
-                "the optimizer's state needs {needed} of host memory on {}, to offload or to save it, \
-                 and the job has {host_has} there",
-                self.binding.host
+                "the optimizer's state needs {needed} of host memory on a node, to offload or to save it, \
+                 and the job has {host_has} there"
             );
         }
         self.config.train.micro_batch_tokens = Some(layout.micro_batch_tokens);

@@ -1,5 +1,6 @@
 //! A training run: start-up, the training loop, stopping and resuming.
 
+mod best;
 mod feed;
 pub mod frozen_head;
 mod inputs;

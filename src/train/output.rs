@@ -5,7 +5,9 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
+use super::best::Score;
 use super::resume::{changed_keys, list_changes};
 use crate::checkpoint::{self, BaseFolder, CONFIG_FILE, Checkpoint, Checkpoints, Hooks, MODEL_FOLDER};
 use crate::config::Config;
@@ -17,7 +19,7 @@ use crate::run_dir::lock::{Claim, DELETION_GRACE};
 use crate::run_dir::metrics::{self, MetricsWriter};
 use crate::run_dir::status::{self, RunState, RunStatus};
 use crate::run_dir::tensorboard;
-use crate::run_dir::{FINAL, LOG_FILE};
+use crate::run_dir::{BEST, FINAL, LOG_FILE};
 
 /// This file records the `remote.dir` that the final model was uploaded to.
 const UPLOAD_MARKER: &str = ".final-uploaded";
@@ -88,16 +90,21 @@ pub fn remove_leftovers(run: &Path, config: &Config) -> Result<()> {
         files::remove_staged(&cache);
     }
     files::remove_staged(&run.join(tensorboard::FOLDER));
-    checkpoint::remove_unfinished_export(&run.join(FINAL));
+    for name in [FINAL, BEST] {
+        checkpoint::remove_unfinished_export(&run.join(name));
+    }
     Checkpoints::of_run(run).remove_partial()
 }
 
-/// Uploads the final model, unless an earlier job uploaded it to the same place, and waits for all uploads to finish.
+/// Uploads the best and the final model, unless an earlier job did so to the same place, and waits for all uploads.
 pub fn upload_final(run: &Path, config: &Config, uploader: Option<Uploader>) {
     let Some(uploader) = uploader else { return };
     let Some(remote_dir) = &config.remote.dir else { return };
     let marker = run.join(UPLOAD_MARKER);
     if !fs::read_to_string(&marker).is_ok_and(|uploaded_to| uploaded_to == *remote_dir) {
+        if config.checkpoint.keep_best && run.join(BEST).is_dir() {
+            uploader.send(BEST.as_ref());
+        }
         uploader.send(FINAL.as_ref());
     }
     if uploader.finish().is_some_and(|last| last == Path::new(FINAL))
@@ -167,29 +174,40 @@ impl Output {
         Ok(())
     }
 
-    fn export(&self, checkpoint: &Path, to: &Path) -> Result<()> {
-        let options = checkpoint::ExportOptions {
-            merge: false,
-            dtype: self.config.output.dtype,
-            base: BaseFolder::InUse(&self.base),
-        };
+    fn export(&self, checkpoint: &Path, to: &Path, validation: Option<&Value>) -> Result<()> {
+        let base = BaseFolder::InUse(&self.base);
+        let options = checkpoint::ExportOptions { merge: false, dtype: self.config.output.dtype, base, validation };
         checkpoint::export(&Checkpoint::open(checkpoint)?, to, options)
     }
 
-    /// Exports the checkpoint of `step` as the final model. Returns false if it was deleted before it was fully read.
-    pub fn export_final(&self, step: u64) -> Result<bool> {
+    /// Exports the checkpoint of `step` to a folder of the run. Returns false if it was deleted before it was fully read.
+    fn export_step(&self, step: u64, folder: &Path, validation: Option<&Value>) -> Result<bool> {
         let checkpoint = Checkpoints::of_run(&self.run).folder(step);
-        let folder = self.run.join(FINAL);
         self.claim.check()?;
         // The error is ignored, since the marker exists only if an earlier model was uploaded.
         let _ = fs::remove_file(self.run.join(UPLOAD_MARKER));
-        if let Err(error) = self.export(&checkpoint, &folder) {
-            self.claim.check()?;
-            return if checkpoint::verify_or_set_aside(&checkpoint)? { Err(error) } else { Ok(false) };
+        let Err(error) = self.export(&checkpoint, folder, validation) else { return Ok(true) };
+        self.claim.check()?;
+        if checkpoint::verify_or_set_aside(&checkpoint)? { Err(error) } else { Ok(false) }
+    }
+
+    pub fn export_final(&self, step: u64) -> Result<bool> {
+        let folder = self.run.join(FINAL);
+        let is_exported = self.export_step(step, &folder, None)?;
+        if is_exported {
+            let kind = if self.config.lora.is_some() { "adapter" } else { "model" };
+            log::info!("the {kind} is in {}", folder.display());
         }
-        let kind = if self.config.lora.is_some() { "adapter" } else { "model" };
-        log::info!("the {kind} is in {}", folder.display());
-        Ok(true)
+        Ok(is_exported)
+    }
+
+    pub fn export_best(&self, score: &Score) -> Result<bool> {
+        let folder = self.run.join(BEST);
+        let is_exported = self.export_step(score.step, &folder, Some(&json!(score)))?;
+        if is_exported {
+            log::info!("step {} has the lowest validation loss so far, and is in {}", score.step, folder.display());
+        }
+        Ok(is_exported)
     }
 
     pub fn finish(&self) -> Result<()> {
@@ -223,7 +241,7 @@ impl Hooks for Output {
     fn after_commit(&self, checkpoint: &Path) -> Result<()> {
         let model = checkpoint.join(MODEL_FOLDER);
         if self.config.checkpoint.export && !model.exists() {
-            self.export(checkpoint, &model)?;
+            self.export(checkpoint, &model, None)?;
         }
         if let Some(uploader) = &self.uploader {
             uploader.send(checkpoint.strip_prefix(&self.run).expect("checkpoints are in the run's folder"));

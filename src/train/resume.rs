@@ -5,13 +5,13 @@ use std::path::Path;
 use super::inputs::KeptOnResume;
 use crate::checkpoint::{Checkpoint, Checkpoints, Provenance, agree_on_damage};
 use crate::comm::World;
-use crate::config::{Config, Difference, Precision};
+use crate::config::{Config, Difference, Precision, SOURCES_KEY};
 use crate::data::RULES_VERSION;
 use crate::error::{Error, Result};
 
 /// The keys that a resume may change, besides those of the `parallel` table. A change to any other key is refused, so
 /// forgetting to list a new key cannot change a run's results.
-const CHANGEABLE_KEYS: [&str; 23] = [
+const CHANGEABLE_KEYS: [&str; 27] = [
     // The revision matters only through the base model's weights, which are compared by their hash.
     "model.revision",
     "data.validation",
@@ -25,11 +25,15 @@ const CHANGEABLE_KEYS: [&str; 23] = [
     "train.share_prefix",
     "train.validate_first",
     "train.validate_every_steps",
+    "train.validate_every_epoch",
+    "train.patience",
     "train.time_limit",
     "optimizer.offload",
     "checkpoint.every",
     "checkpoint.every_steps",
+    "checkpoint.every_epoch",
     "checkpoint.keep",
+    "checkpoint.keep_best",
     "checkpoint.export",
     "output.dir",
     "output.dtype",
@@ -40,8 +44,10 @@ const CHANGEABLE_KEYS: [&str; 23] = [
 /// Keys that may change as long as they lead to the same base weights.
 const MODEL_KEYS: [&str; 1] = ["model.path"];
 /// Keys that may change as long as they lead to the same training rows.
-const ROW_KEYS: [&str; 12] = [
+const ROW_KEYS: [&str; 14] = [
     "data.train",
+    "data.sources",
+    "data.validation_split",
     "data.messages",
     "data.system",
     "data.prompt",
@@ -174,7 +180,11 @@ impl Resumed {
     pub fn kept_on_resume(&self, config: &Config) -> KeptOnResume {
         let old = &self.config;
         let provenance = self.provenance();
-        let mut kept = KeptOnResume { today: Some(provenance.today.clone()), ..KeptOnResume::default() };
+        let mut kept = KeptOnResume {
+            today: Some(provenance.today.clone()),
+            dataset_commits: provenance.dataset_commits.clone(),
+            ..KeptOnResume::default()
+        };
         if old.model.path == config.model.path && provenance.base.requested_revision == config.model.revision {
             kept.revision = old.model.revision.clone();
         }
@@ -258,7 +268,8 @@ impl Resumed {
             changes.push(Difference { key: "data.train".into(), description });
         } else if !changes.iter().any(is_row_key) {
             let description = "gives other tokens: the files, the tokenizer or the template changed".into();
-            changes.push(Difference { key: "data.train".into(), description });
+            let key = if config.data.sources.is_some() { SOURCES_KEY } else { "data.train" };
+            changes.push(Difference { key: key.into(), description });
         }
 
         if changes.is_empty() {

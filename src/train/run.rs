@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+use super::best::Score;
 use super::feed::Feed;
 use super::job::Job;
 use super::output::Output;
@@ -14,11 +15,11 @@ use super::validate::validate;
 use super::warnings;
 use crate::checkpoint::{Progress, Saver};
 use crate::comm::World;
-use crate::data::Prepared;
+use crate::data::Mix;
 use crate::device::{Stopwatch, memory};
 use crate::error::{Error, Result};
 use crate::optim::learning_rate;
-use crate::run_dir::metrics::{MetricsWriter, StepRecord};
+use crate::run_dir::metrics::{MetricsWriter, StepRecord, by_source};
 use crate::run_dir::status::RunState;
 
 /// This is enough to get past a failed save and a deleted checkpoint. More attempts would only waste the allocation.
@@ -35,7 +36,9 @@ pub struct Run<'a> {
     pub job: &'a Job<'a>,
     pub trainer: Trainer,
     pub feed: Feed,
-    pub validation: Option<Prepared>,
+    pub validation: Option<Mix>,
+    /// The validation loss of the model in `best/`.
+    pub best_loss: Option<f64>,
     pub saver: Saver<'a>,
     /// Only rank 0 writes metrics.
     pub metrics: Option<MetricsWriter>,
@@ -84,7 +87,10 @@ impl Run<'_> {
         let world = self.job.world;
         let first_step = self.progress.step;
         let outcome = self.train().and_then(|outcome| {
-            self.save_and_export(outcome)?;
+            let step = self.progress.step;
+            self.save_and_then(
+                |output| if outcome == Outcome::Finished { output.export_final(step) } else { Ok(true) },
+            )?;
             Ok(outcome)
         });
         // A save in progress is worth finishing whatever else went wrong.
@@ -119,7 +125,7 @@ impl Run<'_> {
         let settings = &self.job.config.checkpoint;
         let total = self.output.total_steps;
         let mut already_validated = world.on_rank_zero("reading the metrics", || {
-            Ok(self.metrics.as_ref().is_some_and(|metrics| metrics.starts_validated))
+            Ok(self.metrics.as_ref().is_some_and(|metrics| metrics.starting_val_loss.is_some()))
         })?;
         let mut last_save = Instant::now();
         let saving = Stopwatch::new(tch::Device::Cpu);
@@ -137,6 +143,10 @@ impl Run<'_> {
             }
             already_validated = false;
 
+            if let Some(validations) = self.exhausted_patience().filter(|_| step < total) {
+                log::info!("finishing after step {step}, since {validations} validations in a row had no lower loss");
+                return Ok(Outcome::Finished);
+            }
             if let Some(cause) = stop {
                 return Ok(Outcome::Stopped(cause));
             }
@@ -149,7 +159,7 @@ impl Run<'_> {
 
             let vote = self.step(&saving, last_save.elapsed() >= settings.every.0)?;
             let by_step = settings.every_steps.is_some_and(|every| self.progress.step.is_multiple_of(every));
-            if vote.save_overdue || by_step || self.saver.last_save_failed() || self.ends_epoch_or_run() {
+            if vote.save_overdue || by_step || self.saver.last_save_failed() || self.ends_run_or(settings.every_epoch) {
                 saving.time(|| self.save())?;
                 last_save = Instant::now();
             } else if vote.saver_ready {
@@ -159,8 +169,15 @@ impl Run<'_> {
         }
     }
 
-    fn ends_epoch_or_run(&self) -> bool {
-        self.progress.position.rows == 0 || self.progress.step == self.output.total_steps
+    /// Whether the last step has ended the run, or an epoch if those count.
+    fn ends_run_or(&self, counts_epochs: bool) -> bool {
+        self.progress.step == self.output.total_steps || (counts_epochs && self.progress.position.rows == 0)
+    }
+
+    /// The validations since the lowest loss, if they are as many as `train.patience` allows.
+    fn exhausted_patience(&self) -> Option<u64> {
+        let plateau = self.progress.plateau.as_ref()?;
+        (plateau.length >= self.job.config.train.patience?).then_some(plateau.length)
     }
 
     fn validation_is_due(&self) -> bool {
@@ -170,26 +187,20 @@ impl Run<'_> {
         let step = self.progress.step;
         let train = &self.job.config.train;
         let periodic = train.validate_every_steps.is_some_and(|every| step.is_multiple_of(every));
-        if step == 0 { train.validate_first } else { periodic || self.ends_epoch_or_run() }
+        if step == 0 { train.validate_first } else { periodic || self.ends_run_or(train.validate_every_epoch) }
     }
 
-    /// Makes sure that the last step has a checkpoint, and exports the model if the run has finished. The weights are
-    /// still in memory, so a checkpoint that was deleted meanwhile is simply saved again.
-    fn save_and_export(&mut self, outcome: Outcome) -> Result<()> {
+    /// Makes sure that the last step has a checkpoint, and calls `export` on rank 0. That returns false if the checkpoint
+    /// was deleted meanwhile. The weights are still in memory, so it is then simply saved again.
+    fn save_and_then(&mut self, export: impl Fn(&Output) -> Result<bool>) -> Result<()> {
         let world = self.job.world;
         let step = self.progress.step;
         for _ in 0..MAX_LAST_CHECKPOINT_ATTEMPTS {
             if !self.saver.has_checkpoint(step)? {
                 self.save()?;
-                continue;
+            } else if world.on_rank_zero("exporting the model", || export(&self.output))? {
+                return self.restore_files();
             }
-            if outcome == Outcome::Finished {
-                let exported = world.on_rank_zero("exporting the model", || self.output.export_final(step))?;
-                if !exported {
-                    continue;
-                }
-            }
-            return self.restore_files();
         }
         let run = self.output.run.display();
         world.report_once(Err(Error::Failed(format!("the checkpoint of step {step} keeps vanishing from {run}"))))
@@ -224,12 +235,25 @@ impl Run<'_> {
             }
             Ok(stop.is_none())
         })?;
-        if let Some(metrics) = &mut self.metrics
-            && let Some(validation) = validation
-        {
-            world.or_abort(metrics.validation(self.progress.step, validation))?;
+        if let Some(validation) = validation {
+            let step = self.progress.step;
+            let val_loss = validation.val_loss;
+            self.keep_if_best(Score { step, val_loss, data_fingerprint: data.fingerprint() })?;
+            self.progress.plateau.as_mut().expect("a run that validates has one").record(step, val_loss);
+            if let Some(metrics) = &mut self.metrics {
+                world.or_abort(metrics.validation(step, &validation))?;
+            }
         }
         Ok(stop)
+    }
+
+    fn keep_if_best(&mut self, score: Score) -> Result<()> {
+        let is_best = score.val_loss.is_finite() && self.best_loss.is_none_or(|best| score.val_loss < best);
+        if is_best && self.job.config.checkpoint.keep_best {
+            self.save_and_then(|output| output.export_best(&score))?;
+            self.best_loss = Some(score.val_loss);
+        }
+        Ok(())
     }
 
     /// Trains and logs one step. `saving` adds up the time for which saving checkpoints blocks training.
@@ -283,6 +307,7 @@ impl Run<'_> {
                 loss_scale: self.trainer.loss_scale.map(|scale| scale.value),
                 balance_loss: result.routers.and_then(|routers| routers.balance_loss),
                 expert_imbalance: result.routers.map(|routers| routers.imbalance),
+                by_source: by_source("loss", result.metrics.loss_by_source),
             }))?;
             if step == 1 {
                 warnings::loss_of_random_weights(config, &model.spec, result.metrics.loss);

@@ -15,11 +15,11 @@ use super::resume::{CheckpointSearch, ResumeContext, Resumed, changed_keys};
 use super::run::{Outcome, Run};
 use super::stop::{SaveSize, StopConditions};
 use super::trainer::Trainer;
-use super::{frozen_head, slurm};
-use crate::checkpoint::{Base, Checkpoints, Progress, Provenance, Saver};
+use super::{best, frozen_head, slurm};
+use crate::checkpoint::{Base, Checkpoints, Plateau, Progress, Provenance, Saver};
 use crate::comm::{self, Binding, World};
 use crate::config::{Config, Dtype};
-use crate::data::{Order, Position, Prepared, RULES_VERSION, Split};
+use crate::data::{Mix, Order, Position, RULES_VERSION, Split};
 use crate::error::{Error, Result};
 use crate::hub::{SideFiles, side_files};
 use crate::logging;
@@ -41,8 +41,8 @@ pub struct Options {
 struct Setup<'a> {
     job: Job<'a>,
     inputs: Inputs<'a>,
-    data: Prepared,
-    validation: Option<Prepared>,
+    data: Mix,
+    validation: Option<Mix>,
     order: Order,
     source: InitialWeights,
     resumed: Option<Resumed>,
@@ -159,29 +159,32 @@ impl<'a> Setup<'a> {
         };
         let prepare = |split| inputs.prepare_or(split, on_data_error);
         let Some(data) = prepare(Split::Train)? else { return Ok(None) };
-        let validation = if config.data.validation.is_some() {
+        let validation = if config.data.has_validation_data() {
             let Some(prepared) = prepare(Split::Validation)? else { return Ok(None) };
             Some(prepared)
         } else {
             None
         };
-        let order = world.on_all_ranks("ordering the rows", || match Order::new(config, data.rows) {
+        let order = world.on_all_ranks("ordering the rows", || match Order::new(config, &data) {
             Ok(order) => Ok(Some(order)),
             Err(error) => on_data_error(error).map(|()| None),
         })?;
         let Some(order) = order else { return Ok(None) };
         let source = inputs.source(resumed.is_none())?;
-        let provenance = provenance(&job, &inputs, &source, &data)?;
-
         job.config.model.revision.clone_from(&inputs.folder.revision);
         let mut workload = Workload::training(RowLengths::of(&data));
         workload.validation = validation.as_ref().map(RowLengths::of);
         if let Some(resumed) = &resumed {
             job.config.train.precision = resumed.precision(config);
-            workload.earlier_micro_batch_tokens = resumed.micro_batch_tokens(config, &provenance);
+        }
+        job.choose_layout(&workload)?;
+        let provenance = provenance(&job, &inputs, &source, &data)?;
+        if let Some(resumed) = &resumed {
+            workload.earlier_micro_batch_tokens = resumed.micro_batch_tokens(&job.config, &provenance);
         }
         job.resolve_auto_settings(workload);
-        let mut progress = Progress { step: 0, position: Position::default(), loss_scale: None, provenance };
+        let mut progress =
+            Progress { step: 0, position: Position::default(), loss_scale: None, plateau: None, provenance };
         if let Some(resumed) = &resumed {
             world.on_rank_zero("comparing the settings", || {
                 resumed.check_settings(&job.config, &progress.provenance, context)?;
@@ -196,7 +199,7 @@ impl<'a> Setup<'a> {
     fn load(&self) -> Result<Loaded> {
         let Self { job, inputs, data, source, .. } = self;
         let world = job.world;
-        log::info!("rows: {}, steps: {}", data.rows, self.total_steps);
+        log::info!("rows: {}, steps: {}", data.rows(), self.total_steps);
         let base_files = world.on_all_ranks("reading the model's other files", || {
             if !world.is_rank_zero() {
                 return Ok(SideFiles::new());
@@ -205,13 +208,7 @@ impl<'a> Setup<'a> {
             side_files(&inputs.folder, template.as_ref())
         })?;
         let feed = world.on_all_ranks("opening the data", || {
-            Feed::start(
-                &data.path,
-                self.order.clone(),
-                self.progress.position,
-                job.packer(),
-                job.topology.mesh.coords.data,
-            )
+            Feed::start(data, self.order.clone(), self.progress.position, job.packer(), job.topology.mesh.coords.data)
         })?;
         let trainer = job.trainer(source, self.resumed.as_ref().map(|resumed| &resumed.checkpoint))?;
         Ok(Loaded { trainer, feed, base_files })
@@ -226,7 +223,7 @@ impl<'a> Setup<'a> {
         mut conditions: StopConditions,
         stop_after: Option<u64>,
     ) -> Result<Outcome> {
-        let Self { job, validation, resumed, progress, total_steps, .. } = self;
+        let Self { job, validation, resumed, mut progress, total_steps, .. } = self;
         let world = job.world;
         let output = Arc::new(output);
         let checkpoint = resumed.as_ref().map(|resumed| &resumed.checkpoint);
@@ -244,10 +241,45 @@ impl<'a> Setup<'a> {
             logging::append_to(&output.run.join(LOG_FILE))?;
             Ok(metrics)
         })?;
+        let fingerprint = validation.as_ref().map(Mix::fingerprint);
+        let (best_loss, plateau) = world.on_rank_zero("reading the earlier validations", || {
+            let Some(fingerprint) = &fingerprint else { return Ok((None, None)) };
+            let starting_val_loss = metrics.as_ref().and_then(|metrics| metrics.starting_val_loss);
+            let plateau = plateau_at_start(&progress, fingerprint, starting_val_loss);
+            let keeps_best = job.config.checkpoint.keep_best;
+            let best_loss =
+                if keeps_best { best::loss_to_beat(&output.run, saved_step.is_some(), fingerprint)? } else { None };
+            Ok((best_loss, Some(plateau)))
+        })?;
+        progress.plateau = plateau;
         conditions.set_time_limit(job.config.train.time_limit, save_size(&job, &progress.provenance));
         let saver = Saver::new(world, Checkpoints::of_run(&output.run), job.config.clone(), base_files, output.clone());
-        Run { job: &job, trainer, feed, validation, saver, metrics, output, conditions, stop_after, progress }.run()
+        Run {
+            job: &job,
+            trainer,
+            feed,
+            validation,
+            best_loss,
+            saver,
+            metrics,
+            output,
+            conditions,
+            stop_after,
+            progress,
+        }
+        .run()
     }
+}
+
+/// Losses on other validation rows cannot be compared, so those start the count again.
+fn plateau_at_start(progress: &Progress, fingerprint: &str, starting_val_loss: Option<f64>) -> Plateau {
+    let Some(mut plateau) = progress.plateau.clone().filter(|plateau| plateau.data_fingerprint == fingerprint) else {
+        return Plateau { data_fingerprint: fingerprint.into(), ..Plateau::default() };
+    };
+    if let Some(loss) = starting_val_loss {
+        plateau.record(progress.step, loss);
+    }
+    plateau
 }
 
 fn save_size(job: &Job, provenance: &Provenance) -> SaveSize {
@@ -261,11 +293,15 @@ fn save_size(job: &Job, provenance: &Provenance) -> SaveSize {
     let carried = if job.model.lora.is_none() { 2 * provenance.base.carried_bytes } else { 0 };
     SaveSize {
         shards: plan::checkpoint_bytes(&job.model),
-        export: if job.config.checkpoint.export { export as u64 + carried } else { 0 },
+        export: if job.config.checkpoint.export || job.config.checkpoint.keep_best {
+            export as u64 + carried
+        } else {
+            0
+        },
     }
 }
 
-fn provenance(job: &Job, inputs: &Inputs, source: &InitialWeights, data: &Prepared) -> Result<Provenance> {
+fn provenance(job: &Job, inputs: &Inputs, source: &InitialWeights, data: &Mix) -> Result<Provenance> {
     let dtype = match source.base_kind() {
         Some(Kind::BFloat16) => Dtype::Bf16,
         Some(Kind::Half) => Dtype::Fp16,
@@ -284,7 +320,8 @@ fn provenance(job: &Job, inputs: &Inputs, source: &InitialWeights, data: &Prepar
         mesh: job.topology.mesh.size,
         on_gpu: job.binding.device.is_cuda(),
         today: inputs.today.clone(),
-        data_fingerprint: data.summary.fingerprint.clone(),
+        data_fingerprint: data.fingerprint(),
+        dataset_commits: inputs.dataset_commits.borrow().clone(),
         data_rules: RULES_VERSION,
         base,
         lora: job.model.lora.clone(),

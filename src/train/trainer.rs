@@ -72,7 +72,7 @@ impl Trainer {
             store: Store::new(layouts, topology, &groups, Storage { kind, device, offload: config.optimizer.offload }),
             loss_scale: (config.train.precision == Precision::Fp16).then(|| LossScale::new(config.train.loss_scale)),
             device,
-            objective: Box::new(NextToken),
+            objective: Box::new(NextToken { sources: config.data.source_names() }),
             optimizer: Optimizer { settings: config.optimizer.clone(), kernels: kernels.clone(), device },
             pipeline: Pipeline {
                 spec: model.spec.clone(),

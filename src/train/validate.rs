@@ -3,21 +3,22 @@
 use super::feed::Feed;
 use super::job::Job;
 use super::trainer::Trainer;
-use crate::data::{Order, Position, Prepared};
+use crate::config::Epochs;
+use crate::data::{Mix, Order, Position};
 use crate::error::Result;
 use crate::objective::Totals;
-use crate::run_dir::metrics::Validation;
+use crate::run_dir::metrics::{Validation, by_source};
 
 /// `should_continue` is asked between batches, and must give the same answer on all ranks. Returns `None` if it said no.
 pub fn validate(
     job: &Job,
     trainer: &mut Trainer,
-    data: &Prepared,
+    data: &Mix,
     mut should_continue: impl FnMut() -> Result<bool>,
 ) -> Result<Option<Validation>> {
-    let order = Order::unshuffled(data.rows, job.config.train.global_batch_size);
-    let batches = order.steps_left(Position::default(), 1);
-    let start = || Feed::start(&data.path, order, Position::default(), job.packer(), job.topology.mesh.coords.data);
+    let order = Order::unshuffled(data.rows(), job.config.train.global_batch_size);
+    let batches = order.steps_left(Position::default(), Epochs(1.0));
+    let start = || Feed::start(data, order, Position::default(), job.packer(), job.topology.mesh.coords.data);
     let feed = job.world.on_all_ranks("opening the validation data", start)?;
     let mut totals = Totals::default();
     for batch in 0..batches {
@@ -28,5 +29,9 @@ pub fn validate(
         totals.add(&trainer.evaluate(&packed));
     }
     let metrics = trainer.objective.metrics(&totals);
-    Ok(Some(Validation { val_loss: metrics.loss, val_accuracy: metrics.accuracy }))
+    Ok(Some(Validation {
+        val_loss: metrics.loss,
+        val_accuracy: metrics.accuracy,
+        by_source: by_source("val_loss", metrics.loss_by_source),
+    }))
 }

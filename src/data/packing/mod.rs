@@ -33,6 +33,8 @@ pub struct MicroBatch {
     pub labelled: Vec<usize>,
     /// The label that each of those predicts.
     pub targets: Vec<u32>,
+    /// For each label, the index of its source, if that has a name. It is empty for rows that come from no data set.
+    pub label_sources: Vec<Option<usize>>,
 }
 
 #[derive(Clone)]
@@ -61,8 +63,13 @@ pub struct PackedStep {
     pub label_tokens: usize,
 }
 
-fn label_count(row: &Row) -> usize {
-    row.mask.iter().filter(|&&label| label != 0).count()
+impl PackedStep {
+    /// `sources` has the index of each row's source, if that has a name.
+    pub fn note_sources(&mut self, sources: &[Option<usize>]) {
+        for batch in &mut self.micro_batches {
+            batch.label_sources = batch.labelled.iter().map(|&token| sources[batch.rows[token]]).collect();
+        }
+    }
 }
 
 impl Packer {
@@ -87,7 +94,7 @@ impl Packer {
         PackedStep {
             micro_batches: batches.into_iter().map(|items| lay_out(items, rows)).collect(),
             tokens: rows.iter().map(|row| row.tokens.len()).sum(),
-            label_tokens: rows.iter().map(label_count).sum(),
+            label_tokens: rows.iter().map(Row::label_count).sum(),
         }
     }
 
@@ -98,7 +105,7 @@ impl Packer {
         for item in &by_tokens {
             let row = &rows[item.row];
             let prefix = self.cost.of_row(item.prefix as usize, 0);
-            let suffix = self.cost.of_row(self.computed_length(row), label_count(row)) - prefix;
+            let suffix = self.cost.of_row(self.computed_length(row), row.label_count()) - prefix;
             by_cost.push(Item { prefix, suffix, ..*item });
         }
         let in_tokens = |items: &Vec<Item>| items.iter().map(|item| by_tokens[item.row]).collect();

@@ -6,7 +6,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use csv::{ByteRecord, ReaderBuilder};
 use serde_json::Value;
 
-use super::{Content, Location, MAX_ROW_BYTES, NOT_UTF8, Record, Sink, Source, too_many_bytes};
+use super::{Content, DataFile, Location, MAX_ROW_BYTES, NOT_UTF8, Record, Sink, too_many_bytes};
 use crate::error::{Error, Result};
 use crate::files;
 
@@ -15,8 +15,8 @@ use crate::files;
 const SENTINEL: &str = "\u{fdd0}";
 const BUFFER_BYTES: usize = 1 << 16;
 
-pub fn read(source: &Source, text: impl Read, sink: Sink) -> Result<()> {
-    let in_header = |problem| Error::input(format!("{}, header", source.path.display()), problem);
+pub fn read(data_file: &DataFile, text: impl Read, sink: Sink) -> Result<()> {
+    let in_header = |problem| Error::input(format!("{}, header", data_file.path.display()), problem);
     let row_bytes = Cell::new(0);
     let mut text = BufReader::new(RowLimitedReader { text, row_bytes: &row_bytes });
     let (delimiter, first_line) =
@@ -37,7 +37,7 @@ pub fn read(source: &Source, text: impl Read, sink: Sink) -> Result<()> {
     loop {
         let refuse = |problem: String| match number {
             0 => in_header(problem),
-            _ => source.error(Location::Row(number), problem),
+            _ => data_file.error(Location::Row(number), problem),
         };
         row_bytes.set(0);
         let has_record = table.read_byte_record(&mut record).map_err(|error| refuse(problem(&error)))?;

@@ -4,28 +4,28 @@ use std::ops::Range;
 
 use indicatif::ProgressBar;
 
-use super::{Location, MAX_ROW_TOKENS, Record, Sink, Source, token_id, too_many_tokens};
+use super::{DataFile, Location, MAX_ROW_TOKENS, Record, Sink, token_id, too_many_tokens};
 use crate::data::Row;
 use crate::data::store::{self, BLOCK, MASK, OFFSETS, TOKENS};
 use crate::error::{Error, Result};
 
-pub fn read(source: &Source, bar: &ProgressBar, sink: Sink) -> Result<()> {
-    let file = store::open_file(&source.path)?;
-    let reader = |name| store::array(&file, &source.path, name).map(BlockReader::new);
+pub fn read(data_file: &DataFile, bar: &ProgressBar, sink: Sink) -> Result<()> {
+    let file = store::open_file(&data_file.path)?;
+    let reader = |name| store::array(&file, &data_file.path, name).map(BlockReader::new);
     let mask = file.link_exists(MASK).then(|| reader(MASK)).transpose()?;
     if mask.is_none()
         && let Some(other) = file.member_names().unwrap_or_default().iter().find(|name| is_mask(name))
     {
         let problem = format!("has /{other} and no /{MASK}, which is the only array that says what to train");
-        return Err(Error::input(source.path.display(), problem));
+        return Err(Error::input(data_file.path.display(), problem));
     }
     let tokens = reader(TOKENS)?;
     let offsets = reader(OFFSETS)?;
     let mut arrays = Arrays { fill_value: store::virtual_fill_value(&tokens.array), tokens, offsets, mask };
-    let rows = arrays.count_rows().map_err(|problem| Error::input(source.path.display(), problem))?;
+    let rows = arrays.count_rows().map_err(|problem| Error::input(data_file.path.display(), problem))?;
     bar.set_length(rows as u64);
     for (number, index) in (1..).zip(0..rows) {
-        let row = arrays.row(index).map_err(|problem| source.error(Location::Row(number), problem))?;
+        let row = arrays.row(index).map_err(|problem| data_file.error(Location::Row(number), problem))?;
         bar.inc(1);
         if sink(Record::tokens(number, row)).is_break() {
             break;
@@ -43,7 +43,7 @@ struct Arrays {
     tokens: BlockReader,
     offsets: BlockReader,
     mask: Option<BlockReader>,
-    /// Set if the tokens are a virtual array. A row of nothing but this value means that a source file is missing.
+    /// Set if the tokens are a virtual array. A row of nothing but this value means that a file file is missing.
     fill_value: Option<i64>,
 }
 

@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read};
 
-use super::{Content, Fields, Location, MAX_ROW_BYTES, NOT_UTF8, Record, Sink, Source, too_many_bytes};
+use super::{Content, DataFile, Fields, Location, MAX_ROW_BYTES, NOT_UTF8, Record, Sink, too_many_bytes};
 use crate::error::Result;
 use crate::files;
 
@@ -19,18 +19,18 @@ pub fn parse(text: &[u8]) -> Result<Fields, String> {
     })
 }
 
-pub fn read(source: &Source, text: impl Read, sink: Sink) -> Result<()> {
+pub fn read(data_file: &DataFile, text: impl Read, sink: Sink) -> Result<()> {
     let mut text = BufReader::with_capacity(1 << 16, text);
     let mut splitter = Splitter::default();
     loop {
         let block = text
             .fill_buf()
-            .map_err(|error| source.error(splitter.location_of_next_byte(), files::read_problem(&error)))?;
+            .map_err(|error| data_file.error(splitter.location_of_next_byte(), files::read_problem(&error)))?;
         if block.is_empty() {
-            return splitter.finish().map_err(|problem| source.error(splitter.location(), problem));
+            return splitter.finish().map_err(|problem| data_file.error(splitter.location(), problem));
         }
         for &byte in block {
-            if splitter.push(byte).map_err(|problem| source.error(splitter.location(), problem))? {
+            if splitter.push(byte).map_err(|problem| data_file.error(splitter.location(), problem))? {
                 let row = std::mem::take(&mut splitter.row);
                 if sink(Record { location: splitter.location(), bytes: row.len(), content: Content::Json(row) })
                     .is_break()

@@ -1,18 +1,24 @@
 //! Streams the records of users' files. Each format has a file here, and none knows what a record means.
 
+mod arrow;
 mod csv;
+mod folder;
 mod hdf5;
+mod hub;
 mod json;
 mod parquet;
 mod pickle;
 #[cfg(test)]
 mod tests;
+mod text;
 
+use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 use std::fs::File;
 use std::io::Read;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use indicatif::ProgressBar;
 use serde_json::{Map, Value};
@@ -20,10 +26,17 @@ use serde_json::{Map, Value};
 use super::{Row, Split};
 use crate::error::{Error, FileContext, Result};
 use crate::{config, files};
+pub use hub::{HubCommits, HubPath};
 
 const MAX_ROW_BYTES: usize = 16 << 20;
 const MAX_ROW_TOKENS: usize = MAX_ROW_BYTES / 4;
+/// The base-2 logarithm of the window of `zstd --long=31`, with which some large corpora are published.
+const MAX_ZSTD_WINDOW_LOG: u32 = 31;
 const NOT_UTF8: &str = "is not valid UTF-8; save the file with that encoding";
+
+/// `*` skips hidden files, such as the "._" metadata files that macOS leaves.
+const AS_IN_A_SHELL: glob::MatchOptions =
+    glob::MatchOptions { case_sensitive: true, require_literal_separator: true, require_literal_leading_dot: true };
 
 pub type Fields = Map<String, Value>;
 /// Takes each record in turn, and says whether it wants another.
@@ -33,14 +46,23 @@ pub type Sink<'a> = &'a mut dyn FnMut(Record) -> ControlFlow<()>;
 pub enum Format {
     Json,
     Csv,
+    Text,
     Parquet,
+    Arrow,
     Hdf5,
     Pickle,
 }
 
-pub struct Source {
+pub struct DataFile {
     pub path: PathBuf,
     pub format: Format,
+    compression: Option<Compression>,
+}
+
+#[derive(Clone, Copy)]
+enum Compression {
+    Gzip,
+    Zstandard,
 }
 
 pub struct Record {
@@ -93,33 +115,33 @@ impl Record {
 }
 
 /// A split's files: in the order given, and those of a glob by name.
-pub fn sources(settings: &config::Data, split: Split) -> Result<Vec<Source>> {
+pub fn data_files(settings: &config::Data, split: Split) -> Result<Vec<DataFile>> {
+    let split = split.read_from(settings);
     let patterns = split.patterns(settings).unwrap_or_default();
     if patterns.is_empty() {
-        return Err(Error::config(split.key(), "is required: a file, a list of files or a glob"));
+        return Err(Error::config(split.key(), "is required: a file, a folder, a glob or a list of them"));
     }
     let mut paths = Vec::new();
     for pattern in patterns {
-        let found = expand(pattern).map_err(|problem| Error::config(split.key(), format!("{pattern} {problem}")))?;
+        let found =
+            expand(pattern, split).map_err(|problem| Error::config(split.key(), format!("{pattern} {problem}")))?;
         paths.extend(found);
     }
-    paths.into_iter().map(Source::new).collect()
+    paths.into_iter().map(DataFile::new).collect()
 }
 
-fn expand(pattern: &str) -> Result<Vec<PathBuf>, String> {
+fn expand(pattern: &str, split: Split) -> Result<Vec<PathBuf>, String> {
     match std::fs::metadata(pattern) {
         Ok(found) if found.is_file() => return Ok(vec![pattern.into()]),
-        Ok(found) if found.is_dir() => {
-            return Err("is a folder; name its files, as with a glob like dir/*.jsonl".into());
-        }
+        Ok(found) if found.is_dir() => return folder::local_files(Path::new(pattern), split),
         Ok(_) => return Err("is not a regular file, and data is read more than once".into()),
-        Err(_) if may_be_hub_dataset(pattern) => return Err(format!("is no file, and {}", config::SAVE_HUB_DATASET)),
+        Err(_) if may_be_hub_dataset(pattern) => {
+            return Err(format!("is no file or folder. For the hub's data set, write hf://datasets/{pattern}"));
+        }
         Err(error) if !pattern.contains(['*', '?', '[']) => return Err(format!("cannot be read: {error}")),
         Err(_) => {}
     }
-    // As in a shell, `*` skips hidden files, such as the "._" metadata files that macOS leaves.
-    let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
-    let found = glob::glob_with(pattern, options).map_err(|error| format!("is not a valid glob: {error}"))?;
+    let found = glob::glob_with(pattern, AS_IN_A_SHELL).map_err(|error| format!("is not a valid glob: {error}"))?;
     let mut paths = found.collect::<Result<Vec<_>, _>>().map_err(|error| format!("cannot be listed: {error}"))?;
     paths.retain(|path| !path.is_dir());
     if paths.is_empty() { Err("matches no file".into()) } else { Ok(paths) }
@@ -132,25 +154,37 @@ fn may_be_hub_dataset(pattern: &str) -> bool {
     parts.len() <= 2
         && parts.iter().all(is_name)
         && !Path::new(parts[0]).exists()
-        && Source::new(pattern.into()).is_err()
+        && DataFile::new(pattern.into()).is_err()
 }
 
-impl Source {
+impl DataFile {
     pub fn new(path: PathBuf) -> Result<Self> {
-        let format = match &*path.extension().unwrap_or_default().to_string_lossy().to_lowercase() {
+        let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+        let mut endings = name.split('.').skip(1).collect::<Vec<_>>();
+        let compression = match endings.last() {
+            Some(&("gz" | "gzip")) => Some(Compression::Gzip),
+            Some(&("zst" | "zstd")) => Some(Compression::Zstandard),
+            _ => None,
+        };
+        if compression.is_some() {
+            endings.pop();
+        }
+        let format = match endings.pop().unwrap_or_default() {
             "jsonl" | "json" | "ndjson" => Format::Json,
             "csv" | "tsv" => Format::Csv,
+            "txt" => Format::Text,
+            // By pandas' custom, an ending after this one names the codec inside the file.
             "parquet" => Format::Parquet,
-            "h5" | "hdf5" => Format::Hdf5,
-            "pkl" | "pickle" => Format::Pickle,
+            "arrow" | "feather" if compression.is_none() => Format::Arrow,
+            "h5" | "hdf5" if compression.is_none() => Format::Hdf5,
+            "pkl" | "pickle" if compression.is_none() => Format::Pickle,
             _ => {
-                return Err(Error::input(
-                    path.display(),
-                    "a data file must end in .jsonl, .json, .csv, .parquet, .h5 or .pkl",
-                ));
+                let problem = "a data file must end in .jsonl, .json, .csv or .txt, with or without .gz or .zst, or in \
+                               .parquet, .arrow, .h5 or .pkl";
+                return Err(Error::input(path.display(), problem));
             }
         };
-        Ok(Self { path, format })
+        Ok(Self { path, format, compression })
     }
 
     /// Sets the length of `bar`, and advances it.
@@ -158,6 +192,8 @@ impl Source {
         match self.format {
             Format::Json => json::read(self, self.text(bar)?, sink),
             Format::Csv => csv::read(self, self.text(bar)?, sink),
+            Format::Text => text::read(self, self.text(bar)?, sink),
+            Format::Arrow => arrow::read(self, bar, sink),
             Format::Parquet => parquet::read(self, bar, sink),
             Format::Hdf5 => hdf5::read(self, bar, sink),
             Format::Pickle => pickle::read(self, bar, sink),
@@ -178,7 +214,17 @@ impl Source {
     }
 
     fn text(&self, bar: &ProgressBar) -> Result<impl Read> {
-        open(&self.path, bar).map(files::decoded)
+        let file = open(&self.path, bar)?;
+        let bytes: Box<dyn Read> = match self.compression {
+            None => Box::new(file),
+            Some(Compression::Gzip) => Box::new(flate2::read::MultiGzDecoder::new(file)),
+            Some(Compression::Zstandard) => {
+                let mut decoder = zstd::Decoder::new(file).in_file(&self.path)?;
+                decoder.window_log_max(MAX_ZSTD_WINDOW_LOG).in_file(&self.path)?;
+                Box::new(decoder)
+            }
+        };
+        Ok(files::decoded(bytes))
     }
 }
 
@@ -186,6 +232,16 @@ fn open(path: &Path, bar: &ProgressBar) -> Result<impl Read + use<>> {
     let file = File::open(path).in_file(path)?;
     bar.set_length(file.metadata().in_file(path)?.len());
     Ok(bar.wrap_read(file))
+}
+
+/// Bytes that are not UTF-8 draw a warning and not an error. They may be an image that nothing uses, but they may also
+/// be text in another encoding, which would be lost.
+fn warn_of_bytes(data_file: &DataFile, column: &str, location: Location) {
+    static WARNED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if WARNED.lock().expect("a panic ends the job").insert(column.into()) {
+        let file = data_file.path.display();
+        log::warn!("{file}, {location}: column {column} has bytes that are not UTF-8 text; all such count as missing");
+    }
 }
 
 fn too_many_bytes() -> String {

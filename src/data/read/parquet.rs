@@ -1,8 +1,6 @@
 //! Parquet tables, nested or flat.
 
-use std::collections::BTreeSet;
 use std::fs::File;
-use std::sync::Mutex;
 
 use indicatif::ProgressBar;
 use parquet::basic::{ConvertedType, Repetition};
@@ -12,14 +10,14 @@ use parquet::record::{Field, Row};
 use parquet::schema::types::Type;
 use serde_json::Value;
 
-use super::{Content, Fields, Location, MAX_ROW_BYTES, Record, Sink, Source, too_many_bytes};
+use super::{Content, DataFile, Fields, Location, MAX_ROW_BYTES, Record, Sink, too_many_bytes, warn_of_bytes};
 use crate::error::{Error, FileContext, Result};
 
 /// How many values of each column are decoded ahead.
 const READ_AHEAD: usize = 256;
 
-pub fn read(source: &Source, bar: &ProgressBar, sink: Sink) -> Result<()> {
-    let path = &source.path;
+pub fn read(data_file: &DataFile, bar: &ProgressBar, sink: Sink) -> Result<()> {
+    let path = &data_file.path;
     let file = SerializedFileReader::new(File::open(path).in_file(path)?).in_file(path)?;
     let metadata = file.metadata().file_metadata();
     // The library's row reader panics on this type.
@@ -35,18 +33,18 @@ pub fn read(source: &Source, bar: &ProgressBar, sink: Sink) -> Result<()> {
     bar.set_length(metadata.num_rows().unsigned_abs());
     for (number, row) in (1..).zip(RowIter::from_file_into(Box::new(file)).with_batch_size(READ_AHEAD)) {
         let location = Location::Row(number);
-        let row = row.map_err(|error| source.error(location, error))?;
+        let row = row.map_err(|error| data_file.error(location, error))?;
         for (name, _) in row.get_column_iter().filter(|(_, field)| is_undecodable(field)) {
-            warn_once(source, name, location);
+            warn_of_bytes(data_file, name, location);
         }
         let mut bytes = 0;
         let mut fields = fields(&row, &mut bytes);
         if bytes > MAX_ROW_BYTES {
-            return Err(source.error(location, too_many_bytes()));
+            return Err(data_file.error(location, too_many_bytes()));
         }
         for (name, values) in &json_columns {
             let problem = |error| format!("column {name} has Parquet's JSON type, but is not valid JSON: {error}");
-            values.decode(&mut fields[name]).map_err(|error| source.error(location, problem(error)))?;
+            values.decode(&mut fields[name]).map_err(|error| data_file.error(location, problem(error)))?;
         }
         bar.inc(1);
         if sink(Record { location, content: Content::Fields(fields), bytes }).is_break() {
@@ -131,16 +129,6 @@ fn is_undecodable(field: &Field) -> bool {
         Field::Group(row) => row.get_column_iter().any(|(_, field)| is_undecodable(field)),
         Field::ListInternal(list) => list.elements().iter().any(is_undecodable),
         _ => false,
-    }
-}
-
-/// Bytes that are not UTF-8 draw a warning and not an error. They may be an image that nothing uses, but they may also
-/// be text in another encoding, which would be lost.
-fn warn_once(source: &Source, column: &str, location: Location) {
-    static WARNED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    if WARNED.lock().expect("a panic ends the job").insert(column.into()) {
-        let file = source.path.display();
-        log::warn!("{file}, {location}: column {column} has bytes that are not UTF-8 text; all such count as missing");
     }
 }
 

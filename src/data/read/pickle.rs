@@ -9,18 +9,18 @@ use std::ops::ControlFlow;
 
 use indicatif::ProgressBar;
 
-use super::{Location, MAX_ROW_TOKENS, Record, Sink, Source, open, token_id, too_many_tokens};
+use super::{DataFile, Location, MAX_ROW_TOKENS, Record, Sink, open, token_id, too_many_tokens};
 use crate::data::Row;
 use crate::error::Result;
 use crate::pickle::{Items, Op, next_op};
 
 const WRONG_SHAPE: &str = "a .pkl file must be a list of lists of plain integers (use .tolist() on arrays and tensors)";
 
-pub fn read(source: &Source, bar: &ProgressBar, sink: Sink) -> Result<()> {
-    let recalled = recalled_memo_keys(source)?;
+pub fn read(data_file: &DataFile, bar: &ProgressBar, sink: Sink) -> Result<()> {
+    let recalled = recalled_memo_keys(data_file)?;
     let mut unpickler =
         Unpickler { recalled, sink, stack: Vec::new(), memo: HashMap::new(), next_memo_key: 0, rows: 0 };
-    let mut input = BufReader::new(open(&source.path, bar)?);
+    let mut input = BufReader::new(open(&data_file.path, bar)?);
     loop {
         let step = next_op(&mut input).map_err(|error| match error.kind() {
             ErrorKind::UnexpectedEof => "the file is cut short".into(),
@@ -30,21 +30,23 @@ pub fn read(source: &Source, bar: &ProgressBar, sink: Sink) -> Result<()> {
         match step.and_then(|op| unpickler.apply(op)) {
             Ok(ControlFlow::Continue(())) => {}
             Ok(ControlFlow::Break(())) => break,
-            Err(problem) => return Err(source.error(Location::Row(unpickler.current_row()), problem)),
+            Err(problem) => return Err(data_file.error(Location::Row(unpickler.current_row()), problem)),
         }
     }
     // The stack is empty only if the pickle has ended, and not if the sink wanted no more rows.
     if unpickler.stack.is_empty() && input.fill_buf().is_ok_and(|rest| !rest.is_empty()) {
-        return Err(source.error(Location::Row(unpickler.rows + 1), "another pickle follows the first; write one list"));
+        return Err(
+            data_file.error(Location::Row(unpickler.rows + 1), "another pickle follows the first; write one list")
+        );
     }
     Ok(())
 }
 
 /// A row that is in the list twice is written once, and then recalled from pickle's memo. This first pass finds the
 /// keys that are recalled, so that only those rows are kept in memory.
-fn recalled_memo_keys(source: &Source) -> Result<HashSet<usize>> {
+fn recalled_memo_keys(data_file: &DataFile) -> Result<HashSet<usize>> {
     let mut recalled = HashSet::new();
-    let mut input = BufReader::new(open(&source.path, &ProgressBar::hidden())?);
+    let mut input = BufReader::new(open(&data_file.path, &ProgressBar::hidden())?);
     loop {
         match next_op(&mut input) {
             Ok(Op::MemoGet(key)) => {

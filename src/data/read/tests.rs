@@ -4,9 +4,9 @@ use super::*;
 
 /// Each record as JSON, with its location.
 fn read_path(path: PathBuf) -> Result<Vec<(Location, Value)>, String> {
-    let source = Source::new(path).map_err(|error| error.to_string())?;
+    let data_file = DataFile::new(path).map_err(|error| error.to_string())?;
     let mut records = Vec::new();
-    let read = source.read(&ProgressBar::hidden(), &mut |record| {
+    let read = data_file.read(&ProgressBar::hidden(), &mut |record| {
         records.push(record);
         ControlFlow::Continue(())
     });
@@ -14,7 +14,7 @@ fn read_path(path: PathBuf) -> Result<Vec<(Location, Value)>, String> {
     for Record { location, content, .. } in records {
         let value = match content {
             Content::Tokens(row) => json!(row.tokens),
-            content => content.into_fields().map_err(|problem| source.error(location, problem).to_string())?.into(),
+            content => content.into_fields().map_err(|problem| data_file.error(location, problem).to_string())?.into(),
         };
         values.push((location, value));
     }
@@ -187,8 +187,8 @@ fn files_come_in_the_order_given_and_a_glob_in_that_of_their_names() {
     let find = |patterns: &[&str]| {
         let patterns = patterns.iter().map(|pattern| format!("{}/{pattern}", dir.path().display())).collect();
         let settings = config::Data { train: Some(config::OneOrMany::Many(patterns)), ..Default::default() };
-        let name = |source: &Source| source.path.file_name().unwrap().display().to_string();
-        match sources(&settings, Split::Train) {
+        let name = |data_file: &DataFile| data_file.path.file_name().unwrap().display().to_string();
+        match data_files(&settings, Split::Train) {
             Ok(found) => found.iter().map(name).collect::<Vec<_>>().join(" "),
             Err(error) => error.to_string(),
         }

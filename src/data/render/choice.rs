@@ -71,13 +71,25 @@ pub fn choose(setting: Option<&str>, target: &Target, tokenizer: &Tokenizer) -> 
     if let Some(chosen) = ChosenTemplates::in_folder(target.model)? {
         return Ok(chosen);
     }
-    let fits = BUILT_IN.iter().find(|built_in| built_in.tokens.iter().all(|token| tokenizer.id(token).is_some()));
     let problem = "is needed: the model has no chat template, and its tokenizer has the tokens of neither \"llama3\" \
                    nor \"chatml\". Name a Jinja file, give it ChatML's with \
                    model.add_tokens = [\"<|im_start|>\", \"<|im_end|>\"], or train on plain text with data.raw or data.text";
-    let built_in = fits.ok_or_else(|| Error::config(KEY, problem))?;
+    let built_in = built_in_for(tokenizer).ok_or_else(|| Error::config(KEY, problem))?;
     log::info!("the model has no chat template; using {}, whose tokens its tokenizer has", built_in.name);
     Ok(ChosenTemplates::one(built_in.name, built_in.source))
+}
+
+fn built_in_for(tokenizer: &Tokenizer) -> Option<&'static BuiltIn> {
+    BUILT_IN.iter().find(|built_in| built_in.tokens.iter().all(|token| tokenizer.id(token).is_some()))
+}
+
+/// For a model that has neither a chat template nor the tokens of a built-in one, the tokens that ChatML still needs.
+pub fn lacks_chat_format(model: &ModelFolder) -> Result<Option<Vec<&'static str>>> {
+    let tokenizer = Tokenizer::load(model)?;
+    if ChosenTemplates::in_folder(model)?.is_some() || built_in_for(&tokenizer).is_some() {
+        return Ok(None);
+    }
+    Ok(Some(CHATML_TOKENS.iter().copied().filter(|token| tokenizer.id(token).is_none()).collect()))
 }
 
 /// Refuses an adapter whose template writes a BOS or EOS token that differs from its base model's. The base's tokenizer

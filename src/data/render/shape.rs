@@ -10,7 +10,7 @@ use super::roles::ASSISTANT;
 use super::{columns, mistakes, token_row};
 use crate::config;
 use crate::data::Row;
-use crate::data::read::{Fields, Format, Source};
+use crate::data::read::{DataFile, Fields, Format};
 use crate::data::summary::Diagnostics;
 use crate::error::Result;
 
@@ -152,17 +152,17 @@ impl Form {
 impl Shape {
     /// The first row decides for its whole file, so that a later row that lacks a field is an error, not another shape.
     /// None for a file that holds only token ids.
-    pub fn of(source: &Source, settings: &config::Data) -> Result<Option<Self>> {
-        if matches!(source.format, Format::Hdf5 | Format::Pickle) {
+    pub fn of(data_file: &DataFile, settings: &config::Data) -> Result<Option<Self>> {
+        if matches!(data_file.format, Format::Hdf5 | Format::Pickle) {
             return Ok(None);
         }
-        let is_csv = source.format == Format::Csv;
+        let is_csv = data_file.format == Format::Csv;
         let configured = Form::configured(settings).map(|form| {
             let is_raw = settings.raw && form.is_prompt_response();
             Self { form, is_configured: true, token_ids: TokenIds::Unused, is_raw, is_csv }
         });
-        let Some(record) = source.first_record()? else { return Ok(configured) };
-        let mut first = record.content.into_fields().map_err(|problem| source.error(record.location, problem))?;
+        let Some(record) = data_file.first_record()? else { return Ok(configured) };
+        let mut first = record.content.into_fields().map_err(|problem| data_file.error(record.location, problem))?;
         if configured.is_some() {
             mistakes::check_field_templates(settings, &first)?;
             return Ok(configured);
@@ -171,7 +171,7 @@ impl Shape {
         let field_list = fields::field_list(&first);
         fold_case(&mut first);
         let form = as_spelt.or_else(|| Form::recognised(&first));
-        let form = form.ok_or_else(|| source.error(record.location, no_usual_fields(&first, &field_list)))?;
+        let form = form.ok_or_else(|| data_file.error(record.location, no_usual_fields(&first, &field_list)))?;
         let is_raw = settings.raw && form.is_prompt_response();
         let has_template_setting = settings.chat_template.is_some() || settings.template_args.is_some();
         let token_ids = if is_raw || (has_template_setting && form.has_answers()) {

@@ -1,26 +1,23 @@
 //! Turns a hub id into a snapshot folder in the cache. Missing files are downloaded, and if that fails, a snapshot
 //! that is already cached is used.
 
+mod dataset;
 mod partial;
+mod snapshot;
 #[cfg(test)]
 mod tests;
 
 use std::path::Path;
 
-use ureq::http::StatusCode;
-
-use self::partial::Partial;
-use super::cache::{Cache, Entry, Listing, has_size, is_commit};
+use self::snapshot::GATED;
+use super::cache::{Cache, Listing, has_size};
 use super::client::{Client, Failure, Refusal};
 use super::files::{MODEL_WEIGHTS, affects_tokens, is_side_file, stays_inside, weight_files};
+use super::repository::Repository;
 use super::settings::Settings;
 use super::{CONFIG, ModelFolder, Need};
 use crate::error::{Error, Result};
-use crate::files::Staged;
-
-/// Smaller downloads finish too quickly to need a log line.
-const MIN_LOGGED_BYTES: u64 = 10 << 20;
-const GATED: &str = "GatedRepo";
+pub use dataset::DatasetRepository;
 
 /// Whether `text` has the form "name" or "owner/name". It may not contain "--", which the cache uses for the slash.
 pub fn is_hub_id(text: &str) -> bool {
@@ -43,7 +40,7 @@ pub fn fetch(
     if !stays_inside(requested) {
         return Err(Error::config("model.revision", format!("{requested:?} is not a branch, a tag or a commit")));
     }
-    let cache = Cache::new(&settings.cache, id);
+    let cache = Cache::new(&settings.cache, Repository::Model(id));
     let revision = resolved.unwrap_or(requested);
     let download = Download { settings, id, requested, revision, need, cache: &cache };
     let commit = if settings.offline {
@@ -70,19 +67,8 @@ impl Download<'_> {
     fn run(&self) -> Result<String, Failure> {
         // A busy hub is worth waiting for only if there is no cached snapshot to fall back to.
         let should_retry = self.cached_commit().is_err();
-        let client = Client::new(self.settings, self.id, should_retry);
-        let commit = if is_commit(self.revision) { self.revision.into() } else { client.resolve(self.revision)? };
-        if !is_commit(&commit) {
-            return Err(Failure::Network(format!("the server gave {commit:?} as the commit")));
-        }
-        let listing = match self.cache.listing(&commit) {
-            Some(listing) => listing,
-            None => {
-                let listing = client.list(&commit)?;
-                self.cache.set_listing(&commit, &listing)?;
-                listing
-            }
-        };
+        let client = Client::new(self.settings, Repository::Model(self.id), should_retry);
+        let (commit, listing) = snapshot::resolve(&client, self.cache, self.revision)?;
         let fetch_file = |name: &str| self.fetch_file(&client, &commit, &listing, name);
         fetch_file(CONFIG)?;
         if self.need >= Need::Tokenizer {
@@ -117,27 +103,7 @@ impl Download<'_> {
 
     fn fetch_file(&self, client: &Client, commit: &str, listing: &Listing, name: &str) -> Result<(), Failure> {
         let entry = listing.files.get(name).ok_or_else(|| self.not_in_model(name))?;
-        if has_size(&self.cache.snapshot(commit).join(name), entry.size) {
-            return Ok(());
-        }
-        if entry.is_masked() {
-            let refusal = Refusal { status: StatusCode::FORBIDDEN, code: GATED.into(), message: String::new() };
-            return Err(Failure::Refused(refusal));
-        }
-        let blob = self.cache.blob(entry);
-        if !has_size(&blob, entry.size) {
-            if entry.size >= MIN_LOGGED_BYTES {
-                log::info!("downloading {name} of {} ({})", self.id, indicatif::HumanBytes(entry.size));
-            }
-            let outcome = download_blob(client, commit, name, entry, &blob);
-            // If another job finished first, it removed the file that this one was writing, which NFS reports as an
-            // error. So an error counts only if the blob is still missing.
-            if !has_size(&blob, entry.size) {
-                outcome?;
-            }
-        }
-        Partial::remove_for(&blob);
-        Ok(self.cache.link(commit, name, entry)?)
+        snapshot::fetch_file(client, self.cache, commit, name, entry)
     }
 
     /// The cached commit, if its snapshot has every file that is needed. Otherwise the error is the words that complete
@@ -171,19 +137,13 @@ impl Download<'_> {
 
     fn fall_back_to_cache(&self, failure: Failure) -> Result<String> {
         let endpoint = &self.settings.endpoint;
-        let cause = match &failure {
-            Failure::Refused(refusal) => format!("{endpoint} answered {refusal}"),
-            Failure::Network(cause) => format!("{endpoint} cannot be reached ({cause})"),
-            Failure::Other(error) => error.to_string(),
-        };
+        let cause = failure.describe(endpoint);
         match (self.cached_commit(), failure) {
             (Ok(commit), _) => {
                 log::warn!("{cause}; using {} from the cache, at commit {commit}", self.id);
                 Ok(commit)
             }
-            (Err(_), Failure::Refused(refusal)) if matches!(refusal.status.as_u16(), 401 | 403 | 404) => {
-                Err(self.explain_refusal(&refusal))
-            }
+            (Err(_), Failure::Refused(refusal)) if refusal.is_final() => Err(self.explain_refusal(&refusal)),
             (Err(_), Failure::Other(error)) => Err(error),
             (Err(missing), _) => Err(self.unavailable(&cause, &missing)),
         }
@@ -207,10 +167,7 @@ impl Download<'_> {
     fn explain_refusal(&self, refusal: &Refusal) -> Error {
         let id = self.id;
         let endpoint = &self.settings.endpoint;
-        let token_advice = match self.settings.token {
-            Some(_) => "check that your token is valid and may read it",
-            None => "set HF_TOKEN or run `hf auth login`",
-        };
+        let token_advice = self.settings.token_advice();
         let problem = match &*refusal.code {
             "RevisionNotFound" => return Error::config("model.revision", format!("{id} has no {:?}", self.revision)),
             GATED => format!("{id} is gated: accept its terms at {endpoint}/{id}, and {token_advice}"),
@@ -222,34 +179,6 @@ impl Download<'_> {
         };
         Error::config("model.path", problem)
     }
-}
-
-fn download_blob(client: &Client, commit: &str, name: &str, entry: &Entry, blob: &Path) -> Result<(), Failure> {
-    // Only large files come with a checksum, and without one the bytes that another job left cannot be trusted.
-    if let Some(sha256) = &entry.lfs_sha256
-        && let Some(mut partial) = Partial::try_lock(blob)
-    {
-        let is_resumed = !partial.is_empty()?;
-        client.download(commit, name, entry.size, &mut partial.file)?;
-        // A node that crashed may have left holes in the file.
-        if is_resumed && partial.sha256()? != *sha256 {
-            log::warn!("the unfinished download of {name} was damaged; starting it again");
-            partial.clear()?;
-            client.download(commit, name, entry.size, &mut partial.file)?;
-        }
-        return Ok(partial.finish(entry.size)?);
-    }
-    // Anything already at this path is damaged. It may be a dangling link, since Python's blobs can be links into a
-    // store that all models share.
-    let is_damaged = blob.symlink_metadata().is_ok();
-    let mut staged = Staged::new(blob)?;
-    client.download(commit, name, entry.size, staged.file())?;
-    if is_damaged {
-        staged.replace()?;
-    } else {
-        staged.publish()?;
-    }
-    Ok(())
 }
 
 /// The names of the weight files of the snapshot `dir`, including the index. Some shards may still be missing.

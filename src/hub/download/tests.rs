@@ -9,6 +9,7 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use super::*;
+use crate::files::Staged;
 
 const ID: &str = "owner/model";
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
@@ -212,7 +213,7 @@ fn a_cached_index_reaches_no_file_outside_its_snapshot() {
 fn a_branch_points_to_a_complete_snapshot_until_a_newer_one_is_complete() {
     let hub = MockHub::start();
     let older = "f".repeat(40);
-    let cache = Cache::new(&hub.settings.cache, ID);
+    let cache = Cache::new(&hub.settings.cache, Repository::Model(ID));
     for name in [CONFIG, "model.safetensors"] {
         Staged::write(&cache.snapshot(&older).join(name), b"{}").unwrap();
     }

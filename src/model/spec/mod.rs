@@ -8,6 +8,7 @@ mod base;
 mod delta_net;
 mod ends;
 mod file_names;
+mod freeze;
 mod layer;
 mod mixture;
 mod mlp;

@@ -31,9 +31,10 @@ fn show_file(settings: &str, template: Option<&str>, name: &str, content: &str) 
     let config = config::Config::from_table(table, &[]).map_err(|error| error.to_string())?;
     let limits = ModelLimits { vocab_size: VOCAB_SIZE, max_positions: 4096 };
     let target = Target { model: &model, adapter: None, limits, today: "2024-02-29" };
-    let sources = [Source::new(path).unwrap()];
+    let sources = [DataFile::new(path).unwrap()];
     let encoder = Encoder::new(&config.data, Split::Train, &sources, &target).map_err(|error| error.to_string())?;
-    let (row, diagnostics) = encoder.encode(0, sources[0].first_record().unwrap().unwrap().content)?;
+    let (example, mut diagnostics) = encoder.example(0, sources[0].first_record().unwrap().unwrap().content)?;
+    let row = encoder.encode(example, &mut diagnostics)?;
     Ok(ShownRow {
         text: marked(&row, encoder.tokenizer.as_ref()),
         diagnostics: diagnostics.left_out.into_iter().chain(diagnostics.warnings).collect(),

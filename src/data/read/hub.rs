@@ -1,0 +1,111 @@
+//! `hf://datasets/OWNER/NAME[@REVISION][/PATH]`: which of a repository's files that means.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use percent_encoding::percent_decode_str;
+
+use super::folder::{self, Folder};
+use crate::data::Split;
+use crate::error::{Error, Result};
+use crate::files::read_text;
+use crate::hub::DatasetRepository;
+
+const PREFIX: &str = "hf://datasets/";
+/// The branch that has the hub's own conversion of a data set to Parquet, and its short name.
+const PARQUET_BRANCH: &str = "refs/convert/parquet";
+const PARQUET_ALIAS: &str = "~parquet";
+
+/// The commit that each "OWNER/NAME@REVISION" resolved to. Checkpoints store this.
+pub type HubCommits = BTreeMap<String, String>;
+
+#[derive(Debug, PartialEq)]
+pub struct HubPath<'a> {
+    id: String,
+    revision: String,
+    /// A file, a folder or a glob. It is empty for the whole repository.
+    path: &'a str,
+}
+
+impl<'a> HubPath<'a> {
+    pub fn parse(text: &'a str) -> Option<Self> {
+        let mut parts = text.strip_prefix(PREFIX)?.splitn(2, '/');
+        let owner = parts.next().unwrap_or_default();
+        let rest = parts.next().unwrap_or_default();
+        let (name, rest) = rest.split_at(rest.find(['@', '/']).unwrap_or(rest.len()));
+        let (revision, path) = match rest.strip_prefix('@') {
+            // Only the hub's own references, such as refs/pr/1, may have slashes that are not escaped.
+            Some(rest) => {
+                let slashes = if rest.starts_with("refs/") { 2 } else { 0 };
+                rest.split_at(rest.match_indices('/').nth(slashes).map_or(rest.len(), |(index, _)| index))
+            }
+            None => ("main", rest),
+        };
+        let revision = if revision == PARQUET_ALIAS { PARQUET_BRANCH } else { revision };
+        let revision = percent_decode_str(revision).decode_utf8_lossy().into();
+        Some(Self { id: format!("{owner}/{name}"), revision, path: path.trim_matches('/') })
+    }
+
+    /// Downloads a split's files unless the hub's cache has them, and returns their paths there. It uses the commit in
+    /// `commits` if that has one, and else adds it.
+    pub fn fetch(&self, split: Split, commits: &mut HubCommits) -> Result<Vec<String>> {
+        let key = format!("{}@{}", self.id, self.revision);
+        let repository = DatasetRepository::open(&self.id, &self.revision, commits.get(&key).map(String::as_str))?;
+        commits.insert(key, repository.commit.clone());
+        let refuse = |problem| Error::config(split.key(), format!("{PREFIX}{}/{} {problem}", self.id, self.path));
+        let mut paths = Vec::new();
+        for name in self.select(&repository, split).map_err(refuse)? {
+            paths.push(repository.fetch(&name)?.to_string_lossy().into());
+        }
+        repository.remember_commit()?;
+        Ok(paths)
+    }
+
+    fn select(&self, repository: &DatasetRepository, split: Split) -> Result<Vec<String>, String> {
+        let mut all = BTreeSet::new();
+        match repository.files() {
+            Some(listed) => all.extend(listed.cloned()),
+            None => {
+                folder::list(&repository.snapshot(), "", &mut all).map_err(|error| format!("is not cached: {error}"))?
+            }
+        }
+        if all.contains(self.path) {
+            return Ok(vec![self.path.into()]);
+        }
+        let dir = if self.path.is_empty() { String::new() } else { format!("{}/", self.path) };
+        let read = |name: &str| {
+            let text = repository.fetch(&format!("{dir}{name}")).and_then(|path| read_text(&path));
+            text.map_err(|error| format!("cannot be read: {error}"))
+        };
+        let files = BTreeSet::from_iter(all.iter().filter_map(|name| name.strip_prefix(&dir)).map(String::from));
+        if files.is_empty() {
+            return Folder { files: all, read: &read }.matching(self.path);
+        }
+        Ok(Folder { files, read: &read }.select(split)?.iter().map(|name| format!("{dir}{name}")).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_revision_and_path_come_apart() {
+        let revisions = [
+            ("", "main"),
+            ("@v1.0", "v1.0"),
+            ("@a%2Fb", "a/b"),
+            ("@refs/pr/12", "refs/pr/12"),
+            ("@~parquet", PARQUET_BRANCH),
+        ];
+        for (written, revision) in revisions {
+            for (ending, path) in [("", ""), ("/", ""), ("/data/", "data"), ("/a@b/*.json", "a@b/*.json")] {
+                let text = format!("hf://datasets/owner/name{written}{ending}");
+                assert_eq!(
+                    HubPath::parse(&text),
+                    Some(HubPath { id: "owner/name".into(), revision: revision.into(), path })
+                );
+            }
+        }
+        assert_eq!(HubPath::parse("s3://datasets/owner/name"), None);
+    }
+}

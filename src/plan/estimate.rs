@@ -1,0 +1,235 @@
+//! Estimates one layout, and chooses its micro-batch size.
+
+use std::ops::RangeInclusive;
+
+use bytesize::ByteSize;
+use serde::Serialize;
+use tch::Kind;
+
+use super::cluster::Cluster;
+use super::layout::Layout;
+use super::memory::{Footprint, LargestRank, MemoryModel};
+use super::rows::RowLengths;
+use super::time::TimeModel;
+use crate::config::{Config, KernelChoice, Recompute};
+use crate::data::Packer;
+use crate::model::{Model, Sizing};
+use crate::parallel::Topology;
+use crate::parallel::zero::State;
+
+/// The fraction of a GPU's memory that is left after its context, communication buffers and fragmentation.
+pub const USABLE_FRACTION: f64 = 0.88;
+/// The rows from which a CPU multiplies by an expert's matrices at nearly full speed.
+const MIN_ROWS_PER_EXPERT: usize = 384;
+
+pub struct Planner<'a> {
+    /// Its precision must have been chosen, and not be "auto".
+    pub config: &'a Config,
+    pub model: &'a Model,
+    pub rows: RowLengths,
+    /// The rows that are evaluated between steps.
+    pub validation: Option<RowLengths>,
+    /// False for evaluation alone.
+    pub trains: bool,
+    pub cluster: &'a Cluster,
+}
+
+/// A layout, and what it is predicted to cost.
+#[derive(Clone, Serialize)]
+pub struct Estimate {
+    #[serde(flatten)]
+    pub layout: Layout,
+    pub peak_memory_bytes: u64,
+    pub micro_batch_tokens: usize,
+    /// This is rough, and serves best to compare layouts.
+    pub estimated_step_seconds: f64,
+    /// What a rank sends to other ranks' experts and gets back, in an average step.
+    pub all_to_all_bytes: u64,
+    #[serde(skip)]
+    pub footprint: Footprint,
+}
+
+pub fn checkpoint_bytes(model: &Model) -> u64 {
+    (model.parameters.trained_elements() * State::ALL.len() * size_of::<f32>()) as u64
+}
+
+/// Packs a step's rows for `topology`, in micro-batches of up to `budget` tokens.
+pub fn packer(config: &Config, model: &Model, topology: Topology, budget: usize) -> Packer {
+    Packer {
+        ranks: topology.mesh.size.data,
+        token_budget: budget,
+        max_rows: model.max_rows_in(budget),
+        min_micro_batches: topology.mesh.size.pipeline,
+        share_prefixes: model.shares_prefixes(config.train.share_prefix),
+        computes_whole_rows: model.spec.has_balance_loss(),
+        max_short_row_tokens: model.spec.max_short_row_tokens(),
+        cost: model.work.total().forward,
+    }
+}
+
+impl Planner<'_> {
+    pub fn fits(&self, estimate: &Estimate) -> bool {
+        self.fits_device(estimate) && self.node_host_bytes(estimate) <= self.cluster.host_memory
+    }
+
+    pub fn fits_device(&self, estimate: &Estimate) -> bool {
+        let usable_fraction = if self.cluster.is_gpu() { USABLE_FRACTION } else { 1.0 };
+        estimate.peak_memory_bytes as f64 <= self.cluster.rank_memory as f64 * usable_fraction
+    }
+
+    /// What all the ranks of one node hold beside their GPUs.
+    pub fn node_host_bytes(&self, estimate: &Estimate) -> u64 {
+        estimate.footprint.host * self.cluster.ranks_per_node as u64
+    }
+
+    /// Estimates the config's own layout.
+    pub fn estimate(&self, topology: Topology) -> Estimate {
+        self.estimate_with(topology, Layout::of(self.config), &LargestRank::new(self.model, topology, self.trains))
+    }
+
+    /// Estimates the config's own layout, with micro-batches of up to `budget` tokens.
+    pub fn estimate_at(&self, topology: Topology, budget: usize) -> Estimate {
+        let mut config = self.config.clone();
+        config.train.micro_batch_tokens = Some(budget);
+        Planner { config: &config, ..*self }.estimate(topology)
+    }
+
+    /// Takes the largest of the usual micro-batch sizes that fits, unless the config names one.
+    pub(super) fn estimate_with(&self, topology: Topology, layout: Layout, largest: &LargestRank) -> Estimate {
+        let with_budget = |budget: usize| {
+            let footprint = self.footprint(topology, layout, largest, budget);
+            let time = self.time(topology, layout, largest, budget);
+            Estimate {
+                layout,
+                peak_memory_bytes: footprint.total(),
+                micro_batch_tokens: budget,
+                estimated_step_seconds: time.step_seconds(),
+                all_to_all_bytes: (time.all_to_all_bytes(self.model.work.total()) / topology.mesh.size.pipeline as f64)
+                    as u64,
+                footprint,
+            }
+        };
+        if let Some(budget) = self.config.train.micro_batch_tokens {
+            return with_budget(budget);
+        }
+        let budgets = self.usual_budgets(topology);
+        let mut budget = *budgets.end();
+        while budget > *budgets.start() {
+            let estimate = with_budget(budget);
+            if self.fits_device(&estimate) {
+                return estimate;
+            }
+            budget /= 2;
+        }
+        with_budget(*budgets.start())
+    }
+
+    /// The sizes of micro-batches, in tokens, that are worth trying.
+    fn usual_budgets(&self, topology: Topology) -> RangeInclusive<usize> {
+        let min = if self.cluster.is_gpu() { 1024 } else { 256 };
+        let mut max = if self.cluster.is_gpu() {
+            16_384
+        } else {
+            // A CPU's matmul is near full speed from a few hundred tokens. The last few percent are worth having where
+            // frozen weights leave memory free. Room for two rows lets them share a prefix.
+            let enough = if self.model.parameters.is_mostly_frozen() { 1536 } else { 512 };
+            // Each expert gets only a part of the tokens.
+            let sparsity =
+                self.model.spec.mixture().map_or(1, |mixture| mixture.experts.count / mixture.router.routing.top_k);
+            (2 * self.rows.mean).max(enough).max(MIN_ROWS_PER_EXPERT * sparsity).min(4096)
+        };
+        let stages = topology.mesh.size.pipeline;
+        if stages > 1 {
+            // A pipeline idles less with several micro-batches for each stage.
+            max = (self.step_tokens(topology) / (4 * stages)).clamp(min, max);
+        }
+        min..=max
+    }
+
+    fn rows_per_rank(&self, topology: Topology) -> usize {
+        self.config.train.global_batch_size.div_ceil(topology.mesh.size.data)
+    }
+
+    /// The tokens that one data-parallel rank has in an average step.
+    fn step_tokens(&self, topology: Topology) -> usize {
+        self.rows_per_rank(topology).saturating_mul(self.rows.mean)
+    }
+
+    fn kind(&self) -> Kind {
+        self.config.train.precision.dtype().expect("a precision was chosen").kind()
+    }
+
+    /// Memory is judged by the fullest step or validation batch that the rows could make.
+    fn footprint(&self, topology: Topology, layout: Layout, largest: &LargestRank, budget: usize) -> Footprint {
+        let packer = packer(self.config, self.model, topology, budget);
+        let footprint_for = |rows: RowLengths, has_backward: bool| {
+            let peak = rows.largest_micro_batch(self.config.train.global_batch_size, &packer);
+            let sizing = Sizing {
+                tokens: peak.tokens,
+                labels: peak.labels,
+                prefix_tokens: peak.prefix_tokens,
+                segments: peak.segments,
+                tensor_ranks: topology.mesh.size.tensor,
+                is_sequence_parallel: topology.is_sequence_parallel,
+                has_backward,
+                recompute: layout.recompute,
+                kind: self.kind(),
+                on_gpu: self.cluster.is_gpu(),
+                uses_references: self.config.train.kernels == KernelChoice::Reference,
+            };
+            let offload = layout.offload;
+            MemoryModel { model: self.model, largest, topology, sizing, micro_batches: peak.micro_batches, offload }
+                .footprint()
+        };
+        let footprint = footprint_for(self.rows, self.trains);
+        match self.validation {
+            Some(validation) => std::cmp::max_by_key(footprint, footprint_for(validation, false), Footprint::total),
+            None => footprint,
+        }
+    }
+
+    /// Time is judged by an average step.
+    fn time<'a>(
+        &'a self,
+        topology: Topology,
+        layout: Layout,
+        largest: &'a LargestRank,
+        budget: usize,
+    ) -> TimeModel<'a> {
+        let step_tokens = self.step_tokens(topology);
+        let wanted_micro_batches = step_tokens.div_ceil(budget).max(topology.mesh.size.pipeline);
+        TimeModel {
+            model: self.model,
+            largest,
+            topology,
+            layout,
+            kind: self.kind(),
+            cluster: self.cluster,
+            rows: self.rows,
+            step_tokens,
+            micro_batches: wanted_micro_batches.min(self.rows_per_rank(topology)),
+        }
+    }
+
+    /// The sizes behind a layout's memory, and the settings that would lower it.
+    pub fn advice(&self, estimate: &Estimate) -> String {
+        let Estimate { layout, micro_batch_tokens, footprint, .. } = *estimate;
+        let config = self.config;
+        let remedies = [
+            (micro_batch_tokens > self.rows.longest, "a lower train.micro_batch_tokens"),
+            (micro_batch_tokens <= self.rows.longest, "a lower data.max_length"),
+            (self.trains && layout.recompute != Recompute::Full, "train.recompute=full"),
+            (layout.zero < 3, "parallel.zero=3 on several ranks"),
+            (self.trains && self.cluster.is_gpu() && !layout.offload, "optimizer.offload=true"),
+            (self.trains && config.lora.is_none(), "LoRA"),
+            (self.model.spec.mixture().is_some() && layout.zero < 3, "a higher parallel.expert"),
+            (true, "a higher parallel.tensor or parallel.pipeline"),
+        ];
+        format!(
+            "A rank needs about {} and has {}. These would help: {}. `meshtune plan` lists the layouts that fit.",
+            footprint,
+            ByteSize(self.cluster.rank_memory),
+            Vec::from_iter(remedies.into_iter().filter(|(applies, _)| *applies).map(|(_, remedy)| remedy)).join(", ")
+        )
+    }
+}

@@ -1,0 +1,55 @@
+//! The settings that say how a job is laid out, and that do not affect its results.
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::{self, Config, PipelineSchedule, Recompute};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Layout {
+    pub tensor: usize,
+    pub pipeline: usize,
+    pub expert: usize,
+    pub zero: u8,
+    pub zero_group: Option<usize>,
+    pub sequence: bool,
+    pub schedule: PipelineSchedule,
+    pub recompute: Recompute,
+    pub offload: bool,
+}
+
+impl Layout {
+    pub fn of(config: &Config) -> Self {
+        let config::Parallel { tensor, pipeline, expert, zero, zero_group, sequence, schedule, .. } = config.parallel;
+        let recompute = config.train.recompute;
+        let offload = config.optimizer.offload;
+        Self { tensor, pipeline, expert, zero, zero_group, sequence, schedule, recompute, offload }
+    }
+
+    /// The `given` table with this layout's values.
+    pub fn parallel(self, given: &config::Parallel) -> config::Parallel {
+        let Self { tensor, pipeline, expert, zero, zero_group, sequence, schedule, .. } = self;
+        config::Parallel { auto: false, tensor, pipeline, expert, zero, zero_group, sequence, schedule, ..*given }
+    }
+
+    pub fn apply_to(self, config: &mut Config) {
+        config.parallel = self.parallel(&config.parallel);
+        config.train.recompute = self.recompute;
+        config.optimizer.offload = self.offload;
+    }
+
+    /// The overrides that give this layout. The rarer keys are there only where they differ from their defaults.
+    pub fn overrides(self, has_experts: bool) -> String {
+        let Self { tensor, pipeline, expert, zero, zero_group, sequence, schedule, recompute, offload } = self;
+        let all = [
+            Some(format!("parallel.tensor={tensor} parallel.pipeline={pipeline}")),
+            has_experts.then(|| format!("parallel.expert={expert}")),
+            Some(format!("parallel.zero={zero}")),
+            zero_group.map(|size| format!("parallel.zero_group={size}")),
+            sequence.then(|| "parallel.sequence=true".into()),
+            (schedule != PipelineSchedule::OneForwardOneBackward).then(|| format!("parallel.schedule={schedule}")),
+            offload.then(|| "optimizer.offload=true".into()),
+            Some(format!("train.recompute={recompute}")),
+        ];
+        Vec::from_iter(all.into_iter().flatten()).join(" ")
+    }
+}

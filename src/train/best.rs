@@ -1,0 +1,39 @@
+//! `checkpoint.keep_best`: the export with the lowest validation loss.
+//!
+//! The export itself says how it scored, so that no kill can leave the two at odds. It is written before its validation
+//! is recorded. A job that is killed in between therefore validates that step again.
+
+use std::fs;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use crate::checkpoint::set_aside;
+use crate::error::Result;
+use crate::hub::VALIDATION_FILE;
+use crate::run_dir::BEST;
+
+/// The contents of `best/validation.json`.
+#[derive(Serialize, Deserialize)]
+pub struct Score {
+    pub step: u64,
+    pub val_loss: f64,
+    pub data_fingerprint: String,
+}
+
+/// The loss of the best model that earlier jobs left. One that cannot be compared with this job's is set aside: it is of
+/// another start of the run, or was scored on other rows.
+pub fn loss_to_beat(run: &Path, is_resumed: bool, data_fingerprint: &str) -> Result<Option<f64>> {
+    let folder = run.join(BEST);
+    if !folder.exists() {
+        return Ok(None);
+    }
+    let score =
+        fs::read(folder.join(VALIDATION_FILE)).ok().and_then(|bytes| serde_json::from_slice::<Score>(&bytes).ok());
+    if let Some(score) = score.filter(|score| is_resumed && score.data_fingerprint == data_fingerprint) {
+        return Ok(Some(score.val_loss));
+    }
+    let kept = set_aside(&folder, "earlier")?;
+    log::warn!("{BEST} was not scored by this run on these validation rows, so it is now {}", kept.display());
+    Ok(None)
+}
