@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from launch import Job, Run, assert_identical, read_weights, write_rows
+from launch import Job, Run, assert_identical, meshtune, read_weights, write_rows
 from test_run_folder import faulty_disk, train_with_fault  # noqa: F401 - fixtures
 from tiny import save_inputs, token_rows
 
@@ -58,7 +58,8 @@ def test_a_run_finishes_when_its_patience_ends_and_stays_finished(undisturbed):
     assert score_of(undisturbed.folder / "best")["step"] == 2 * best
     job = Job(undisturbed.folder.parent, SETTINGS)
     assert json.loads(job.command("eval", "model.path=run/best").stdout)["val_loss"] == pytest.approx(min(losses))
-    assert "finished already" in job.train().log
+    assert "finished already" in job.train("--accept-changes").log
+    assert "pass --accept-changes" in job.train("train.patience=9").log
 
 
 @pytest.mark.parametrize(
@@ -90,6 +91,14 @@ def test_a_best_model_that_cannot_be_compared_is_kept_aside(job):
     earlier = score_of(job.folder / "run/best")
     run = job.train("data.validation=rows.jsonl", "--stop-after", 6, code=75)
     assert score_of(run.folder / "earlier-1-best") == earlier and score_of(run.folder / "best")["step"] == 6
+    assert meshtune("report", "run", "run/", cwd=job.folder).stdout.split()[20:] == ["6", "-"]
+
+
+def test_the_best_model_of_an_abandoned_course_is_kept_aside(job):
+    job.train("checkpoint.keep=0", "--stop-after", 4, code=75)
+    shutil.rmtree(job.folder / "run/checkpoints/step-000004")
+    run = job.train("optimizer.lr=1e-9", "train.max_steps=3", "--accept-changes")
+    assert [score_of(run.folder / name)["step"] for name in ("earlier-1-best", "best")] == [4, 3]
 
 
 def test_the_best_model_is_uploaded_and_is_a_base_like_any_other(job):

@@ -115,7 +115,7 @@ def test_a_resume_keeps_its_commit_when_the_branch_moves(job, hub):
 
 def test_a_path_is_a_file_a_folder_or_a_glob_at_any_revision(job, hub):
     hub.push(1, "refs/convert/parquet")
-    for path, rows in [("data/a-2.jsonl", 7), ("more data/", 5), ("**/*-1.jsonl", 15)]:
+    for path, rows in [("data/a-2.jsonl", 7), ("more data/", 5), ("data", 19), ("default", 19), ("**/*-1.jsonl", 15)]:
         assert f"rows: {rows} of" in job.command("prepare", f"data.train={NAME}@~parquet/{path}", env=hub.env).stdout
 
 
@@ -125,7 +125,8 @@ def test_what_cannot_be_fetched_says_why(job, hub):
     for path, words in [
         (NAME, "is gated"),
         (f"{NAME}@v2", "no such revision"),
-        (f"{NAME}/absent.csv", "matches no data file"),
+        (f"{NAME}/absent.csv", "is gated"),
+        (f"{NAME}/*.csv", "matches no data file"),
         ("hf://datasets/lab/other", "was not found"),
         ("hf://datasets/../rows", "is not of the form"),
     ]:

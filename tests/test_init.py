@@ -59,6 +59,16 @@ def test_the_method_is_the_first_that_fits(tmp_path, ranks, method):
     assert (config["data"]["max_length"], config["data"]["truncation"]) == (4096, "split")
 
 
+def test_a_guess_keeps_the_context_and_names_what_it_leaves_out(tmp_path):
+    save_tokenizer(save_model(tmp_path / "model"), CHATML_TOKENS, CHATML)
+    row = {"system_prompt": "S", "instruction": "I", "context": "C", "options": ["x", "y"], "response": "R", "a\n\0": 1}
+    write_rows(tmp_path / "rows.jsonl", [row, row | {"context": None, "system_prompt": ""}])
+    init(tmp_path, "model", "rows.jsonl")
+    assert r'leaves out ["a\n\0"]' in (tmp_path / "job.toml").read_text().replace("\n#", "")
+    shown = meshtune("prepare", "job.toml", cwd=tmp_path).stdout
+    assert "system\nS<" in shown and "user\nI\n\nC\n- x\n- y<" in shown and "user\nI\n- x\n- y<" in shown
+
+
 def test_columns_that_cannot_be_guessed_are_named(tmp_path):
     save_tokenizer(save_model(tmp_path / "model"))
     write_rows(tmp_path / "rows.jsonl", [{"left": "a", "right": "b"}])

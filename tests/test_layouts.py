@@ -77,6 +77,12 @@ def test_offload_is_advised_only_where_the_host_has_room(tmp_path):
     assert layouts(*job, "--host-memory", "256GiB", "optimizer.offload=false") == []
 
 
+def test_a_host_that_is_too_small_for_any_layout_does_not_slow_the_choice(tmp_path):
+    job = (tmp_path, LLAMA_3_8B, 8, 64, 4096, "parallel.auto=true", "--json")
+    usual, small = (json.loads(plan(*job, "--host-memory", size).stdout) for size in ("1TiB", "64GiB"))
+    assert not small["fits"] and small["estimated_hours"] < 1.1 * usual["estimated_hours"]
+
+
 def test_auto_keeps_what_was_written_and_chooses_again_on_other_ranks(job):
     def resolved():
         return tomllib.loads((job.folder / "run/config.toml").read_text())

@@ -87,6 +87,7 @@ def test_a_mix_resumes_exactly_and_only_with_its_weights(mix):
     [
         ("data.messages=turns", "data.messages: would have no effect on any"),
         ("data.sources.books.chat_template=chatml", '"books": data.chat_template: would have no effect'),
+        ("data.sources.books.validation=books", "books has no splits"),
         ("data.sources.sums.train=absent.jsonl", '"sums": data.train: absent.jsonl'),
         ("data.sources.sums.validation_split=8", "leaves none to train on"),
         ("data.sources.sums.validation_split=0.01", "rounds to no rows"),

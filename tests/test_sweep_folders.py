@@ -15,8 +15,8 @@ def test_tasks_go_below_the_configs_folder_unless_their_sweep_began_elsewhere(jo
         (new,) = set(job.folder.rglob("run.json")) - before
         return str(new.parent.relative_to(job.folder))
 
-    assert run_task(1) == "run/task-1"
+    assert run_task(1) == "run/seeds/task-1"
     assert run_task(1, "output.dir=runs/seeds") == "runs/seeds/task-1"
-    assert run_task(2) == "run/task-2"
+    assert run_task(2) == "run/seeds/task-2"
     (job.folder / "run").rename(job.folder / "moved")
     assert run_task(3) == "runs/seeds/task-3"

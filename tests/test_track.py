@@ -127,6 +127,15 @@ def test_following_waits_for_a_run_and_sends_another_course_as_a_new_run(job):
     assert_has_each_point_once(second, run)
 
 
+def test_a_run_that_finishes_before_the_last_step_sent_is_sent_anew(job):
+    job.train("--stop-after", 5, code=75)
+    track(job, "run", "--wandb", "tests")
+    go_back(job, 5)
+    run = job.train("train.max_steps=4", "--accept-changes")
+    assert "another course" in track(job, "run", "--wandb", "tests")
+    assert_has_each_point_once(wandb_runs(job.folder)[1], run)
+
+
 def test_what_is_missing_is_named(job):
     job.train()
     error = only_error(meshtune("track", "run", "--wandb", "p", "--python", "absent", cwd=job.folder, code=2).stderr)

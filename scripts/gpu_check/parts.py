@@ -82,12 +82,10 @@ def families(report: Report, trainer: Trainer) -> None:
 
 def experts(report: Report, trainer: Trainer) -> None:
     """Only bf16 has libtorch's grouped kernel, and only where the GPU allows. The others take a product an expert."""
+    cases: dict[str, Settings] = {"qwen3-moe": {"train.balance_loss": 0.1}, "gpt-oss": {"train.share_prefix": True}}
     for kind in TOLERANCES:
-        for family, settings in {
-            "qwen3-moe": {"train.balance_loss": 0.1},
-            "gpt-oss": {"train.share_prefix": True},
-        }.items():
-            report.check(f"{family} {kind}", partial(trainer.follows_cpu, family, kind, {**settings}))
+        for family, settings in cases.items():
+            report.check(f"{family} {kind}", partial(trainer.follows_cpu, family, kind, settings))
     for family in ("qwen3.5-moe", "glm4-moe", "gemma4-moe"):
         report.check(f"{family} bf16", partial(trainer.follows_cpu, family, "bf16", {}))
     qlora: Settings = QLORA | {"train.recompute": "full"}

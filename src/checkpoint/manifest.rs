@@ -72,6 +72,12 @@ pub struct Plateau {
     pub length: u64,
 }
 
+impl Progress {
+    pub fn has_exhausted(&self, patience: Option<u64>) -> bool {
+        self.plateau.as_ref().zip(patience).is_some_and(|(plateau, patience)| plateau.length >= patience)
+    }
+}
+
 impl Plateau {
     /// Counts the validation after `step`, unless it has been counted.
     pub fn record(&mut self, step: u64, loss: f64) {

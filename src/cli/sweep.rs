@@ -32,12 +32,13 @@ fn output_dir_in(file: &Path) -> Option<PathBuf> {
     table.get("output")?.get("dir")?.as_str().filter(|dir| !dir.is_empty()).map(PathBuf::from)
 }
 
-/// The task goes below the `configured` folder, unless its sweep has begun beside its `default` one.
+/// `default` is `runs/SWEEP/TASK`. The last two parts go below the `configured` folder, so that one config can have
+/// several sweeps. A sweep that has begun in the default place stays there.
 fn task_folder(default: &Path, configured: &Path) -> PathBuf {
-    let has_tasks =
-        |dir: &Path| readable_entries(dir).any(|entry| entry.file_name().to_string_lossy().starts_with(TASK_PREFIX));
-    if default.parent().is_some_and(has_tasks) && !has_tasks(configured) {
-        return default.into();
-    }
-    configured.join(default.file_name().unwrap_or_default())
+    let moved = configured.join(default.iter().skip(1).collect::<PathBuf>());
+    let has_begun = |task: &Path| {
+        let mut neighbours = readable_entries(task.parent().unwrap_or(task));
+        neighbours.any(|entry| entry.file_name().to_string_lossy().starts_with(TASK_PREFIX))
+    };
+    if has_begun(default) && !has_begun(&moved) { default.into() } else { moved }
 }

@@ -27,7 +27,6 @@ impl Config {
         }
         self.check_counts()?;
         self.check_numbers()?;
-        self.data.check()?;
         self.data.sources()?;
         self.check_trained_parts()?;
         self.check_combinations()
@@ -157,7 +156,7 @@ impl Config {
 }
 
 impl Data {
-    /// The checks that hold for each source too.
+    /// Checks the settings of one source.
     pub(super) fn check(&self) -> Result<()> {
         let fits_a_label = self.max_length.is_none_or(|length| length >= 2);
         require(fits_a_label, "data.max_length", "must be at least 2, since a row's first token is never a label")?;

@@ -4,6 +4,7 @@ use toml::Value;
 
 use super::table::{Table, convert};
 use super::tables::Data;
+use super::values::HeldOut;
 use crate::error::{Error, Result};
 
 pub const SOURCES_KEY: &str = "data.sources";
@@ -11,8 +12,6 @@ const MAX_SOURCES: usize = 256;
 const MAX_NAME_CHARS: usize = 64;
 const NAME: &str = "name";
 const WEIGHT: &str = "weight";
-/// A source that sets one of these inherits none of them from `[data]`.
-const ROW_SHAPE_KEYS: [&str; 5] = ["messages", "prompt", "response", "text", "tokens"];
 /// These keys of `[data]` are about all the sources together.
 const SHARED_KEYS: [&str; 4] = ["sources", "shuffle", "drop_last", "cache_dir"];
 
@@ -33,7 +32,7 @@ impl Data {
     pub fn sources(&self) -> Result<Vec<Source>> {
         let settings = Self { sources: None, ..self.clone() };
         let mut unnamed = Source { name: None, weight: None, settings, own_keys: Vec::new() };
-        let Some(tables) = &self.sources else { return Ok(vec![unnamed]) };
+        let Some(tables) = &self.sources else { return self.check().map(|()| vec![unnamed]) };
         if self.train.is_some() {
             return Err(Error::config("data.train and data.sources", "set only one of them"));
         }
@@ -52,15 +51,19 @@ impl Data {
             sources.push(source);
         }
         if self.validation.is_some() {
-            unnamed.settings.validation_split = None;
+            unnamed.settings.system.take_if(|_| self.prompt.is_none());
+            unnamed.settings.check()?;
             sources.push(unnamed);
         }
         Ok(sources)
     }
 
+    fn checked_sources(&self) -> Vec<Source> {
+        self.sources().expect("the config has been checked")
+    }
+
     pub fn source_names(&self) -> Vec<String> {
-        let sources = self.sources().expect("the config has been checked");
-        sources.into_iter().filter_map(|source| source.name).collect()
+        self.checked_sources().into_iter().filter_map(|source| source.name).collect()
     }
 
     pub fn has_training_data(&self) -> bool {
@@ -68,9 +71,9 @@ impl Data {
     }
 
     pub fn has_validation_data(&self) -> bool {
-        let names_some =
-            |table: &toml::Table| table.contains_key("validation") || table.contains_key("validation_split");
-        self.validation.is_some() || self.validation_split.is_some() || self.sources.iter().flatten().any(names_some)
+        let has_some =
+            |Source { settings, .. }: &Source| settings.validation.is_some() || settings.validation_split.is_some();
+        self.checked_sources().iter().any(has_some)
     }
 
     /// Applies an override of the form `data.sources.NAME.KEY=VALUE`, given its `NAME.KEY` and what its value may mean.
@@ -105,12 +108,16 @@ fn name_of(table: &toml::Table, index: usize) -> Result<String> {
 impl Source {
     fn read(name: String, table: &toml::Table, shared: &Data) -> Result<Self> {
         let mut settings = Data { validation: None, ..shared.clone() };
-        if ROW_SHAPE_KEYS.iter().any(|&key| table.contains_key(key)) {
-            let system = settings.system.filter(|_| table.contains_key("prompt"));
-            settings =
-                Data { messages: None, system, prompt: None, response: None, text: None, tokens: None, ..settings };
+        let sets = |keys: &[&str]| keys.iter().any(|&key| table.contains_key(key));
+        if sets(&["prompt", "response"]) {
+            settings = Data { messages: None, text: None, tokens: None, ..settings };
+        } else if sets(&["messages", "text", "tokens"]) {
+            settings = Data { messages: None, prompt: None, response: None, text: None, tokens: None, ..settings };
         }
-        if table.contains_key("validation") {
+        if settings.prompt.is_none() && !sets(&["prompt"]) {
+            settings.system = None;
+        }
+        if sets(&["validation"]) {
             settings.validation_split = None;
         }
         let mut source = Self { name: Some(name), weight: None, settings, own_keys: Vec::new() };
@@ -125,6 +132,8 @@ impl Source {
         if self.settings.train.is_none() {
             return Err(Error::config("train", "is required"));
         }
+        // This is how a source does without the split that [data] has.
+        self.settings.validation_split.take_if(|size| matches!(size, HeldOut::Rows(0) | HeldOut::Fraction(0.0)));
         self.settings.check()
     }
 

@@ -191,6 +191,16 @@ fn a_source_inherits_what_it_does_not_replace() {
 }
 
 #[test]
+fn a_source_may_replace_part_of_a_prompt_and_do_without_the_split() {
+    let text = "[data]\nsystem = 's'\nresponse = 'a'\nvalidation_split = 5\n\
+                sources = [{ train = 'a', prompt = 'q', validation_split = 0 }]";
+    let config = load(text, &[]).unwrap();
+    let Data { system, response, .. } = config.data.sources().unwrap().swap_remove(0).settings;
+    assert_eq!([system, response], [Some("s".into()), Some("a".into())]);
+    assert!(!config.data.has_validation_data());
+}
+
+#[test]
 fn any_override_is_refused_or_survives_a_round_trip() {
     let mut random = fastrand::Rng::with_seed(1);
     let fragments = ["1", "0", "-", ".", "e", "5", "[", "]", "\"", ",", "true", "m", "{", "}", "=", "é", " ", "inf"];

@@ -6,6 +6,7 @@
 
 mod cache;
 mod describe;
+mod guess;
 mod holdout;
 mod mix;
 mod order;
@@ -30,14 +31,15 @@ use crate::error::{Error, FileContext, Result};
 use crate::files::Staged;
 use crate::hub::ModelFolder;
 pub use describe::describe;
+pub use guess::{Guess, guess_row_settings};
 pub use mix::Mix;
 pub use order::{Order, Position};
 pub use packing::{Cost, KEYS_PER_TOKEN, MicroBatch, PackedStep, Packer};
-pub use read::{HubCommits, HubPath, data_files};
+pub use read::{HubCommits, HubPath, data_files, splits_share_files};
 pub use render::lacks_chat_format;
 use store::Dataset;
 pub use summary::{LONGEST_ROWS, Summary};
-pub use survey::{Survey, guess_row_settings, has_conversations};
+pub use survey::{Survey, has_conversations};
 
 /// The version of the rules by which a row becomes tokens and labels. Raise it whenever the same input would come to
 /// give other rows: it is part of the cache's key, and lets a resume tell corrected rules from edited data.

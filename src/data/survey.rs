@@ -3,9 +3,8 @@
 use std::ops::ControlFlow;
 
 use indicatif::ProgressBar;
-use serde_json::{Value, json};
 
-use super::read::{self, Content, Fields};
+use super::read;
 use super::render::{Encoder, Kind, Shape};
 use super::{Split, Target};
 use crate::config;
@@ -16,9 +15,6 @@ use crate::random::Key;
 const SAMPLED_ROWS: usize = 2000;
 /// The sample stops growing at this size, since a row may be a whole book.
 const SAMPLED_BYTES: usize = 16 << 20;
-/// The usual names of a prompt's column and of its response's, from the likeliest.
-const PROMPT_NAMES: [&str; 7] = ["question", "problem", "prompt", "query", "instruction", "input", "source"];
-const RESPONSE_NAMES: [&str; 6] = ["solution", "response", "completion", "answer", "output", "target"];
 
 pub struct Survey {
     pub rows: usize,
@@ -82,41 +78,4 @@ pub fn has_conversations(settings: &config::Data) -> Result<bool> {
         }
     }
     Ok(false)
-}
-
-/// The keys of `[data]`, with their values, that would read the first row. There are none if it needs no setting.
-pub fn guess_row_settings(settings: &config::Data) -> Result<Vec<(&'static str, String)>> {
-    let first_file = read::data_files(settings, Split::Train)?.swap_remove(0);
-    let Err(unrecognised) = Shape::of(&first_file, settings) else { return Ok(Vec::new()) };
-    let fields = first_file.first_record()?.map(|record| record.content).map(Content::into_fields);
-    fields.and_then(Result::ok).and_then(|fields| guess(&fields)).ok_or(unrecognised)
-}
-
-fn guess(fields: &Fields) -> Option<Vec<(&'static str, String)>> {
-    let printed = |name: &String| {
-        if name.chars().all(|letter| letter.is_ascii_alphabetic()) && name.len() > "false".len() {
-            format!("{{{{ {name} }}}}")
-        } else {
-            // It may be no identifier, or one of Jinja's own words.
-            format!("{{{{ row[{}] }}}}", json!(name))
-        }
-    };
-    let named =
-        |wanted: &str| fields.iter().find(|(name, value)| name.eq_ignore_ascii_case(wanted) && value.is_string());
-    if let Some((prompt, _)) = PROMPT_NAMES.into_iter().find_map(named)
-        && let Some((response, _)) = RESPONSE_NAMES.into_iter().find_map(named)
-    {
-        return Some(vec![("prompt", printed(prompt)), ("response", printed(response))]);
-    }
-    let only = |fits: fn(&Value) -> bool| match Vec::from_iter(fields.iter().filter(|(_, value)| fits(value)))[..] {
-        [(name, _)] => Some(name),
-        _ => None,
-    };
-    if let Some(name) = only(|value| value[0]["role"].is_string() || value[0]["from"].is_string()) {
-        return Some(vec![("messages", name.clone())]);
-    }
-    if let Some(name) = only(Value::is_string).filter(|_| !fields.values().any(Value::is_array)) {
-        return Some(vec![("text", printed(name))]);
-    }
-    only(|value| value[0].is_u64()).map(|name| vec![("tokens", name.clone())])
 }

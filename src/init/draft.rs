@@ -17,7 +17,7 @@ pub struct Draft {
 struct Setting {
     key: String,
     value: Value,
-    /// It may be empty. It never has the user's own text, which could end the comment.
+    /// It may be empty. Any of the user's own text in it must be escaped, since a comment allows no control characters.
     reason: String,
 }
 

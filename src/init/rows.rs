@@ -3,7 +3,7 @@
 use super::Request;
 use super::draft::Draft;
 use crate::config::{Data, OneOrMany};
-use crate::data::{self, Split, Survey};
+use crate::data::{self, Guess, Split, Survey};
 use crate::error::Result;
 use crate::train::Inputs;
 
@@ -30,10 +30,15 @@ pub fn choose(request: &Request, draft: &mut Draft) -> Result<Rows> {
     };
     draft.set("data.train", paths.clone(), "");
     let has_own_validation = request.with_inputs(&draft.clone(), |inputs| {
-        let own = data::guess_row_settings(&local_settings(inputs, draft)?)?;
-        for (index, (key, value)) in own.into_iter().enumerate() {
-            let reason = "The columns have no usual names, so this is a guess. Check it with `meshtune prepare`.";
-            draft.set(&format!("data.{key}"), value, if index == 0 { reason } else { "" });
+        let Guess { settings, unused_columns } = data::guess_row_settings(&local_settings(inputs, draft)?)?;
+        let mut reason =
+            "The columns have no usual names, so this is a guess. Check it with `meshtune prepare`.".to_owned();
+        if !unused_columns.is_empty() {
+            reason += &format!(" It leaves out {unused_columns:?}.");
+            log::warn!("the config leaves out the columns {unused_columns:?}; add any that the answers depend on");
+        }
+        for (key, value) in settings {
+            draft.set(&format!("data.{key}"), value, std::mem::take(&mut reason));
         }
         let settings = local_settings(inputs, draft)?;
         if data::has_conversations(&settings)?
@@ -45,7 +50,7 @@ pub fn choose(request: &Request, draft: &mut Draft) -> Result<Rows> {
                 "The model has no chat template or chat tokens, so it gets ChatML's.",
             );
         }
-        has_validation_split(inputs, &settings, request.data)
+        Ok(has_validation_split(inputs, &settings, request.data))
     })?;
     let (survey, max_positions) = request.with_inputs(draft, |inputs| {
         let target = inputs.target()?;
@@ -69,12 +74,11 @@ fn local_settings(inputs: &Inputs, draft: &Draft) -> Result<Data> {
 }
 
 /// Whether the `paths` lead to other files as validation data than they do in `training`.
-fn has_validation_split(inputs: &Inputs, training: &Data, paths: &[String]) -> Result<bool> {
+fn has_validation_split(inputs: &Inputs, training: &Data, paths: &[String]) -> bool {
     let settings = Data { validation: Some(OneOrMany::Many(paths.into())), ..Data::default() };
-    let Ok(sources) = inputs.local_sources(&settings, Split::Validation) else { return Ok(false) };
-    let trained = data::data_files(training, Split::Train)?;
-    let validated = data::data_files(&sources[0].settings, Split::Validation)?;
-    Ok(validated.iter().all(|file| trained.iter().all(|other| other.path != file.path)))
+    inputs.local_sources(&settings, Split::Validation).is_ok_and(|sources| {
+        !data::splits_share_files(&Data { validation: sources[0].settings.validation.clone(), ..training.clone() })
+    })
 }
 
 fn choose_length(survey: Survey, max_positions: usize, draft: &mut Draft) -> Rows {

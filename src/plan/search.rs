@@ -26,11 +26,17 @@ impl Planner<'_> {
     /// The first of those. If none fits, it is the one that comes nearest.
     pub fn first_choice(&self, ranks: usize) -> Option<Estimate> {
         let estimates = self.estimate_all(ranks);
-        let nearest = || {
-            let overfills_host = |estimate: &Estimate| self.node_host_bytes(estimate) > self.cluster.host_memory;
-            estimates.iter().min_by_key(|estimate| (overfills_host(estimate), estimate.peak_memory_bytes))
+        let host_bytes = |estimate: &Estimate| self.node_host_bytes(estimate);
+        let on_device = || estimates.iter().filter(|estimate| self.fits_device(estimate));
+        // A host that is too small for every layout is no reason to take a slow one that needs just as much of it.
+        let least_host = on_device().map(host_bytes).min().unwrap_or(0);
+        let allowed_host = if least_host <= self.cluster.host_memory {
+            self.cluster.host_memory
+        } else {
+            least_host + least_host / 20
         };
-        estimates.iter().find(|estimate| self.fits(estimate)).or_else(nearest).cloned()
+        let smallest = || estimates.iter().min_by_key(|estimate| estimate.peak_memory_bytes);
+        on_device().find(|estimate| host_bytes(estimate) <= allowed_host).or_else(smallest).cloned()
     }
 
     fn estimate_all(&self, ranks: usize) -> Vec<Estimate> {

@@ -4,11 +4,13 @@ use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use super::curve::Sample;
 use super::metrics::Metrics;
 use super::settings::{self, Settings};
 use crate::checkpoint::{CONFIG_FILE, Checkpoints};
 use crate::error::{Error, FileContext, Result};
 use crate::files::readable_entries;
+use crate::hub::{VALIDATION_FILE, read_object};
 use crate::run_dir::lock::is_held;
 use crate::run_dir::status::{self, RunState, RunStatus};
 use crate::run_dir::{BEST, FINAL, LOG_FILE, metrics::FILE as METRICS_FILE};
@@ -72,6 +74,8 @@ fn search(dir: &Path, depth: usize, seen: &mut HashSet<PathBuf>, runs: &mut Vec<
 impl Run {
     pub fn read(dir: &Path) -> Result<Self> {
         let status = RunStatus::read(dir)?;
+        let mut metrics = Metrics::read(&dir.join(METRICS_FILE))?;
+        metrics.best_validation = score_of_best(dir).or(metrics.best_validation);
         Ok(Self {
             name: name(dir),
             state: state(dir, status.map(|status| status.state)),
@@ -79,7 +83,7 @@ impl Run {
             checkpoint: newest_checkpoint(dir),
             settings: settings::read(dir)?,
             label: String::new(),
-            metrics: Metrics::read(&dir.join(METRICS_FILE))?,
+            metrics,
         })
     }
 
@@ -119,6 +123,12 @@ fn state(dir: &Path, recorded: Option<RunState>) -> &'static str {
 /// A run's state, as the table has it.
 pub fn state_of(dir: &Path) -> Result<&'static str> {
     Ok(state(dir, RunStatus::read(dir)?.map(|status| status.state)))
+}
+
+/// The metrics may have lower losses than the best model's, on validation rows that were changed since.
+fn score_of_best(dir: &Path) -> Option<Sample> {
+    let score = read_object(&dir.join(BEST).join(VALIDATION_FILE)).ok()?;
+    Some(Sample { step: score.get("step")?.as_u64()?, value: score.get("val_loss")?.as_f64()? })
 }
 
 fn newest_checkpoint(dir: &Path) -> Option<u64> {

@@ -11,6 +11,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -41,6 +42,7 @@ pub fn run(run_dirs: &[PathBuf], to: Option<&Path>) -> Result<String> {
 fn read_runs(dirs: &[PathBuf]) -> Result<Vec<Run>> {
     let mut runs = Vec::new();
     let mut problems = Vec::new();
+    let mut seen = HashSet::new();
     for dir in dirs {
         let run_dirs = match folder::runs_at(dir) {
             Ok(run_dirs) => run_dirs,
@@ -49,7 +51,7 @@ fn read_runs(dirs: &[PathBuf]) -> Result<Vec<Run>> {
                 continue;
             }
         };
-        for run_dir in run_dirs {
+        for run_dir in run_dirs.into_iter().filter(|dir| seen.insert(dir.canonicalize().unwrap_or(dir.clone()))) {
             match Run::read(&run_dir) {
                 Ok(run) => runs.push(run),
                 Err(problem) => {

@@ -1,5 +1,6 @@
 //! What rank 0 records of a run: `metrics.jsonl`, TensorBoard's events, and the lines or bar that people read.
 
+use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::time::Duration;
@@ -63,8 +64,20 @@ pub struct MetricsWriter {
     bar: ProgressBar,
     /// A moving average of the steps' time, from which the time left is estimated.
     step_seconds: Option<f64>,
-    /// The validation loss of the step that the job starts from, if the file has it.
-    pub starting_val_loss: Option<f64>,
+}
+
+/// The loss of the validation after `step`, if the run's file has all of its line.
+pub fn recorded_val_loss(run: &Path, step: u64) -> Option<f64> {
+    let mut reader = BufReader::new(File::open(run.join(FILE)).ok()?);
+    let mut line = Vec::new();
+    while reader.read_until(b'\n', &mut line).is_ok() && line.ends_with(b"\n") {
+        let record: Value = serde_json::from_slice(&line).ok()?;
+        if let Some(loss) = record.get("val_loss").filter(|_| record["step"] == step) {
+            return Some(loss.as_f64().unwrap_or(f64::NAN));
+        }
+        line.clear();
+    }
+    None
 }
 
 impl MetricsWriter {
@@ -75,7 +88,6 @@ impl MetricsWriter {
         let mut reader = BufReader::new(&lines.file);
         let mut line = Vec::new();
         let mut kept_bytes = 0;
-        let mut starting_val_loss = None;
         while reader.read_until(b'\n', &mut line).while_trying("read", &path)? > 0 {
             let record: Value = serde_json::from_slice(&line).unwrap_or_default();
             let Some(step) = record["step"].as_u64() else { break };
@@ -84,16 +96,13 @@ impl MetricsWriter {
             }
             kept_bytes += line.len() as u64;
             line.clear();
-            if let Some(loss) = record.get("val_loss").filter(|_| Some(step) == resumed_after) {
-                starting_val_loss = Some(loss.as_f64().unwrap_or(f64::NAN));
-            }
         }
         lines.file.set_len(kept_bytes).while_trying("write", &path)?;
 
         let bar =
             logging::progress_bar(total_steps, "{pos}/{len} {bar:24} {msg}").with_position(resumed_after.unwrap_or(0));
         let events = EventFile::create(&run.join(tensorboard::FOLDER), resumed_after)?;
-        Ok(Self { lines, events, total_steps, bar, step_seconds: None, starting_val_loss })
+        Ok(Self { lines, events, total_steps, bar, step_seconds: None })
     }
 
     pub fn journals(&mut self) -> [&mut Journal; 2] {

@@ -79,7 +79,10 @@ class WandbRun:
         if self.run.offline:
             return noted
         step = self.run.summary.get("step")
-        return START if step is None else Place(step, self.run.summary.get("val_step") == step)
+        if step is None:
+            # The client also gives an empty summary if the server is slow.
+            return noted if self.run.step else START
+        return Place(step, self.run.summary.get("val_step") == step)
 
     def set_config(self, config: Record) -> None:
         self.run.config.update(config, allow_val_change=True)
@@ -201,14 +204,16 @@ class Sender:
         partial.write_text(json.dumps(self.note))
         partial.replace(self.note_file)
 
-    def has_changed_course(self, records: list[Record]) -> bool:
-        """Whether the run went back, and came to the last step that was sent with another loss."""
-        again = (record["loss"] for record in records if "loss" in record and record["step"] == self.note["step"])
-        return any(not math.isclose(loss, self.note["loss"], rel_tol=SAME_LOSS) for loss in again if loss is not None)
+    def has_changed_course(self, records: list[Record], state: str) -> bool:
+        """Whether the run went back, and came to the last step that was sent with another loss, or never will."""
+        again = [record["loss"] for record in records if "loss" in record and record["step"] == self.note["step"]]
+        if not again:
+            return state == "finished"
+        return again[0] is None or not math.isclose(again[0], self.note["loss"], rel_tol=SAME_LOSS)
 
     def update(self, news: Record) -> None:
         records = list(read_records(self.folder / "metrics.jsonl"))
-        if self.note["loss"] is not None and self.has_changed_course(records):
+        if self.note["loss"] is not None and self.has_changed_course(records, news["state"]):
             log.warning(f"{news['name']!r} went back and took another course, so it is sent again as a new run")
             self.told["state"] = "stopped"
             self.close()
@@ -257,6 +262,9 @@ def main(tracker: str, project: str) -> int:
                 if "problem" in news:
                     raise RunError(news["problem"])
                 folder = Path(news["folder"]).resolve()
+                if folder in senders and not senders[folder].note_file.exists():
+                    # The run, or its identity, was deleted meanwhile.
+                    senders.pop(folder).close()
                 if folder not in senders:
                     senders[folder] = Sender(tracker, project, folder)
                 senders[folder].update(news)

@@ -22,18 +22,20 @@ pub struct Score {
 }
 
 /// The loss of the best model that earlier jobs left. One that cannot be compared with this job's is set aside: it is of
-/// another start of the run, or was scored on other rows.
-pub fn loss_to_beat(run: &Path, is_resumed: bool, data_fingerprint: &str) -> Result<Option<f64>> {
+/// another course of the run, or was scored on other rows. `last_valid_step` is `None` in a run that starts anew.
+pub fn loss_to_beat(run: &Path, last_valid_step: Option<u64>, data_fingerprint: &str) -> Result<Option<f64>> {
     let folder = run.join(BEST);
     if !folder.exists() {
         return Ok(None);
     }
     let score =
         fs::read(folder.join(VALIDATION_FILE)).ok().and_then(|bytes| serde_json::from_slice::<Score>(&bytes).ok());
-    if let Some(score) = score.filter(|score| is_resumed && score.data_fingerprint == data_fingerprint) {
+    if let Some(score) =
+        score.filter(|score| Some(score.step) <= last_valid_step && score.data_fingerprint == data_fingerprint)
+    {
         return Ok(Some(score.val_loss));
     }
     let kept = set_aside(&folder, "earlier")?;
-    log::warn!("{BEST} was not scored by this run on these validation rows, so it is now {}", kept.display());
+    log::warn!("{BEST} is of another course of the run, or was scored on other rows, so it is now {}", kept.display());
     Ok(None)
 }

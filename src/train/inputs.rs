@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use super::model::{check_against_files, read_model};
 use super::same_files::SameFiles;
 use crate::comm::{World, host_name};
-use crate::config::{self, Config, Init, OneOrMany, Source};
+use crate::config::{self, Config, Init, OneOrMany, Source, entries};
 use crate::data::{self, HubCommits, HubPath, Mix, Split, Target};
 use crate::error::{Error, Result};
 use crate::hub::{CONFIG, ModelFolder, Need, weights};
@@ -158,11 +158,25 @@ impl<'a> Inputs<'a> {
             let own = &mut source.settings;
             let mut fetch = || {
                 let read = split.read_from(own);
+                let is_folder = |path: &&String| Path::new(path).is_dir() || HubPath::parse(path).is_some();
+                let in_both = entries(&own.train)
+                    .iter()
+                    .filter(is_folder)
+                    .find(|path| entries(&own.validation).contains(path))
+                    .cloned();
                 if read == Split::Train {
                     self.fetch_paths(&mut own.train, Split::Train)?;
                 }
                 // Whether a setting has any effect is judged from both splits, when the training data is prepared.
                 self.fetch_paths(&mut own.validation, Split::Validation)?;
+                if let Some(path) = in_both.filter(|_| read == Split::Train)
+                    && data::splits_share_files(own)
+                {
+                    let problem = format!(
+                        "{path} has no splits, so these would be the training rows; set data.validation_split instead"
+                    );
+                    return Err(Error::config("data.validation", problem));
+                }
                 let is_wanted = settings.sources.is_none() || read.patterns(own).is_some();
                 if is_wanted { data::data_files(own, split).map(drop) } else { Ok(()) }
             };

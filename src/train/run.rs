@@ -39,6 +39,8 @@ pub struct Run<'a> {
     pub validation: Option<Mix>,
     /// The validation loss of the model in `best/`.
     pub best_loss: Option<f64>,
+    /// Whether the metrics have the validation of the step that the job starts from.
+    pub starts_validated: bool,
     pub saver: Saver<'a>,
     /// Only rank 0 writes metrics.
     pub metrics: Option<MetricsWriter>,
@@ -121,12 +123,9 @@ impl Run<'_> {
     }
 
     fn train(&mut self) -> Result<Outcome> {
-        let world = self.job.world;
         let settings = &self.job.config.checkpoint;
         let total = self.output.total_steps;
-        let mut already_validated = world.on_rank_zero("reading the metrics", || {
-            Ok(self.metrics.as_ref().is_some_and(|metrics| metrics.starting_val_loss.is_some()))
-        })?;
+        let mut already_validated = self.starts_validated;
         let mut last_save = Instant::now();
         let saving = Stopwatch::new(tch::Device::Cpu);
         let mut stop = None;
@@ -143,8 +142,10 @@ impl Run<'_> {
             }
             already_validated = false;
 
-            if let Some(validations) = self.exhausted_patience().filter(|_| step < total) {
-                log::info!("finishing after step {step}, since {validations} validations in a row had no lower loss");
+            if step < total && self.progress.has_exhausted(self.job.config.train.patience) {
+                log::info!(
+                    "finishing after step {step}, since train.patience has run out with no lower validation loss"
+                );
                 return Ok(Outcome::Finished);
             }
             if let Some(cause) = stop {
@@ -172,12 +173,6 @@ impl Run<'_> {
     /// Whether the last step has ended the run, or an epoch if those count.
     fn ends_run_or(&self, counts_epochs: bool) -> bool {
         self.progress.step == self.output.total_steps || (counts_epochs && self.progress.position.rows == 0)
-    }
-
-    /// The validations since the lowest loss, if they are as many as `train.patience` allows.
-    fn exhausted_patience(&self) -> Option<u64> {
-        let plateau = self.progress.plateau.as_ref()?;
-        (plateau.length >= self.job.config.train.patience?).then_some(plateau.length)
     }
 
     fn validation_is_due(&self) -> bool {

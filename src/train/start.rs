@@ -29,7 +29,7 @@ use crate::plan::{self, RowLengths};
 use crate::remote::{UploadLimits, Uploader};
 use crate::run_dir::LOG_FILE;
 use crate::run_dir::lock::RunLock;
-use crate::run_dir::metrics::MetricsWriter;
+use crate::run_dir::metrics::{MetricsWriter, recorded_val_loss};
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Options {
@@ -47,6 +47,7 @@ struct Setup<'a> {
     source: InitialWeights,
     resumed: Option<Resumed>,
     progress: Progress,
+    starts_validated: bool,
     total_steps: u64,
 }
 
@@ -98,8 +99,11 @@ pub fn train(world: &World, config: &Config, options: &Options, mut conditions: 
             let setup = Setup::prepare(world, binding, config, run, resumed, context)
                 .inspect_err(|_| search.warn_of_rejected())?;
             let Some(setup) = setup else { break };
-            let has_work = !context.finished || (may_train && setup.progress.step < setup.total_steps);
-            if !has_work {
+            let has_steps_left = setup.progress.step < setup.total_steps;
+            if context.finished && !(may_train && has_steps_left) {
+                if has_steps_left {
+                    log::warn!("these settings would let the finished run go on; pass --accept-changes for that");
+                }
                 break;
             }
             let claim = world.report_once(match &lock {
@@ -121,7 +125,7 @@ pub fn train(world: &World, config: &Config, options: &Options, mut conditions: 
                     claim,
                     uploader,
                 };
-                return setup.start(loaded, &search.accept(), output, conditions, options.stop_after);
+                return setup.start(loaded, &search.accept(), output, conditions, options);
             };
             // An earlier checkpoint may have other settings, so the setup is done again for it.
             search.reject(fault);
@@ -192,8 +196,29 @@ impl<'a> Setup<'a> {
             })?;
             progress = Progress { provenance: progress.provenance, ..resumed.checkpoint.progress().clone() };
         }
-        let total_steps = order.total_steps(&config.train, progress.step, progress.position).max(progress.step);
-        Ok(Some(Self { job, inputs, data, validation, order, source, resumed, progress, total_steps }))
+        let starts_validated;
+        (progress.plateau, starts_validated) = world.on_rank_zero("reading the earlier validations", || {
+            let val_loss = resumed.as_ref().and_then(|_| recorded_val_loss(run, progress.step));
+            let plateau = validation.as_ref().map(|rows| plateau_at_start(&progress, &rows.fingerprint(), val_loss));
+            Ok((plateau, val_loss.is_some()))
+        })?;
+        let total_steps = if progress.has_exhausted(config.train.patience) {
+            progress.step
+        } else {
+            order.total_steps(&config.train, progress.step, progress.position).max(progress.step)
+        };
+        Ok(Some(Self {
+            job,
+            inputs,
+            data,
+            validation,
+            order,
+            source,
+            resumed,
+            progress,
+            starts_validated,
+            total_steps,
+        }))
     }
 
     fn load(&self) -> Result<Loaded> {
@@ -221,9 +246,9 @@ impl<'a> Setup<'a> {
         damaged: &[u64],
         output: Output,
         mut conditions: StopConditions,
-        stop_after: Option<u64>,
+        options: &Options,
     ) -> Result<Outcome> {
-        let Self { job, validation, resumed, mut progress, total_steps, .. } = self;
+        let Self { job, validation, resumed, progress, starts_validated, total_steps, .. } = self;
         let world = job.world;
         let output = Arc::new(output);
         let checkpoint = resumed.as_ref().map(|resumed| &resumed.checkpoint);
@@ -241,17 +266,15 @@ impl<'a> Setup<'a> {
             logging::append_to(&output.run.join(LOG_FILE))?;
             Ok(metrics)
         })?;
-        let fingerprint = validation.as_ref().map(Mix::fingerprint);
-        let (best_loss, plateau) = world.on_rank_zero("reading the earlier validations", || {
-            let Some(fingerprint) = &fingerprint else { return Ok((None, None)) };
-            let starting_val_loss = metrics.as_ref().and_then(|metrics| metrics.starting_val_loss);
-            let plateau = plateau_at_start(&progress, fingerprint, starting_val_loss);
-            let keeps_best = job.config.checkpoint.keep_best;
-            let best_loss =
-                if keeps_best { best::loss_to_beat(&output.run, saved_step.is_some(), fingerprint)? } else { None };
-            Ok((best_loss, Some(plateau)))
+        let best_loss = world.on_rank_zero("reading the best model's score", || {
+            let Some(validation) = validation.as_ref().filter(|_| job.config.checkpoint.keep_best) else {
+                return Ok(None);
+            };
+            // With the same settings, a run that has gone back will come to any later step again.
+            let last_valid_step = saved_step.map(|step| if options.accept_changes { step } else { u64::MAX });
+            best::loss_to_beat(&output.run, last_valid_step, &validation.fingerprint())
         })?;
-        progress.plateau = plateau;
+        let stop_after = options.stop_after;
         conditions.set_time_limit(job.config.train.time_limit, save_size(&job, &progress.provenance));
         let saver = Saver::new(world, Checkpoints::of_run(&output.run), job.config.clone(), base_files, output.clone());
         Run {
@@ -260,6 +283,7 @@ impl<'a> Setup<'a> {
             feed,
             validation,
             best_loss,
+            starts_validated,
             saver,
             metrics,
             output,

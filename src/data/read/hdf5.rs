@@ -43,7 +43,7 @@ struct Arrays {
     tokens: BlockReader,
     offsets: BlockReader,
     mask: Option<BlockReader>,
-    /// Set if the tokens are a virtual array. A row of nothing but this value means that a file file is missing.
+    /// Set if the tokens are a virtual array. A row of nothing but this value means that a source file is missing.
     fill_value: Option<i64>,
 }
 

@@ -22,7 +22,7 @@ pub type HubCommits = BTreeMap<String, String>;
 pub struct HubPath<'a> {
     id: String,
     revision: String,
-    /// A file, a folder or a glob. It is empty for the whole repository.
+    /// A file, a folder, a glob or the name of a subset. It is empty for the whole repository.
     path: &'a str,
 }
 
@@ -71,16 +71,28 @@ impl<'a> HubPath<'a> {
         if all.contains(self.path) {
             return Ok(vec![self.path.into()]);
         }
-        let dir = if self.path.is_empty() { String::new() } else { format!("{}/", self.path) };
         let read = |name: &str| {
-            let text = repository.fetch(&format!("{dir}{name}")).and_then(|path| read_text(&path));
+            let text = repository.fetch(name).and_then(|path| read_text(&path));
             text.map_err(|error| format!("cannot be read: {error}"))
         };
-        let files = BTreeSet::from_iter(all.iter().filter_map(|name| name.strip_prefix(&dir)).map(String::from));
-        if files.is_empty() {
-            return Folder { files: all, read: &read }.matching(self.path);
+        let root = Folder { files: all, read: &read };
+        if self.path.is_empty() {
+            return root.select(split);
         }
-        Ok(Folder { files, read: &read }.select(split)?.iter().map(|name| format!("{dir}{name}")).collect())
+        if self.path.contains(['*', '?', '[']) {
+            return root.matching(self.path);
+        }
+        if let Some(files) = root.select_in_subset(self.path, split)? {
+            return Ok(files);
+        }
+        let prefix = format!("{}/", self.path);
+        let files =
+            BTreeSet::from_iter(root.files.iter().filter_map(|name| name.strip_prefix(&prefix)).map(String::from));
+        if files.is_empty() {
+            return Err("is no file, folder or subset of that data set".into());
+        }
+        let selected = Folder { files, read: &|name| read(&format!("{prefix}{name}")) }.select(split)?;
+        Ok(selected.iter().map(|name| format!("{prefix}{name}")).collect())
     }
 }
 

@@ -130,6 +130,12 @@ pub fn data_files(settings: &config::Data, split: Split) -> Result<Vec<DataFile>
     paths.into_iter().map(DataFile::new).collect()
 }
 
+/// Whether both splits can be listed, and have a file in common.
+pub fn splits_share_files(settings: &config::Data) -> bool {
+    let paths = |split| BTreeSet::from_iter(data_files(settings, split).into_iter().flatten().map(|file| file.path));
+    !paths(Split::Train).is_disjoint(&paths(Split::Validation))
+}
+
 fn expand(pattern: &str, split: Split) -> Result<Vec<PathBuf>, String> {
     match std::fs::metadata(pattern) {
         Ok(found) if found.is_file() => return Ok(vec![pattern.into()]),
@@ -143,6 +149,13 @@ fn expand(pattern: &str, split: Split) -> Result<Vec<PathBuf>, String> {
     }
     let found = glob::glob_with(pattern, AS_IN_A_SHELL).map_err(|error| format!("is not a valid glob: {error}"))?;
     let mut paths = found.collect::<Result<Vec<_>, _>>().map_err(|error| format!("cannot be listed: {error}"))?;
+    if let Some(folder) = paths.iter().find(|path| path.is_dir()).filter(|_| !pattern.contains("**")) {
+        warn_once(format!(
+            "{}: a glob takes no folders, such as {}; list those by name",
+            split.key(),
+            folder.display()
+        ));
+    }
     paths.retain(|path| !path.is_dir());
     if paths.is_empty() { Err("matches no file".into()) } else { Ok(paths) }
 }
@@ -234,11 +247,22 @@ fn open(path: &Path, bar: &ProgressBar) -> Result<impl Read + use<>> {
     Ok(bar.wrap_read(file))
 }
 
+/// The files of a split are listed several times in one job.
+fn warn_once(warning: String) {
+    if is_first_time(&warning) {
+        log::warn!("{warning}");
+    }
+}
+
+fn is_first_time(subject: &str) -> bool {
+    static SEEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    SEEN.lock().expect("a panic ends the job").insert(subject.into())
+}
+
 /// Bytes that are not UTF-8 draw a warning and not an error. They may be an image that nothing uses, but they may also
 /// be text in another encoding, which would be lost.
 fn warn_of_bytes(data_file: &DataFile, column: &str, location: Location) {
-    static WARNED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    if WARNED.lock().expect("a panic ends the job").insert(column.into()) {
+    if is_first_time(column) {
         let file = data_file.path.display();
         log::warn!("{file}, {location}: column {column} has bytes that are not UTF-8 text; all such count as missing");
     }

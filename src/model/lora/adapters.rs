@@ -1,11 +1,9 @@
-//! A run's LoRA settings, and the adapters that they add to the parameter table.
+//! Resolving a run's LoRA settings, and the adapters that they add to the parameter table.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
-use super::beyond_factors::{MODULES_KEY, TrainedTokens, select_modules};
+use super::beyond_factors::{MODULES_KEY, select_modules};
+use super::resolved::Lora;
 use super::targets::{self, ALL_LINEAR, experts_wrapper, factor_name, split_last, targets_of};
 use crate::config::{self, entries};
 use crate::error::{Error, Result};
@@ -13,31 +11,6 @@ use crate::model::params::{
     Adapter, ExpertSlot, FileLayout, FileView, Init, Parameter, ParameterTable, Role, Stacking,
 };
 use crate::model::spec::ModelSpec;
-
-/// Checkpoints store this, so its fields keep their names.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Lora {
-    pub rank: usize,
-    pub alpha: f64,
-    /// PEFT's `use_rslora`: the scale divides by the rank's square root, and not by the rank.
-    pub rank_stabilised: bool,
-    pub dropout: f64,
-    /// The targets' full names.
-    pub modules: BTreeSet<String>,
-    /// The targets that have another rank, and those that have another alpha.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub ranks: BTreeMap<String, usize>,
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub alphas: BTreeMap<String, f64>,
-    /// The full names of the modules that are trained whole.
-    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
-    pub saved_modules: BTreeSet<String>,
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub trained_tokens: TrainedTokens,
-    /// Whether a tied head and its embedding are trained differently, and so become two tables.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub unties_head: bool,
-}
 
 impl Lora {
     /// `named_tokens` has the ids of `lora.train_tokens`.

@@ -1,9 +1,9 @@
 //! What an adapter trains beside its factors: whole modules, and single rows of the token tables.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
-use super::adapters::Lora;
+use super::resolved::Lora;
 use super::targets::{means, name_in_adapter};
 use crate::error::{Error, Result};
 use crate::model::params::{Format, Init, Parameter, ParameterTable, Placement, Role, TokenRows, weight_name};
@@ -102,6 +102,3 @@ impl Lora {
         }
     }
 }
-
-/// The tokens of each table, by its module's full name.
-pub type TrainedTokens = BTreeMap<String, Vec<usize>>;

@@ -3,8 +3,9 @@
 mod adapters;
 mod beyond_factors;
 mod peft;
+mod resolved;
 mod targets;
 
-pub use adapters::Lora;
+pub use resolved::Lora;
 pub use targets::name_in_adapter;
 pub(super) use targets::{adapter_spellings, table_spellings};

@@ -6,8 +6,8 @@ use std::path::Path;
 use regex::Regex;
 use serde_json::{Map, Value, json};
 
-use super::adapters::Lora;
-use super::beyond_factors::{TrainedTokens, select_modules, token_rows_name};
+use super::beyond_factors::{select_modules, token_rows_name};
+use super::resolved::{Lora, TrainedTokens};
 use super::targets::{
     TargetKind, Targets, adapter_spellings, experts_wrapper, factor_name, means, name_in_adapter, split_last,
     table_spellings, targets_of,
@@ -89,6 +89,10 @@ impl Lora {
             } else if spec.head.is_tied {
                 take(&own_head);
             }
+        }
+        // A tied head's trained rows are the embedding's, and PEFT may store them under both names.
+        if spec.head.is_tied && !self.unties_head {
+            take(&token_rows_name(head));
         }
         // Where the vocabulary has grown, PEFT stores a saved table again, and the one that it was copied from.
         for table in [&spec.embedding.tokens.module, head].into_iter().filter(|table| self.saves(table)) {
