@@ -25,9 +25,9 @@ LLAMA_3_405B = LLAMA_3_70B | {
 PUBLISHED = {
     "torchtitan-8b-8": (LLAMA_3_8B, 8, 16, 8192, (1, 1)),
     "torchtitan-8b-128": (LLAMA_3_8B, 128, 256, 8192, (1, 1)),
-    "nemo-8b-64": (LLAMA_3_8B, 64, 128, 8192, (1, 1)),
+    "nemo-8b-8": (LLAMA_3_8B, 8, 128, 8192, (1, 1)),
     "megatron-70b-32": (LLAMA_3_70B, 32, 32, 4096, (4, 4)),
-    "megatron-70b-64": (LLAMA_3_70B, 64, 256, 8192, (4, 8)),
+    "nemo-70b-64": (LLAMA_3_70B, 64, 128, 8192, (4, 8)),
     "torchtitan-70b-256": (LLAMA_3_70B, 256, 512, 8192, (8, 1)),
     "torchtitan-405b-512": (LLAMA_3_405B, 512, 256, 8192, (8, 8)),
 }

@@ -19,6 +19,8 @@ const REPLICATED_FRACTION: f64 = 0.02;
 const SUMS_PER_LAYER: usize = 4;
 /// A GPU's collectives run beside its computation, and slow that by this fraction of their own time.
 const CONTENTION: f64 = 0.2;
+/// A ring passes its data on once for each further rank, and each hop takes this fraction of a collective's latency.
+const HOP_FRACTION: f64 = 0.25;
 /// An update reads the gradient twice, and reads and writes the weight and two moments.
 const UPDATE_PASSES: f64 = 8.0;
 /// In bytes a second, for one rank: copies between a GPU and its host, and an update in the host's memory.
@@ -195,7 +197,9 @@ impl TimeModel<'_> {
             let shards = topology.shard_size(bucket.key.has_experts);
             let stride = size.tensor * if bucket.key.has_experts { topology.expert_size } else { 1 };
             let replicas = topology.replica_count(bucket.key.has_experts);
-            sharded_bytes * self.seconds_per_byte(shards, stride)
+            let hops = (reductions + gathers) * (shards - 1) + 2 * (replicas - 1);
+            hops as f64 * HOP_FRACTION * self.cluster.speeds.latency
+                + sharded_bytes * self.seconds_per_byte(shards, stride)
                 + 2.0 * gradient_bytes / shards as f64 * self.seconds_per_byte(replicas, stride * shards)
         };
         self.largest.all_buckets().map(bucket_seconds).sum::<f64>() / size.pipeline as f64

@@ -9,6 +9,7 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use rayon::prelude::*;
 use tch::{Kind, Tensor};
@@ -23,7 +24,6 @@ use crate::hub::weights::{RawTensors, StoredTensor, Tensors};
 use crate::mesh::Slice;
 use crate::ops::{Kernels, nf4};
 use crate::random::Key;
-use token_tables::TakenFromTable;
 
 #[derive(Default)]
 pub struct InitialWeights {
@@ -53,6 +53,13 @@ pub struct InitialWeights {
     pub carried_in_nf4: BTreeMap<String, SavedMatrix>,
     /// The other tensors' names, in any other family.
     pub unused: Vec<String>,
+}
+
+/// The source of a parameter that starts as a token table does.
+struct TakenFromTable {
+    table: Arc<Parameter>,
+    /// The table's row for each of the parameter's. `None` if it has them all.
+    ids: Option<Vec<usize>>,
 }
 
 impl InitialWeights {

@@ -1,23 +1,14 @@
 //! The first values of token tables: new tokens' rows, an adapter's trained rows, and a head that it unties.
 
-use std::sync::Arc;
-
 use tch::{Device, Kind, Tensor};
 
-use super::InitialWeights;
+use super::{InitialWeights, TakenFromTable};
 use crate::device::{TensorExt, empty, zeros};
 use crate::error::Result;
 use crate::hub::weights::BAND_ELEMENTS;
 use crate::mesh::{Slice, overlap, relative};
 use crate::model::Model;
 use crate::model::params::{Parameter, weight_name};
-
-/// The source of a parameter that starts as a token table does.
-pub struct TakenFromTable {
-    pub table: Arc<Parameter>,
-    /// The table's row for each of the parameter's. `None` if it has them all.
-    ids: Option<Vec<usize>>,
-}
 
 impl InitialWeights {
     pub(super) fn note_tables(&mut self, Model { spec, parameters, .. }: &Model) {
