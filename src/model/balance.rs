@@ -17,10 +17,11 @@ use crate::device::{TensorExt, upload, upload_indices, zeros};
 
 /// What the routers add up in one step, on one rank.
 pub struct RouterStats {
-    /// In fp64: the balance loss times the step's tokens and the mixtures, and then each mixture's rows by expert.
+    /// In fp64. The first is the balance loss times `denominator`. Then come, for each layer with experts, the number
+    /// of tokens that chose each expert.
     pub sums: Tensor,
     experts: usize,
-    /// The step's tokens times the mixtures.
+    /// The step's tokens times the number of layers with experts.
     denominator: f64,
     /// What the gradient of the first sum is multiplied by. `None` without a balance loss.
     pub gradient_scale: Option<f64>,

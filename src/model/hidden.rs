@@ -21,10 +21,10 @@ pub struct HiddenStates {
 }
 
 /// What goes past the residual stream, straight to a later layer. A missing gradient is zero.
-pub type SideStates = BTreeMap<Side, Tensor>;
+pub type SideStates = BTreeMap<SideKey, Tensor>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Side {
+pub enum SideKey {
     /// The embedding's input for the layer with this index: `[local tokens, width]`.
     LayerInput(usize),
     /// This rank's values and then its keys, of the layer with this index, for all the tokens.
@@ -35,7 +35,7 @@ pub enum Side {
 pub struct Boundary {
     hidden: usize,
     /// The side states that come from below the boundary and are read above it, each with its width on this rank.
-    side_widths: BTreeMap<Side, usize>,
+    side_widths: BTreeMap<SideKey, usize>,
 }
 
 impl HiddenStates {
@@ -68,13 +68,13 @@ impl Boundary {
         let mut side_widths = BTreeMap::new();
         for (above, layer) in spec.layers.iter().enumerate().skip(index) {
             if let Some(layer_inputs) = &spec.embedding.layer_inputs {
-                side_widths.insert(Side::LayerInput(above), layer_inputs.norm.width);
+                side_widths.insert(SideKey::LayerInput(above), layer_inputs.norm.width);
             }
             if let Some(attention) = layer.attention()
-                && let Some(lender) = attention.lender().filter(|&lender| lender < index)
+                && let Some(source) = attention.kv_source_layer().filter(|&source| source < index)
             {
                 let key_width = Partition::KvHeads(attention.heads).range(rank).len();
-                side_widths.insert(Side::KeysAndValues(lender), 2 * key_width);
+                side_widths.insert(SideKey::KeysAndValues(source), 2 * key_width);
             }
         }
         Self { hidden: spec.hidden, side_widths }
@@ -85,8 +85,8 @@ impl Boundary {
         let mut shapes = vec![[local_tokens, self.hidden]];
         for (side, &width) in &self.side_widths {
             shapes.push(match side {
-                Side::LayerInput(_) => [local_tokens, width],
-                Side::KeysAndValues(_) => [all_tokens, width],
+                SideKey::LayerInput(_) => [local_tokens, width],
+                SideKey::KeysAndValues(_) => [all_tokens, width],
             });
         }
         shapes

@@ -26,7 +26,7 @@ pub struct PassContext<'a> {
     /// Receives the gradients of the trained parameters.
     pub gradient_sink: &'a dyn Fn(LocalId, WeightGradient),
     /// Selective recomputation: the outputs of norms and activations are not saved, but computed again when the
-    /// backward pass needs them.
+    /// backward pass needs them. Unlike Megatron's, it does not recompute attention.
     pub is_selective: bool,
 }
 

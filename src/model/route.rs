@@ -100,7 +100,7 @@ impl Round {
     }
 
     /// The inverse of [`Self::dispatch`].
-    pub fn send_back(&self, group: Option<&Group>, rows: Tensor) -> PendingRows {
+    pub fn combine(&self, group: Option<&Group>, rows: Tensor) -> PendingRows {
         let (Some(group), Some(traffic)) = (group, &self.traffic) else { return Box::new(|| rows) };
         let by_sender = rows.index_select(0, &traffic.by_sender);
         drop(rows);

@@ -42,8 +42,8 @@ pub struct Stage {
     pub layers: Vec<DecoderLayer>,
     pub head: Option<Head>,
     /// What passes between this stage and the one before it, and the one after it.
-    pub below: Boundary,
-    pub above: Boundary,
+    pub input_boundary: Boundary,
+    pub output_boundary: Boundary,
 }
 
 /// What a micro-batch's forward pass through a stage saves for its backward pass.
@@ -79,8 +79,8 @@ impl Stage {
         let is_last = layers.end == spec.layers.len();
         builder.start_at(if is_first { Unit::Embedding } else { Unit::Layer(layers.start) });
         Self {
-            below: Boundary::below(spec, layers.start, builder.rank),
-            above: Boundary::below(spec, layers.end, builder.rank),
+            input_boundary: Boundary::below(spec, layers.start, builder.rank),
+            output_boundary: Boundary::below(spec, layers.end, builder.rank),
             embedding: is_first.then(|| Embedding::new(builder, spec)),
             layers: layers.map(|index| DecoderLayer::new(builder, spec, index)).collect(),
             head: is_last.then(|| Head::new(builder, spec)),
@@ -122,7 +122,7 @@ impl Stage {
     ) -> (Option<Vec<Tensor>>, SavedActivations<'a>) {
         let mut activations = SavedActivations { batch, embedding: None, layers: Vec::new(), grad_from_head: None };
         let batch = &activations.batch;
-        let mut states = input.filter(|_| !batch.is_empty()).map(|tensors| self.below.unflatten(tensors));
+        let mut states = input.filter(|_| !batch.is_empty()).map(|tensors| self.input_boundary.unflatten(tensors));
         if let Some(embedding) = &self.embedding {
             let embed = |pass: &PassContext| (!batch.is_empty()).then(|| embedding.forward(pass));
             (states, activations.embedding) = context.run(Embedding::UNITS, self.units_from(0), batch, embed).unzip();
@@ -141,7 +141,7 @@ impl Stage {
                 output
             });
         }
-        let Some(head) = &self.head else { return (flatten(&self.above, states, batch), activations) };
+        let Some(head) = &self.head else { return (flatten(&self.output_boundary, states, batch), activations) };
 
         // The top layer's backward pass comes next.
         let top_layer = self.layers.last().filter(|top| context.is_training && top.has_backward);
@@ -163,7 +163,7 @@ impl Stage {
         grad: Option<Vec<Tensor>>,
     ) -> Option<Vec<Tensor>> {
         let batch = &activations.batch;
-        let mut grad = grad.map(|tensors| self.above.unflatten(tensors)).or(activations.grad_from_head);
+        let mut grad = grad.map(|tensors| self.output_boundary.unflatten(tensors)).or(activations.grad_from_head);
         let mut layers = self.layers.iter().rev().filter(|layer| layer.has_backward).peekable();
         while let Some(layer) = layers.next() {
             let run_layer = |pass: &PassContext| {
@@ -174,7 +174,7 @@ impl Stage {
             grad = context.run(&layer.units, units_of(layers.peek().copied()), batch, run_layer);
             context.store.end_backward(&layer.units);
         }
-        let Some(embedding) = &self.embedding else { return flatten(&self.below, grad, batch) };
+        let Some(embedding) = &self.embedding else { return flatten(&self.input_boundary, grad, batch) };
 
         if embedding.has_backward {
             context.run(Embedding::UNITS_READ_BY_BACKWARD, &[], batch, |pass| {

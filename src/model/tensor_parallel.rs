@@ -18,7 +18,7 @@ pub type PendingSum = Box<dyn FnOnce() -> Tensor>;
 ///
 /// The backward pass of a gather is a reduce, and that of a reduce is a gather, as with Megatron's `f` and `g`.
 pub trait TensorParallel {
-    /// Which of `count` tokens this rank has outside the regions.
+    /// Which of `count` tokens this rank has outside the regions: its part under sequence parallelism, or else all.
     fn local_tokens(&self, count: usize) -> Range<usize>;
     /// Gathers all `count` tokens from the ranks' local ones.
     fn gather(&self, local: &Tensor, count: usize) -> Tensor;

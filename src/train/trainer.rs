@@ -182,7 +182,7 @@ impl Trainer {
     }
 }
 
-/// This is the one place in a step where the host waits for the device, apart from an offloaded update.
+/// A dense model's step waits for the device only here, apart from an offloaded update.
 fn read_to_host(totals: &Tensor) -> Vec<f64> {
     Vec::try_from(totals.to_device(Device::Cpu)).expect("the totals are a vector")
 }

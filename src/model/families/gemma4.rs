@@ -28,7 +28,7 @@ struct LayerPlan {
     heads: Heads,
     rope: usize,
     /// The layer whose keys and values it borrows.
-    lender: Option<usize>,
+    kv_source_layer: Option<usize>,
 }
 
 /// An entry of `per_layer_config`.
@@ -66,14 +66,14 @@ fn read(decoder: Decoder, default_window: usize, input_width: usize, experts: Op
     config.only("use_bidirectional_attention", &[json!("vision")])?;
     let keys_are_values = config.or("attention_k_eq_v", false)?;
     let has_biases = config.or("attention_bias", false)?;
-    let borrowers_have_wide_mlps = config.or("use_double_wide_mlp", false)?;
+    let shared_layers_have_wide_mlps = config.or("use_double_wide_mlp", false)?;
     let mut ropes = Vec::new();
     let plans = plan_layers(&decoder, default_window, keys_are_values, &mut ropes)?;
     let spec = decoder.model(ropes, |index| {
-        let LayerPlan { window, heads, rope, lender } = plans[index];
+        let LayerPlan { window, heads, rope, kv_source_layer } = plans[index];
         let mut decoder = decoder;
         decoder.heads = heads;
-        decoder.mlp_width *= if borrowers_have_wide_mlps && lender.is_some() { 2 } else { 1 };
+        decoder.mlp_width *= if shared_layers_have_wide_mlps && kv_source_layer.is_some() { 2 } else { 1 };
         let mut attention = AttentionSpec {
             scale: 1.0,
             window,
@@ -82,8 +82,8 @@ fn read(decoder: Decoder, default_window: usize, input_width: usize, experts: Op
         };
         let value_norm = decoder.norm(decoder.in_layer(index, "self_attn.v_norm"), heads.dim);
         attention.own_keys().value_norm = Some(NormSpec { scale: NormScale::One, ..value_norm });
-        if let Some(lender) = lender {
-            attention.keys_and_values = KeysAndValues::OfLayer(lender);
+        if let Some(source) = kv_source_layer {
+            attention.keys_and_values = KeysAndValues::OfLayer(source);
         } else if keys_are_values && window.is_none() {
             attention.own_keys().value = None;
         }
@@ -118,8 +118,8 @@ fn plan_layers(
     // transformers makes the last layer a full one, whatever the config says.
     windows[layer_count - 1] = None;
     let overrides = read_overrides(config, &windows, keys_are_values)?;
-    let borrowers = config.at_most("num_kv_shared_layers", config.or("num_kv_shared_layers", 0)?, layer_count)?;
-    let first_borrower = layer_count - borrowers;
+    let shared_layers = config.at_most("num_kv_shared_layers", config.or("num_kv_shared_layers", 0)?, layer_count)?;
+    let first_shared_layer = layer_count - shared_layers;
 
     let mut plans = Vec::<LayerPlan>::new();
     for (index, window) in windows.into_iter().enumerate() {
@@ -138,15 +138,15 @@ fn plan_layers(
         if rope == ropes.len() {
             ropes.push(scaled);
         }
-        let mut lender = None;
-        if index >= first_borrower {
-            lender = plans[..first_borrower].iter().rposition(|earlier| earlier.window == window);
-            if lender.is_none_or(|lender| plans[lender].heads != heads) {
+        let mut kv_source_layer = None;
+        if index >= first_shared_layer {
+            kv_source_layer = plans[..first_shared_layer].iter().rposition(|earlier| earlier.window == window);
+            if kv_source_layer.is_none_or(|source| plans[source].heads != heads) {
                 let problem = format!("leaves layer {index} no earlier layer of its type and size to borrow from");
                 return Err(config.refuse("num_kv_shared_layers", problem));
             }
         }
-        plans.push(LayerPlan { window, heads, rope, lender });
+        plans.push(LayerPlan { window, heads, rope, kv_source_layer });
     }
     Ok(plans)
 }

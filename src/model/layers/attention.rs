@@ -23,7 +23,7 @@ use crate::device::{TensorExt, empty};
 use crate::mesh::offset;
 use crate::model::batch::Tokens;
 use crate::model::cost::{Memory, Sizing, Work};
-use crate::model::hidden::{Side, SideStates};
+use crate::model::hidden::{SideKey, SideStates};
 use crate::model::params::{Builder, LocalId, Partition, WeightGradient};
 use crate::model::pass::{DropoutSite, PassContext};
 use crate::model::spec::{AttentionSpec, KeysAndValues};
@@ -46,9 +46,9 @@ pub struct Attention {
     norms: Vec<QkNorm>,
     sinks: Option<LocalId>,
     /// Where this layer takes its keys and values from, if it has none of its own.
-    borrowed_from: Option<Side>,
+    kv_source: Option<SideKey>,
     /// Where it leaves them, if a later layer takes them.
-    lent_as: Option<Side>,
+    kv_shared_as: Option<SideKey>,
     output: Linear,
     output_tokens: Tokens,
     head_dim: usize,
@@ -72,7 +72,12 @@ pub struct AttentionSaved {
 }
 
 impl Attention {
-    pub fn new(builder: &mut Builder, spec: &AttentionSpec, lent_as: Option<Side>, output_tokens: Tokens) -> Self {
+    pub fn new(
+        builder: &mut Builder,
+        spec: &AttentionSpec,
+        kv_shared_as: Option<SideKey>,
+        output_tokens: Tokens,
+    ) -> Self {
         let own = if let KeysAndValues::Own(own) = &spec.keys_and_values { Some(own) } else { None };
         let value = own.and_then(|own| own.value.as_ref());
         let projections = [value, own.map(|own| &own.key), Some(&spec.query), spec.gate.as_ref()];
@@ -99,8 +104,8 @@ impl Attention {
             queries,
             norms,
             sinks: spec.sinks.as_ref().map(|name| builder.local(name)),
-            borrowed_from: spec.lender().map(Side::KeysAndValues),
-            lent_as,
+            kv_source: spec.kv_source_layer().map(SideKey::KeysAndValues),
+            kv_shared_as,
             output: Linear::new(builder, &[&spec.output], output_tokens),
             output_tokens,
             head_dim: spec.heads.dim,
@@ -150,7 +155,7 @@ impl Attention {
     fn rotate(&self, pass: &PassContext, projected: &Tensor, direction: Direction) {
         let Some(rope) = self.rope else { return };
         let rotation = &pass.batch.rotations[rope];
-        let first = if self.borrowed_from.is_some() { 0 } else { self.key_width };
+        let first = if self.kv_source.is_some() { 0 } else { self.key_width };
         rotation.angles.rotate(pass.kernels, &projected.columns(first..self.queries.end), direction);
         if let Some(factors) = &rotation.query_factors {
             drop(projected.columns(self.queries.clone()).g_mul_(factors));
@@ -189,15 +194,15 @@ impl Attention {
             let grads = self.heads(grad_projected, grad_keys_and_values);
             self.op(pass).backward(pass.kernels, heads, saved, &self.by_head(grad_context), &grads);
         };
-        if let Some(lender) = self.borrowed_from {
+        if let Some(source) = self.kv_source {
             let grad = empty([grad_projected.row_count(), 2 * self.key_width], grad_projected.options());
             fill(&grad);
-            side_grads.entry(lender).and_modify(|sum| sum.accumulate(&grad)).or_insert(grad);
+            side_grads.entry(source).and_modify(|sum| sum.accumulate(&grad)).or_insert(grad);
             return;
         }
         fill(grad_projected);
-        if let Some(from_borrowers) = self.lent_as.and_then(|side| side_grads.remove(&side)) {
-            grad_projected.columns(0..2 * self.key_width).accumulate(&from_borrowers);
+        if let Some(from_later_layers) = self.kv_shared_as.and_then(|side| side_grads.remove(&side)) {
+            grad_projected.columns(0..2 * self.key_width).accumulate(&from_later_layers);
         }
     }
 
@@ -235,11 +240,11 @@ impl Branch for Attention {
         }
         let norms = self.norms.iter().map(|norm| norm.forward(pass, &projected)).collect();
         self.rotate(pass, &projected, Direction::Forward);
-        if let Some(lent_as) = self.lent_as {
+        if let Some(kv_shared_as) = self.kv_shared_as {
             // This makes a copy, since a view would keep the queries in memory under full recomputation.
-            side.insert(lent_as, projected.columns(0..2 * self.key_width).copy());
+            side.insert(kv_shared_as, projected.columns(0..2 * self.key_width).copy());
         }
-        let keys_and_values = self.borrowed_from.map_or(&projected, |lender| &side[&lender]).shallow_clone();
+        let keys_and_values = self.kv_source.map_or(&projected, |source| &side[&source]).shallow_clone();
         let attention = self.op(pass).forward(pass.kernels, &self.heads(&projected, &keys_and_values));
         let (y, output) = self.output.forward(pass, &self.gated_context(pass, &projected, &attention));
         (y, AttentionSaved { input, norms, projected, keys_and_values, attention, output })
@@ -301,7 +306,7 @@ impl Branch for Attention {
             below_output = below_output.followed_by(only_transient(in_gate));
             output = output.plus_transient(of_all_tokens(context));
         }
-        let borrowed = if self.borrowed_from.is_some() { keys_and_values } else { 0 };
+        let borrowed = if self.kv_source.is_some() { keys_and_values } else { 0 };
         let logsumexp_copies = 1 + usize::from(self.sinks.is_some());
         let logsumexp = logsumexp_copies * sizing.fp32_bytes(sizing.tokens, context / self.head_dim);
         let all = below_output.plus_transient(of_all_tokens(projected + borrowed)).followed_by(output);

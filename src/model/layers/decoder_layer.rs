@@ -13,7 +13,7 @@ use super::sublayer::{AnySublayer, Sublayer};
 use crate::config::Recompute;
 use crate::model::batch::Tokens;
 use crate::model::cost::{Memory, Sizing, Work};
-use crate::model::hidden::{HiddenStates, Side};
+use crate::model::hidden::{HiddenStates, SideKey};
 use crate::model::params::{Builder, LocalId, Unit};
 use crate::model::pass::{ExpertContext, PassContext};
 use crate::model::route::Route;
@@ -37,7 +37,7 @@ pub enum LayerSaved {
     /// an empty micro-batch.
     Input(Option<HiddenStates>, Option<Rc<Route>>),
     /// For an empty micro-batch, what the experts saved of other ranks' tokens.
-    Served(Option<RoutedSaved>),
+    EmptyBatch(Option<RoutedSaved>),
 }
 
 /// Where a sublayer lies in the model, and the tokens that it gets and returns.
@@ -55,8 +55,8 @@ fn build_sublayer(builder: &mut Builder, spec: &SublayerSpec, position: Position
     let mixture_index = || model.layers[..layer].iter().filter_map(LayerSpec::mixture).count();
     match &spec.branch {
         BranchSpec::Attention(attention) => {
-            let lent_as = model.last_borrower_of(layer).map(|_| Side::KeysAndValues(layer));
-            let build = |builder: &mut Builder| Attention::new(builder, attention, lent_as, output);
+            let kv_shared_as = model.last_kv_reader_of(layer).map(|_| SideKey::KeysAndValues(layer));
+            let build = |builder: &mut Builder| Attention::new(builder, attention, kv_shared_as, output);
             Box::new(Sublayer::new(builder, spec, input, output, build))
         }
         BranchSpec::DeltaNet(delta_net) => {
@@ -118,7 +118,7 @@ impl DecoderLayer {
     pub fn forward(&self, pass: &PassContext, input: Option<HiddenStates>) -> (Option<HiddenStates>, LayerSaved) {
         let Some(mut states) = input else {
             let lent = self.routed_experts().filter(|experts| experts.spans_ranks());
-            return (None, LayerSaved::Served(lent.map(|experts| experts.serve_forward(pass))));
+            return (None, LayerSaved::EmptyBatch(lent.map(|experts| experts.forward_empty_batch(pass))));
         };
         let mut all_saved = Vec::new();
         for sublayer in &self.sublayers {
@@ -145,7 +145,7 @@ impl DecoderLayer {
             LayerSaved::Activations(all_saved) => {
                 self.sublayers.iter().zip(all_saved).find_map(|(sublayer, saved)| sublayer.route(&*saved))
             }
-            LayerSaved::Served(saved) => saved.map(|saved| saved.route),
+            LayerSaved::EmptyBatch(saved) => saved.map(|saved| saved.route),
             LayerSaved::Input(_, route) => route,
         };
         (output, LayerSaved::Input(input, route))
@@ -165,8 +165,8 @@ impl DecoderLayer {
                 let (_, saved) = self.forward(&PassContext { experts, ..*pass }, input);
                 self.backward(pass, saved, grad)
             }
-            LayerSaved::Served(saved) => {
-                self.routed_experts()?.serve_backward(pass, saved?);
+            LayerSaved::EmptyBatch(saved) => {
+                self.routed_experts()?.backward_empty_batch(pass, saved?);
                 None
             }
         }

@@ -19,7 +19,7 @@ use crate::device::TensorExt;
 use crate::mesh::runs;
 use crate::model::batch::Tokens;
 use crate::model::cost::{Memory, Sizing, Work};
-use crate::model::hidden::{Side, SideStates};
+use crate::model::hidden::{SideKey, SideStates};
 use crate::model::params::Builder;
 use crate::model::pass::PassContext;
 use crate::model::spec::{LayerInputGateSpec, LayerInputsSpec};
@@ -43,7 +43,7 @@ pub struct LayerInputGate {
     gate: Linear,
     activation: Activation,
     output: Linear,
-    side: Side,
+    side: SideKey,
     tokens: Tokens,
 }
 
@@ -84,14 +84,14 @@ impl LayerInputs {
         inputs += self.table.forward(pass);
         inputs *= FRAC_1_SQRT_2;
         for (layer, columns) in runs(self.table.width, self.norm.width).enumerate() {
-            side.insert(Side::LayerInput(layer), inputs.columns(columns));
+            side.insert(SideKey::LayerInput(layer), inputs.columns(columns));
         }
         LayerInputsSaved { embedded: embedded.shallow_clone(), projection, norm }
     }
 
     /// Returns the gradient of `embedded`, if anything below is trained.
     pub fn backward(&self, pass: &PassContext, saved: LayerInputsSaved, side_grads: SideStates) -> Option<Tensor> {
-        let by_layer = Vec::from_iter((0..self.layers()).map(|layer| &side_grads[&Side::LayerInput(layer)]));
+        let by_layer = Vec::from_iter((0..self.layers()).map(|layer| &side_grads[&SideKey::LayerInput(layer)]));
         let mut grad = Tensor::cat(&by_layer, 1);
         drop(side_grads);
         grad *= FRAC_1_SQRT_2;
@@ -123,7 +123,7 @@ impl LayerInputGate {
             gate: Linear::new(builder, &[&spec.gate], tokens),
             activation: spec.activation,
             output: Linear::new(builder, &[&spec.output], tokens),
-            side: Side::LayerInput(layer),
+            side: SideKey::LayerInput(layer),
             tokens,
         }
     }

@@ -113,7 +113,7 @@ fn rows() -> Vec<Row> {
     (0..8).map(|index| row(100 * index)).collect()
 }
 
-/// Side states for the layer at `index`. The planner counts those apart from the modules.
+/// SideKey states for the layer at `index`. The planner counts those apart from the modules.
 fn side_states(setup: &Setup, index: usize) -> HiddenStates {
     let tokens = micro_batch(&setup.model, &rows()).tokens.len();
     let boundary = Boundary::below(&setup.model.spec, index, TensorRank::ONLY);

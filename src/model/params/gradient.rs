@@ -22,7 +22,7 @@ pub enum WeightGradient {
     /// Each row of `values`, added to the row that `rows` names. A vector is cut into rows of that width.
     Scatter { rows: Tensor, values: Tensor },
     /// A term that no schedule may defer, because no memory was planned for its tensors.
-    Urgent(Box<Self>),
+    NonDeferrable(Box<Self>),
 }
 
 impl WeightGradient {
@@ -39,7 +39,7 @@ impl WeightGradient {
             Self::Scatter { rows, values } => {
                 drop(gradient.view([-1, values.column_count() as i64]).index_add_(0, &rows, &values.fp32()));
             }
-            Self::Urgent(term) => term.add_to(gradient),
+            Self::NonDeferrable(term) => term.add_to(gradient),
         }
     }
 
@@ -53,7 +53,7 @@ impl WeightGradient {
                 grouped::matrix_gradient(&kernels, &groups, &gradient, &grad_output, &input, false);
             }
             Self::RowSum(_) | Self::Scatter { .. } => self.add_to(gradient.zero_()),
-            Self::Urgent(term) => term.write_to(gradient),
+            Self::NonDeferrable(term) => term.write_to(gradient),
         }
     }
 }

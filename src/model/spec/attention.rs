@@ -98,7 +98,7 @@ impl AttentionSpec {
     }
 
     /// The layer whose keys and values this one takes, if it has none of its own.
-    pub fn lender(&self) -> Option<usize> {
+    pub fn kv_source_layer(&self) -> Option<usize> {
         match self.keys_and_values {
             KeysAndValues::Own(_) => None,
             KeysAndValues::OfLayer(layer) => Some(layer),

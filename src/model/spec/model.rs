@@ -74,8 +74,8 @@ impl ModelSpec {
     }
 
     /// The last layer that takes its keys and values from the layer at `index`, if any does.
-    pub fn last_borrower_of(&self, index: usize) -> Option<usize> {
-        self.layers.iter().rposition(|layer| layer.attention().is_some_and(|own| own.lender() == Some(index)))
+    pub fn last_kv_reader_of(&self, index: usize) -> Option<usize> {
+        self.layers.iter().rposition(|layer| layer.attention().is_some_and(|own| own.kv_source_layer() == Some(index)))
     }
 
     /// The window of the delta-rule layers' convolution, which is the same in all of them.
@@ -112,7 +112,8 @@ impl ModelSpec {
         Err(Error::config("train.balance_loss", problem))
     }
 
-    /// A row with more tokens than this is computed differently from its start, and so shares no prefix with a shorter.
+    /// LongRoPE's threshold. A longer row has other frequencies from its first token on, so it shares no prefix with a
+    /// row that is within the threshold.
     pub fn max_short_row_tokens(&self) -> usize {
         let long = self.ropes.iter().find_map(|rope| rope.long.as_ref());
         long.map_or(usize::MAX, |long| long.max_short_tokens)

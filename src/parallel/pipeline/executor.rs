@@ -188,7 +188,8 @@ impl<'a> Execution<'a> {
         };
         if let Some(consumer) = schedule.consumer(task) {
             // The stage before expects a gradient even if it has nothing to train.
-            let grad_input = grad_input.unwrap_or_else(|| self.boundary_tensors(&self.stage(task).below, task, zeros));
+            let grad_input =
+                grad_input.unwrap_or_else(|| self.boundary_tensors(&self.stage(task).input_boundary, task, zeros));
             self.inputs.insert(consumer, grad_input);
         }
     }
@@ -220,7 +221,8 @@ impl<'a> Execution<'a> {
         let mut incoming = Vec::new();
         for receive in receives {
             let stage = self.stage(receive.task);
-            let boundary = if receive.task.phase == Phase::Forward { &stage.below } else { &stage.above };
+            let boundary =
+                if receive.task.phase == Phase::Forward { &stage.input_boundary } else { &stage.output_boundary };
             let tensors = self.boundary_tensors(boundary, receive.task, empty);
             incoming.extend(messages(receive.peer, &tensors));
             self.inputs.insert(receive.task, tensors);

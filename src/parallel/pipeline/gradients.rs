@@ -61,7 +61,7 @@ impl ParameterStore for DeferringStore<'_> {
 
     fn add_gradient(&self, id: LocalId, gradient: WeightGradient) {
         match gradient {
-            WeightGradient::Urgent(_) => self.store.add_gradient(id, gradient),
+            WeightGradient::NonDeferrable(_) => self.store.add_gradient(id, gradient),
             _ => self.calls.borrow_mut().push(DeferredCall::AddGradient(id, gradient)),
         }
     }

@@ -3,4 +3,4 @@
 mod local;
 mod routed;
 
-pub use routed::{Meanwhile, RoutedExperts, RoutedGradients, RoutedSaved};
+pub use routed::{OverlappedWork, RoutedExperts, RoutedGradients, RoutedSaved};

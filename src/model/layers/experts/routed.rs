@@ -47,7 +47,7 @@ pub struct RoutedGradients {
 }
 
 /// Work that does not depend on the experts, to be done once while the first rows travel.
-pub type Meanwhile<'a> = &'a mut dyn FnMut();
+pub type OverlappedWork<'a> = &'a mut dyn FnMut();
 
 impl RoutedExperts {
     pub fn new(builder: &mut Builder, spec: &ExpertsSpec, top_k: usize, tokens: Tokens) -> Self {
@@ -73,11 +73,11 @@ impl RoutedExperts {
         round: &Round,
         x: &Tensor,
         weights: &Tensor,
-        meanwhile: Meanwhile,
+        overlapped_work: OverlappedWork,
     ) -> (Tensor, Tensor) {
         let wait_for_weights = round.dispatch(pass.experts.group, weights.view([-1]).index_select(0, &round.choices));
         let wait_for_rows = round.dispatch(pass.experts.group, x.index_select(0, &round.tokens));
-        meanwhile();
+        overlapped_work();
         (wait_for_rows(), wait_for_weights())
     }
 
@@ -88,17 +88,17 @@ impl RoutedExperts {
         route: Rc<Route>,
         x: &Tensor,
         weights: Tensor,
-        meanwhile: Meanwhile,
+        overlapped_work: OverlappedWork,
     ) -> (Tensor, RoutedSaved) {
         let first = &route.rounds[0];
-        let (rows, row_weights) = Self::fetch(pass, first, x, &weights, meanwhile);
+        let (rows, row_weights) = Self::fetch(pass, first, x, &weights, overlapped_work);
         let first_rows = self.saves_rows().then(|| rows.shallow_clone());
         let (outputs, first_round) = self.local.forward(pass, &first.groups, rows, row_weights);
-        let mut returned = vec![first.send_back(pass.experts.group, outputs)()];
+        let mut returned = vec![first.combine(pass.experts.group, outputs)()];
         for round in &route.rounds[1..] {
             let (rows, row_weights) = Self::fetch(pass, round, x, &weights, &mut || ());
             let (outputs, _) = self.local.forward(pass, &round.groups, rows, row_weights);
-            returned.push(round.send_back(pass.experts.group, outputs)());
+            returned.push(round.combine(pass.experts.group, outputs)());
         }
         let y = combine(pass.kernels, &joined(returned), &route.positions);
         (y, RoutedSaved { route, weights, first_round, first_rows })
@@ -111,19 +111,19 @@ impl RoutedExperts {
         x: Option<&Tensor>,
         saved: RoutedSaved,
         grad: &Tensor,
-        meanwhile: Meanwhile,
+        overlapped_work: OverlappedWork,
     ) -> Option<RoutedGradients> {
         if !self.has_backward {
-            meanwhile();
+            overlapped_work();
             return None;
         }
         let RoutedSaved { route, weights, first_round, first_rows } = saved;
         let x = || x.expect("the backward pass has the input that it needs");
         let first = &route.rounds[0];
         let rows = || first_rows.unwrap_or_else(|| x().index_select(0, &first.tokens));
-        let mut by_round = vec![self.round_backward(pass, first, rows, first_round, grad, meanwhile)];
+        let mut by_round = vec![self.round_backward(pass, first, rows, first_round, grad, overlapped_work)];
 
-        let add_at_once = |id, gradient| (pass.gradient_sink)(id, WeightGradient::Urgent(Box::new(gradient)));
+        let add_at_once = |id, gradient| (pass.gradient_sink)(id, WeightGradient::NonDeferrable(Box::new(gradient)));
         let pass = &PassContext { gradient_sink: &add_at_once, ..*pass };
         for round in &route.rounds[1..] {
             let (rows, row_weights) = Self::fetch(pass, round, x(), &weights, &mut || ());
@@ -147,15 +147,15 @@ impl RoutedExperts {
         rows: impl FnOnce() -> Tensor,
         saved: ExpertsSaved,
         grad: &Tensor,
-        meanwhile: Meanwhile,
+        overlapped_work: OverlappedWork,
     ) -> Option<RoutedGradients> {
         let group = pass.experts.group;
         let wait_for_grad = round.dispatch(group, grad.index_select(0, &round.tokens));
-        meanwhile();
+        overlapped_work();
         let grads = self.local.begin_backward(pass, &round.groups, saved, wait_for_grad());
         let returning = self.needs_input_grad.then(|| {
-            let wait_for_weights = round.send_back(group, grads.weights.shallow_clone());
-            (wait_for_weights, round.send_back(group, self.local.grad_input(pass, &round.groups, &grads)))
+            let wait_for_weights = round.combine(group, grads.weights.shallow_clone());
+            (wait_for_weights, round.combine(group, self.local.grad_input(pass, &round.groups, &grads)))
         });
         // The first matrices' gradient is computed while the rows' gradients travel.
         self.local.end_backward(pass, &round.groups, rows, grads);
@@ -168,7 +168,7 @@ impl RoutedExperts {
     }
 
     /// The forward pass of a rank whose micro-batch is empty. It has nothing to send, but the others need its experts.
-    pub fn serve_forward(&self, pass: &PassContext) -> RoutedSaved {
+    pub fn forward_empty_batch(&self, pass: &PassContext) -> RoutedSaved {
         let route = pass.experts.earlier_route.cloned().unwrap_or_else(|| {
             Rc::new(Route::new(self.no_tokens(pass, self.top_k, Kind::Int64), self.count, pass.experts.group))
         });
@@ -177,7 +177,7 @@ impl RoutedExperts {
         saved
     }
 
-    pub fn serve_backward(&self, pass: &PassContext, saved: RoutedSaved) {
+    pub fn backward_empty_batch(&self, pass: &PassContext, saved: RoutedSaved) {
         let none = self.no_tokens(pass, self.hidden, pass.kind);
         self.backward(pass, Some(&none), saved, &none, &mut || ());
     }
@@ -202,7 +202,7 @@ impl RoutedExperts {
         (4 * sent + if self.spans_ranks() { 2 * computed } else { 0 }) * size_of::<i64>()
     }
 
-    /// The rows that are on their way while [`Meanwhile`] runs.
+    /// The rows that are on their way while [`OverlappedWork`] runs.
     pub fn travelling_bytes(&self, sizing: &Sizing) -> usize {
         let (sent, computed) = self.row_counts(sizing);
         sizing.bytes(sent + if self.spans_ranks() { computed } else { 0 }, self.hidden)

@@ -12,7 +12,7 @@ use crate::model::batch::Tokens;
 use crate::model::cost::{Memory, Sizing, Work};
 use crate::model::hidden::SideStates;
 use crate::model::layers::branch::Branch;
-use crate::model::layers::experts::{Meanwhile, RoutedExperts, RoutedGradients, RoutedSaved};
+use crate::model::layers::experts::{OverlappedWork, RoutedExperts, RoutedGradients, RoutedSaved};
 use crate::model::layers::norm::{Norm, NormSaved};
 use crate::model::params::{Builder, LocalId};
 use crate::model::pass::{PassContext, sum_of};
@@ -59,8 +59,13 @@ impl Mixture {
         }
     }
 
-    /// The forward pass, which does `meanwhile` while the tokens travel to their experts.
-    pub(super) fn forward_with(&self, pass: &PassContext, x: &Tensor, meanwhile: Meanwhile) -> (Tensor, MixtureSaved) {
+    /// The forward pass, which does `overlapped_work` while the tokens travel to their experts.
+    pub(super) fn forward_with(
+        &self,
+        pass: &PassContext,
+        x: &Tensor,
+        overlapped_work: OverlappedWork,
+    ) -> (Tensor, MixtureSaved) {
         let x = pass.gather(x, self.tokens);
         let router = self.router.forward(pass, &x);
         let weights = self.router.weights(pass, &router);
@@ -69,7 +74,7 @@ impl Mixture {
         let (y, routed) =
             self.routed.forward(pass, router.route.clone(), normed.as_ref().unwrap_or(&x), weights, &mut || {
                 shared = self.shared.as_ref().map(|expert| expert.forward(pass, &x));
-                meanwhile();
+                overlapped_work();
             });
         let (shared_output, shared) = shared.unzip();
         if let Some(shared_output) = shared_output {
@@ -82,14 +87,14 @@ impl Mixture {
         (wait_for_sum(), MixtureSaved { router, expert_norm, routed, shared })
     }
 
-    /// The backward pass, which does `meanwhile` while the output's gradient travels to the experts.
+    /// The backward pass, which does `overlapped_work` while the output's gradient travels to the experts.
     pub(super) fn backward_with(
         &self,
         pass: &PassContext,
         x: impl FnOnce() -> Tensor,
         saved: MixtureSaved,
         grad: &Tensor,
-        meanwhile: Meanwhile,
+        overlapped_work: OverlappedWork,
     ) -> Option<Tensor> {
         let MixtureSaved { router, expert_norm, routed, mut shared } = saved;
         let grad = pass.gather(grad, self.tokens);
@@ -110,7 +115,7 @@ impl Mixture {
             if let (Some(expert), Some(saved)) = (&self.shared, shared.take()) {
                 through_shared = expert.backward(pass, saved_x, saved, &grad);
             }
-            meanwhile();
+            overlapped_work();
         });
         let RoutedGradients { input: mut through_experts, weights: mut grad_weights } = through_experts?;
         if let Some((norm, norm_saved)) = expert_norm {
