@@ -223,7 +223,9 @@ def test_gpu_check_goes_on_after_failures(bundle, tmp_path):
     assert "cannot import transformers" in rows[5][3]
 
 
-@pytest.mark.parametrize(("call", "results"), [("connecting", ["cannot share"]), ("all-reduce", ["FAILED"] * 6)])
+@pytest.mark.parametrize(
+    ("call", "results"), [("connecting", ["cannot share"]), ("all-reduce", ["FAILED"] * (1 + len(parts.MESHES)))]
+)
 def test_only_nccls_refusal_to_connect_is_excused(bundle, tmp_path, call, results):
     body = f"""[ $1 = doctor ] || exit 1
         echo "$NCCL_HOSTID $NCCL_SOCKET_IFNAME" >>{tmp_path}/hosts

@@ -95,7 +95,7 @@ def test_a_sample_has_one_hub_case_and_none_that_the_project_repeats(tmp_path):
 
     def collected(*options):
         argv = [sys.executable, "-m", "pytest", "-p", "sampling", "--collect-only", "-q", *options]
-        env = os.environ | {"PYTHONPATH": ROOT / ".ci", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        env = os.environ | {"PYTHONPATH": ROOT / ".ci", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
         return Counter(re.findall(r"::(\w+)\[", subprocess.check_output(argv, cwd=tmp_path, env=env, text=True)))
 
     assert collected("--sample=abc") == {"test_hub": 1, "test_plain": sampling.MAX_CASES - 1}

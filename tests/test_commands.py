@@ -128,7 +128,7 @@ def test_plan_orders_layouts_that_can_be_pasted(job):
     assert seconds == sorted(seconds) and seconds[0] < seconds[-1]
     heading, _, first, *_ = job.command("plan", *arguments).stdout.split("\n\n")[1].splitlines()
     overrides = [word for word in first.split() if "=" in word]
-    assert "estimate" in heading and f"parallel.tensor={layouts[0]['tensor']}" in overrides
+    assert "rough" in heading and f"parallel.tensor={layouts[0]['tensor']}" in overrides
     assert job.train(*overrides, ranks=2).steps() == [1, 2, 3, 4]
 
 

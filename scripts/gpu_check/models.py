@@ -88,14 +88,17 @@ def mixtures(size: Size) -> dict[str, Config]:
     """Five experts, so that two ranks hold them unevenly."""
     dense = families(size)
     experts = {"num_experts_per_tok": 2, "moe_intermediate_size": 2 * size.head_dim}
+    # Rounding makes a few tokens choose another expert. With two of five, that would move these families' losses more
+    # than a faulty kernel might. With four, only the expert of least weight changes.
+    four_chosen = experts | {"num_experts_per_tok": 4}
     shared = {"shared_expert_intermediate_size": 2 * size.head_dim}
     gemma_experts = {"enable_moe_block": True, "top_k_experts": 2, "moe_intermediate_size": 2 * size.head_dim}
     return {
         name: config | {"num_experts": 5}
         for name, config in {
             "qwen3-moe": dense["qwen3"] | experts | {"model_type": "qwen3_moe", "norm_topk_prob": True},
-            "gpt-oss": dense["mistral"] | experts | {"model_type": "gpt_oss", "head_dim": size.head_dim},
-            "qwen3.5-moe": dense["qwen3.5"] | experts | shared | {"model_type": "qwen3_5_moe_text"},
+            "gpt-oss": dense["mistral"] | four_chosen | {"model_type": "gpt_oss", "head_dim": size.head_dim},
+            "qwen3.5-moe": dense["qwen3.5"] | four_chosen | shared | {"model_type": "qwen3_5_moe_text"},
             "glm4-moe": dense["llama"] | experts | {"model_type": "glm4_moe"},
             "gemma4-moe": dense["gemma4"] | gemma_experts,
         }.items()

@@ -183,7 +183,7 @@ fn a_users_hdf5_is_checked() {
 #[test]
 fn files_come_in_the_order_given_and_a_glob_in_that_of_their_names() {
     let (dir, _) =
-        crate::hub::testing::folder_with(&["b.csv", "a.csv", "._a.csv", "c[1].json", "d.txt"].map(|name| (name, "")));
+        crate::hub::testing::folder_with(&["b.csv", "a.csv", "._a.csv", "c[1].json", "d.doc"].map(|name| (name, "")));
     let find = |patterns: &[&str]| {
         let patterns = patterns.iter().map(|pattern| format!("{}/{pattern}", dir.path().display())).collect();
         let settings = config::Data { train: Some(config::OneOrMany::Many(patterns)), ..Default::default() };
@@ -198,7 +198,7 @@ fn files_come_in_the_order_given_and_a_glob_in_that_of_their_names() {
         (&["*.pkl"][..], "matches no file"),
         (&["e.csv"], "e.csv"),
         (&[""], "folder"),
-        (&["d.txt"], ".parquet"),
+        (&["d.doc"], ".parquet"),
         (&[], "required"),
     ] {
         assert!(find(patterns).contains(words), "{patterns:?}");

@@ -88,7 +88,8 @@ fn setups_of(families: impl Iterator<Item = (&'static str, bool)>) -> Vec<Setup>
         }
         if ["llama", "olmoe"].contains(&family) {
             let mut with_tokens = spec.clone();
-            with_tokens.base.new_tokens = 100..300;
+            // The estimate is for the worst case, in which every token of the rows has a trained row.
+            with_tokens.base.new_tokens = 0..800;
             adapters.push((QLORA, Some(lora_on(&with_tokens, "all-linear", 0.0))));
         }
         for (training, lora) in adapters {
@@ -113,7 +114,7 @@ fn rows() -> Vec<Row> {
     (0..8).map(|index| row(100 * index)).collect()
 }
 
-/// SideKey states for the layer at `index`. The planner counts those apart from the modules.
+/// Side states for the layer at `index`. The planner counts those apart from the modules.
 fn side_states(setup: &Setup, index: usize) -> HiddenStates {
     let tokens = micro_batch(&setup.model, &rows()).tokens.len();
     let boundary = Boundary::below(&setup.model.spec, index, TensorRank::ONLY);
