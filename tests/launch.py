@@ -19,6 +19,8 @@ ROOT = Path(__file__).resolve().parent.parent
 GIVEN_BINARY = os.environ.get("MESHTUNE") or ROOT / "target" / "release" / "meshtune"
 # The path must be absolute, since each test runs the binary in a folder of its own.
 BINARY = os.path.abspath(shutil.which(GIVEN_BINARY) or GIVEN_BINARY)
+# The CUDA headers and libraries that come with PyTorch.
+CUDA_TOOLKIT = Path(torch.__file__).parents[1] / "nvidia/cu13"
 # Only a job that hangs takes this long, even on a loaded machine.
 TIMEOUT = 300
 # With an epsilon above the gradients, Adam's update is smooth in them: a wrong gradient shows in the weights, and

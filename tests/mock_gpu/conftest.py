@@ -1,0 +1,57 @@
+"""Runs the binary on mock_driver.cpp, which computes nothing, to test the host's side of GPU runs."""
+
+import json
+import random
+import subprocess
+from pathlib import Path
+
+import pytest
+from launch import BINARY, CUDA_TOOLKIT, Job, execute, write_rows
+from mock_models import MODELS
+from tiny import save_tokenizer
+
+
+@pytest.fixture(scope="session")
+def mock_driver(tmp_path_factory):
+    """The variables that preload the mock driver into a process."""
+    folder = tmp_path_factory.mktemp("driver")
+    (folder / "crt").mkdir()
+    (folder / "crt/host_defines.h").touch()
+    # meshtune looks for NVRTC beside the runtime.
+    for library in CUDA_TOOLKIT.glob("lib/libnvrtc*"):
+        (folder / library.name).symlink_to(library)
+    flags = [
+        "-std=c++17",
+        "-O1",
+        "-shared",
+        "-fPIC",
+        "-Wl,-soname,libcuda.so.1",
+        "-I",
+        folder,
+        "-I",
+        CUDA_TOOLKIT / "include",
+    ]
+    subprocess.run(
+        ["c++", *flags, Path(__file__).with_name("mock_driver.cpp"), "-o", folder / "libcuda.so.1"], check=True
+    )
+    return {"LD_PRELOAD": folder / "libcuda.so.1", "XDG_CACHE_HOME": folder, "MOCK_TRACE": "trace"}
+
+
+@pytest.fixture
+def run(mock_driver, tmp_path):
+    def run(command, *settings, family="llama", model=None, rows=8, ranks=1, code=0, **variables):
+        (tmp_path / "model").mkdir(exist_ok=True)
+        (tmp_path / "model/config.json").write_text(json.dumps(MODELS[family] | {"model_type": family} | (model or {})))
+        if any("train_tokens" in str(setting) for setting in settings):
+            save_tokenizer(tmp_path / "model")
+        rng = random.Random(1)
+        answers = [rng.choices(range(1000), k=rng.randint(2, 400)) for _ in range(100)]
+        write_rows(tmp_path / "rows.jsonl", [{"input_ids": [5] * 30 + a, "labels": [-100] * 30 + a} for a in answers])
+        usual = {"model.init": "random", "train.device": "cuda", "train.precision": "bf16", "data.max_length": 512}
+        Job(tmp_path, usual | {"train.global_batch_size": rows})
+        arguments = [command, *settings] if command == "doctor" else [command, "job.toml", *settings]
+        launcher = ["mpirun", "-np", ranks] if ranks > 1 else []
+        preload = ["env", *(f"{name}={value}" for name, value in (mock_driver | variables).items())]
+        return execute([*launcher, *preload, BINARY, *arguments], tmp_path, code)
+
+    return run
