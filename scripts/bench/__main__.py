@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from . import contestants, curves, layout, plan, recurrence, rounds, save, scaling, unpacking
+from . import contestants, curves, layout, long_rows, plan, recurrence, rounds, save, scaling, unpacking
 from .job import MIXTURE_MODEL, MODEL, ROWS_PER_STEP, STEPS, Job
 from .shapes import SHAPES
 
@@ -68,6 +68,10 @@ def parse_arguments() -> argparse.Namespace:
     add("experts-lora", purpose, steps=STEPS, rounds=3, only=names["experts-lora"], model=MIXTURE_MODEL)
     add("recurrence", "delta-rule layers at ten times the row length", rounds=3)
     add("prefix", "a 1,000-token system prompt on every row, shared or not", steps=1, rounds=3, only=names["prefix"])
+
+    purpose = "one long row under full recomputation, on one rank and on two context ranks"
+    command = add("long-rows", purpose, rounds=2, only=[*long_rows.contestants(long_rows.LENGTH)])
+    command.add_argument("--length", type=positive, default=long_rows.LENGTH, help="default: %(default)s")
 
     command = add("prepare", "tokenizing the file, repeated", rounds=3, only=names["prepare"])
     command.add_argument("--repeat", type=positive, default=20, help="copies of the file (default: 20)")
@@ -134,6 +138,8 @@ def main() -> None:
                 rounds.shape(job, arguments.benchmark, arguments.only, arguments.rounds)
             case "recurrence":
                 recurrence.run(job, arguments.rounds)
+            case "long-rows":
+                long_rows.run(job, arguments.only, arguments.rounds, arguments.length)
             case "prepare":
                 rounds.prepare(job, arguments.only, arguments.rounds, arguments.repeat, arguments.growth)
             case "unpacking":

@@ -38,6 +38,8 @@ struct Plan<'a> {
     /// The layout that `train` would run with this config.
     own: Estimate,
     layouts: Vec<Estimate>,
+    /// What would make the longest row fit, where it does not.
+    advice: Option<String>,
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
@@ -66,7 +68,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
         let layouts = planner.alternatives(ranks);
         let chosen = config.parallel.auto.then(|| layouts.first().cloned().or_else(|| planner.first_choice(ranks)));
         let own = chosen.flatten().unwrap_or_else(|| planner.estimate(topology));
-        let plan = Plan { planner, ranks, steps, own, layouts };
+        let advice = planner.advice_for_long_row(&own, ranks);
+        let plan = Plan { planner, ranks, steps, own, layouts, advice };
         if arguments.json { print(plan.as_json()) } else { print(plan.describe_job() + "\n" + &plan.list_layouts()) }
     })
 }
@@ -95,6 +98,7 @@ impl Plan<'_> {
             "host_memory_bytes": own.footprint.host,
             "node_host_memory_bytes": planner.node_host_bytes(own),
             "fits": planner.fits(own),
+            "advice": self.advice,
             "micro_batch_tokens": own.micro_batch_tokens,
             "estimated_hours": self.hours(own),
             "estimated_gpu_hours": gpu_hours(own),
@@ -144,6 +148,9 @@ impl Plan<'_> {
             format!("Checkpoint:  {}", ByteSize(checkpoint_bytes(model))),
             format!("This layout: {}; it {}", own.footprint, if planner.fits(own) { "fits" } else { "does not fit" }),
         ];
+        if let Some(advice) = &self.advice {
+            lines.push(format!("Long row:    {advice}"));
+        }
         if let Some(hours) = self.hours(own) {
             let gpu_hours = format!(", or {:.2} GPU-hours", hours * self.ranks as f64);
             lines
@@ -156,8 +163,7 @@ impl Plan<'_> {
                 100.0 * (1.0 - USABLE_FRACTION)
             ));
             lines.push(format!(
-                "Host memory: {} a rank and {} of a node's {} (--host-memory), for the optimizer's state when it is \
-                 offloaded or saved",
+                "Host memory: {} a rank and {} of a node's {} (--host-memory), for what is offloaded or being saved",
                 ByteSize(own.footprint.host),
                 ByteSize(planner.node_host_bytes(own)),
                 ByteSize(cluster.host_memory)
@@ -187,8 +193,8 @@ impl Plan<'_> {
         );
         let mut seen = HashSet::new();
         let is_new = |estimate: &&Estimate| {
-            let Layout { tensor, pipeline, expert, zero, .. } = estimate.layout;
-            seen.insert((tensor, pipeline, expert, zero))
+            let Layout { tensor, context, pipeline, expert, zero, .. } = estimate.layout;
+            seen.insert((tensor, context, pipeline, expert, zero))
         };
         let listed = Vec::from_iter(self.layouts.iter().filter(is_new).take(LISTED_LAYOUTS));
         for estimate in &listed {

@@ -57,16 +57,21 @@ impl Group {
         Pending { call: Some(StartedCall { complete, exposed: self.exposed.clone() }) }
     }
 
+    /// All members' buffers have one size, so where that is 0, all know that there is nothing to do.
+    fn start_on(&self, buffer: &Tensor, call: impl FnOnce(&dyn Transport) -> Completion) -> Pending {
+        if buffer.numel() == 0 { Pending::default() } else { self.start(call) }
+    }
+
     pub fn all_reduce(&self, buffer: &Tensor) -> Pending {
-        self.start(|transport| transport.all_reduce(buffer))
+        self.start_on(buffer, |transport| transport.all_reduce(buffer))
     }
 
     pub fn reduce_scatter(&self, buffer: &Tensor) -> Pending {
-        self.start(|transport| transport.reduce_scatter(buffer))
+        self.start_on(buffer, |transport| transport.reduce_scatter(buffer))
     }
 
     pub fn all_gather(&self, buffer: &Tensor) -> Pending {
-        self.start(|transport| transport.all_gather(buffer))
+        self.start_on(buffer, |transport| transport.all_gather(buffer))
     }
 
     pub fn exchange(&self, sends: &[Message], receives: &[Message]) -> Pending {

@@ -41,6 +41,7 @@ impl Config {
             ("train.max_steps", train.max_steps == Some(0)),
             ("train.validate_every_steps", train.validate_every_steps == Some(0)),
             ("parallel.tensor", parallel.tensor == 0),
+            ("parallel.context", parallel.context == 0),
             ("parallel.pipeline", parallel.pipeline == 0),
             ("parallel.expert", parallel.expert == 0),
             ("parallel.zero_group", parallel.zero_group == Some(0)),

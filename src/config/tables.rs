@@ -84,6 +84,7 @@ table!(Parallel {
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     auto: bool = false,
     tensor: usize = 1,
+    context: usize = 1,
     pipeline: usize = 1,
     expert: usize = 1,
     zero: u8 = 1,

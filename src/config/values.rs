@@ -28,11 +28,18 @@ choice!(DeviceChoice { Auto = "auto", Cpu = "cpu", Cuda = "cuda" });
 choice!(Precision { Auto = "auto", Fp32 = "fp32", Bf16 = "bf16", Fp16 = "fp16" });
 choice!(Dtype { Fp32 = "fp32", Bf16 = "bf16", Fp16 = "fp16" });
 choice!(KernelChoice { Fused = "fused", Reference = "reference" });
-choice!(Recompute { None = "none", Selective = "selective", Full = "full" });
+choice!(Recompute { None = "none", Selective = "selective", Full = "full", Offload = "offload" });
 choice!(LrSchedule { Cosine = "cosine", Linear = "linear", Constant = "constant" });
 choice!(PipelineSchedule { OneForwardOneBackward = "1f1b", Interleaved = "interleaved", ZeroBubble = "zero-bubble" });
 choice!(BackendChoice { Auto = "auto", Nccl = "nccl", Mpi = "mpi" });
 choice!(Auto { Auto = "auto" });
+
+impl Recompute {
+    /// Whether a layer saves only its input, on the device or in host memory, and runs again in the backward pass.
+    pub fn repeats_layers(self) -> bool {
+        matches!(self, Self::Full | Self::Offload)
+    }
+}
 
 impl Dtype {
     pub fn kind(self) -> tch::Kind {

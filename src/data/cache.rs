@@ -55,7 +55,7 @@ pub fn stamp(data_file: &DataFile) -> Option<FileStamp> {
 pub fn load(path: &Path) -> Result<Prepared> {
     let dataset = Dataset::open(path)?;
     let summary = dataset.summary().ok_or_else(|| Error::input(path.display(), "has no summary"))?;
-    if dataset.fingerprint()? != summary.fingerprint {
+    if dataset.fingerprint()? != summary.fingerprint || dataset.label_spans_hash()? != summary.label_spans_hash {
         return Err(Error::input(path.display(), "its rows do not match their fingerprint"));
     }
     Ok(Prepared { path: path.into(), rows: dataset.len(), tokens: dataset.token_count(), summary })

@@ -6,7 +6,7 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::prepare::prepare;
 use super::render::{drop_unused, row_settings};
-use super::{Dataset, Prepared, Row, Split, Target};
+use super::{Dataset, PackedStep, Packer, Prepared, Row, Split, Target};
 use crate::config::{self, Source};
 use crate::error::{Error, Result};
 use crate::hub::TrainedTemplate;
@@ -155,13 +155,28 @@ fn share_out_settings(shared: &config::Data, sources: &mut [Source], split: Spli
 }
 
 impl MixReader {
-    /// A row, and the index of its table in `data.sources` if it has one.
-    pub fn row(&self, mut index: usize) -> Result<(Row, Option<usize>)> {
+    /// The part that has the row at `index`, and the row's index there.
+    fn locate(&self, mut index: usize) -> (usize, usize) {
         let mut part = 0;
         while index >= self.datasets[part].len() {
             index -= self.datasets[part].len();
             part += 1;
         }
-        Ok((self.datasets[part].row(index)?, self.sources[part]))
+        (part, index)
+    }
+
+    pub fn row(&self, index: usize) -> Result<Row> {
+        let (part, index) = self.locate(index);
+        self.datasets[part].row(index)
+    }
+
+    /// Packs the rows at `indices` for one data-parallel rank, and reads only that rank's rows whole.
+    pub fn read_step(&self, indices: &[usize], packer: &Packer, rank: usize) -> Result<PackedStep> {
+        let places = Vec::from_iter(indices.iter().map(|&index| self.locate(index)));
+        let outlines = places.iter().map(|&(part, index)| self.datasets[part].outline(index, packer.share_prefixes));
+        let outlines = outlines.collect::<Result<Vec<_>>>()?;
+        let mut packed = packer.pack_outlines(&outlines, rank, |row| self.row(indices[row]))?;
+        packed.note_sources(&Vec::from_iter(places.iter().map(|&(part, _)| self.sources[part])));
+        Ok(packed)
     }
 }

@@ -10,6 +10,7 @@ mod guess;
 mod holdout;
 mod mix;
 mod order;
+mod outline;
 mod packing;
 mod prepare;
 mod read;
@@ -34,6 +35,7 @@ pub use describe::describe;
 pub use guess::{Guess, guess_row_settings};
 pub use mix::Mix;
 pub use order::{Order, Position};
+use outline::{LabelSpan, RowOutline};
 pub use packing::{Cost, KEYS_PER_TOKEN, MicroBatch, PackedStep, Packer};
 pub use read::{HubCommits, HubPath, data_files, splits_share_files};
 pub use render::lacks_chat_format;
@@ -119,7 +121,11 @@ pub fn max_length(settings: &config::Data, limits: ModelLimits) -> Result<usize>
     match settings.max_length {
         Some(length) if length > limits.max_positions => Err(Error::config(
             "data.max_length",
-            format!("{length} is above the model's limit of {} positions", limits.max_positions),
+            format!(
+                "{length} is above the model's limit of {} positions. With rotary embeddings, model.config can extend that; \
+                 see docs/long-rows.md",
+                limits.max_positions
+            ),
         )),
         Some(length) => Ok(length),
         None => Ok(DEFAULT_MAX_LENGTH.min(limits.max_positions)),

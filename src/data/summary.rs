@@ -56,6 +56,8 @@ pub struct Summary {
     pub row_settings: BTreeMap<String, String>,
     /// A hash of the tokens, masks and offsets alone, which no release may change: a resume compares it.
     pub fingerprint: String,
+    /// It shows damage to the index of the labels, which the fingerprint does not cover.
+    pub label_spans_hash: Option<String>,
 }
 
 /// The lengths, in tokens, of the rows that were kept.

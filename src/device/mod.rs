@@ -12,6 +12,7 @@ pub mod libraries;
 mod loader;
 pub mod memory;
 pub mod nvrtc;
+pub mod offload;
 pub mod pool;
 mod shim;
 mod tensor;

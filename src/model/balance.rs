@@ -5,12 +5,15 @@
 //! ```
 //!
 //! The step's loss is the mean of that over the layers, and over the rows weighted by their tokens. A row is never split
-//! over data-parallel ranks or micro-batches, so it depends on no mesh.
+//! over data-parallel ranks or micro-batches, and its counts are summed over tiles and context ranks. So it depends on
+//! no mesh.
 
 use std::collections::HashMap;
 
 use tch::{Device, Kind, Tensor};
 
+use super::batch::TokenSet;
+use super::context_parallel::ContextParallel;
 use super::spec::ModelSpec;
 use crate::data::MicroBatch;
 use crate::device::{TensorExt, upload, upload_indices, zeros};
@@ -35,10 +38,16 @@ pub struct RouterMetrics {
     pub imbalance: f64,
 }
 
-/// Which rows each of a micro-batch's tokens belongs to. A shared prefix belongs to several.
+/// What one layer's router has added up for each of a micro-batch's segments. Both are `[segments, experts]` in fp64.
+pub struct SegmentSums {
+    /// Once the layer's forward pass is finished, these are over all the context ranks.
+    choices: Tensor,
+    probabilities: Tensor,
+}
+
+/// Which rows each of a micro-batch's segments belongs to. A shared prefix belongs to several.
 pub struct RowMembership {
     segments: usize,
-    segment_of_token: Tensor,
     /// Two lists of segments. The last segment of a row stands for that row, and is paired with each segment of it.
     rows: Tensor,
     parts: Tensor,
@@ -62,11 +71,6 @@ impl RouterStats {
     pub fn add_counts(&self, mixture: usize, counts: &Tensor) {
         let start = 1 + mixture * self.experts;
         self.sums.rows(start..start + self.experts).accumulate(counts);
-    }
-
-    /// `coefficients` come from [`RowMembership::coefficients`].
-    pub fn add_balance_loss(&self, probabilities: &Tensor, coefficients: &Tensor) {
-        self.sums.get(0).accumulate(&(probabilities * coefficients).sum(Kind::Double));
     }
 
     /// `totals` are the sums over all ranks.
@@ -102,29 +106,53 @@ impl RowMembership {
                 parts.push(index_of_prefix[&segment.prefix.start]);
             }
             rows.resize(parts.len(), index);
-            inverse_lengths.resize(parts.len(), 1.0 / (segment.prefix.len() + segment.tokens.len()) as f32);
+            inverse_lengths.resize(parts.len(), 1.0 / (segment.prefix.len() + segment.tokens.len()) as f64);
         }
-        let by_token =
-            segments.iter().enumerate().flat_map(|(index, segment)| segment.tokens.clone().map(move |_| index));
         Self {
             segments: segments.len(),
-            segment_of_token: upload_indices(by_token, device),
             rows: upload_indices(rows, device),
             parts: upload_indices(parts, device),
             inverse_lengths: upload(&inverse_lengths, device).unsqueeze(1),
         }
     }
 
-    /// `[tokens, experts]`: what each probability is multiplied by, in the sum of the rows' losses times their tokens.
-    /// `is_chosen` has that shape too, with 1 for a token's experts and 0 for the others.
-    pub fn coefficients(&self, is_chosen: &Tensor) -> Tensor {
-        let experts = is_chosen.column_count();
-        let sum_by = |segment: &Tensor, terms: &Tensor| {
-            zeros([self.segments, experts], is_chosen.options()).index_add_(0, segment, terms)
-        };
-        let by_segment = sum_by(&self.segment_of_token, is_chosen);
-        let by_row = sum_by(&self.rows, &by_segment.index_select(0, &self.parts));
+    /// `[segments, experts]`: what the probabilities of a segment's tokens are multiplied by, in the sum of the rows'
+    /// losses times their tokens.
+    fn coefficients(&self, choices: &Tensor) -> Tensor {
+        let sum_by = |segment: &Tensor, terms: &Tensor| choices.zeros_like().index_add_(0, segment, terms);
+        let by_row = sum_by(&self.rows, &choices.index_select(0, &self.parts));
         let over_rows = sum_by(&self.parts, &(by_row.index_select(0, &self.rows) * &self.inverse_lengths));
-        (over_rows * experts as f64).index_select(0, &self.segment_of_token)
+        over_rows * choices.column_count() as f64
     }
+}
+
+impl SegmentSums {
+    pub fn new(rows: &RowMembership, stats: &RouterStats) -> Self {
+        let sums = || zeros([rows.segments, stats.experts], stats.sums.options());
+        Self { choices: sums(), probabilities: sums() }
+    }
+
+    /// `probabilities` is `[tokens, experts]`, and `chosen` has each token's experts.
+    pub fn add(&self, tokens: &TokenSet, probabilities: &Tensor, chosen: &Tensor) {
+        let probabilities = probabilities.to_kind(Kind::Double);
+        let is_chosen = probabilities.zeros_like().scatter_value_(1, chosen, 1);
+        for (sums, terms) in [(&self.choices, is_chosen), (&self.probabilities, probabilities)] {
+            drop(sums.shallow_clone().index_add_(0, segments_of(tokens), &terms));
+        }
+    }
+
+    /// Adds this rank's term of the layer's loss to `stats`. Call it once all the tokens have been added.
+    pub fn finish(&self, rows: &RowMembership, context: ContextParallel, stats: &RouterStats) {
+        context.sum(&self.choices);
+        stats.sums.get(0).accumulate(&(rows.coefficients(&self.choices) * &self.probabilities).sum(Kind::Double));
+    }
+
+    /// `[tokens, experts]` in fp32: the gradient of the first of the [`RouterStats::sums`] by the probabilities.
+    pub fn gradient(&self, rows: &RowMembership, tokens: &TokenSet) -> Tensor {
+        rows.coefficients(&self.choices).fp32().index_select(0, segments_of(tokens))
+    }
+}
+
+fn segments_of(tokens: &TokenSet) -> &Tensor {
+    tokens.segments.as_ref().expect("under a balance loss, all the tokens are routed")
 }

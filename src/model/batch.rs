@@ -1,10 +1,15 @@
 //! A micro-batch on the device, with what the layers derive from it.
+//!
+//! Under context parallelism, "the tokens" are this context rank's, here and in the modules. Only what describes the
+//! rows for a mixer covers the *whole* micro-batch.
 
 use std::ops::Range;
 
 use tch::{Device, Tensor};
 
 use super::balance::RowMembership;
+use super::context_parallel::ContextParallel;
+use super::cost::Sizing;
 use super::spec::{ModelSpec, Rope};
 use super::tensor_parallel::TensorParallel;
 use crate::data::MicroBatch;
@@ -30,6 +35,8 @@ pub struct TokenSet {
     /// Each token's key for dropout masks, when dropout is on. It depends on the token's row and position in the step,
     /// and so on no mesh.
     pub dropout_keys: Option<Tensor>,
+    /// The index of each token's segment. Only a balance loss needs it, and only for all the tokens.
+    pub segments: Option<Tensor>,
 }
 
 /// A rotary embedding at the positions of a micro-batch's tokens.
@@ -46,9 +53,13 @@ pub struct Recurrence {
 }
 
 pub struct Batch<'a> {
+    /// The whole micro-batch.
     pub host: &'a MicroBatch,
     pub device: Device,
-    /// Where each row and shared prefix lies among the tokens, for attention.
+    pub token_ids: Vec<u32>,
+    /// The labels that the tokens predict, as indices among the whole micro-batch's.
+    pub labels: Vec<usize>,
+    /// Where each row and shared prefix lies in the whole micro-batch, for attention.
     pub sequence_layout: Rows,
     pub positions: Tensor,
     /// One for each of the spec's `ropes`.
@@ -57,6 +68,8 @@ pub struct Batch<'a> {
     row_membership: Option<RowMembership>,
     /// The indices of the tokens that predict a label.
     pub labelled: Tensor,
+    /// The dropout keys of the whole micro-batch, for attention.
+    pub whole_dropout_keys: Option<Tensor>,
     /// Random bits for a kernel that makes its own dropout mask.
     pub kernel_seed: u32,
     all_tokens: TokenSet,
@@ -64,17 +77,18 @@ pub struct Batch<'a> {
 }
 
 impl Rotation {
-    fn new(rope: &Rope, host: &MicroBatch, positions: &Tensor) -> Self {
+    fn new(rope: &Rope, host: &MicroBatch, context: ContextParallel, positions: &Tensor) -> Self {
+        let tokens = || context.own_tokens(host.tokens.len());
         let device = positions.device();
         let mut frequencies = upload(&rope.frequencies, device);
         if let Some(long) = &rope.long {
             let both = Tensor::stack(&[frequencies, upload(&long.frequencies, device)], 0);
-            let is_long = host.row_lengths.iter().map(|&length| usize::from(length > long.max_short_tokens));
+            let is_long = tokens().map(|token| usize::from(host.row_lengths[token] > long.max_short_tokens));
             frequencies = both.index_select(0, &upload_indices(is_long, device));
         }
         let scaling = rope.query_scaling.filter(|scaling| host.positions.iter().any(|&at| at >= scaling.period));
         let query_factors = scaling.map(|scaling| {
-            let factors = Vec::from_iter(host.positions.iter().map(|&position| scaling.factor(position)));
+            let factors = Vec::from_iter(tokens().map(|token| scaling.factor(host.positions[token])));
             upload(&factors, device).unsqueeze(1)
         });
         Self { angles: Angles::new(positions, &frequencies, rope.attention_factor, rope.head_dim), query_factors }
@@ -87,25 +101,40 @@ impl<'a> Batch<'a> {
         host: &'a MicroBatch,
         spec: &ModelSpec,
         tensor_parallel: &dyn TensorParallel,
+        context: ContextParallel,
         dropout: Option<Key>,
         device: Device,
     ) -> Self {
         let dropout = dropout.filter(|_| !host.tokens.is_empty());
-        let positions = upload_indices(host.positions.iter().copied(), device);
-        let labelled = upload_indices(host.labelled.iter().copied(), device);
-        let rotations = spec.ropes.iter().map(|rope| Rotation::new(rope, host, &positions)).collect();
+        let tokens = || context.own_tokens(host.tokens.len());
+        let positions = upload_indices(tokens().map(|token| host.positions[token]), device);
+        let own_label = |(label, &token)| Some((label, context.own_index_of(token)?));
+        let (labels, labelled): (Vec<_>, Vec<_>) = host.labelled.iter().enumerate().filter_map(own_label).unzip();
+        let labelled = upload_indices(labelled, device);
+        let rotations = spec.ropes.iter().map(|rope| Rotation::new(rope, host, context, &positions)).collect();
         let recurrence = spec.convolution_taps().map(|taps| Recurrence {
             windows: Windows::new(&host.segments, taps, device),
             chunks: Chunks::new(&host.segments, device),
         });
         let token_key =
             |key: Key, token: usize| key.with(host.rows[token] as u64).with(host.positions[token] as u64).bits();
-        let keys = dropout
+        let whole_dropout_keys = dropout
             .map(|key| upload_indices((0..host.tokens.len()).map(|token| token_key(key, token) as usize), device));
-        let set = |count, dropout_keys| TokenSet { count, local: tensor_parallel.local_tokens(count), dropout_keys };
+        let keys = whole_dropout_keys.as_ref().map(|keys| context.rows_of(context.index(), keys).contiguous());
+        let segment_of = |token: usize| host.segments.partition_point(|segment| segment.tokens.end <= token);
+        let segments = spec.has_balance_loss().then(|| upload_indices(tokens().map(segment_of), device));
+        let set = |count, dropout_keys, segments| TokenSet {
+            count,
+            local: tensor_parallel.local_tokens(count),
+            dropout_keys,
+            segments,
+        };
         Self {
-            labelled_tokens: set(host.labelled.len(), keys.as_ref().map(|keys| keys.index_select(0, &labelled))),
-            all_tokens: set(host.tokens.len(), keys),
+            labelled_tokens: set(labels.len(), keys.as_ref().map(|keys| keys.index_select(0, &labelled)), None),
+            all_tokens: set(tokens().len(), keys, segments),
+            token_ids: tokens().map(|token| host.tokens[token]).collect(),
+            labels,
+            whole_dropout_keys,
             kernel_seed: dropout.map_or(0, |key| token_key(key, 0)),
             sequence_layout: Rows::new(&host.segments, device),
             row_membership: spec.has_balance_loss().then(|| RowMembership::new(host, device)),
@@ -118,6 +147,15 @@ impl<'a> Batch<'a> {
         }
     }
 
+    /// The bytes of the tensors that grow with the tokens.
+    pub fn bytes(spec: &ModelSpec, sizing: &Sizing) -> usize {
+        let angles: usize = spec.ropes.iter().map(|rope| 2 * rope.frequencies.len()).sum();
+        // Positions and labels, and where there are any, dropout keys and the delta rule's windows and chunks.
+        let indices = 4 * sizing.tokens + sizing.whole_tokens * spec.convolution_taps().map_or(1, |taps| 3 + 2 * taps);
+        sizing.fp32_bytes(sizing.tokens, angles) + indices * size_of::<i64>()
+    }
+
+    /// Whether the whole micro-batch is empty. A context rank may also have no tokens of one that is not.
     pub fn is_empty(&self) -> bool {
         self.host.tokens.is_empty()
     }

@@ -6,6 +6,7 @@ use std::ops::Add;
 use tch::Kind;
 
 use super::batch::Tokens;
+use super::tiles::Tiling;
 use crate::config::Recompute;
 use crate::data::Cost;
 
@@ -14,13 +15,18 @@ const FP32_BYTES: usize = size_of::<f32>();
 /// The size of a micro-batch, and the settings that its memory depends on.
 #[derive(Clone, Copy)]
 pub struct Sizing {
+    /// These two are one context rank's.
     pub tokens: usize,
     pub labels: usize,
+    /// This and the next two are of the whole micro-batch.
+    pub whole_tokens: usize,
     /// The tokens of shared prefixes, counted once for each row that has one.
     pub prefix_tokens: usize,
     /// The rows and the shared prefixes.
     pub segments: usize,
     pub tensor_ranks: usize,
+    pub context_ranks: usize,
+    pub tiling: Tiling,
     pub is_sequence_parallel: bool,
     /// False while rows are evaluated.
     pub has_backward: bool,
@@ -45,7 +51,7 @@ pub struct Memory {
 
 /// The computation and the traffic of a module, in a model that is not split.
 ///
-/// The last layer is counted as though every token had a label, and windows are left out. So these are upper bounds.
+/// The last layer is counted as though every token had a label, so these are upper bounds.
 #[derive(Clone, Copy, Default)]
 pub struct Work {
     /// Multiply-adds in matrix products.
@@ -58,6 +64,8 @@ pub struct Work {
     pub in_experts: Cost,
     /// Elements that go to routed experts and come back, in either pass.
     pub all_to_all: Cost,
+    /// Elements that context ranks would swap between tokens and heads, in either pass.
+    pub head_swap: Cost,
 }
 
 impl Sizing {
@@ -71,6 +79,17 @@ impl Sizing {
     /// How many of the `tokens` a rank has outside the tensor-parallel regions.
     pub fn local_count(&self, tokens: Tokens) -> usize {
         self.count(tokens).div_ceil(if self.is_sequence_parallel { self.tensor_ranks } else { 1 })
+    }
+
+    /// The size of the longest micro-batch or tile that goes through a feed-forward block at once.
+    pub fn of_one_tile(&self) -> Self {
+        let max = self.tiling.max_tokens;
+        Self {
+            tokens: self.tokens.min(max),
+            labels: self.labels.min(max),
+            whole_tokens: self.whole_tokens.min(max * self.context_ranks),
+            ..*self
+        }
     }
 
     pub fn is_selective(&self) -> bool {
@@ -132,6 +151,11 @@ impl Memory {
         }
     }
 
+    /// The same where the `later` modules hold nothing while this one runs: not yet, or in the backward pass no longer.
+    pub fn below(self, later: Self) -> Self {
+        Self { transient: self.transient.saturating_sub(later.saved), ..self }.followed_by(later)
+    }
+
     /// Adds `bytes` that the module's caller saves for it.
     pub fn plus_saved(self, bytes: usize) -> Self {
         Self { saved: self.saved + bytes, ..self }
@@ -167,6 +191,7 @@ impl Add for Work {
             backward_all_reduce: self.backward_all_reduce + other.backward_all_reduce,
             in_experts: self.in_experts + other.in_experts,
             all_to_all: self.all_to_all + other.all_to_all,
+            head_swap: self.head_swap + other.head_swap,
         }
     }
 }

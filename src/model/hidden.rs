@@ -27,7 +27,7 @@ pub type SideStates = BTreeMap<SideKey, Tensor>;
 pub enum SideKey {
     /// The embedding's input for the layer with this index: `[local tokens, width]`.
     LayerInput(usize),
-    /// This rank's values and then its keys, of the layer with this index, for all the tokens.
+    /// This rank's values and then its keys, of the layer with this index, for all of its context rank's tokens.
     KeysAndValues(usize),
 }
 
@@ -53,12 +53,21 @@ impl HiddenStates {
         }
     }
 
-    pub fn shallow_clone(&self) -> Self {
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        [&self.residual].into_iter().chain(&self.branch_output).chain(self.side.values())
+    }
+
+    /// The same states, with `change` applied to each tensor.
+    pub fn map(&self, change: impl Fn(&Tensor) -> Tensor) -> Self {
         Self {
-            residual: self.residual.shallow_clone(),
-            branch_output: self.branch_output.as_ref().map(Tensor::shallow_clone),
-            side: self.side.iter().map(|(side, tensor)| (*side, tensor.shallow_clone())).collect(),
+            residual: change(&self.residual),
+            branch_output: self.branch_output.as_ref().map(&change),
+            side: self.side.iter().map(|(side, tensor)| (*side, change(tensor))).collect(),
         }
+    }
+
+    pub fn shallow_clone(&self) -> Self {
+        self.map(Tensor::shallow_clone)
     }
 }
 
@@ -80,7 +89,7 @@ impl Boundary {
         Self { hidden: spec.hidden, side_widths }
     }
 
-    /// The shapes of the tensors, for a micro-batch with this many tokens in all and on this rank.
+    /// The shapes of the tensors, for a micro-batch with this many tokens on this context rank, and local ones.
     pub fn shapes(&self, all_tokens: usize, local_tokens: usize) -> Vec<[usize; 2]> {
         let mut shapes = vec![[local_tokens, self.hidden]];
         for (side, &width) in &self.side_widths {
@@ -90,6 +99,10 @@ impl Boundary {
             });
         }
         shapes
+    }
+
+    pub fn bytes(&self, sizing: &Sizing) -> usize {
+        sizing.bytes(sizing.local_count(Tokens::All), self.hidden) + self.side_bytes(sizing)
     }
 
     /// The bytes of the side states alone.

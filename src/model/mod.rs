@@ -1,4 +1,4 @@
-//! The decoder. It calls the collectives of tensor and expert parallelism, and makes no ZeRO or pipeline calls itself.
+//! The decoder. It calls the collectives of tensor, context and expert parallelism, and makes no ZeRO or pipeline calls itself.
 //!
 //! A family reads `config.json` into a spec, and the spec declares the parameter table. Each rank then builds its
 //! stages from the two.
@@ -6,6 +6,7 @@
 mod balance;
 mod base_hash;
 mod batch;
+mod context_parallel;
 mod cost;
 mod edits;
 mod families;
@@ -24,12 +25,14 @@ mod tensor_parallel;
 pub mod testing;
 #[cfg(test)]
 mod tests;
+mod tiles;
 
 use std::ops::Range;
 
 pub use balance::{RouterMetrics, RouterStats};
 pub use base_hash::base_hash;
 pub use batch::Batch;
+pub use context_parallel::ContextParallel;
 pub use cost::{Memory, Sizing, Work};
 pub use edits::{ListedTokens, edit_base, edits_need_tokenizer, require_adapters_tokens};
 pub use families::read_spec;
@@ -43,6 +46,7 @@ pub use route::ALLOWED_IMBALANCE;
 pub use spec::{ExpertFiles, ModelSpec};
 pub use stage::{ParameterStore, SavedActivations, Stage, StageContext};
 pub use tensor_parallel::{PendingSum, TensorParallel};
+pub use tiles::Tiling;
 
 use crate::config::Switch;
 use crate::ops::delta_rule::GPU_CHUNK;
@@ -101,7 +105,7 @@ impl Model {
     /// experts that a token goes to count.
     pub fn training_flops(&self, tokens: usize) -> f64 {
         let work = self.work.total();
-        2.0 * (work.forward + work.backward).estimate(tokens as f64, tokens as f64)
+        2.0 * (work.forward + work.backward).estimate(tokens, 1.0)
     }
 
     /// The elements of the base that one token is computed with: all but those of the experts that it does not go to.

@@ -4,11 +4,13 @@ use std::rc::Rc;
 
 use tch::{Kind, Tensor};
 
-use super::balance::RouterStats;
-use super::batch::{Batch, Tokens};
+use super::balance::{RouterStats, SegmentSums};
+use super::batch::{Batch, TokenSet, Tokens};
+use super::context_parallel::ContextParallel;
 use super::params::{LocalId, WeightGradient, Weights};
 use super::route::Route;
 use super::tensor_parallel::TensorParallel;
+use super::tiles::Tiling;
 use crate::comm::Group;
 use crate::device::{TensorExt, zeros};
 use crate::ops::dropout::Dropout;
@@ -20,8 +22,12 @@ pub struct PassContext<'a> {
     /// The type that the run computes in.
     pub kind: Kind,
     pub tensor_parallel: &'a dyn TensorParallel,
+    pub context_parallel: ContextParallel<'a>,
     pub experts: ExpertContext<'a>,
     pub batch: &'a Batch<'a>,
+    pub tiling: Tiling,
+    /// In a feed-forward block that takes the micro-batch in tiles, the tokens of the current one.
+    pub tile: Option<&'a TokenSet>,
     pub weights: &'a Weights,
     /// Receives the gradients of the trained parameters.
     pub gradient_sink: &'a dyn Fn(LocalId, WeightGradient),
@@ -37,6 +43,8 @@ pub struct ExpertContext<'a> {
     pub group: Option<&'a Group>,
     /// `None` in evaluation.
     pub stats: Option<&'a RouterStats>,
+    /// The current layer's, under a balance loss.
+    pub balance: Option<&'a SegmentSums>,
     /// In a layer that is being recomputed, the route that it took the first time and must take again.
     pub earlier_route: Option<&'a Rc<Route>>,
 }
@@ -56,6 +64,10 @@ impl DropoutSite {
 }
 
 impl PassContext<'_> {
+    pub fn tokens(&self, which: Tokens) -> &TokenSet {
+        self.tile.unwrap_or_else(|| self.batch.tokens(which))
+    }
+
     pub fn weight(&self, id: LocalId) -> &Tensor {
         &self.weights[&id]
     }
@@ -75,6 +87,10 @@ impl PassContext<'_> {
 
     /// Adds `grad_output^T input` to a matrix's gradient, unless it is frozen.
     pub fn add_matrix_gradient(&self, id: LocalId, grad_output: &Tensor, input: &Tensor) {
+        // A context rank may have no tokens.
+        if input.numel() == 0 {
+            return;
+        }
         self.add_gradient(id, || WeightGradient::Product {
             kernels: self.kernels.clone(),
             grad_output: grad_output.shallow_clone(),
@@ -88,13 +104,13 @@ impl PassContext<'_> {
 
     /// Gathers all the `tokens` from the tensor ranks' local ones.
     pub fn gather(&self, local: &Tensor, tokens: Tokens) -> Tensor {
-        self.tensor_parallel.gather(local, self.batch.tokens(tokens).count)
+        self.tensor_parallel.gather(local, self.tokens(tokens).count)
     }
 
     /// Applies dropout to `x`, which has either all the `tokens` or this rank's local ones. `first_column` is the global
     /// index of its first column. The mask is the same in every call, so this is also the backward pass.
     pub fn dropout(&self, site: Option<DropoutSite>, x: &Tensor, tokens: Tokens, first_column: usize) -> Tensor {
-        let set = self.batch.tokens(tokens);
+        let set = self.tokens(tokens);
         let (Some(site), Some(keys)) = (site, &set.dropout_keys) else { return x.shallow_clone() };
         let token_keys = &keys.rows(if x.row_count() == set.count { 0..set.count } else { set.local.clone() });
         Dropout { rate: site.rate, token_keys, site: site.key, first_column }.apply(self.kernels, x)

@@ -1,17 +1,21 @@
 //! A stage: consecutive layers, with the embedding or the head if they reach that end of the model.
 
 use std::ops::Range;
+use std::rc::Rc;
 
 use tch::{Kind, Tensor};
 
-use super::batch::Batch;
+use super::batch::{Batch, Tokens};
+use super::context_parallel::ContextParallel;
 use super::hidden::{Boundary, HiddenStates};
 use super::layers::{DecoderLayer, Embedding, EmbeddingSaved, Head, LabelScorer, LayerSaved};
 use super::params::{Builder, LocalId, Unit, WeightGradient, Weights};
 use super::pass::{ExpertContext, PassContext};
 use super::spec::ModelSpec;
 use super::tensor_parallel::TensorParallel;
+use super::tiles::Tiling;
 use crate::config::Recompute;
+use crate::device::offload::HostPool;
 use crate::ops::Kernels;
 
 /// Where a stage gets its weights and leaves its gradients. ZeRO is behind it.
@@ -30,9 +34,13 @@ pub struct StageContext<'a> {
     /// The type that the run computes in.
     pub kind: Kind,
     pub tensor_parallel: &'a dyn TensorParallel,
+    pub context_parallel: ContextParallel<'a>,
     pub experts: ExpertContext<'a>,
     pub store: &'a dyn ParameterStore,
     pub recompute: Recompute,
+    pub tiling: Tiling,
+    /// Where the layers' inputs go, if they are offloaded.
+    pub host_pool: Option<&'a Rc<HostPool>>,
     /// False in evaluation, which has no backward pass.
     pub is_training: bool,
 }
@@ -64,8 +72,11 @@ impl StageContext<'_> {
             kernels: self.kernels,
             kind: self.kind,
             tensor_parallel: self.tensor_parallel,
+            context_parallel: self.context_parallel,
             experts: self.experts,
             batch,
+            tiling: self.tiling,
+            tile: None,
             weights: &weights,
             gradient_sink: &|id, gradient| self.store.add_gradient(id, gradient),
             is_selective: self.recompute == Recompute::Selective,
@@ -130,14 +141,15 @@ impl Stage {
         for (index, layer) in self.layers.iter().enumerate() {
             let will_run_backward = context.is_training && layer.has_backward;
             states = context.run(&layer.units, self.units_from(index + 1), batch, |pass| {
-                let (output, saved) = if will_run_backward && context.recompute == Recompute::Full {
-                    layer.forward_checkpointed(pass, states)
+                if !will_run_backward {
+                    return layer.forward_only(pass, states);
+                }
+                let (output, saved) = if context.recompute.repeats_layers() {
+                    layer.forward_checkpointed(pass, states, context.host_pool)
                 } else {
                     layer.forward(pass, states)
                 };
-                if will_run_backward {
-                    activations.layers.push(saved);
-                }
+                activations.layers.push(saved);
                 output
             });
         }
@@ -167,8 +179,13 @@ impl Stage {
         let mut layers = self.layers.iter().rev().filter(|layer| layer.has_backward).peekable();
         while let Some(layer) = layers.next() {
             let run_layer = |pass: &PassContext| {
-                let saved =
+                let mut saved =
                     activations.layers.pop().expect("each layer with a backward pass has saved its activations");
+                // Copies from the host run in order, so this layer's own must be queued before that of the one below.
+                saved.prefetch();
+                if let Some(below) = activations.layers.last_mut() {
+                    below.prefetch();
+                }
                 layer.backward(pass, saved, grad)
             };
             grad = context.run(&layer.units, units_of(layers.peek().copied()), batch, run_layer);
@@ -189,7 +206,7 @@ impl Stage {
 }
 
 fn flatten(boundary: &Boundary, states: Option<HiddenStates>, batch: &Batch) -> Option<Vec<Tensor>> {
-    Some(boundary.flatten(states?, batch.host.tokens.len()))
+    Some(boundary.flatten(states?, batch.tokens(Tokens::All).count))
 }
 
 fn units_of(layer: Option<&DecoderLayer>) -> &[Unit] {

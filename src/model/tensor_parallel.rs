@@ -18,7 +18,10 @@ pub type PendingSum = Box<dyn FnOnce() -> Tensor>;
 ///
 /// The backward pass of a gather is a reduce, and that of a reduce is a gather, as with Megatron's `f` and `g`.
 pub trait TensorParallel {
-    /// Which of `count` tokens this rank has outside the regions: its part under sequence parallelism, or else all.
+    /// Into how many parts the tokens are cut outside the regions: one for each rank under sequence parallelism, or 1.
+    fn token_parts(&self) -> usize;
+    /// Which of `count` tokens this rank has outside the regions. Each part in turn takes `count / parts` of them, rounded
+    /// up, until none is left.
     fn local_tokens(&self, count: usize) -> Range<usize>;
     /// Gathers all `count` tokens from the ranks' local ones.
     fn gather(&self, local: &Tensor, count: usize) -> Tensor;

@@ -112,6 +112,10 @@ pub fn micro_batch(model: &Model, rows: &[Row]) -> MicroBatch {
 pub struct OneRank;
 
 impl TensorParallel for OneRank {
+    fn token_parts(&self) -> usize {
+        1
+    }
+
     fn local_tokens(&self, count: usize) -> Range<usize> {
         0..count
     }

@@ -3,7 +3,7 @@
 use tch::{Kind, Tensor};
 
 use super::interface::{Metrics, Objective, Totals};
-use crate::data::{MicroBatch, PackedStep};
+use crate::data::PackedStep;
 use crate::device::upload_indices;
 use crate::model::{LabelScorer, LabelScores};
 
@@ -28,14 +28,14 @@ impl Objective for NextToken {
     }
 
     fn evaluate(&self, scorer: &LabelScorer) -> Tensor {
-        self.sums(&scorer.score(), scorer.micro_batch())
+        self.sums(&scorer.score(), scorer)
     }
 
     /// Every label has the same weight, which is known beforehand. So the logits are computed only once.
     fn train(&self, scorer: &mut LabelScorer, scale: f64) -> Tensor {
-        let labels = scorer.micro_batch().targets.len() as i64;
+        let labels = scorer.labels().len() as i64;
         let weights = Tensor::full([labels], scale, (Kind::Float, scorer.device()));
-        self.sums(&scorer.score_and_backward(&weights), scorer.micro_batch())
+        self.sums(&scorer.score_and_backward(&weights), scorer)
     }
 
     fn metrics(&self, totals: &Totals) -> Metrics {
@@ -50,7 +50,7 @@ impl Objective for NextToken {
 }
 
 impl NextToken {
-    fn sums(&self, scores: &LabelScores, batch: &MicroBatch) -> Tensor {
+    fn sums(&self, scores: &LabelScores, scorer: &LabelScorer) -> Tensor {
         let loss = -scores.log_probs.sum(Kind::Double);
         let correct_labels = scores.is_correct.sum(Kind::Double);
         let overall = Tensor::stack(&[loss, correct_labels], 0);
@@ -59,8 +59,9 @@ impl NextToken {
             return overall;
         }
         let device = overall.device();
-        let source_of = |label: usize| batch.label_sources.get(label).copied().flatten().unwrap_or(count);
-        let label_sources = upload_indices((0..batch.targets.len()).map(source_of), device);
+        let source_of =
+            |&label: &usize| scorer.micro_batch().label_sources.get(label).copied().flatten().unwrap_or(count);
+        let label_sources = upload_indices(scorer.labels().iter().map(source_of), device);
         // Unlike `index_add`, this gives the same bits every time on a GPU.
         let is_in_source = upload_indices(0..count, device).unsqueeze(1).eq_tensor(&label_sources);
         let losses = -(&is_in_source * &scores.log_probs).sum_dim_intlist(1, false, Kind::Double);

@@ -18,10 +18,11 @@ pub struct Groups {
     /// The tensor ranks that hold the same shard of a parameter as this one, keyed by how many they are. It has the
     /// whole tensor group, for replicated parameters, and a smaller group for each way of replicating KV heads.
     pub tensor_replicas: BTreeMap<usize, Rc<Group>>,
+    pub context: Rc<Group>,
     pub pipeline: Rc<Group>,
     /// The first and the last pipeline rank, where both train a tied embedding. Otherwise only this rank.
     pub tied: Rc<Group>,
-    /// The data-parallel ranks that hold the other experts.
+    /// The data-parallel and context ranks that hold the other experts.
     pub expert: Rc<Group>,
     pub zero: ZeroGroups,
     /// The same for experts, among the ranks that hold the same ones.
@@ -35,9 +36,9 @@ pub struct Groups {
 
 #[derive(Clone)]
 pub struct ZeroGroups {
-    /// The data-parallel ranks that hold the other ZeRO shards.
+    /// The data-parallel and context ranks that hold the other ZeRO shards.
     pub dp_shard: Rc<Group>,
-    /// The data-parallel ranks that hold the same ZeRO shard.
+    /// Those that hold the same ZeRO shard.
     pub dp_replicate: Rc<Group>,
 }
 
@@ -67,12 +68,13 @@ impl Groups {
         let trains_tied =
             model.spec.head.is_tied && model.parameters.trained().any(|trained| trained.unit == Unit::Embedding);
         let joins_first_stage = |coords: Axes| trains_tied && coords.pipeline + 1 == mesh.size.pipeline;
-        let by_data =
-            |name, key: &dyn Fn(usize) -> usize| group(name, &|coords| Axes { data: key(coords.data), ..coords });
+        let by_replica = |name, key: &dyn Fn(usize) -> usize| {
+            group(name, &|coords| Axes { data: key(mesh.replica_at(coords)), context: 0, ..coords })
+        };
         let &Topology { dp_shard_size, expert_size, .. } = topology;
         let zero = ZeroGroups {
-            dp_shard: by_data("ZeRO shard", &|data| data / dp_shard_size)?,
-            dp_replicate: by_data("data replica", &|data| data % dp_shard_size)?,
+            dp_shard: by_replica("ZeRO shard", &|replica| replica / dp_shard_size)?,
+            dp_replicate: by_replica("data replica", &|replica| replica % dp_shard_size)?,
         };
         // One copy of all the experts' state spans this many consecutive ranks.
         let span = dp_shard_size.max(expert_size);
@@ -80,18 +82,19 @@ impl Groups {
             zero.clone()
         } else {
             ZeroGroups {
-                dp_shard: by_data("experts' ZeRO shard", &|data| data / span * span + data % expert_size)?,
-                dp_replicate: by_data("experts' replica", &|data| data % span)?,
+                dp_shard: by_replica("experts' ZeRO shard", &|replica| replica / span * span + replica % expert_size)?,
+                dp_replicate: by_replica("experts' replica", &|replica| replica % span)?,
             }
         };
         Ok(Self {
             tensor,
             tensor_replicas,
+            context: group("context", &|coords| Axes { context: 0, ..coords })?,
             pipeline: group(PIPELINE_GROUP, &|coords| Axes { pipeline: 0, ..coords })?,
             tied: group("tied embedding", &|coords| {
                 if joins_first_stage(coords) { Axes { pipeline: 0, ..coords } } else { coords }
             })?,
-            expert: by_data("expert", &|data| data / expert_size)?,
+            expert: by_replica("expert", &|replica| replica / expert_size)?,
             zero,
             expert_zero,
             world: group("world", &|_| mesh.coords)?,

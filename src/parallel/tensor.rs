@@ -26,6 +26,10 @@ impl TensorParallelGroup<'_> {
 }
 
 impl TensorParallel for TensorParallelGroup<'_> {
+    fn token_parts(&self) -> usize {
+        if self.splits_tokens() { self.group.size } else { 1 }
+    }
+
     fn local_tokens(&self, count: usize) -> Range<usize> {
         if !self.splits_tokens() {
             return 0..count;

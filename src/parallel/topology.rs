@@ -14,9 +14,9 @@ pub struct Topology {
     pub mesh: Mesh,
     /// The ZeRO stage in effect: 0 where there are no other ranks to shard over.
     pub zero: u8,
-    /// Data-parallel ranks that share one copy of the sharded state.
+    /// Data-parallel and context ranks that share one copy of the sharded state.
     pub dp_shard_size: usize,
-    /// Consecutive data-parallel ranks that divide the experts among them.
+    /// Consecutive ones of those that divide the experts among them.
     pub expert_size: usize,
     pub schedule: Schedule,
     pub is_sequence_parallel: bool,
@@ -24,11 +24,12 @@ pub struct Topology {
 
 impl Topology {
     pub fn new(settings: &config::Parallel, model: &Model, ranks: usize, rank: usize) -> Result<Self> {
-        let &config::Parallel { tensor, pipeline, .. } = settings;
+        let &config::Parallel { tensor, context, pipeline, .. } = settings;
         let chunks = settings.chunks_per_rank();
         let refuse = |key: &str, problem: String| {
             let possible: Vec<_> = Self::possible_sizes(model, ranks, chunks)
                 .iter()
+                .filter(|size| size.context == 1)
                 .map(|size| format!("{}x{}", size.tensor, size.pipeline))
                 .collect();
             let possible =
@@ -55,18 +56,20 @@ impl Topology {
                 format!("{stages} stages need a layer each, and the model has {layers}"),
             );
         }
-        let data = ranks / (tensor * pipeline);
-        let dp_shard_size = if settings.zero == 0 { 1 } else { settings.zero_group.unwrap_or(data) };
-        if !data.is_multiple_of(dp_shard_size) {
-            let possible: Vec<_> = divisors(data).map(|size| size.to_string()).collect();
+        // The data-parallel and the context ranks together.
+        let replicas = ranks / (tensor * pipeline);
+        check_context_size(settings, model, replicas)?;
+        let dp_shard_size = if settings.zero == 0 { 1 } else { settings.zero_group.unwrap_or(replicas) };
+        if !replicas.is_multiple_of(dp_shard_size) {
+            let possible: Vec<_> = divisors(replicas).map(|size| size.to_string()).collect();
             return Err(Error::config(
                 "parallel.zero_group",
-                format!("must divide the {data} data-parallel ranks: {}", possible.join(", ")),
+                format!("must divide {}: {}", describe_replicas(settings, replicas), possible.join(", ")),
             ));
         }
-        check_expert_size(settings, model, data)?;
+        check_expert_size(settings, model, replicas)?;
         Ok(Self {
-            mesh: Mesh::new(Axes { pipeline, data, tensor }, rank),
+            mesh: Mesh::new(Axes { pipeline, data: replicas / context, context, tensor }, rank),
             zero: if dp_shard_size > 1 { settings.zero } else { 0 },
             dp_shard_size,
             expert_size: settings.expert,
@@ -85,8 +88,12 @@ impl Topology {
         let mut sizes = Vec::new();
         for tensor in divisors(ranks).filter(|&tensor| model.parameters.unsplittable(tensor).is_none()) {
             for pipeline in divisors(ranks / tensor) {
-                if pipeline.saturating_mul(chunks) <= model.spec.layers.len() {
-                    sizes.push(Axes { pipeline, data: ranks / tensor / pipeline, tensor });
+                if pipeline.saturating_mul(chunks) > model.spec.layers.len() {
+                    continue;
+                }
+                let replicas = ranks / tensor / pipeline;
+                for context in possible_context_sizes(model, tensor, replicas) {
+                    sizes.push(Axes { pipeline, data: replicas / context, context, tensor });
                 }
             }
         }
@@ -99,14 +106,14 @@ impl Topology {
         stages.into_iter().skip(pipeline_rank).step_by(self.schedule.ranks).collect()
     }
 
-    /// Every value of `parallel.expert` that suits a model and this many data-parallel ranks.
-    pub fn possible_expert_sizes(settings: &config::Parallel, model: &Model, data: usize) -> Vec<usize> {
+    /// Every value of `parallel.expert` that suits a model and this many data-parallel and context ranks.
+    pub fn possible_expert_sizes(settings: &config::Parallel, model: &Model, replicas: usize) -> Vec<usize> {
         let experts = model.spec.mixture().map_or(1, |mixture| mixture.experts.count);
-        divisors(settings.zero_group.unwrap_or(data)).filter(|&size| size <= experts).collect()
+        divisors(settings.zero_group.unwrap_or(replicas)).filter(|&size| size <= experts).collect()
     }
 
     pub fn expert_rank(&self) -> ExpertRank {
-        ExpertRank { index: self.mesh.coords.data % self.expert_size, size: self.expert_size }
+        ExpertRank { index: self.mesh.replica_at(self.mesh.coords) % self.expert_size, size: self.expert_size }
     }
 
     /// How many ranks share one copy of the sharded state of experts, or of anything else. Of the ranks that ZeRO shards
@@ -117,7 +124,7 @@ impl Topology {
 
     /// How many ranks hold each shard of that state.
     pub fn replica_count(&self, has_experts: bool) -> usize {
-        let holders = self.mesh.size.data / if has_experts { self.expert_size } else { 1 };
+        let holders = self.mesh.replicas() / if has_experts { self.expert_size } else { 1 };
         holders / self.shard_size(has_experts)
     }
 
@@ -130,8 +137,30 @@ impl Topology {
     }
 }
 
-fn check_expert_size(settings: &config::Parallel, model: &Model, data: usize) -> Result<()> {
-    let possible = Topology::possible_expert_sizes(settings, model, data);
+/// The tensor and the context ranks together divide the heads.
+fn possible_context_sizes(model: &Model, tensor: usize, replicas: usize) -> Vec<usize> {
+    divisors(replicas).filter(|&context| model.spec.unsplittable_heads(tensor * context).is_none()).collect()
+}
+
+fn check_context_size(settings: &config::Parallel, model: &Model, replicas: usize) -> Result<()> {
+    let &config::Parallel { tensor, context, .. } = settings;
+    let problem = if !replicas.is_multiple_of(context) {
+        format!("{context} does not divide the {replicas} ranks that parallel.tensor and parallel.pipeline leave")
+    } else if let Some(heads) = model.spec.unsplittable_heads(tensor * context) {
+        format!("{tensor} tensor x {context} context ranks cannot share {heads}")
+    } else {
+        return Ok(());
+    };
+    let possible = Vec::from_iter(possible_context_sizes(model, tensor, replicas).iter().map(usize::to_string));
+    Err(Error::config("parallel.context", format!("{problem}. Sizes that suit this job: {}", possible.join(", "))))
+}
+
+fn describe_replicas(settings: &config::Parallel, replicas: usize) -> String {
+    format!("the {replicas} data-parallel {}ranks", if settings.context > 1 { "and context " } else { "" })
+}
+
+fn check_expert_size(settings: &config::Parallel, model: &Model, replicas: usize) -> Result<()> {
+    let possible = Topology::possible_expert_sizes(settings, model, replicas);
     if possible.contains(&settings.expert) {
         return Ok(());
     }
@@ -140,7 +169,7 @@ fn check_expert_size(settings: &config::Parallel, model: &Model, data: usize) ->
     };
     let divided = match settings.zero_group {
         Some(size) => format!("parallel.zero_group, which is {size},"),
-        None => format!("the {data} data-parallel ranks,"),
+        None => format!("{},", describe_replicas(settings, replicas)),
     };
     let possible = Vec::from_iter(possible.iter().map(usize::to_string)).join(", ");
     let problem =
@@ -168,6 +197,19 @@ mod tests {
             let settings = config::Parallel { expert, zero_group, ..Default::default() };
             let message = Topology::new(&settings, &Model::new(toy(family), None), 12, 0).unwrap_err().to_string();
             assert!(message.starts_with("parallel.expert") && message.ends_with(words), "{message}");
+        }
+    }
+
+    #[test]
+    fn an_impossible_context_axis_is_refused_with_the_sizes_that_work() {
+        for (tensor, context, words) in [
+            (1, 5, "5 does not divide the 12 ranks that parallel.tensor and parallel.pipeline leave"),
+            (1, 3, "3 context ranks cannot share 6 heads with 2 KV heads. Sizes that suit this job: 1, 2, 4, 6"),
+            (2, 6, "6 context ranks cannot share 6 heads with 2 KV heads. Sizes that suit this job: 1, 2, 3"),
+        ] {
+            let settings = config::Parallel { tensor, context, ..Default::default() };
+            let message = Topology::new(&settings, &Model::new(toy("llama"), None), 12, 0).unwrap_err().to_string();
+            assert!(message.starts_with("parallel.context") && message.contains(words), "{message}");
         }
     }
 

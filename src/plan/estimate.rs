@@ -2,7 +2,6 @@
 
 use std::ops::RangeInclusive;
 
-use bytesize::ByteSize;
 use serde::Serialize;
 use tch::Kind;
 
@@ -11,9 +10,9 @@ use super::layout::Layout;
 use super::memory::{Footprint, LargestRank, MemoryModel};
 use super::rows::RowLengths;
 use super::time::TimeModel;
-use crate::config::{Config, KernelChoice, Recompute};
+use crate::config::{Config, KernelChoice};
 use crate::data::Packer;
-use crate::model::{Model, Sizing};
+use crate::model::{Model, Sizing, Tiling};
 use crate::parallel::Topology;
 use crate::parallel::zero::State;
 
@@ -55,6 +54,7 @@ pub fn checkpoint_bytes(model: &Model) -> u64 {
 
 /// Packs a step's rows for `topology`, in micro-batches of up to `budget` tokens.
 pub fn packer(config: &Config, model: &Model, topology: Topology, budget: usize) -> Packer {
+    let work = model.work.total();
     Packer {
         ranks: topology.mesh.size.data,
         token_budget: budget,
@@ -63,7 +63,7 @@ pub fn packer(config: &Config, model: &Model, topology: Topology, budget: usize)
         share_prefixes: model.shares_prefixes(config.train.share_prefix),
         computes_whole_rows: model.spec.has_balance_loss(),
         max_short_row_tokens: model.spec.max_short_row_tokens(),
-        cost: model.work.total().forward,
+        cost: work.forward + work.backward,
     }
 }
 
@@ -138,6 +138,10 @@ impl Planner<'_> {
                 self.model.spec.mixture().map_or(1, |mixture| mixture.experts.count / mixture.router.routing.top_k);
             (2 * self.rows.mean).max(enough).max(MIN_ROWS_PER_EXPERT * sparsity).min(4096)
         };
+        // Those sizes are for one rank's tokens.
+        let context = topology.mesh.size.context;
+        let min = min * context;
+        max *= context;
         let stages = topology.mesh.size.pipeline;
         if stages > 1 {
             // A pipeline idles less with several micro-batches for each stage.
@@ -164,9 +168,14 @@ impl Planner<'_> {
         let packer = packer(self.config, self.model, topology, budget);
         let footprint_for = |rows: RowLengths, has_backward: bool| {
             let peak = rows.largest_micro_batch(self.config.train.global_batch_size, &packer);
+            let context_ranks = topology.mesh.size.context;
+            let tokens = peak.tokens.div_ceil(context_ranks);
             let sizing = Sizing {
-                tokens: peak.tokens,
-                labels: peak.labels,
+                tokens,
+                labels: peak.labels.min(tokens),
+                whole_tokens: peak.tokens,
+                context_ranks,
+                tiling: Tiling::new(&self.model.spec, self.cluster.is_gpu()),
                 prefix_tokens: peak.prefix_tokens,
                 segments: peak.segments,
                 tensor_ranks: topology.mesh.size.tensor,
@@ -209,27 +218,5 @@ impl Planner<'_> {
             step_tokens,
             micro_batches: wanted_micro_batches.min(self.rows_per_rank(topology)),
         }
-    }
-
-    /// The sizes behind a layout's memory, and the settings that would lower it.
-    pub fn advice(&self, estimate: &Estimate) -> String {
-        let Estimate { layout, micro_batch_tokens, footprint, .. } = *estimate;
-        let config = self.config;
-        let remedies = [
-            (micro_batch_tokens > self.rows.longest, "a lower train.micro_batch_tokens"),
-            (micro_batch_tokens <= self.rows.longest, "a lower data.max_length"),
-            (self.trains && layout.recompute != Recompute::Full, "train.recompute=full"),
-            (layout.zero < 3, "parallel.zero=3 on several ranks"),
-            (self.trains && self.cluster.is_gpu() && !layout.offload, "optimizer.offload=true"),
-            (self.trains && config.lora.is_none(), "LoRA"),
-            (self.model.spec.mixture().is_some() && layout.zero < 3, "a higher parallel.expert"),
-            (true, "a higher parallel.tensor or parallel.pipeline"),
-        ];
-        format!(
-            "A rank needs about {} and has {}. These would help: {}. `meshtune plan` lists the layouts that fit.",
-            footprint,
-            ByteSize(self.cluster.rank_memory),
-            Vec::from_iter(remedies.into_iter().filter(|(applies, _)| *applies).map(|(_, remedy)| remedy)).join(", ")
-        )
     }
 }

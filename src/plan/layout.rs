@@ -7,6 +7,7 @@ use crate::config::{self, Config, PipelineSchedule, Recompute};
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Layout {
     pub tensor: usize,
+    pub context: usize,
     pub pipeline: usize,
     pub expert: usize,
     pub zero: u8,
@@ -19,16 +20,28 @@ pub struct Layout {
 
 impl Layout {
     pub fn of(config: &Config) -> Self {
-        let config::Parallel { tensor, pipeline, expert, zero, zero_group, sequence, schedule, .. } = config.parallel;
+        let config::Parallel { tensor, context, pipeline, expert, zero, zero_group, sequence, schedule, .. } =
+            config.parallel;
         let recompute = config.train.recompute;
         let offload = config.optimizer.offload;
-        Self { tensor, pipeline, expert, zero, zero_group, sequence, schedule, recompute, offload }
+        Self { tensor, context, pipeline, expert, zero, zero_group, sequence, schedule, recompute, offload }
     }
 
     /// The `given` table with this layout's values.
     pub fn parallel(self, given: &config::Parallel) -> config::Parallel {
-        let Self { tensor, pipeline, expert, zero, zero_group, sequence, schedule, .. } = self;
-        config::Parallel { auto: false, tensor, pipeline, expert, zero, zero_group, sequence, schedule, ..*given }
+        let Self { tensor, context, pipeline, expert, zero, zero_group, sequence, schedule, .. } = self;
+        config::Parallel {
+            auto: false,
+            tensor,
+            context,
+            pipeline,
+            expert,
+            zero,
+            zero_group,
+            sequence,
+            schedule,
+            ..*given
+        }
     }
 
     pub fn apply_to(self, config: &mut Config) {
@@ -39,9 +52,10 @@ impl Layout {
 
     /// The overrides that give this layout. The rarer keys are there only where they differ from their defaults.
     pub fn overrides(self, has_experts: bool) -> String {
-        let Self { tensor, pipeline, expert, zero, zero_group, sequence, schedule, recompute, offload } = self;
+        let Self { tensor, context, pipeline, expert, zero, zero_group, sequence, schedule, recompute, offload } = self;
         let all = [
             Some(format!("parallel.tensor={tensor} parallel.pipeline={pipeline}")),
+            (context > 1).then(|| format!("parallel.context={context}")),
             has_experts.then(|| format!("parallel.expert={expert}")),
             Some(format!("parallel.zero={zero}")),
             zero_group.map(|size| format!("parallel.zero_group={size}")),

@@ -9,8 +9,9 @@ use tch::Kind;
 
 use crate::device::driver;
 use crate::model::params::{ExpertRank, TensorRank, Unit};
-use crate::model::{Boundary, Embedding, Memory, Model, Sizing, Stage};
+use crate::model::{Batch, Boundary, Embedding, Memory, Model, Sizing, Stage};
 use crate::parallel::Topology;
+use crate::parallel::pipeline::MAX_EXCHANGES_IN_FLIGHT;
 use crate::parallel::zero::{BucketKey, State, lay_out};
 
 const FP32_BYTES: usize = size_of::<f32>();
@@ -30,7 +31,7 @@ pub struct Footprint {
     activations: usize,
     /// Gathered buckets, one module's transients, and the libraries.
     working: usize,
-    /// Host memory beside a GPU: the offloaded optimizer, or else the copy that a save makes.
+    /// Host memory beside a GPU: offloaded activations, and the offloaded optimizer or else the copy that a save makes.
     pub host: u64,
 }
 
@@ -64,6 +65,8 @@ pub struct MemoryModel<'a> {
 struct Module<'a> {
     units: &'a [Unit],
     memory: Memory,
+    /// What it keeps in host memory for a micro-batch.
+    offloaded: usize,
 }
 
 impl Footprint {
@@ -134,27 +137,40 @@ impl MemoryModel<'_> {
         if rank == 0
             && let Some(embedding) = &whole.embedding
         {
-            modules.push(Module { units: Embedding::UNITS, memory: embedding.memory(&self.sizing) });
+            modules.push(Module { units: Embedding::UNITS, memory: embedding.memory(&self.sizing), offloaded: 0 });
         }
         for stage in self.topology.layers_of(rank, self.model) {
             for index in stage.clone() {
                 let layer = &whole.layers[index];
-                let side = if index == stage.start { self.side_bytes(stage.clone()) } else { 0 };
-                modules.push(Module { units: &layer.units, memory: layer.memory(&self.sizing).plus_saved(side) });
+                let of_stage = if index == stage.start { self.stage_bytes(stage.clone()) } else { 0 };
+                let memory = layer.memory(&self.sizing).plus_saved(of_stage);
+                modules.push(Module { units: &layer.units, memory, offloaded: layer.offloaded_bytes(&self.sizing) });
             }
         }
         if rank + 1 == self.topology.schedule.ranks
             && let Some(head) = &whole.head
         {
-            modules.push(Module { units: &head.units, memory: head.memory(&self.sizing) });
+            modules.push(Module { units: &head.units, memory: head.memory(&self.sizing), offloaded: 0 });
         }
         modules
     }
 
-    /// The side states that a stage with these `layers` holds for a micro-batch: the most that cross any of its boundaries.
-    fn side_bytes(&self, layers: Range<usize>) -> usize {
+    /// What a stage with these `layers` holds for a micro-batch, beside what its modules save: the positions and indices,
+    /// and the most side states that cross any of its boundaries.
+    fn stage_bytes(&self, layers: Range<usize>) -> usize {
         let crossing = &self.largest.boundaries[layers.start..=layers.end];
-        crossing.iter().map(|boundary| boundary.side_bytes(&self.sizing)).max().unwrap_or(0)
+        let side = crossing.iter().map(|boundary| boundary.side_bytes(&self.sizing)).max().unwrap_or(0);
+        side + Batch::bytes(&self.model.spec, &self.sizing)
+    }
+
+    /// What a pipeline has sent and not yet waited for. MPI's calls hold nothing, since they are done when they return.
+    fn sent_bytes(&self) -> usize {
+        let schedule = self.topology.schedule;
+        if !self.sizing.on_gpu || schedule.ranks == 1 {
+            return 0;
+        }
+        let count = MAX_EXCHANGES_IN_FLIGHT.min(self.micro_batches * schedule.chunks);
+        count * self.largest.boundaries[self.model.spec.layers.len()].bytes(&self.sizing)
     }
 
     fn rank_footprint(&self, rank: usize) -> Footprint {
@@ -168,12 +184,21 @@ impl MemoryModel<'_> {
             // Only side states and the embedding's tensors outlive a module.
             (modules.iter().map(|module| module.memory.saved).sum(), self.evaluation_peak(&modules))
         };
+        let offloaded = modules.iter().map(|module| module.offloaded).sum::<usize>();
+        let offloaded = self.in_flight(rank) * offloaded.div_ceil(self.topology.schedule.chunks);
+        let (beside_gpu, on_device) = if self.sizing.on_gpu { (offloaded, 0) } else { (0, offloaded) };
         Footprint {
             state: buckets().map(|bucket| self.state_bytes(bucket)).sum(),
-            activations,
-            working: self.library_bytes() + peak,
-            host: buckets().map(|bucket| self.host_bytes(bucket) as u64).sum(),
+            activations: activations + on_device,
+            working: self.library_bytes() + self.sent_bytes() + peak,
+            host: (buckets().map(|bucket| self.host_bytes(bucket)).sum::<usize>() + beside_gpu) as u64,
         }
+    }
+
+    /// The most micro-batches that have had their forward pass on a rank, and not their backward pass, over all its stages.
+    fn in_flight(&self, rank: usize) -> usize {
+        let schedule = self.topology.schedule;
+        schedule.max_in_flight(rank).min(self.micro_batches * schedule.chunks)
     }
 
     /// What a rank holds for all the micro-batches that it has in flight.
@@ -184,7 +209,7 @@ impl MemoryModel<'_> {
         };
         let saved = per_stage(|memory| memory.saved);
         let deferred = if schedule.splits_backward { per_stage(|memory| memory.deferred) } else { 0 };
-        let in_flight = |rank| schedule.max_in_flight(rank).min(self.micro_batches * schedule.chunks);
+        let in_flight = |rank| self.in_flight(rank);
         // One micro-batch is in its backward pass, which swaps saved tensors for deferred gradients. A rank may defer
         // until it has as many micro-batches unfinished as the first rank.
         (in_flight(rank) - 1) * saved + saved.max(deferred) + (in_flight(0) - in_flight(rank)) * deferred

@@ -1,6 +1,7 @@
 //! Predicts a layout's memory and time from what the modules state, and searches for layouts that fit. It needs no
 //! running job.
 
+mod advice;
 mod cluster;
 mod estimate;
 mod layout;

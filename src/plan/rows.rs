@@ -97,8 +97,7 @@ impl RowLengths {
         let all_trained = self.labels + self.rows == self.tokens;
 
         // Ranks get about equal costs, so one whose tokens are cheap gets more tokens than the average.
-        let max_cost =
-            batch.div_ceil(packer.ranks) as u128 * u128::from(packer.cost.of_row(max_computed, self.longest - 1));
+        let max_cost = batch.div_ceil(packer.ranks) as u128 * packer.cost.of_row(max_computed, self.longest - 1);
         let min_token_cost = if all_trained {
             packer.cost.of_row(min_computed, self.shortest - 1) as f64 / min_computed as f64
         } else {
@@ -175,7 +174,9 @@ mod tests {
                 computes_whole_rows: random.bool(),
                 max_rows: [3, usize::MAX][random.usize(..2)],
                 max_short_row_tokens: usize::MAX,
-                cost: Cost { per_token: 100, per_token_pair: random.u64(..3), per_label: random.u64(..200) },
+                cost: Cost::each_token(100)
+                    + Cost::each_token_pair(random.usize(..3), random.bool().then_some(9))
+                    + Cost::each_label(random.usize(..200)),
             };
             let batch = random.usize(1..20);
             let peak = lengths_of(&rows).largest_micro_batch(batch, &packer);
@@ -199,7 +200,7 @@ mod tests {
     #[test]
     fn rows_of_one_length_are_counted_whole() {
         let peak = |batch, ranks, stages, token_budget| {
-            let cost = Cost { per_token: 7, per_token_pair: 3, per_label: 5 };
+            let cost = Cost { per_token: 7, per_token_pair: 3, per_label: 5, ..Cost::default() };
             let packer = Packer {
                 ranks,
                 token_budget,

@@ -10,8 +10,12 @@ use crate::mesh::Axes;
 use crate::parallel::Topology;
 
 /// Without `parallel.auto`, a plan shows the alternatives to these even if the config has them.
-const MAIN_KEYS: [&str; 5] =
-    ["parallel.tensor", "parallel.pipeline", "parallel.expert", "parallel.zero", "train.recompute"];
+const MAIN_KEYS: [&str; 6] =
+    ["parallel.tensor", "parallel.context", "parallel.pipeline", "parallel.expert", "parallel.zero", "train.recompute"];
+/// Data parallelism is faster than context parallelism wherever each rank has rows, and those fit. So the latter is
+/// tried only where it leaves a rank this many tokens of the longest row, or where there are too few rows.
+const MIN_CONTEXT_TOKENS_ON_GPU: usize = 4096;
+const MIN_CONTEXT_TOKENS_ON_CPU: usize = 1024;
 const SCHEDULES: [PipelineSchedule; 3] =
     [PipelineSchedule::OneForwardOneBackward, PipelineSchedule::ZeroBubble, PipelineSchedule::Interleaved];
 
@@ -40,7 +44,7 @@ impl Planner<'_> {
     }
 
     fn estimate_all(&self, ranks: usize) -> Vec<Estimate> {
-        let may_offload = self.trains && self.cluster.is_gpu() && self.is_open("optimizer.offload");
+        let may_offload = |key| self.trains && self.cluster.is_gpu() && self.is_open(key);
         let mut largest_by_sizes = HashMap::new();
         let mut estimates = Vec::new();
         for layout in Topology::possible_sizes(self.model, ranks, 1).into_iter().flat_map(|size| self.layouts_on(size))
@@ -51,12 +55,20 @@ impl Planner<'_> {
             let largest = largest_by_sizes
                 .entry((layout.tensor, layout.expert))
                 .or_insert_with(|| LargestRank::new(self.model, topology, self.trains));
-            let estimate = self.estimate_with(topology, layout, largest);
-            // Offload is always slower, so it is tried only where the GPU is too small without it.
-            if may_offload && !self.fits_device(&estimate) {
-                estimates.push(self.estimate_with(topology, Layout { offload: true, ..layout }, largest));
+            let mut variants = vec![self.estimate_with(topology, layout, largest)];
+            // Offload is always slower, so each kind is tried only where the GPU is too small without it.
+            let mut try_where_needed = |change: fn(Layout) -> Layout| {
+                let too_large = variants.iter().filter(|estimate| !self.fits_device(estimate));
+                let changed = too_large.map(|estimate| self.estimate_with(topology, change(estimate.layout), largest));
+                variants.extend(Vec::from_iter(changed));
+            };
+            if may_offload("train.recompute") && layout.recompute == Recompute::Full {
+                try_where_needed(|layout| Layout { recompute: Recompute::Offload, ..layout });
             }
-            estimates.push(estimate);
+            if may_offload("optimizer.offload") {
+                try_where_needed(|layout| Layout { offload: true, ..layout });
+            }
+            estimates.extend(variants);
         }
         estimates.sort_by(|a, b| {
             a.estimated_step_seconds
@@ -77,30 +89,42 @@ impl Planner<'_> {
         }
     }
 
+    fn may_gain_from_context(&self, size: Axes) -> bool {
+        let min_tokens = if self.cluster.is_gpu() { MIN_CONTEXT_TOKENS_ON_GPU } else { MIN_CONTEXT_TOKENS_ON_CPU };
+        let longest = self.rows.longest.max(self.validation.map_or(0, |rows| rows.longest));
+        longest >= size.context * min_tokens || self.config.train.global_batch_size < size.data * size.context
+    }
+
     /// The layouts that are worth estimating on one mesh. Some may turn out not to suit it.
-    fn layouts_on(&self, Axes { tensor, pipeline, data }: Axes) -> Vec<Layout> {
+    fn layouts_on(&self, size: Axes) -> Vec<Layout> {
+        let Axes { tensor, context, pipeline, data } = size;
+        let replicas = data * context;
         let given = &self.config.parallel;
         let allows = |key: &str, own: usize, size: usize| own == size || self.is_open(key);
         if !allows("parallel.tensor", given.tensor, tensor) || !allows("parallel.pipeline", given.pipeline, pipeline) {
             return Vec::new();
         }
-        let mut layouts = vec![Layout { tensor, pipeline, ..Layout::of(self.config) }];
-        // With one data-parallel rank, all ZeRO stages are the same.
-        if data > 1 {
+        let is_worth_trying = context == 1 || self.may_gain_from_context(size);
+        if context != given.context && !(is_worth_trying && self.is_open("parallel.context")) {
+            return Vec::new();
+        }
+        let mut layouts = vec![Layout { tensor, context, pipeline, ..Layout::of(self.config) }];
+        // With no other rank to shard over, all ZeRO stages are the same.
+        if replicas > 1 {
             let lowest = u8::from(given.zero_group.is_some());
             self.vary(&mut layouts, "parallel.zero", |layout| {
                 (lowest..=3).map(|zero| Layout { zero, ..layout }).collect()
             });
         }
-        let fits_a_node = |&size: &usize| data.is_multiple_of(size) && size * tensor <= self.cluster.ranks_per_node;
-        if let Some(in_node) = (2..=data).rfind(fits_a_node).filter(|&size| size < data) {
+        let fits_a_node = |&size: &usize| replicas.is_multiple_of(size) && size * tensor <= self.cluster.ranks_per_node;
+        if let Some(in_node) = (2..=replicas).rfind(fits_a_node).filter(|&size| size < replicas) {
             self.vary(&mut layouts, "parallel.zero_group", |layout| {
                 let hybrid = (layout.zero > 0).then_some(Layout { zero_group: Some(in_node), ..layout });
                 [layout].into_iter().chain(hybrid).collect()
             });
         }
         self.vary(&mut layouts, "parallel.expert", |layout| {
-            let sizes = Topology::possible_expert_sizes(&layout.parallel(given), self.model, data);
+            let sizes = Topology::possible_expert_sizes(&layout.parallel(given), self.model, replicas);
             sizes.into_iter().map(|expert| Layout { expert, ..layout }).collect()
         });
         if tensor > 1 {

@@ -17,7 +17,7 @@ const FP32_BYTES: f64 = size_of::<f32>() as f64;
 const REPLICATED_FRACTION: f64 = 0.02;
 /// The tensor-parallel sums of one layer, in the forward and the backward pass.
 const SUMS_PER_LAYER: usize = 4;
-/// A GPU's collectives run beside its computation, and slow that by this fraction of their own time.
+/// A GPU's collectives and copies run beside its computation, and slow that by this fraction of their own time.
 const CONTENTION: f64 = 0.2;
 /// A ring passes its data on once for each further rank, and each hop takes this fraction of a collective's latency.
 const HOP_FRACTION: f64 = 0.25;
@@ -56,8 +56,8 @@ impl TimeModel<'_> {
         let stages = stage_layers(&self.model.work, schedule.stages());
         let stage_seconds = stages.into_iter().map(|layers| {
             let recomputable = self.model.work.layers[layers.clone()].iter().copied().sum();
-            self.stage_seconds(self.model.work.of_stage(layers.clone()), recomputable)
-                + self.latency_seconds(layers.len())
+            let seconds = self.stage_seconds(self.model.work.of_stage(layers.clone()), recomputable);
+            seconds + self.latency_seconds(layers.len()) + self.exposed_offload_seconds(layers.len(), seconds)
         });
         let slowest_rank = stage_seconds.fold(0.0, f64::max) * schedule.chunks as f64;
         let mut bubble = (schedule.ranks - 1) as f64 / (self.micro_batches * schedule.chunks) as f64;
@@ -67,10 +67,55 @@ impl TimeModel<'_> {
         slowest_rank * (1.0 + bubble) + self.exposed_data_parallel_seconds(slowest_rank) + self.update_seconds()
     }
 
-    /// The amount of `cost` in an average step, on one data-parallel rank.
+    /// The tokens that one rank has in an average step.
+    fn own_tokens(&self) -> f64 {
+        self.step_tokens as f64 / self.layout.context as f64
+    }
+
+    /// The amount of `cost` in an average step, on one data-parallel and context rank.
     fn per_step(&self, cost: Cost) -> f64 {
-        let tokens = self.rows.mean as f64;
-        cost.estimate(tokens, tokens * self.rows.label_fraction) * self.step_tokens as f64 / tokens
+        cost.estimate(self.rows.mean, self.rows.label_fraction) * self.own_tokens() / self.rows.mean as f64
+    }
+
+    /// How often a layer runs for each micro-batch, forward or backward.
+    fn passes(&self) -> f64 {
+        if self.layout.recompute.repeats_layers() { 3.0 } else { 2.0 }
+    }
+
+    /// The time that context parallelism adds to `work`: the swaps, and waiting for the rank that has the most heads.
+    fn context_seconds(&self, work: Work) -> f64 {
+        let Layout { tensor, context, .. } = self.layout;
+        if context == 1 {
+            return 0.0;
+        }
+        let sent = self.passes() * self.per_step(work.head_swap) * (context - 1) as f64 / (context * tensor) as f64;
+        let excess = |heads: usize| heads.next_multiple_of(context) as f64 / heads as f64 - 1.0;
+        let excess =
+            self.model.spec.mixer_heads().map(|heads| excess(heads.query.div_ceil(tensor))).fold(0.0, f64::max);
+        let in_attention = Cost { per_token: 0, per_label: 0, ..work.forward + work.backward };
+        sent * self.element_bytes() / self.all_to_all_speed(context)
+            + excess * self.compute_seconds(self.per_step(in_attention), self.own_tokens())
+    }
+
+    /// The part of copying this many `layers`' inputs to the host and back that their `compute_seconds` do not hide.
+    fn exposed_offload_seconds(&self, layers: usize, compute_seconds: f64) -> f64 {
+        if self.layout.recompute != Recompute::Offload {
+            return 0.0;
+        }
+        let bytes = layers as f64 * self.boundary_bytes();
+        if !self.cluster.is_gpu() {
+            return 4.0 * bytes / self.cluster.speeds.memory;
+        }
+        // The copy to the host has only the first forward pass to hide behind, which is a quarter of the time.
+        let seconds = bytes / HOST_LINK_SPEED;
+        let exposed = (seconds - compute_seconds / 4.0).max(0.0) + (seconds - compute_seconds * 0.75).max(0.0);
+        exposed + CONTENTION * 2.0 * seconds
+    }
+
+    /// The bytes of the residual stream of a rank's local tokens, in an average step.
+    fn boundary_bytes(&self) -> f64 {
+        let parts = if self.layout.sequence { self.layout.tensor } else { 1 };
+        self.own_tokens() * self.model.spec.hidden as f64 / parts as f64 * self.element_bytes()
     }
 
     /// A stage's time for all its micro-batches. `recomputable` is the part of its `work` that lies in layers.
@@ -81,13 +126,13 @@ impl TimeModel<'_> {
         match self.layout.recompute {
             Recompute::None => {}
             Recompute::Selective => multiply_adds += SELECTIVE_FRACTION * self.per_step(recomputable.forward),
-            Recompute::Full => {
+            Recompute::Full | Recompute::Offload => {
                 multiply_adds += self.per_step(recomputable.forward);
                 reduced += self.per_step(recomputable.forward_all_reduce);
             }
         }
         let tensor_ranks = self.topology.mesh.size.tensor;
-        let micro_batch_tokens = self.step_tokens as f64 / self.micro_batches as f64;
+        let micro_batch_tokens = self.own_tokens() / self.micro_batches as f64;
         let compute_seconds = self.compute_seconds((1.0 - expert_fraction) * multiply_adds, micro_batch_tokens)
             + self.expert_seconds(expert_fraction * multiply_adds, micro_batch_tokens);
         // A sum is a reduce-scatter in fp32 and an all-gather. Under sequence parallelism that gather is in the type that
@@ -95,10 +140,11 @@ impl TimeModel<'_> {
         let gathered_bytes = if self.layout.sequence { 1.5 * self.element_bytes() } else { FP32_BYTES };
         let bytes = reduced * (FP32_BYTES + gathered_bytes);
         let repeated = if self.layout.sequence { 0.0 } else { REPLICATED_FRACTION * (tensor_ranks - 1) as f64 };
-        let all_to_all_seconds = self.all_to_all_bytes(work) / self.all_to_all_speed();
+        let all_to_all_seconds = self.all_to_all_bytes(work) / self.all_to_all_speed(self.layout.expert);
         compute_seconds * (1.0 + repeated)
             + bytes * self.seconds_per_byte(tensor_ranks, 1)
             + all_to_all_seconds
+            + self.context_seconds(work)
             + self.stage_transfer_seconds()
     }
 
@@ -112,14 +158,13 @@ impl TimeModel<'_> {
         if size.pipeline == 1 {
             return 0.0;
         }
-        let parts = if self.layout.sequence { size.tensor } else { 1 };
-        let bytes = 2.0 * (self.step_tokens * self.model.spec.hidden / parts) as f64 * self.element_bytes();
-        bytes / self.speed_among(size.pipeline, size.data * size.tensor)
+        2.0 * self.boundary_bytes() / self.speed_among(size.pipeline, self.topology.mesh.replicas() * size.tensor)
     }
 
     /// What the many small collectives of a stage with this many `layers` cost, whatever their sizes.
     fn latency_seconds(&self, layers: usize) -> f64 {
-        let axes = [self.layout.tensor, self.layout.expert].iter().filter(|&&ranks| ranks > 1).count();
+        let axes =
+            [self.layout.tensor, self.layout.context, self.layout.expert].iter().filter(|&&ranks| ranks > 1).count();
         (self.micro_batches * layers * axes * SUMS_PER_LAYER) as f64 * self.cluster.speeds.latency
     }
 
@@ -142,18 +187,16 @@ impl TimeModel<'_> {
         multiply_adds / (hardware.multiply_adds_per_second * efficiency * self.topology.mesh.size.tensor as f64)
     }
 
-    /// The bytes that one data-parallel rank sends to the others' experts and gets back in a step, for this `work`.
+    /// The bytes that one rank sends to the others' experts and gets back in a step, for this `work`.
     pub fn all_to_all_bytes(&self, work: Work) -> f64 {
-        let passes = if self.layout.recompute == Recompute::Full { 3.0 } else { 2.0 };
         let ranks = self.topology.expert_size as f64;
-        passes * self.per_step(work.all_to_all) * self.element_bytes() * (ranks - 1.0) / ranks
+        self.passes() * self.per_step(work.all_to_all) * self.element_bytes() * (ranks - 1.0) / ranks
     }
 
     /// Unlike a ring, an all-to-all has only the rank's own part of the network for all that leaves its node.
-    fn all_to_all_speed(&self) -> f64 {
+    fn all_to_all_speed(&self, ranks: usize) -> f64 {
         let speeds = self.cluster.speeds;
-        let ranks = self.layout.expert as f64;
-        let elsewhere = (1.0 - self.ranks_in_node(self.layout.tensor) as f64 / ranks).max(0.0);
+        let elsewhere = (1.0 - self.ranks_in_node(self.layout.tensor) as f64 / ranks as f64).max(0.0);
         speeds.in_node.min(speeds.network / elsewhere)
     }
 

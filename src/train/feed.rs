@@ -14,17 +14,13 @@ pub struct Feed {
 impl Feed {
     /// Feeds the data-parallel rank `rank`, from `position` on.
     pub fn start(data: &Mix, mut order: Order, mut position: Position, packer: Packer, rank: usize) -> Result<Self> {
-        let rows_of = data.open()?;
+        let rows = data.open()?;
         let (sender, steps) = mpsc::sync_channel(0);
         let reader = std::thread::spawn(move || {
             let mut next = || {
                 let (indices, after) = order.take(position);
                 position = after;
-                let (rows, sources): (Vec<_>, Vec<_>) =
-                    indices.into_iter().map(|index| rows_of.row(index)).collect::<Result<_>>()?;
-                let mut packed = packer.pack(&rows, rank);
-                packed.note_sources(&sources);
-                Ok((packed, after))
+                Ok((rows.read_step(&indices, &packer, rank)?, after))
             };
             while sender.send(next()).is_ok() {}
         });

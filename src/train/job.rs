@@ -135,7 +135,7 @@ impl<'a> Job<'a> {
             log::info!("the earlier job's micro-batches of {earlier} tokens may not fit here, so they get {tokens}");
         }
         let layout = planner.estimate_at(self.topology, tokens);
-        let advice = planner.advice(&layout);
+        let advice = planner.advice(&layout, self.world.size);
         if !planner.fits_device(&layout) {
             log::warn!("this job is likely to run out of memory. {advice}");
         }
@@ -144,8 +144,7 @@ impl<'a> Job<'a> {
         let host_has = ByteSize(cluster.host_memory);
         if needed > host_has {
             log::warn!(
-                "the optimizer's state needs {needed} of host memory on a node, to offload or to save it, \
-                 and the job has {host_has} there"
+                "what is offloaded or being saved needs {needed} of host memory on a node, and the job has {host_has} there"
             );
         }
         self.config.train.micro_batch_tokens = Some(layout.micro_batch_tokens);
@@ -209,8 +208,9 @@ impl<'a> Job<'a> {
         let train = &self.config.train;
         let expert =
             self.model.spec.mixture().map_or(String::new(), |_| format!(", expert {}", self.topology.expert_size));
+        let context = if size.context > 1 { format!(", context {}", size.context) } else { String::new() };
         log::info!(
-            "{} on {} x {}: data {} (ZeRO {}), pipeline {}, tensor {}{expert}; threads a rank: {}; \
+            "{} on {} x {}: data {} (ZeRO {}), pipeline {}, tensor {}{context}{expert}; threads a rank: {}; \
              micro-batches of up to {} tokens",
             train.precision,
             self.world.size,

@@ -10,24 +10,32 @@ use crate::config::Config;
 use crate::data::Row;
 use crate::mesh::Axes;
 use crate::model::testing::{family_names, lora_on, mixtures, partly_frozen, toy};
-use crate::model::{InitialWeights, Model, ModelSpec};
+use crate::model::{InitialWeights, Model, ModelSpec, Tiling};
 use crate::ops::Kernels;
 use crate::parallel::Topology;
 use crate::parallel::zero::State;
 use crate::plan::packer;
 
-const MESHES: [Axes; 11] = [
-    Axes { data: 2, tensor: 1, pipeline: 1 },
-    Axes { data: 3, tensor: 1, pipeline: 1 },
-    Axes { data: 1, tensor: 2, pipeline: 1 },
-    Axes { data: 1, tensor: 4, pipeline: 1 },
-    Axes { data: 1, tensor: 1, pipeline: 2 },
-    Axes { data: 1, tensor: 1, pipeline: 4 },
-    Axes { data: 2, tensor: 2, pipeline: 1 },
-    Axes { data: 2, tensor: 1, pipeline: 3 },
-    Axes { data: 1, tensor: 2, pipeline: 2 },
-    Axes { data: 2, tensor: 2, pipeline: 2 },
-    Axes { data: 4, tensor: 1, pipeline: 2 },
+const fn mesh(data: usize, context: usize, tensor: usize, pipeline: usize) -> Axes {
+    Axes { data, context, tensor, pipeline }
+}
+
+const MESHES: [Axes; 15] = [
+    mesh(2, 1, 1, 1),
+    mesh(3, 1, 1, 1),
+    mesh(1, 1, 2, 1),
+    mesh(1, 1, 4, 1),
+    mesh(1, 1, 1, 2),
+    mesh(1, 1, 1, 4),
+    mesh(2, 1, 2, 1),
+    mesh(2, 1, 1, 3),
+    mesh(1, 1, 2, 2),
+    mesh(2, 1, 2, 2),
+    mesh(4, 1, 1, 2),
+    mesh(1, 2, 1, 1),
+    mesh(1, 4, 1, 1),
+    mesh(2, 2, 1, 2),
+    mesh(1, 2, 2, 2),
 ];
 
 /// Records one rank's calls in two steps, the second of a single row, and in an evaluation.
@@ -35,6 +43,8 @@ fn record(config: &Config, model: &Model, ranks: usize, rank: usize, rows: &[Row
     let topology = Topology::new(&config.parallel, model, ranks, rank).unwrap();
     let recorder = Recorder { board, ..Recorder::default() };
     let mut trainer = Trainer::new(config, model, topology, &recorder, Kernels::Cpu, Device::Cpu, true).unwrap();
+    // With this size, ranks differ in their numbers of tiles.
+    trainer.pipeline.tiling = Tiling { max_tokens: 4 };
     let pack = |rows: &[Row]| packer(config, model, topology, 12).pack(rows, topology.mesh.coords.data);
     if topology.expert_size > 1 {
         // With weights of zero, every token would go to the same experts.
@@ -55,6 +65,7 @@ fn random_overrides(random: &mut fastrand::Rng, size: Axes, zero: u8) -> Vec<Str
     let mut overrides = vec![
         "model.path=toy".to_owned(),
         format!("parallel.tensor={}", size.tensor),
+        format!("parallel.context={}", size.context),
         format!("parallel.pipeline={}", size.pipeline),
         format!("parallel.zero={zero}"),
     ];
@@ -62,10 +73,10 @@ fn random_overrides(random: &mut fastrand::Rng, size: Axes, zero: u8) -> Vec<Str
         |key: &str, values: &[&str]| overrides.push(format!("{key}={}", values[random.usize(..values.len())]));
     pick("parallel.schedule", &["1f1b", "interleaved", "zero-bubble"]);
     pick("parallel.sequence", &["true", "false"]);
-    pick("train.recompute", &["none", "selective", "full"]);
+    pick("train.recompute", &["none", "selective", "full", "offload"]);
     pick("train.precision", &["fp32", "bf16"]);
     pick("optimizer.offload", &["true", "false"]);
-    if size.data == 4 && zero > 0 {
+    if size.data * size.context == 4 && zero > 0 {
         pick("parallel.zero_group", &["2"]);
     }
     overrides
@@ -79,7 +90,7 @@ fn replay(random: &mut fastrand::Rng, size: Axes, overrides: &[String], model: &
         mask: (0..length).map(|at| u8::from(2 * at >= length)).collect(),
     };
     let rows = &Vec::from_iter((0..random.usize(1..10)).map(|_| row(random.usize(2..12))));
-    let ranks = size.data * size.tensor * size.pipeline;
+    let ranks = size.data * size.context * size.tensor * size.pipeline;
     let board = &Arc::default();
     let logs: Vec<_> = std::thread::scope(|scope| {
         let start = |rank| scope.spawn(move || record(config, model, ranks, rank, rows, Arc::clone(board)));
@@ -90,7 +101,7 @@ fn replay(random: &mut fastrand::Rng, size: Axes, overrides: &[String], model: &
     logs
 }
 
-/// Replays every mesh under every ZeRO stage, with the other settings at random. Those with data-parallel ranks are
+/// Replays every mesh under every ZeRO stage, with the other settings at random. Those with data-parallel or context ranks are
 /// replayed with an expert axis too.
 fn assert_calls_match(seed: u64, make_model: impl Fn(&mut fastrand::Rng, ModelSpec) -> Model) {
     let mut random = fastrand::Rng::with_seed(seed);
@@ -105,11 +116,12 @@ fn assert_calls_match(seed: u64, make_model: impl Fn(&mut fastrand::Rng, ModelSp
             let mut overrides = random_overrides(&mut random, size, zero);
             let model = make_model(&mut random, toy(families.next().expect("the cycle has no end")));
             replay(&mut random, size, &overrides, &model);
-            if size.data == 1 {
+            let replicas = size.data * size.context;
+            if replicas == 1 {
                 continue;
             }
             let has_zero_group = overrides.iter().any(|setting| setting.contains("zero_group"));
-            overrides.push(format!("parallel.expert={}", if has_zero_group { 2 } else { size.data }));
+            overrides.push(format!("parallel.expert={}", if has_zero_group { 2 } else { replicas }));
             let mut spec = mixtures.next().expect("the cycle has no end");
             // A sigmoid router refuses it.
             drop(spec.set_balance_loss(random.usize(..2) as f64));

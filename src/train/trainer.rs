@@ -5,12 +5,13 @@ use std::rc::Rc;
 use tch::{Device, Tensor};
 
 use crate::comm::Backend;
-use crate::config::{Config, Precision};
+use crate::config::{Config, Precision, Recompute};
 use crate::data::PackedStep;
+use crate::device::offload::HostPool;
 use crate::device::{Stopwatch, TensorExt};
 use crate::error::{Error, Result};
 use crate::model::params::TensorRank;
-use crate::model::{Model, RouterMetrics, RouterStats};
+use crate::model::{Model, RouterMetrics, RouterStats, Tiling};
 use crate::objective::{Metrics, NextToken, Objective, Totals};
 use crate::ops::Kernels;
 use crate::optim::{LossScale, Optimizer};
@@ -25,7 +26,7 @@ pub struct Trainer {
     pub loss_scale: Option<LossScale>,
     pub device: Device,
     pub objective: Box<dyn Objective>,
-    pipeline: Pipeline,
+    pub(super) pipeline: Pipeline,
     optimizer: Optimizer,
     /// The random key that all dropout masks derive from, if the model has any.
     dropout: Option<Key>,
@@ -83,6 +84,8 @@ impl Trainer {
                 kind,
                 device,
                 recompute: config.train.recompute,
+                tiling: Tiling::new(&model.spec, device.is_cuda()),
+                host_pool: (config.train.recompute == Recompute::Offload).then(|| HostPool::new(device)),
             },
             dropout: model.has_dropout().then(|| Key::new(config.train.seed, "dropout")),
             optimizer_time: Stopwatch::new(device),

@@ -32,6 +32,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <map>
 #include <string>
 #include <unordered_map>
 
@@ -57,7 +58,7 @@ int capability() { return setting("MOCK_CAPABILITY", 90); }
 
 struct Tables {
     std::unordered_map<const void*, size_t> device_bytes;
-    std::unordered_map<const void*, size_t> pinned_bytes;
+    std::map<const void*, size_t> pinned_bytes;
     std::unordered_map<const void*, const char*> kernel_names;
 };
 
@@ -125,10 +126,10 @@ int device_attribute(int attribute) {
 }
 
 bool is_pinned(const void* address) {
-    for (auto [start, bytes] : tables().pinned_bytes) {
-        if (start <= address && address < static_cast<const char*>(start) + bytes) return true;
-    }
-    return false;
+    const auto after = tables().pinned_bytes.upper_bound(address);
+    if (after == tables().pinned_bytes.begin()) return false;
+    const auto [start, bytes] = *std::prev(after);
+    return address < static_cast<const char*>(start) + bytes;
 }
 
 thread_local struct { dim3 grid, block; size_t shared; long stream; } pushed;
@@ -233,6 +234,14 @@ API(cuStreamWaitEvent, long stream, long event) { return trace_line("wait", stre
 API(cuEventSynchronize, long event) { return trace_line("host-waits", -1, "event %ld", event); }
 API(cuStreamSynchronize, long stream) { return trace_line("host-waits", stream, "stream"); }
 API(cuCtxSynchronize) { return trace_line("host-waits", -1, "device"); }
+API(cuMemcpyDtoHAsync_v2, void* to, size_t, size_t bytes, long stream) {
+    if (!is_pinned(to)) return CUDA_ERROR_INVALID_VALUE;
+    // Only a later copy reads this memory. Left untouched, it costs nothing, however much a run offloads.
+    return trace_line("offload", stream, "%zu", bytes);
+}
+API(cuMemcpyHtoDAsync_v2, size_t, const void* from, size_t bytes, long stream) {
+    return is_pinned(from) ? trace_line("fetch", stream, "%zu", bytes) : CUDA_ERROR_INVALID_VALUE;
+}
 API(cuMemHostAlloc, void** data, size_t bytes) {
     *data = aligned_alloc(4096, (bytes / 4096 + 1) * 4096);
     tables().pinned_bytes[*data] = bytes;

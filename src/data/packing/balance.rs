@@ -6,7 +6,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 
 /// Balancing stops once the heaviest and the lightest partition differ by at most the mean load over this number.
-const TOLERANCE_DIVISOR: u64 = 200;
+const TOLERANCE_DIVISOR: u128 = 200;
 
 /// A row and its load, which is measured either in tokens or in multiply-adds.
 #[derive(Clone, Copy, Debug)]
@@ -15,20 +15,20 @@ pub struct Item {
     /// Rows of the same group share a prefix.
     pub group: usize,
     /// The load of the group's prefix.
-    pub prefix: u64,
+    pub prefix: u128,
     /// The load of the rest of the row.
-    pub suffix: u64,
+    pub suffix: u128,
 }
 
 impl Item {
     /// The load of the row if it shared its prefix with no other.
-    pub fn unshared_load(&self) -> u64 {
+    pub fn unshared_load(&self) -> u128 {
         self.prefix + self.suffix
     }
 }
 
 /// The load of these items in one partition.
-pub fn load(items: &[Item]) -> u64 {
+pub fn load(items: &[Item]) -> u128 {
     let mut partition = Partition::default();
     for &item in items {
         partition.add(item);
@@ -42,12 +42,12 @@ pub fn balance(items: &[Item], count: usize) -> Vec<Vec<Item>> {
     for &item in items {
         groups.entry(item.group).or_default().push(item);
     }
-    let mean_load = (load(items) / count as u64).max(1);
+    let mean_load = (load(items) / count as u128).max(1);
 
     // Each group is first cut into as few chunks as its load needs, so that its prefix lands in few partitions.
     let mut chunks = Vec::new();
     for group in groups.into_values() {
-        let max_chunks = group.len().min(count) as u64;
+        let max_chunks = group.len().min(count) as u128;
         let chunk_count = ((load(&group) + mean_load / 2) / mean_load).clamp(1, max_chunks);
         for chunk in assign_heaviest_first(one_per_partition(&group), chunk_count as usize) {
             chunks.push(chunk.items);
@@ -67,7 +67,7 @@ pub fn one_per_partition(items: &[Item]) -> Vec<Vec<Item>> {
 struct Partition {
     items: Vec<Item>,
     rows_by_group: BTreeMap<usize, usize>,
-    load: u64,
+    load: u128,
 }
 
 impl Partition {
@@ -76,7 +76,7 @@ impl Partition {
     }
 
     /// What the load would be with one row removed and another added.
-    fn load_after(&self, removed: Option<&Item>, added: Option<&Item>) -> u64 {
+    fn load_after(&self, removed: Option<&Item>, added: Option<&Item>) -> u128 {
         // A prefix arrives with its group's first row and leaves with its last, so a swap within a group keeps it.
         let is_same_group = matches!((removed, added), (Some(removed), Some(added)) if removed.group == added.group);
         let mut load = self.load;
@@ -124,7 +124,7 @@ fn assign_heaviest_first(mut chunks: Vec<Vec<Item>>, count: usize) -> Vec<Partit
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Transfer {
     /// The larger of the two partitions' loads afterwards.
-    max_load: u64,
+    max_load: u128,
     /// The index of the item that leaves the heaviest partition.
     from_heaviest: usize,
     /// In a swap, the index of the item that leaves the lightest partition.
@@ -132,7 +132,7 @@ struct Transfer {
 }
 
 /// Moves or swaps one row between the heaviest partition and the lightest. Returns false if none needs to or can help.
-fn improve_balance(partitions: &mut [Partition], mean_load: u64) -> bool {
+fn improve_balance(partitions: &mut [Partition], mean_load: u128) -> bool {
     let by_load = |&index: &usize| (partitions[index].load, index);
     let Some(heaviest) = (0..partitions.len()).max_by_key(by_load) else { return false };
     let Some(lightest) = (0..partitions.len()).min_by_key(by_load) else { return false };

@@ -1,7 +1,7 @@
 //! Sorts a step's rows into groups that share a prefix, so as to save the most tokens.
 
 use super::balance::Item;
-use crate::data::Row;
+use crate::data::RowOutline;
 
 /// A group's rows are on average at most this many times as long as its prefix. With a shorter prefix, copying its keys
 /// for each row costs more than sharing it saves.
@@ -26,13 +26,13 @@ struct Grouping {
 }
 
 /// Puts the `items`, one for each row and each a group of its own so far, into groups with a prefix.
-pub fn share(items: &mut [Item], rows: &[Row], max_short_row_tokens: usize) {
+pub fn share(items: &mut [Item], rows: &[RowOutline], max_short_row_tokens: usize) {
     let mut sorted: Vec<_> = rows
         .iter()
         .enumerate()
         .map(|(index, row)| Shareable {
-            is_long: row.tokens.len() > max_short_row_tokens,
-            tokens: shareable_tokens(row),
+            is_long: row.length > max_short_row_tokens,
+            tokens: &row.shareable,
             row: index,
         })
         .collect();
@@ -67,17 +67,11 @@ pub fn share(items: &mut [Item], rows: &[Row], max_short_row_tokens: usize) {
         for member in &sorted[start..end] {
             let item = &mut items[member.row];
             item.group = sorted[start].row;
-            item.prefix = best[end].last_group_prefix as u64;
+            item.prefix = best[end].last_group_prefix as u128;
             item.suffix -= item.prefix;
         }
         end = start;
     }
-}
-
-/// A prefix ends before the token that predicts the first label, so that it has no loss of its own.
-fn shareable_tokens(row: &Row) -> &[u32] {
-    let length = row.mask[1..].iter().take_while(|&&label| label == 0).count();
-    &row.tokens[..length]
 }
 
 fn common_prefix_length(a: &Shareable, b: &Shareable) -> usize {

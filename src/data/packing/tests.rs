@@ -1,7 +1,5 @@
 use super::*;
 
-const BY_TOKENS: Cost = Cost { per_token: 1, per_token_pair: 0, per_label: 0 };
-
 fn packer(ranks: usize, token_budget: usize) -> Packer {
     Packer {
         ranks,
@@ -11,7 +9,7 @@ fn packer(ranks: usize, token_budget: usize) -> Packer {
         computes_whole_rows: false,
         max_rows: usize::MAX,
         max_short_row_tokens: usize::MAX,
-        cost: BY_TOKENS,
+        cost: Cost::each_token(1),
     }
 }
 
@@ -71,6 +69,11 @@ fn any_packing_predicts_each_label_once_from_its_own_row() {
         let count = by_rank[0].micro_batches.len();
         assert!(count >= packer.min_micro_batches.min(rows.len().div_ceil(packer.ranks)));
         assert!(by_rank.iter().all(|packed| packed.micro_batches.len() == count));
+        for index in 0..count {
+            let in_place = || by_rank.iter().map(|packed| &packed.micro_batches[index]);
+            let most = in_place().map(|batch| batch.tokens.len()).max().unwrap();
+            assert!(in_place().all(|batch| batch.max_tokens_on_any_rank == most));
+        }
         let batches = || by_rank.iter().flat_map(|packed| &packed.micro_batches);
         assert!(batches().all(|batch| batch.tokens.len() <= packer.token_budget || batch.segments.len() == 1));
         assert!(
@@ -118,9 +121,54 @@ fn the_copies_of_a_long_prefix_are_bounded() {
 fn interleaved_prefix_groups_are_brought_together() {
     let mut random = fastrand::Rng::with_seed(6);
     let rows: Vec<_> = (0..24).map(|index| row(&mut random, index % 4, 500, 20)).collect();
-    let suffix_tokens: usize = rows.iter().map(|row| packer(1, 1).computed_length(row) - 500).sum();
+    let suffix_tokens: usize = rows.iter().map(|row| packer(1, 1).computed_length(&RowOutline::of(row)) - 500).sum();
     for (ranks, budget) in [(1, 4096), (1, 700), (2, 1400), (4, 700)] {
         let total: usize = (0..ranks).map(|rank| computed_tokens(&packer(ranks, budget).pack(&rows, rank))).sum();
         assert_eq!(total, 4 * 500 + suffix_tokens, "{ranks} ranks, budget {budget}");
     }
+}
+
+#[test]
+fn each_row_is_read_once_and_by_one_rank() {
+    let mut random = fastrand::Rng::with_seed(7);
+    let rows: Vec<_> = (0..30).map(|index| row(&mut random, index % 3, 40, 20)).collect();
+    let outlines = Vec::from_iter(rows.iter().map(RowOutline::of));
+    let mut read = Vec::new();
+    for rank in 0..4 {
+        let read_row = |index: usize| {
+            read.push(index);
+            Ok(rows[index].clone())
+        };
+        packer(4, 100).pack_outlines(&outlines, rank, read_row).unwrap();
+    }
+    read.sort_unstable();
+    assert!(read.into_iter().eq(0..30));
+}
+
+#[test]
+fn a_rows_cost_counts_the_keys_that_each_query_sees() {
+    for window in [None, Some(1), Some(7), Some(50)] {
+        for tokens in 0..30 {
+            let seen: usize = (1..=tokens).map(|keys| keys.min(window.unwrap_or(usize::MAX))).sum();
+            assert_eq!(Cost::each_token_pair(3, window).of_row(tokens, 0), 3 * seen as u128);
+        }
+    }
+}
+
+#[test]
+fn a_row_a_hundred_times_as_long_as_the_rest_is_weighed_by_its_attention() {
+    // The sizes are those of a 70B model, on rows of up to 4 million tokens.
+    let outline = |length: usize| {
+        let labels = crate::data::LabelSpan { first: 1, last: length, count: length };
+        RowOutline { length: length + 1, labels, shareable: Vec::new() }
+    };
+    let rows = Vec::from_iter([4_000_000].into_iter().chain([40_000; 300]).map(outline));
+    let rows_beside_the_long_one = |window| {
+        let cost = Cost::each_token(210_000_000_000) + Cost::each_token_pair(3_900_000, window);
+        let by_rank = Packer { cost, ..packer(2, 1) }.assign_to_ranks(&rows);
+        by_rank.iter().find(|items| items.iter().any(|item| item.row == 0)).unwrap().len() - 1
+    };
+    assert_eq!(rows_beside_the_long_one(None), 0);
+    // In a window it costs no more for each token than the others, and so about as much as 100 of them.
+    assert_eq!(rows_beside_the_long_one(Some(128)), 100);
 }

@@ -12,7 +12,7 @@ use arrow_schema::{ArrowError, DataType, Field};
 use indicatif::ProgressBar;
 use serde_json::Value;
 
-use super::{Content, DataFile, Fields, Location, MAX_ROW_BYTES, Record, Sink, too_many_bytes, warn_of_bytes};
+use super::{Content, DataFile, Fields, Location, Record, RowLimit, Sink, warn_of_bytes};
 use crate::error::{Error, FileContext, Result};
 
 /// A stream has no such mark.
@@ -38,7 +38,7 @@ pub fn read(data_file: &DataFile, bar: &ProgressBar, sink: Sink) -> Result<()> {
         for row in 0..batch.num_rows() {
             number += 1;
             let location = Location::Row(number);
-            let mut converter = Converter::default();
+            let mut converter = Converter { limit: data_file.limit, ..Converter::default() };
             let mut fields = Fields::new();
             for (field, column) in batch.schema_ref().fields().iter().zip(batch.columns()) {
                 let in_column = |problem| data_file.error(location, format!("column {}: {problem}", field.name()));
@@ -58,6 +58,7 @@ pub fn read(data_file: &DataFile, bar: &ProgressBar, sink: Sink) -> Result<()> {
 /// Converts one row's values to JSON.
 #[derive(Default)]
 struct Converter {
+    limit: RowLimit,
     bytes: usize,
     has_undecodable_bytes: bool,
 }
@@ -65,7 +66,7 @@ struct Converter {
 impl Converter {
     fn count(&mut self, bytes: usize) -> Result<(), String> {
         self.bytes += bytes;
-        if self.bytes > MAX_ROW_BYTES { Err(too_many_bytes()) } else { Ok(()) }
+        if self.bytes > self.limit.bytes() { Err(self.limit.too_many_bytes()) } else { Ok(()) }
     }
 
     fn value(&mut self, field: &Field, array: &dyn Array, row: usize) -> Result<Value, String> {

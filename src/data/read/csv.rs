@@ -6,7 +6,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use csv::{ByteRecord, ReaderBuilder};
 use serde_json::Value;
 
-use super::{Content, DataFile, Location, MAX_ROW_BYTES, NOT_UTF8, Record, Sink, too_many_bytes};
+use super::{Content, DataFile, Location, NOT_UTF8, Record, RowLimit, Sink};
 use crate::error::{Error, Result};
 use crate::files;
 
@@ -18,7 +18,7 @@ const BUFFER_BYTES: usize = 1 << 16;
 pub fn read(data_file: &DataFile, text: impl Read, sink: Sink) -> Result<()> {
     let in_header = |problem| Error::input(format!("{}, header", data_file.path.display()), problem);
     let row_bytes = Cell::new(0);
-    let mut text = BufReader::new(RowLimitedReader { text, row_bytes: &row_bytes });
+    let mut text = BufReader::new(RowLimitedReader { text, row_bytes: &row_bytes, limit: data_file.limit });
     let (delimiter, first_line) =
         detect_delimiter(&mut text).map_err(|error| in_header(files::read_problem(&error)))?;
     let ending = format!("\n{SENTINEL}\n");
@@ -131,12 +131,14 @@ fn column_names(cells: Vec<String>) -> Result<Vec<String>, String> {
 struct RowLimitedReader<'a, R> {
     text: R,
     row_bytes: &'a Cell<usize>,
+    limit: RowLimit,
 }
 
 impl<R: Read> Read for RowLimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.row_bytes.get() > MAX_ROW_BYTES {
-            return Err(io::Error::other(format!("{}, or it has a quote that is never closed", too_many_bytes())));
+        if self.row_bytes.get() > self.limit.bytes() {
+            let problem = format!("{}, or it has a quote that is never closed", self.limit.too_many_bytes());
+            return Err(io::Error::other(problem));
         }
         let count = self.text.read(buffer)?;
         self.row_bytes.set(self.row_bytes.get() + count);

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use indicatif::ProgressBar;
 
-use super::{DataFile, Location, MAX_ROW_TOKENS, Record, Sink, token_id, too_many_tokens};
+use super::{DataFile, Location, Record, RowLimit, Sink, token_id};
 use crate::data::Row;
 use crate::data::store::{self, BLOCK, MASK, OFFSETS, TOKENS};
 use crate::error::{Error, Result};
@@ -25,7 +25,8 @@ pub fn read(data_file: &DataFile, bar: &ProgressBar, sink: Sink) -> Result<()> {
     let rows = arrays.count_rows().map_err(|problem| Error::input(data_file.path.display(), problem))?;
     bar.set_length(rows as u64);
     for (number, index) in (1..).zip(0..rows) {
-        let row = arrays.row(index).map_err(|problem| data_file.error(Location::Row(number), problem))?;
+        let row =
+            arrays.row(index, data_file.limit).map_err(|problem| data_file.error(Location::Row(number), problem))?;
         bar.inc(1);
         if sink(Record::tokens(number, row)).is_break() {
             break;
@@ -66,7 +67,7 @@ impl Arrays {
         Ok(rows)
     }
 
-    fn row(&mut self, index: usize) -> Result<Row, String> {
+    fn row(&mut self, index: usize, limit: RowLimit) -> Result<Row, String> {
         let bounds = self.offsets.get(index..index + 2)?;
         let start = bounds[0];
         let end = bounds[1];
@@ -74,8 +75,8 @@ impl Arrays {
             return Err(format!("/{OFFSETS} must rise to {}, but goes from {start} to {end}", self.tokens.length));
         }
         let span = start as usize..end as usize;
-        if span.len() > MAX_ROW_TOKENS {
-            return Err(too_many_tokens());
+        if span.len() > limit.tokens() {
+            return Err(limit.too_many_tokens());
         }
         let label = |&value: &i64| match value {
             0 | 1 => Ok(value as u8),

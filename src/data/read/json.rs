@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read};
 
-use super::{Content, DataFile, Fields, Location, MAX_ROW_BYTES, NOT_UTF8, Record, Sink, too_many_bytes};
+use super::{Content, DataFile, Fields, Location, NOT_UTF8, Record, RowLimit, Sink};
 use crate::error::Result;
 use crate::files;
 
@@ -21,7 +21,7 @@ pub fn parse(text: &[u8]) -> Result<Fields, String> {
 
 pub fn read(data_file: &DataFile, text: impl Read, sink: Sink) -> Result<()> {
     let mut text = BufReader::with_capacity(1 << 16, text);
-    let mut splitter = Splitter::default();
+    let mut splitter = Splitter { limit: data_file.limit, ..Splitter::default() };
     loop {
         let block = text
             .fill_buf()
@@ -56,6 +56,7 @@ enum OuterArray {
 /// Finds where rows begin and end, which takes only the brackets and the quotes.
 #[derive(Default)]
 struct Splitter {
+    limit: RowLimit,
     row: Vec<u8>,
     depth: usize,
     in_string: bool,
@@ -92,8 +93,8 @@ impl Splitter {
             self.between_rows(byte)?;
             return Ok(false);
         }
-        if self.row.len() >= MAX_ROW_BYTES {
-            return Err(format!("{}, or it lacks a closing bracket", too_many_bytes()));
+        if self.row.len() >= self.limit.bytes() {
+            return Err(format!("{}, or it lacks a closing bracket", self.limit.too_many_bytes()));
         }
         self.row.push(byte);
         if self.in_string {

@@ -6,6 +6,7 @@ mod folder;
 mod hdf5;
 mod hub;
 mod json;
+mod limit;
 mod parquet;
 mod pickle;
 #[cfg(test)]
@@ -27,9 +28,8 @@ use super::{Row, Split};
 use crate::error::{Error, FileContext, Result};
 use crate::{config, files};
 pub use hub::{HubCommits, HubPath};
+use limit::RowLimit;
 
-const MAX_ROW_BYTES: usize = 16 << 20;
-const MAX_ROW_TOKENS: usize = MAX_ROW_BYTES / 4;
 /// The base-2 logarithm of the window of `zstd --long=31`, with which some large corpora are published.
 const MAX_ZSTD_WINDOW_LOG: u32 = 31;
 const NOT_UTF8: &str = "is not valid UTF-8; save the file with that encoding";
@@ -57,6 +57,7 @@ pub struct DataFile {
     pub path: PathBuf,
     pub format: Format,
     compression: Option<Compression>,
+    limit: RowLimit,
 }
 
 #[derive(Clone, Copy)]
@@ -127,7 +128,8 @@ pub fn data_files(settings: &config::Data, split: Split) -> Result<Vec<DataFile>
             expand(pattern, split).map_err(|problem| Error::config(split.key(), format!("{pattern} {problem}")))?;
         paths.extend(found);
     }
-    paths.into_iter().map(DataFile::new).collect()
+    let limit = RowLimit { max_length: settings.max_length.unwrap_or(0) };
+    paths.into_iter().map(|path| Ok(DataFile { limit, ..DataFile::new(path)? })).collect()
 }
 
 /// Whether both splits can be listed, and have a file in common.
@@ -197,7 +199,7 @@ impl DataFile {
                 return Err(Error::input(path.display(), problem));
             }
         };
-        Ok(Self { path, format, compression })
+        Ok(Self { path, format, compression, limit: RowLimit::default() })
     }
 
     /// Sets the length of `bar`, and advances it.
@@ -266,14 +268,6 @@ fn warn_of_bytes(data_file: &DataFile, column: &str, location: Location) {
         let file = data_file.path.display();
         log::warn!("{file}, {location}: column {column} has bytes that are not UTF-8 text; all such count as missing");
     }
-}
-
-fn too_many_bytes() -> String {
-    format!("the row is larger than the limit of {} MiB", MAX_ROW_BYTES >> 20)
-}
-
-fn too_many_tokens() -> String {
-    format!("the row is longer than the limit of {MAX_ROW_TOKENS} tokens")
 }
 
 /// Checks only that the id fits in 32 bits. It is checked against the model's vocabulary later.

@@ -10,7 +10,7 @@ use parquet::record::{Field, Row};
 use parquet::schema::types::Type;
 use serde_json::Value;
 
-use super::{Content, DataFile, Fields, Location, MAX_ROW_BYTES, Record, Sink, too_many_bytes, warn_of_bytes};
+use super::{Content, DataFile, Fields, Location, Record, Sink, warn_of_bytes};
 use crate::error::{Error, FileContext, Result};
 
 /// How many values of each column are decoded ahead.
@@ -39,8 +39,8 @@ pub fn read(data_file: &DataFile, bar: &ProgressBar, sink: Sink) -> Result<()> {
         }
         let mut bytes = 0;
         let mut fields = fields(&row, &mut bytes);
-        if bytes > MAX_ROW_BYTES {
-            return Err(data_file.error(location, too_many_bytes()));
+        if bytes > data_file.limit.bytes() {
+            return Err(data_file.error(location, data_file.limit.too_many_bytes()));
         }
         for (name, values) in &json_columns {
             let problem = |error| format!("column {name} has Parquet's JSON type, but is not valid JSON: {error}");

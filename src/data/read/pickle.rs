@@ -9,7 +9,7 @@ use std::ops::ControlFlow;
 
 use indicatif::ProgressBar;
 
-use super::{DataFile, Location, MAX_ROW_TOKENS, Record, Sink, open, token_id, too_many_tokens};
+use super::{DataFile, Location, Record, RowLimit, Sink, open, token_id};
 use crate::data::Row;
 use crate::error::Result;
 use crate::pickle::{Items, Op, next_op};
@@ -18,8 +18,15 @@ const WRONG_SHAPE: &str = "a .pkl file must be a list of lists of plain integers
 
 pub fn read(data_file: &DataFile, bar: &ProgressBar, sink: Sink) -> Result<()> {
     let recalled = recalled_memo_keys(data_file)?;
-    let mut unpickler =
-        Unpickler { recalled, sink, stack: Vec::new(), memo: HashMap::new(), next_memo_key: 0, rows: 0 };
+    let mut unpickler = Unpickler {
+        limit: data_file.limit,
+        recalled,
+        sink,
+        stack: Vec::new(),
+        memo: HashMap::new(),
+        next_memo_key: 0,
+        rows: 0,
+    };
     let mut input = BufReader::new(open(&data_file.path, bar)?);
     loop {
         let step = next_op(&mut input).map_err(|error| match error.kind() {
@@ -77,6 +84,7 @@ enum MemoEntry {
 
 /// Pickle's stack machine, for the few instructions that a list of lists needs.
 struct Unpickler<'a> {
+    limit: RowLimit,
     recalled: HashSet<usize>,
     sink: Sink<'a>,
     stack: Vec<Item>,
@@ -90,7 +98,7 @@ impl Unpickler<'_> {
     fn apply(&mut self, op: Op) -> Result<ControlFlow<()>, String> {
         match op {
             Op::Nothing => {}
-            Op::Int(_) if self.stack.len() > 2 * MAX_ROW_TOKENS => return Err(too_many_tokens()),
+            Op::Int(_) if self.stack.len() / 2 > self.limit.tokens() => return Err(self.limit.too_many_tokens()),
             Op::Int(id) => self.stack.push(Item::Id(token_id(id)?)),
             Op::Mark => self.stack.push(Item::Mark),
             Op::Collect(items) => {
@@ -155,8 +163,8 @@ impl Unpickler<'_> {
                         return Ok(ControlFlow::Break(()));
                     }
                 }
-                ([_, .., Item::List { ids, .. }], Item::Id(_)) if ids.len() == MAX_ROW_TOKENS => {
-                    return Err(too_many_tokens());
+                ([_, .., Item::List { ids, .. }], Item::Id(_)) if ids.len() == self.limit.tokens() => {
+                    return Err(self.limit.too_many_tokens());
                 }
                 ([_, .., Item::List { ids, .. }], Item::Id(id)) => ids.push(id),
                 _ => return Err(WRONG_SHAPE.into()),

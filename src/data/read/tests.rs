@@ -88,7 +88,7 @@ fn bad_json_is_located() {
     assert_refused("a.jsonl", b"{}\n{\"a\": \"\xe9\"}", ["line 2", "UTF-8"]);
     assert_refused("a.json", "[\n{},\n{},\n", ["row 2 (line 3)", "cut short"]);
     assert_refused("a.json", format!("{{\"a\": {}{}}}", "[".repeat(200), "]".repeat(200)), ["line 1", "nested"]);
-    assert_refused("a.jsonl", format!("{{\"a\": \"{}\"}}", "x".repeat(MAX_ROW_BYTES)), ["line 1", "16 MiB"]);
+    assert_refused("a.jsonl", format!("{{\"a\": \"{}\"}}", "x".repeat(16 << 20)), ["line 1", "16 MiB"]);
 }
 
 #[test]
@@ -120,7 +120,7 @@ fn bad_csv_is_located() {
     assert_refused("a.csv", "q, a\n1, \"2\"\n", ["row 1", "a space between"]);
     assert_refused("a.csv", "q,q\n1,2\n", ["header", "two columns"]);
     assert_refused("a.csv", b"q,a\n1,\xe9\n", ["row 1", "UTF-8"]);
-    assert_refused("a.csv", format!("q\n\"{}", "x\n".repeat(MAX_ROW_BYTES)), ["row 1", "16 MiB"]);
+    assert_refused("a.csv", format!("q\n\"{}", "x\n".repeat(16 << 20)), ["row 1", "16 MiB"]);
 }
 
 #[test]

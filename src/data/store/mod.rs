@@ -1,4 +1,4 @@
-//! The HDF5 data set: `/tokens`, `/loss_mask` and `/offsets`. `docs/data.md` defines the format.
+//! The HDF5 data set: `/tokens`, `/loss_mask` and `/offsets`, with the index `/label_spans`. `docs/data.md` defines the format.
 
 mod arrays;
 #[cfg(test)]
@@ -12,7 +12,7 @@ use hdf5::H5Type;
 use hdf5::types::VarLenUnicode;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{Row, Summary};
+use super::{LabelSpan, Row, RowOutline, Summary};
 use crate::error::{Error, FileContext, Result};
 pub use arrays::{array, hash_linked_arrays, virtual_fill_value};
 pub use write::Writer;
@@ -23,6 +23,8 @@ const SUMMARY_ATTRIBUTE: &str = "meshtune_summary";
 pub const TOKENS: &str = "tokens";
 pub const MASK: &str = "loss_mask";
 pub const OFFSETS: &str = "offsets";
+/// Three values for each row: the fields of its [`LabelSpan`].
+const LABEL_SPANS: &str = "label_spans";
 /// How many values are read or written at a time in a pass over a whole array.
 pub const BLOCK: usize = 1 << 16;
 
@@ -33,6 +35,8 @@ pub struct Dataset {
     tokens: hdf5::Dataset,
     mask: hdf5::Dataset,
     offsets: hdf5::Dataset,
+    /// Files from earlier releases lack it.
+    label_spans: Option<hdf5::Dataset>,
     rows: usize,
 }
 
@@ -42,16 +46,39 @@ impl Dataset {
         let tokens = array(&file, path, TOKENS)?;
         let mask = array(&file, path, MASK)?;
         let offsets = array(&file, path, OFFSETS)?;
-        Ok(Self { path: path.into(), rows: offsets.size().saturating_sub(1), file, tokens, mask, offsets })
+        let label_spans = file.link_exists(LABEL_SPANS).then(|| array(&file, path, LABEL_SPANS)).transpose()?;
+        let rows = offsets.size().saturating_sub(1);
+        Ok(Self { path: path.into(), rows, file, tokens, mask, offsets, label_spans })
     }
 
     pub fn len(&self) -> usize {
         self.rows
     }
 
-    pub fn row(&self, index: usize) -> Result<Row> {
+    fn span_of(&self, index: usize) -> Result<Range<usize>> {
         let bounds: Vec<u64> = self.read(&self.offsets, index..index + 2)?;
-        let span = bounds[0] as usize..bounds[1] as usize;
+        Ok(bounds[0] as usize..bounds[1] as usize)
+    }
+
+    /// Reads none of the row's tokens, unless its outline is to have those that are shareable.
+    pub fn outline(&self, index: usize, with_shareable: bool) -> Result<RowOutline> {
+        let span = self.span_of(index)?;
+        let labels = match &self.label_spans {
+            Some(label_spans) => {
+                let values: Vec<u64> = self.read(label_spans, 3 * index..3 * (index + 1))?;
+                LabelSpan { first: values[0] as usize, last: values[1] as usize, count: values[2] as usize }
+            }
+            None => LabelSpan::of(&self.read::<u8>(&self.mask, span.clone())?),
+        };
+        let shareable = match labels.shareable_length() {
+            length if with_shareable && length > 0 => self.read(&self.tokens, span.start..span.start + length)?,
+            _ => Vec::new(),
+        };
+        Ok(RowOutline { length: span.len(), labels, shareable })
+    }
+
+    pub fn row(&self, index: usize) -> Result<Row> {
+        let span = self.span_of(index)?;
         Ok(Row { tokens: self.read(&self.tokens, span.clone())?, mask: self.read(&self.mask, span)? })
     }
 
@@ -70,6 +97,14 @@ impl Dataset {
         self.hash_array(&self.tokens, u32::to_le, &mut hash)?;
         self.hash_array(&self.mask, u8::to_le, &mut hash)?;
         Ok(format!("{:032x}", hash.digest128()))
+    }
+
+    /// The same hash of `/label_spans`, if the file has them.
+    pub(super) fn label_spans_hash(&self) -> Result<Option<String>> {
+        let Some(label_spans) = &self.label_spans else { return Ok(None) };
+        let mut hash = Xxh3::new();
+        self.hash_array(label_spans, u64::to_le, &mut hash)?;
+        Ok(Some(format!("{:032x}", hash.digest128())))
     }
 
     fn hash_array<T: H5Type + bytemuck::Pod>(

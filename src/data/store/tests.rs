@@ -23,8 +23,21 @@ fn rows_come_back_in_any_order() {
     assert!(dataset.len() == 100 && dataset.token_count() > 2 * BLOCK as u64);
     for index in (0..100).map(|index| index * 37 % 100) {
         assert_eq!(dataset.row(index).unwrap(), rows[index]);
+        assert_eq!(dataset.outline(index, true).unwrap(), RowOutline::of(&rows[index]));
     }
     assert!(dataset.row(100).is_err());
+}
+
+#[test]
+fn a_file_without_label_spans_gives_the_same_outlines() {
+    let dir = tempfile::tempdir().unwrap();
+    let path = write(dir.path(), &[Row { tokens: vec![4, 5, 6, 7, 8, 9, 3], mask: vec![0, 0, 0, 1, 0, 1, 0] }]);
+    let expected = RowOutline { length: 7, labels: LabelSpan { first: 3, last: 5, count: 2 }, shareable: vec![4, 5] };
+    assert_eq!(Dataset::open(&path).unwrap().outline(0, true).unwrap(), expected);
+    file_options().open_rw(&path).unwrap().unlink(LABEL_SPANS).unwrap();
+    let dataset = Dataset::open(&path).unwrap();
+    assert_eq!(dataset.outline(0, true).unwrap(), expected);
+    assert_eq!(dataset.outline(0, false).unwrap(), RowOutline { shareable: Vec::new(), ..expected });
 }
 
 #[test]

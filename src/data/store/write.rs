@@ -13,9 +13,10 @@ use hdf5::H5Type;
 use hdf5::types::VarLenUnicode;
 
 use super::{
-    Dataset, FORMAT_VERSION, MASK, OFFSETS, SUMMARY_ATTRIBUTE, TOKENS, VERSION_ATTRIBUTE, blocks, file_options,
+    Dataset, FORMAT_VERSION, LABEL_SPANS, MASK, OFFSETS, SUMMARY_ATTRIBUTE, TOKENS, VERSION_ATTRIBUTE, blocks,
+    file_options,
 };
-use crate::data::{Row, Summary};
+use crate::data::{LabelSpan, Row, Summary};
 use crate::error::{FileContext, Result};
 
 pub struct Writer {
@@ -23,6 +24,7 @@ pub struct Writer {
     tokens: Spool<u32>,
     mask: Spool<u8>,
     offsets: Spool<u64>,
+    label_spans: Spool<u64>,
 }
 
 impl Writer {
@@ -30,12 +32,20 @@ impl Writer {
     pub fn new(dir: &Path) -> Result<Self> {
         let mut offsets = Spool::new(dir)?;
         offsets.push(&[0]).while_trying("write in", dir)?;
-        Ok(Self { dir: dir.into(), tokens: Spool::new(dir)?, mask: Spool::new(dir)?, offsets })
+        Ok(Self {
+            dir: dir.into(),
+            tokens: Spool::new(dir)?,
+            mask: Spool::new(dir)?,
+            offsets,
+            label_spans: Spool::new(dir)?,
+        })
     }
 
     pub fn push(&mut self, row: &Row) -> Result<()> {
         self.tokens.push(&row.tokens).while_trying("write in", &self.dir)?;
         self.mask.push(&row.mask).while_trying("write in", &self.dir)?;
+        let LabelSpan { first, last, count } = LabelSpan::of(&row.mask);
+        self.label_spans.push(&[first as u64, last as u64, count as u64]).while_trying("write in", &self.dir)?;
         self.offsets.push(&[self.tokens.length as u64]).while_trying("write in", &self.dir)
     }
 
@@ -45,9 +55,18 @@ impl Writer {
         let tokens = self.tokens.store(&file, TOKENS, path)?;
         let mask = self.mask.store(&file, MASK, path)?;
         let offsets = self.offsets.store(&file, OFFSETS, path)?;
-        let dataset =
-            Dataset { path: path.into(), file: file.clone(), rows: offsets.size() - 1, tokens, mask, offsets };
+        let label_spans = Some(self.label_spans.store(&file, LABEL_SPANS, path)?);
+        let dataset = Dataset {
+            path: path.into(),
+            file: file.clone(),
+            rows: offsets.size() - 1,
+            tokens,
+            mask,
+            offsets,
+            label_spans,
+        };
         summary.fingerprint = dataset.fingerprint()?;
+        summary.label_spans_hash = dataset.label_spans_hash()?;
         drop(dataset);
         let json = serde_json::to_string(&summary).while_trying("write", path)?;
         let text: VarLenUnicode = json.parse().while_trying("write", path)?;

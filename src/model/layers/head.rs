@@ -51,7 +51,7 @@ pub struct LabelScorer<'a> {
     grad_features: Option<Tensor>,
 }
 
-/// One entry for each of a micro-batch's labels. All tensor ranks have the same values.
+/// One entry for each of the [`LabelScorer::labels`]. All tensor ranks have the same values.
 pub struct LabelScores {
     /// In fp32.
     pub log_probs: Tensor,
@@ -157,6 +157,11 @@ impl Head {
 }
 
 impl LabelScorer<'_> {
+    /// The labels that this context rank scores, as indices among those of [`Self::micro_batch`].
+    pub fn labels(&self) -> &[usize] {
+        &self.pass.batch.labels
+    }
+
     /// The rows and tokens that the labels belong to.
     pub fn micro_batch(&self) -> &MicroBatch {
         self.pass.batch.host
@@ -195,9 +200,10 @@ impl LabelScorer<'_> {
     /// `use_logits` gets each chunk's labels, logits and log-sum-exps before they are freed.
     fn score_in_chunks(&self, mut use_logits: impl FnMut(Range<usize>, Logits, &Tensor)) -> LabelScores {
         let pass = self.pass;
-        let all_targets = upload_indices(self.micro_batch().targets.iter().map(|&id| id as usize), self.device());
+        let target_of = |&label: &usize| self.micro_batch().targets[label] as usize;
+        let all_targets = upload_indices(self.labels().iter().map(target_of), self.device());
         let labels = self.features.row_count();
-        let chunks = labels.div_ceil(max_chunk_labels(self.device().is_cuda()));
+        let chunks = labels.div_ceil(max_chunk_labels(self.device().is_cuda())).max(1);
         let mut log_probs = Vec::new();
         let mut is_correct = Vec::new();
         for chunk in (0..chunks).map(|index| split(labels, chunks, index)) {

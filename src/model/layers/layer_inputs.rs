@@ -135,7 +135,7 @@ impl Branch for LayerInputGate {
     fn forward(&self, pass: &PassContext, x: &Tensor, side: &mut SideStates) -> (Tensor, LayerInputGateSaved) {
         let (projected, gate) = self.gate.forward(pass, x);
         let input = side.remove(&self.side).expect("the embedding made this layer's input");
-        let operands = Operands::gated(&projected, &pass.select_local(&input, self.tokens));
+        let operands = Operands::gated(&projected, &input);
         let (y, output) = self.output.forward(pass, &self.activation.forward(pass.kernels, &operands));
         (y, LayerInputGateSaved { gate, operands, output })
     }
@@ -154,7 +154,7 @@ impl Branch for LayerInputGate {
         let grad_projected = grad_gated.empty_like();
         let grad_input = grad_gated.empty_like();
         self.activation.backward(pass.kernels, &operands, &grad_gated, &Operands::gated(&grad_projected, &grad_input));
-        side_grads.insert(self.side, pass.scatter_local(&grad_input, self.tokens));
+        side_grads.insert(self.side, grad_input);
         self.gate.backward(pass, x, gate, &grad_projected)
     }
 

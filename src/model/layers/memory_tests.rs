@@ -1,6 +1,7 @@
 //! Holds each module's estimated memory against what it allocates.
 
 use std::cell::RefCell;
+use std::rc::Rc;
 
 use serde_json::json;
 use tch::{Device, Kind, Tensor};
@@ -13,10 +14,12 @@ use super::mixture::Mixture;
 use super::mlp::Mlp;
 use super::norm::Norm;
 use super::{DecoderLayer, Embedding, Head};
+use crate::comm::Group;
+use crate::comm::recording::Recorder;
 use crate::config::Recompute;
 use crate::data::Row;
 use crate::device::counting::AllocationCounter;
-use crate::device::{TensorExt, zeros};
+use crate::device::{Stopwatch, TensorExt, zeros};
 use crate::model::batch::{Batch, Tokens};
 use crate::model::cost::{Memory, Sizing};
 use crate::model::hidden::{Boundary, HiddenStates, SideStates};
@@ -25,7 +28,7 @@ use crate::model::pass::{ExpertContext, PassContext};
 use crate::model::spec::BranchSpec;
 use crate::model::stage::ParameterStore;
 use crate::model::testing::{OneRank, PlainStore, lora_on, micro_batch, toy_with};
-use crate::model::{Model, ModelSpec};
+use crate::model::{ContextParallel, Model, ModelSpec, Tiling};
 use crate::ops::Kernels;
 use crate::random::Key;
 
@@ -42,6 +45,9 @@ struct Setup {
     kind: Kind,
     /// False where only the forward pass runs, as in validation.
     has_backward: bool,
+    /// The module is the first rank's.
+    context_ranks: usize,
+    max_tile_tokens: usize,
 }
 
 /// How to run a module. The forward pass gets an input, and the backward pass gets the output's gradient.
@@ -99,7 +105,15 @@ fn setups_of(families: impl Iterator<Item = (&'static str, bool)>) -> Vec<Setup>
                 for kind in [Kind::Float, Kind::BFloat16] {
                     let name = format!("{family}, pre-norm {is_pre_norm}, {training}, recompute {recompute}, {kind:?}");
                     let model = Model::new(spec.clone(), lora.clone());
-                    setups.push(Setup { name, model, recompute, kind, has_backward: true });
+                    setups.push(Setup {
+                        name,
+                        model,
+                        recompute,
+                        kind,
+                        has_backward: true,
+                        context_ranks: 1,
+                        max_tile_tokens: 1024,
+                    });
                 }
             }
         }
@@ -116,7 +130,7 @@ fn rows() -> Vec<Row> {
 
 /// Side states for the layer at `index`. The planner counts those apart from the modules.
 fn side_states(setup: &Setup, index: usize) -> HiddenStates {
-    let tokens = micro_batch(&setup.model, &rows()).tokens.len();
+    let tokens = micro_batch(&setup.model, &rows()).tokens.len() / setup.context_ranks;
     let boundary = Boundary::below(&setup.model.spec, index, TensorRank::ONLY);
     let shapes = boundary.shapes(tokens, tokens).into_iter();
     boundary.unflatten(shapes.map(|shape| zeros(shape, (setup.kind, Device::Cpu))).collect())
@@ -136,10 +150,16 @@ fn check<M, S>(
     let store = PlainStore::new(&builder.finish(), setup.kind);
     let host = micro_batch(&setup.model, &rows());
     let dropout = setup.model.has_dropout().then(|| Key::new(0, "dropout"));
-    let batch = Batch::new(&host, &setup.model.spec, &OneRank, dropout, Device::Cpu);
+    let members = Vec::from_iter(0..setup.context_ranks);
+    let group = Group::new(&Recorder::default(), "context", &members, 0, Rc::new(Stopwatch::new(Device::Cpu))).unwrap();
+    let context_parallel = ContextParallel { group: (group.size > 1).then_some(&group) };
+    let batch = Batch::new(&host, &setup.model.spec, &OneRank, context_parallel, dropout, Device::Cpu);
     let sizing = Sizing {
-        tokens: host.tokens.len(),
-        labels: host.targets.len(),
+        tokens: batch.token_ids.len(),
+        labels: batch.labels.len(),
+        whole_tokens: host.tokens.len(),
+        context_ranks: setup.context_ranks,
+        tiling: Tiling { max_tokens: setup.max_tile_tokens },
         prefix_tokens: 0,
         segments: host.segments.len(),
         tensor_ranks: 1,
@@ -158,7 +178,10 @@ fn check<M, S>(
             kind: setup.kind,
             tensor_parallel: &OneRank,
             experts: ExpertContext::default(),
+            context_parallel,
             batch: &batch,
+            tiling: sizing.tiling,
+            tile: None,
             weights: &store.weights,
             gradient_sink: &|id, gradient| {
                 if defers { deferred.borrow_mut().push(gradient) } else { store.add_gradient(id, gradient) }
@@ -182,8 +205,10 @@ fn check<M, S>(
         (passes.backward)(&module, &pass, input, saved, grad);
         Memory { saved: saved_bytes, deferred: counter.live(), transient: counter.peak() - ends - saved_bytes }
     };
-    let measured = Memory { deferred: run(true).deferred, ..run(false) };
     let estimated = (passes.estimated)(&module, &sizing);
+    // No schedule defers the gradients of a micro-batch that takes several tiles.
+    let deferred = if sizing.tokens > setup.max_tile_tokens { estimated.deferred } else { run(true).deferred };
+    let measured = Memory { deferred, ..run(false) };
 
     // A CPU's fp32 copies in half precision are bounded only roughly, and so is a forward pass on its own.
     let max_excess = if setup.kind == Kind::Float && setup.has_backward { 1.25 } else { 2.0 };
@@ -287,7 +312,7 @@ fn check_layer(setup: &Setup, index: usize) -> Vec<String> {
         forward: &|layer: &DecoderLayer, pass, x| {
             let input = HiddenStates { residual: x.shallow_clone(), ..side.shallow_clone() };
             let (output, saved) = match setup.recompute {
-                Recompute::Full => layer.forward_checkpointed(pass, Some(input)),
+                Recompute::Full => layer.forward_checkpointed(pass, Some(input), None),
                 _ => layer.forward(pass, Some(input)),
             };
             (output.unwrap().summed().residual, saved)
@@ -308,6 +333,24 @@ fn a_layer_allocates_what_it_estimates() {
 }
 
 #[test]
+fn a_layer_allocates_what_it_estimates_in_tiles() {
+    let recomputed =
+        setups().into_iter().chain(setups_with_experts()).filter(|setup| setup.recompute == Recompute::Full);
+    let in_tiles = recomputed.map(|setup| Setup { max_tile_tokens: 64, ..setup });
+    assert_hold_in(in_tiles.collect(), |setup| {
+        [1, 3].into_iter().flat_map(|index| check_layer(setup, index)).collect()
+    });
+}
+
+#[test]
+fn a_layer_allocates_what_it_estimates_on_a_context_rank() {
+    let in_fp32 = || setups().into_iter().filter(|setup| setup.kind == Kind::Float);
+    let split =
+        [2, 4].into_iter().flat_map(|context_ranks| in_fp32().map(move |setup| Setup { context_ranks, ..setup }));
+    assert_hold_in(split.collect(), |setup| (1..4).flat_map(|index| check_layer(setup, index)).collect());
+}
+
+#[test]
 fn a_layer_that_is_only_evaluated_allocates_what_it_estimates() {
     let evaluating =
         setups().into_iter().chain(setups_with_experts()).map(|setup| Setup { has_backward: false, ..setup });
@@ -315,8 +358,8 @@ fn a_layer_that_is_only_evaluated_allocates_what_it_estimates() {
         let side = side_states(setup, 1);
         let passes = Passes {
             forward: &|layer: &DecoderLayer, pass, x| {
-                let (output, _) =
-                    layer.forward(pass, Some(HiddenStates { residual: x.shallow_clone(), ..side.shallow_clone() }));
+                let output = layer
+                    .forward_only(pass, Some(HiddenStates { residual: x.shallow_clone(), ..side.shallow_clone() }));
                 (output.unwrap().summed().residual, ())
             },
             backward: &|_, _, _, (), _| {},

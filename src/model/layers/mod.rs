@@ -10,7 +10,9 @@ mod decoder_layer;
 mod delta_net;
 mod embedding;
 mod experts;
+mod feed_forward;
 mod head;
+mod head_swap;
 mod layer_inputs;
 mod linear;
 #[cfg(test)]

@@ -34,7 +34,7 @@ struct Lookup {
 
 impl Lookup {
     fn new(pass: &PassContext, row_of: impl Fn(usize) -> Option<usize>) -> Self {
-        let ids = pass.batch.host.tokens.iter().enumerate();
+        let ids = pass.batch.token_ids.iter().enumerate();
         let (tokens, rows): (Vec<_>, Vec<_>) =
             ids.filter_map(|(token, &id)| Some((token, row_of(id as usize)?))).unzip();
         Self { tokens: upload_indices(tokens, pass.batch.device), rows: upload_indices(rows, pass.batch.device) }
@@ -70,7 +70,7 @@ impl TokenTable {
         }
         let table = pass.weight(self.id);
         let Lookup { tokens, rows } = Lookup::new(pass, |token| self.row_of(token));
-        let mut partial = zeros([pass.batch.host.tokens.len(), self.width], table.options());
+        let mut partial = zeros([pass.batch.token_ids.len(), self.width], table.options());
         let wait_for_sum = pass.tensor_parallel.reduce(partial.index_copy_(0, &tokens, &table.index_select(0, &rows)));
         scaled(wait_for_sum(), self.scale)
     }

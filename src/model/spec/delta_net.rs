@@ -25,8 +25,7 @@ pub struct DeltaNetSpec {
 
 impl DeltaNetSpec {
     pub fn new(module: String, hidden: usize, shape: Shape, taps: usize, norm: NormSpec) -> Self {
-        // Value heads share key heads as attention's query heads share KV heads, so ranks divide them alike.
-        let heads = |dim: usize| Heads { query: shape.value_heads, kv: shape.key_heads, dim };
+        let heads = |dim: usize| Self::heads(shape, dim);
         let keys = Partition::KvHeads(heads(shape.key_dim));
         let values = Partition::QueryHeads(heads(shape.value_dim));
         let scalars = Partition::QueryHeads(heads(1));
@@ -49,6 +48,11 @@ impl DeltaNetSpec {
             output: ProjectionSpec::row_parallel(format!("{module}.out_proj"), values, hidden, false),
             module,
         }
+    }
+
+    /// Value heads share key heads as attention's query heads share KV heads, so ranks divide them alike.
+    pub(super) fn heads(shape: Shape, dim: usize) -> Heads {
+        Heads { query: shape.value_heads, kv: shape.key_heads, dim }
     }
 
     /// The parts of the convolution's weight for the queries, the keys and the values.

@@ -1,6 +1,7 @@
 //! The spec of a whole model.
 
 use super::base::BaseSpec;
+use super::delta_net::DeltaNetSpec;
 use super::ends::{EmbeddingSpec, HeadSpec};
 use super::file_names::FileNames;
 use super::layer::{BranchSpec, LayerSpec, SublayerSpec};
@@ -9,7 +10,7 @@ use super::primitives::Declarations;
 use super::rope::Rope;
 use crate::data::ModelLimits;
 use crate::error::{Error, Result};
-use crate::model::params::{Parameter, Unit, weight_name};
+use crate::model::params::{Heads, Parameter, Partition, Unit, weight_name};
 use crate::ops::routing::Scoring;
 
 #[derive(Clone, Debug)]
@@ -76,6 +77,20 @@ impl ModelSpec {
     /// The last layer that takes its keys and values from the layer at `index`, if any does.
     pub fn last_kv_reader_of(&self, index: usize) -> Option<usize> {
         self.layers.iter().rposition(|layer| layer.attention().is_some_and(|own| own.kv_source_layer() == Some(index)))
+    }
+
+    /// The heads of each layer's mixer.
+    pub fn mixer_heads(&self) -> impl Iterator<Item = Heads> {
+        self.layers.iter().map(|layer| match layer.mixer() {
+            BranchSpec::Attention(attention) => attention.heads,
+            BranchSpec::DeltaNet(delta_net) => DeltaNetSpec::heads(delta_net.shape, delta_net.shape.key_dim),
+            _ => unreachable!("a layer starts with a mixer"),
+        })
+    }
+
+    /// The first heads that this many ranks cannot divide, if there are any.
+    pub fn unsplittable_heads(&self, ranks: usize) -> Option<Partition> {
+        self.mixer_heads().map(Partition::QueryHeads).find(|heads| !heads.fits(ranks))
     }
 
     /// The window of the delta-rule layers' convolution, which is the same in all of them.

@@ -119,7 +119,7 @@ pub fn backward(gpu: &dyn Gpu, attention: &Attention, heads: &Heads, saved: &Sav
     };
     let groups = groups(kernel, attention);
     for (index, group) in groups.iter().enumerate() {
-        let own = |tokens: &Tensor| padded(&tokens.rows(group.queries.clone()));
+        let own = |tokens: &Tensor| padded(&tokens.rows(group.queries.clone()).contiguous());
         let extras = &saved.extras[split(saved.extras.len(), groups.len(), index)];
         let padded_grads =
             gpu.attend_backward(&call(kernel, attention.scale, group, heads), &own(&saved.output), extras, &own(grad));

@@ -71,10 +71,10 @@ pub struct Inputs {
 }
 
 /// The three parts of a `qkv` matrix.
-struct Qkv {
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
+pub struct Qkv {
+    pub query: Tensor,
+    pub key: Tensor,
+    pub value: Tensor,
 }
 
 /// Vectors that were scaled to unit length along their last dimension.
@@ -102,7 +102,7 @@ impl Shape {
     }
 
     /// Views each part as `[tokens, heads, dim]`.
-    fn split(self, qkv: &Tensor) -> Qkv {
+    pub fn split(self, qkv: &Tensor) -> Qkv {
         let key_width = self.key_heads * self.key_dim;
         let part = |start: usize, heads: usize, dim: usize| {
             qkv.columns(start..start + heads * dim).unflatten(1, [heads as i64, dim as i64])

@@ -11,10 +11,11 @@ use super::schedule::{Action, Phase, Task, Transfer};
 use crate::comm::{Message, Pending};
 use crate::config::Recompute;
 use crate::data::MicroBatch;
+use crate::device::offload::HostPool;
 use crate::device::{TensorExt, empty, zeros};
 use crate::model::{
-    Batch, Boundary, ExpertContext, LabelScorer, ModelSpec, ParameterStore, RouterStats, SavedActivations, Stage,
-    StageContext, TensorParallel,
+    Batch, Boundary, ContextParallel, ExpertContext, LabelScorer, ModelSpec, ParameterStore, RouterStats,
+    SavedActivations, Stage, StageContext, TensorParallel, Tiling,
 };
 use crate::objective::Objective;
 use crate::ops::Kernels;
@@ -25,7 +26,7 @@ use crate::parallel::zero::Store;
 use crate::random::Key;
 
 /// Without a limit, a rank that only sends would keep every tensor that it sent until the step's end.
-const MAX_EXCHANGES_IN_FLIGHT: usize = 4;
+pub const MAX_EXCHANGES_IN_FLIGHT: usize = 4;
 
 /// This rank's stages, and how to run them.
 pub struct Pipeline {
@@ -39,6 +40,9 @@ pub struct Pipeline {
     pub kind: Kind,
     pub device: Device,
     pub recompute: Recompute,
+    pub tiling: Tiling,
+    /// Where the layers' inputs go, if they are offloaded.
+    pub host_pool: Option<Rc<HostPool>>,
 }
 
 #[derive(Clone, Copy)]
@@ -132,6 +136,11 @@ impl<'a> Execution<'a> {
         &self.pipeline.stages[task.stage / self.pipeline.topology.schedule.ranks]
     }
 
+    fn context_parallel(&self) -> ContextParallel<'a> {
+        let group = &*self.pipeline.groups.context;
+        ContextParallel { group: (group.size > 1).then_some(group) }
+    }
+
     fn context(&self) -> StageContext<'a> {
         let group = &*self.pipeline.groups.expert;
         let stats = match self.mode {
@@ -139,12 +148,15 @@ impl<'a> Execution<'a> {
             Mode::Evaluate => None,
         };
         StageContext {
-            experts: ExpertContext { group: (group.size > 1).then_some(group), stats, earlier_route: None },
+            experts: ExpertContext { group: (group.size > 1).then_some(group), stats, ..ExpertContext::default() },
             kernels: &self.pipeline.kernels,
             kind: self.pipeline.kind,
             tensor_parallel: self.tensor_parallel,
+            context_parallel: self.context_parallel(),
             store: self.store,
             recompute: self.pipeline.recompute,
+            tiling: self.pipeline.tiling,
+            host_pool: self.pipeline.host_pool.as_ref(),
             is_training: matches!(self.mode, Mode::Train { .. }),
         }
     }
@@ -156,7 +168,8 @@ impl<'a> Execution<'a> {
             Mode::Train { dropout, .. } => dropout,
             Mode::Evaluate => None,
         };
-        let batch = Batch::new(host, &pipeline.spec, self.tensor_parallel, dropout, pipeline.device);
+        let batch =
+            Batch::new(host, &pipeline.spec, self.tensor_parallel, self.context_parallel(), dropout, pipeline.device);
         let input = self.take_input(task);
         let mut apply_objective = |scorer: &mut LabelScorer| {
             self.sums.accumulate(&match self.mode {
@@ -177,7 +190,7 @@ impl<'a> Execution<'a> {
         let schedule = self.pipeline.topology.schedule;
         let grad = self.take_input(task);
         let activations = self.saved_activations.remove(&task).expect("the forward task came first");
-        let grad_input = if schedule.splits_backward {
+        let grad_input = if self.defers_gradients(task) {
             let store = DeferringStore::new(self.store);
             let grad_input =
                 self.stage(task).backward(StageContext { store: &store, ..self.context() }, activations, grad);
@@ -194,8 +207,18 @@ impl<'a> Execution<'a> {
         }
     }
 
+    /// Deferred gradients would keep alive what tiles are there to free. All the ranks that reduce the gradients
+    /// together must decide alike, so it is enough that one of them has several tiles.
+    fn defers_gradients(&self, task: Task) -> bool {
+        let Pipeline { topology, recompute, tiling, .. } = self.pipeline;
+        let tiles = tiling.max_count(&self.micro_batches[task.micro_batch], topology.mesh.size.context);
+        topology.schedule.splits_backward && !(recompute.repeats_layers() && tiles > 1)
+    }
+
     fn weight_gradients(&mut self, task: Task) {
-        self.deferred.remove(&task).expect("the backward task came first").compute_into(self.store);
+        if self.defers_gradients(task) {
+            self.deferred.remove(&task).expect("the backward task came first").compute_into(self.store);
+        }
     }
 
     /// Allocates the tensors that cross `boundary`, for the micro-batch of `task`.
@@ -205,7 +228,7 @@ impl<'a> Execution<'a> {
         task: Task,
         allocate: fn([usize; 2], (Kind, Device)) -> Tensor,
     ) -> Vec<Tensor> {
-        let tokens = self.micro_batches[task.micro_batch].tokens.len();
+        let tokens = self.context_parallel().own_tokens(self.micro_batches[task.micro_batch].tokens.len()).len();
         let shapes = boundary.shapes(tokens, self.tensor_parallel.local_tokens(tokens).len());
         shapes.into_iter().map(|shape| allocate(shape, (self.pipeline.kind, self.pipeline.device))).collect()
     }

@@ -64,9 +64,9 @@ impl Router {
         let route = Route::new(chosen, scores.column_count(), pass.experts.group);
         if let Some(stats) = pass.experts.stats {
             stats.add_counts(self.mixture, &route.counts);
-            if stats.gradient_scale.is_some() {
-                stats.add_balance_loss(scores, &balance_coefficients(pass, scores, &route));
-            }
+        }
+        if let Some(balance) = pass.experts.balance {
+            balance.add(pass.tokens(self.tokens), scores, &route.chosen);
         }
         route
     }
@@ -102,8 +102,10 @@ impl Router {
         let grad_weights = self.with_expert_scales(pass, &saved, grad_weights);
         let mut grad_logits = self.routing.backward(scores, &route.chosen, &grad_weights);
         if let Some(scale) = pass.experts.stats.and_then(|stats| stats.gradient_scale) {
+            let balance = pass.experts.balance.expect("the layer has kept its sums");
+            let grad_scores = balance.gradient(pass.batch.row_membership(), pass.tokens(self.tokens));
             // Every tensor rank has this whole loss, and their gradients will be summed.
-            let grad_scores = balance_coefficients(pass, scores, route) * (scale / self.tensor_ranks as f64);
+            let grad_scores = grad_scores * (scale / self.tensor_ranks as f64);
             grad_logits += Tensor::internal_softmax_backward_data(&grad_scores, scores, 1, Kind::Float);
         }
         let grad_logits = scaled(grad_logits, self.logit_scale).to_kind(kind);
@@ -137,8 +139,4 @@ impl Router {
     pub fn work(&self) -> Work {
         self.projection.work()
     }
-}
-
-fn balance_coefficients(pass: &PassContext, scores: &Tensor, route: &Route) -> Tensor {
-    pass.batch.row_membership().coefficients(&scores.zeros_like().scatter_value_(1, &route.chosen, 1))
 }

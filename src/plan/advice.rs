@@ -1,0 +1,84 @@
+//! What to tell a user whose job does not fit.
+
+use bytesize::ByteSize;
+
+use super::estimate::{Estimate, Planner};
+use super::rows::RowLengths;
+use crate::config::{Config, Recompute};
+use crate::parallel::Topology;
+
+/// The advice looks for a layout on up to this many times the job's ranks.
+const MAX_RANKS_FACTOR: usize = 16;
+/// A shorter limit on the rows is not worth advising.
+const MIN_ADVISED_LENGTH: usize = 512;
+
+impl Planner<'_> {
+    /// The sizes behind a layout's memory on this many `ranks`, and the settings that would lower it.
+    pub fn advice(&self, estimate: &Estimate, ranks: usize) -> String {
+        let Estimate { layout, micro_batch_tokens, footprint, .. } = *estimate;
+        let sizes = format!("A rank needs about {footprint} and has {}.", ByteSize(self.cluster.rank_memory));
+        if let Some(for_long_row) = self.advice_for_long_row(estimate, ranks) {
+            return format!("{sizes} {for_long_row}");
+        }
+        let has_long_row = micro_batch_tokens <= self.rows.longest;
+        let on_gpu = self.cluster.is_gpu();
+        let remedies = [
+            (!has_long_row, "a lower train.micro_batch_tokens"),
+            (has_long_row, "a lower data.max_length"),
+            (has_long_row, "a higher parallel.context"),
+            (self.trains && !layout.recompute.repeats_layers(), "train.recompute=full"),
+            (self.trains && on_gpu && layout.recompute == Recompute::Full, "train.recompute=offload"),
+            (layout.zero < 3, "parallel.zero=3 on several ranks"),
+            (self.trains && on_gpu && !layout.offload, "optimizer.offload=true"),
+            (self.trains && self.config.lora.is_none(), "LoRA"),
+            (self.model.spec.mixture().is_some() && layout.zero < 3, "a higher parallel.expert"),
+            (true, "a higher parallel.tensor or parallel.pipeline"),
+        ];
+        let remedies = Vec::from_iter(remedies.into_iter().filter(|(applies, _)| *applies).map(|(_, remedy)| remedy));
+        format!("{sizes} These would help: {}. `meshtune plan` lists the layouts that fit.", remedies.join(", "))
+    }
+
+    /// What would make the longest row fit, if that is why the `estimate` does not: shorter rows would fit as they are.
+    pub fn advice_for_long_row(&self, estimate: &Estimate, ranks: usize) -> Option<String> {
+        if self.fits(estimate) {
+            return None;
+        }
+        let longest = self.rows.longest.max(self.validation.map_or(0, |rows| rows.longest));
+        let shorter = self.longest_that_fits(estimate, ranks, longest)?;
+        let mut remedies = Vec::from_iter(self.layout_that_fits(ranks));
+        remedies.push(format!(
+            "data.max_length={shorter} in this layout, where data.truncation=split still trains on every label"
+        ));
+        Some(format!("The longest row, of {longest} tokens, does not fit. What would fit: {}.", remedies.join("; or ")))
+    }
+
+    /// The longest rows, of those with a power of two tokens, that fit the layout of `estimate`.
+    fn longest_that_fits(&self, estimate: &Estimate, ranks: usize, too_long: usize) -> Option<usize> {
+        let mut config = self.config.clone();
+        estimate.layout.apply_to(&mut config);
+        let topology = Topology::new(&config.parallel, self.model, ranks, 0).ok()?;
+        let lengths = (MIN_ADVISED_LENGTH.ilog2()..=too_long.ilog2()).rev().map(|exponent| 1 << exponent);
+        lengths.filter(|&length| length < too_long).find(|&length| {
+            let planner = Planner { config: &config, rows: RowLengths::full(length), validation: None, ..*self };
+            planner.fits(&planner.estimate(topology))
+        })
+    }
+
+    /// The fastest layout that fits the fewest ranks, whatever layout the config asks for.
+    fn layout_that_fits(&self, ranks: usize) -> Option<String> {
+        let config = &Config { written: Default::default(), ..self.config.clone() };
+        let mut factors = (0..=MAX_RANKS_FACTOR.ilog2()).map(|exponent| 1 << exponent);
+        factors.find_map(|factor| {
+            let planner = Planner { config, ..*self };
+            let estimate = planner.first_choice(factor * ranks).filter(|estimate| planner.fits_device(estimate))?;
+            let mut remedy = estimate.layout.overrides(self.model.spec.mixture().is_some());
+            if factor > 1 {
+                remedy += &format!(" on {} ranks", factor * ranks);
+            }
+            if !planner.fits(&estimate) {
+                remedy += &format!(" with {} of host memory on a node", ByteSize(planner.node_host_bytes(&estimate)));
+            }
+            Some(remedy)
+        })
+    }
+}
