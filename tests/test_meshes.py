@@ -135,6 +135,33 @@ MESHES = {
         settings={"train.global_batch_size": 24, "train.balance_loss": 0.5, "model.init": "random"},
         has_shared_prefixes=True,
     ),
+    # The second tensor rank has two query heads for three context ranks.
+    "context-uneven-heads-dropout-sequence": MeshCase(
+        "qwen3",
+        ranks=6,
+        layout="tensor=2 context=3 zero=3 sequence=true train.recompute=offload",
+        config={"attention_dropout": 0.2},
+        settings=LORA | {"lora.dropout": 0.2},
+        resumes=True,
+    ),
+    # Both ranks need the second key head.
+    "context-delta-rule-shared-prefixes": MeshCase(
+        "qwen3_5_text",
+        ranks=4,
+        layout="context=2 zero=2 train.micro_batch_tokens=110",
+        settings={"train.global_batch_size": 24},
+        has_shared_prefixes=True,
+    ),
+    "context-sinks-balance-shared-prefixes-interleaved": MeshCase(
+        "gpt_oss",
+        ranks=4,
+        layout="context=2 expert=2 pipeline=2 schedule=interleaved train.micro_batch_tokens=110",
+        settings={"train.global_batch_size": 24, "train.balance_loss": 0.5},
+        has_shared_prefixes=True,
+    ),
+    "context-side-states-zero-bubble": MeshCase(
+        "gemma4_text", ranks=4, layout="context=2 pipeline=2 schedule=zero-bubble train.recompute=offload"
+    ),
     "experts-beside-a-dense-mlp-without-the-axis": MeshCase(
         "gemma4_text", ranks=4, layout="tensor=2 zero=3 sequence=true", config=GEMMA4_EXPERTS
     ),

@@ -11,6 +11,7 @@ Each part takes under 8 minutes.
   repeat         deterministic runs, run again and resumed
   mpi            several ranks on the GPU, over MPI
   nccl           the same over NCCL, if it will share a GPU
+  long-rows      rows of 70,000 tokens with offload and context ranks, and the plan for Qwen3-8B's shape
   bench-full     Qwen2.5-1.5B's shape, beside transformers
   bench-lora     Qwen2.5-7B's shape with LoRA, beside transformers and PEFT
   bench-experts  four layers of Qwen3-30B-A3B's shape, beside transformers

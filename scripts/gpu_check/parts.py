@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from . import benchmarks, launches
+from . import benchmarks, launches, long_rows
 from .doctor import run_doctor
 from .node import Ranks, Settings
 from .report import Report, Status
@@ -46,6 +46,7 @@ MESHES = [
     Mesh("tensor, sequence", 2, "qwen3", "fp32", {"parallel.tensor": 2, "parallel.sequence": True}),
     Mesh("zero-bubble pipeline", 2, "qwen3", "fp32", {"parallel.pipeline": 2, "parallel.schedule": "zero-bubble"}),
     Mesh("tensor, pipeline", 4, "llama", "bf16", {"parallel.tensor": 2, "parallel.pipeline": 2}),
+    Mesh("context", 4, "qwen3.5", "fp32", {"parallel.context": 4, "train.recompute": "offload"}),
     Mesh("QLoRA, ZeRO 3", 2, "llama", "fp32", QLORA | {"parallel.zero": 3}),
     Mesh("experts", 2, "gpt-oss", "fp32", {"parallel.expert": 2}),
     Mesh("experts, ZeRO 3", 4, "qwen3.5-moe", "bf16", {"parallel.expert": 2, "parallel.zero": 3}),
@@ -142,6 +143,7 @@ PARTS: dict[str, Callable[[Report, Trainer], None]] = {
     "repeat": repeat,
     "mpi": mpi,
     "nccl": nccl,
+    "long-rows": long_rows.run,
     "bench-full": lambda report, trainer: benchmarks.run(report, trainer.node, benchmarks.FULL),
     "bench-lora": lambda report, trainer: benchmarks.run(report, trainer.node, benchmarks.LORA),
     "bench-experts": lambda report, trainer: benchmarks.run(report, trainer.node, benchmarks.EXPERTS),

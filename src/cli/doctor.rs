@@ -11,6 +11,7 @@ use super::{print, under_launcher};
 use crate::comm::{self, Binding, Group, PIPELINE_GROUP, Pending, World, nccl, network, watchdog};
 use crate::config::{Config, KernelChoice};
 use crate::device::gpu::GpuInfo;
+use crate::device::offload::HostPool;
 use crate::device::{self, Stopwatch, TensorExt, driver, libraries, memory, nvrtc};
 use crate::error::{Error, Result};
 use crate::ops::Kernels;
@@ -48,6 +49,7 @@ fn run_checks(world: &World, overrides: &[String]) -> Result<()> {
         print_section(world, "NCCL's network between nodes", networks(world, &binding))?;
     }
     failures.extend(check_kernels(world, &binding)?);
+    failures.extend(check_offload(world, binding.device)?);
     world.on_all_ranks("the verdict", || {
         if failures.is_empty() {
             Ok(())
@@ -292,6 +294,27 @@ fn seconds_per_call(device: Device, call: impl Fn()) -> f64 {
     }
     device::synchronize(device);
     start.elapsed().as_secs_f64() / TIMED_CALLS as f64
+}
+
+/// Checks and times the copies of `train.recompute = "offload"`. Returns the check's name if it failed on any rank.
+fn check_offload(world: &World, device: Device) -> Result<Option<String>> {
+    const NAME: &str = "to host memory and back";
+    let pool = HostPool::new(device);
+    // The odd length leaves the pool's last chunk partly filled.
+    let elements = if device.is_cuda() { GPU_ELEMENTS } else { CPU_ELEMENTS } + 1;
+    let values = Tensor::arange(elements as i64, (Kind::Int, device));
+    let round_trip = || {
+        let (offloaded, copying) = pool.offload(&(&values + 1));
+        // A copy that has not finished by now would read these zeros.
+        drop(copying.wait().zero_());
+        offloaded.fetch().wait()
+    };
+    let is_correct = on_every_rank(world, (round_trip() - 1).equal(&values));
+    let own_seconds = seconds_per_call(device, || drop(round_trip()));
+    let seconds = world.all_gather("comparing times", own_seconds).into_iter().fold(0.0, f64::max);
+    let speed = format!("{:.2} GB/s", (2 * size_of::<i32>() * elements) as f64 / seconds / 1e9);
+    print_section(world, "Offloaded activations", vec![cells([NAME, verdict(is_correct), &speed])])?;
+    Ok((!is_correct).then(|| NAME.into()))
 }
 
 /// Returns the names of the checks that failed on any rank.

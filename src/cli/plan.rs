@@ -206,7 +206,7 @@ impl Plan<'_> {
                 estimate.estimated_step_seconds / fastest.estimated_step_seconds,
                 hours(1),
                 hours(self.ranks),
-                estimate.layout.overrides(self.planner.model.spec.mixture().is_some()),
+                estimate.layout.overrides(self.planner.config, self.planner.model),
                 estimate.micro_batch_tokens,
             );
         }

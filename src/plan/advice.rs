@@ -5,6 +5,7 @@ use bytesize::ByteSize;
 use super::estimate::{Estimate, Planner};
 use super::rows::RowLengths;
 use crate::config::{Config, Recompute};
+use crate::model::Tiling;
 use crate::parallel::Topology;
 
 /// The advice looks for a layout on up to this many times the job's ranks.
@@ -38,17 +39,24 @@ impl Planner<'_> {
         format!("{sizes} These would help: {}. `meshtune plan` lists the layouts that fit.", remedies.join(", "))
     }
 
-    /// What would make the longest row fit, if that is why the `estimate` does not: shorter rows would fit as they are.
+    /// What would make the longest row fit, if the `estimate` does not fit and that row is to blame.
     pub fn advice_for_long_row(&self, estimate: &Estimate, ranks: usize) -> Option<String> {
         if self.fits(estimate) {
             return None;
         }
         let longest = self.rows.longest.max(self.validation.map_or(0, |rows| rows.longest));
-        let shorter = self.longest_that_fits(estimate, ranks, longest)?;
+        let shorter = self.longest_that_fits(estimate, ranks, longest);
+        // The weights alone may be too large. Then only a row beyond any usual micro-batch is worth a word.
+        if shorter.is_none() && longest <= Tiling::new(&self.model.spec, self.cluster.is_gpu()).max_tokens {
+            return None;
+        }
         let mut remedies = Vec::from_iter(self.layout_that_fits(ranks));
-        remedies.push(format!(
-            "data.max_length={shorter} in this layout, where data.truncation=split still trains on every label"
-        ));
+        remedies.extend(shorter.map(|length| {
+            format!("data.max_length={length} in this layout, where data.truncation=split still trains on every label")
+        }));
+        if remedies.is_empty() {
+            return None;
+        }
         Some(format!("The longest row, of {longest} tokens, does not fit. What would fit: {}.", remedies.join("; or ")))
     }
 
@@ -71,7 +79,7 @@ impl Planner<'_> {
         factors.find_map(|factor| {
             let planner = Planner { config, ..*self };
             let estimate = planner.first_choice(factor * ranks).filter(|estimate| planner.fits_device(estimate))?;
-            let mut remedy = estimate.layout.overrides(self.model.spec.mixture().is_some());
+            let mut remedy = estimate.layout.overrides(self.config, self.model);
             if factor > 1 {
                 remedy += &format!(" on {} ranks", factor * ranks);
             }

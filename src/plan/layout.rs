@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::config::{self, Config, PipelineSchedule, Recompute};
+use crate::model::Model;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Layout {
@@ -50,12 +51,13 @@ impl Layout {
         config.optimizer.offload = self.offload;
     }
 
-    /// The overrides that give this layout. The rarer keys are there only where they differ from their defaults.
-    pub fn overrides(self, has_experts: bool) -> String {
+    /// The overrides that give `config` this layout. The rarer keys are there only where they differ from their defaults.
+    pub fn overrides(self, config: &Config, model: &Model) -> String {
+        let has_experts = model.spec.mixture().is_some();
         let Self { tensor, context, pipeline, expert, zero, zero_group, sequence, schedule, recompute, offload } = self;
         let all = [
             Some(format!("parallel.tensor={tensor} parallel.pipeline={pipeline}")),
-            (context > 1).then(|| format!("parallel.context={context}")),
+            (context > 1 || config.parallel.context > 1).then(|| format!("parallel.context={context}")),
             has_experts.then(|| format!("parallel.expert={expert}")),
             Some(format!("parallel.zero={zero}")),
             zero_group.map(|size| format!("parallel.zero_group={size}")),

@@ -108,7 +108,7 @@ impl<'a> Job<'a> {
         let layout = self.world.on_rank_zero("choosing a layout", || {
             Ok(planner.first_choice(self.world.size).expect("the config's own layout is possible").layout)
         })?;
-        log::info!("parallel.auto chose {}", layout.overrides(self.model.spec.mixture().is_some()));
+        log::info!("parallel.auto chose {}", layout.overrides(&self.config, &self.model));
         layout.apply_to(&mut self.config);
         self.topology = Topology::new(&self.config.parallel, &self.model, self.world.size, self.world.rank)?;
         Ok(())

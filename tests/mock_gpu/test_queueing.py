@@ -24,6 +24,7 @@ NOT_READY = 600
         ("qwen3_5_text", ["lora.rank=8", "train.precision=fp16", "train.deterministic=true"], 1, 86),
         ("gemma4_text", ["parallel.tensor=2", "parallel.pipeline=2", "parallel.sequence=true"], 4, 90),
         ("olmo3", ["parallel.tensor=2"], 2, 90),
+        ("qwen3_5_text", ["parallel.context=2", "train.recompute=offload"], 2, 90),
         *(
             (family, [], 1, 90)
             for family in ("gemma3_text", "phi3", "granite", "smollm3", "ministral3", "gpt2", "gpt_neox")

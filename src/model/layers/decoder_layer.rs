@@ -272,7 +272,10 @@ impl DecoderLayer {
 
     pub fn memory(&self, sizing: &Sizing) -> Memory {
         let sizing = &Sizing { has_backward: self.has_backward && sizing.has_backward, ..*sizing };
-        let mixer = self.mixer.memory(sizing);
+        let tokens = self.feed_forward.tokens;
+        let output = sizing.bytes(sizing.local_count(tokens), self.hidden);
+        let own_grad = if self.is_parallel && sizing.has_backward { output } else { 0 };
+        let mixer = self.mixer.memory(sizing).plus_transient(own_grad);
         if sizing.has_backward && !sizing.recompute.repeats_layers() {
             return mixer.below(self.feed_forward.memory(sizing));
         }
@@ -280,13 +283,12 @@ impl DecoderLayer {
         let of_tile = self.feed_forward.memory(one_tile);
         let route_bytes = |sizing| self.feed_forward.routed_experts().map_or(0, |experts| experts.route_bytes(sizing));
         let mut in_feed_forward = of_tile.saved + of_tile.transient;
-        let tokens = self.feed_forward.tokens;
         if sizing.count(tokens) > sizing.tiling.max_tokens {
             // Beside the tile lie the mixer's output and the joined result. The last layer has selected its residual
             // stream anew, and a backward pass also has the output's gradient.
             let selected = usize::from(tokens == Tokens::Labelled);
             let others = if sizing.has_backward { 1 + selected + usize::from(self.is_parallel) } else { 1 };
-            in_feed_forward += (2 + others) * sizing.bytes(sizing.local_count(tokens), self.hidden);
+            in_feed_forward += (2 + others) * output;
         }
         let input = sizing.bytes(sizing.local_count(Tokens::All), self.hidden);
         let routes = route_bytes(sizing);

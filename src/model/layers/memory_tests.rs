@@ -347,7 +347,11 @@ fn a_layer_allocates_what_it_estimates_on_a_context_rank() {
     let in_fp32 = || setups().into_iter().filter(|setup| setup.kind == Kind::Float);
     let split =
         [2, 4].into_iter().flat_map(|context_ranks| in_fp32().map(move |setup| Setup { context_ranks, ..setup }));
-    assert_hold_in(split.collect(), |setup| (1..4).flat_map(|index| check_layer(setup, index)).collect());
+    // An estimate is for the rank that needs most, which is the first where the heads divide evenly.
+    let is_even = |setup: &Setup| setup.model.spec.mixer_heads().all(|heads| heads.query % setup.context_ranks == 0);
+    assert_hold_in(split.filter(is_even).collect(), |setup| {
+        (1..4).flat_map(|index| check_layer(setup, index)).collect()
+    });
 }
 
 #[test]

@@ -2,9 +2,10 @@
 //!
 //! Its causal mask starts at the first key, so a window or a shared prefix needs an explicit mask.
 
+use std::ops::Range;
+
 use tch::{Device, Kind, Tensor};
 
-use super::cpu::HeadGroup;
 use super::rows::{Tile, TileGradients};
 use super::{Attention, Heads, Saved};
 use crate::device::{TensorExt, empty, threads};
@@ -12,6 +13,26 @@ use crate::device::{TensorExt, empty, threads};
 /// The heads as a batch of one, in fp32.
 fn batched(heads: &Tensor) -> Tensor {
     heads.fp32().unsqueeze(0)
+}
+
+/// One KV head of one tile, with the query heads that share it.
+struct HeadGroup {
+    tile: Tile,
+    kv_head: usize,
+    query_heads: Range<usize>,
+}
+
+fn groups(attention: &Attention, heads: &Heads) -> Vec<HeadGroup> {
+    let kv_heads = heads.key.column_count();
+    let group_size = heads.query.column_count() / kv_heads;
+    let mut groups = Vec::new();
+    for tile in attention.rows.tiles(attention.window, false) {
+        for kv_head in 0..kv_heads {
+            let query_heads = kv_head * group_size..(kv_head + 1) * group_size;
+            groups.push(HeadGroup { tile: tile.clone(), kv_head, query_heads });
+        }
+    }
+    groups
 }
 
 impl HeadGroup {
@@ -62,7 +83,8 @@ struct BackwardTask {
     tile: Tile,
 }
 
-pub fn forward(attention: &Attention, groups: Vec<HeadGroup>, heads: &Heads) -> Saved {
+pub fn forward(attention: &Attention, heads: &Heads) -> Saved {
+    let groups = groups(attention, heads);
     let output = Tensor::empty(heads.query.size(), heads.query.options());
     let &Attention { window, scale, .. } = attention;
     let tasks = groups.iter().map(|group| ForwardTask {
@@ -95,15 +117,9 @@ pub fn forward(attention: &Attention, groups: Vec<HeadGroup>, heads: &Heads) -> 
     Saved { output, extras, logsumexp }
 }
 
-pub fn backward(
-    attention: &Attention,
-    groups: Vec<HeadGroup>,
-    heads: &Heads,
-    saved: &Saved,
-    grad: &Tensor,
-    grads: &Heads,
-) {
+pub fn backward(attention: &Attention, heads: &Heads, saved: &Saved, grad: &Tensor, grads: &Heads) {
     let &Attention { window, scale, .. } = attention;
+    let groups = groups(attention, heads);
     let destinations: Vec<_> = groups.iter().map(|group| group.of(grads)).collect();
     let tasks = groups.into_iter().zip(&saved.extras).map(|(group, logsumexp)| BackwardTask {
         heads: group.of(heads),

@@ -49,7 +49,7 @@ pub struct ScoreDropout<'a> {
 }
 
 pub struct Saved {
-    /// `[tokens, heads, head_dim]`, contiguous.
+    /// `[tokens, heads, head_dim]`. A caller may put a view of the same values in its place.
     pub output: Tensor,
     /// Whatever else the kernel's backward pass needs, such as log-sum-exps.
     extras: Vec<Tensor>,

@@ -23,7 +23,7 @@ pub struct Segment {
 
 pub struct Rows {
     /// Each segment's queries and keys.
-    sequences: Vec<Sequence>,
+    pub(super) sequences: Vec<Sequence>,
     /// The token that each key comes from. It is None where nothing is shared, since the keys are then the tokens.
     key_tokens: Option<Tensor>,
     /// All the segments, as one call takes them.

@@ -158,9 +158,12 @@ impl AttentionCore {
             // Where flash attention cannot run, the other kernel has a workspace for up to twice the tokens.
             let has_flash = sizing.kind != Kind::Float && self.head_dim <= attention::MAX_FLASH_HEAD_DIM;
             gradients + if has_flash { 0 } else { sizing.fp32_bytes(2 * tokens, queries) }
+        } else if cfg!(target_arch = "x86_64") {
+            // The product of each output and its gradient.
+            sizing.fp32_bytes(tokens, heads.query)
         } else {
-            // The keys' and values' gradients, as a total and as the threads' partial sums.
-            sizing.fp32_bytes(tokens, 4 * keys)
+            // libtorch's kernel returns gradients of its own.
+            sizing.fp32_bytes(tokens, queries + 2 * keys)
         };
         // A shared prefix's keys and values are copied for each of its rows, and the copies have gradients too.
         let prefix_columns = 2 * queries + 4 * keys;
@@ -168,7 +171,7 @@ impl AttentionCore {
             + sizing.copy_bytes(sizing.prefix_tokens, prefix_columns);
         // Sinks scale a copy of the output's gradient.
         let for_sinks = if self.sinks.is_some() { sizing.bytes(tokens, queries) } else { 0 };
-        for_all_tokens + for_prefixes + for_sinks + sizing.copy_bytes(tokens, 3 * queries + 2 * keys)
+        for_all_tokens + for_prefixes + for_sinks + sizing.copy_bytes(tokens, 3 * queries + 4 * keys)
     }
 
     pub fn work(&self) -> Work {

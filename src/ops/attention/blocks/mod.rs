@@ -1,24 +1,26 @@
-//! Attention on the packed matmul, a block of queries at a time. Each KV head of each tile is one thread's task.
+//! Attention on the packed matmul, in the manner of FlashAttention: no score outlives a block of queries, and the
+//! backward pass computes the softmax again from the saved log-sum-exps.
 //!
 //! libtorch's CPU kernel computes up to 512 masked keys for each query, which doubles the work on rows of the usual
-//! length. Here a block stops at its last query's key. Nothing is saved: the backward pass recomputes the softmax.
+//! length, and its backward pass gives a thread a whole head. Here a block stops at its last query's key, and a thread
+//! takes a part of a row.
 
+mod pairs;
 mod scores;
 
 use std::cell::RefCell;
-use std::cmp::Reverse;
 use std::ops::Range;
 
 use tch::{Device, Kind, Tensor};
 
-use super::cpu::HeadGroup;
-use super::rows::Tile;
 use super::{Attention, Heads, Saved};
-use crate::device::{TensorExt, threads, zeros};
-use crate::mesh::runs;
-use crate::ops::cpu::in_fp32;
+use crate::device::host::{rows, rows_mut, slice};
+use crate::device::{TensorExt, empty, threads};
+use crate::mesh::{relative, runs};
+use crate::ops::cpu::{Fp32Output, sum_pairs};
 use crate::ops::matmul::packed::{COLUMNS, Lines, Output, Panels, Scratch, Simd};
-use scores::Scores;
+use pairs::{Pair, QueryRun};
+use scores::{RunningSoftmax, Scores};
 
 const BLOCK_QUERIES: usize = 48;
 const HOST_FP32: (Kind, Device) = (Kind::Float, Device::Cpu);
@@ -38,194 +40,255 @@ thread_local! {
     static WORKSPACE: RefCell<Workspace> = RefCell::default();
 }
 
-/// Splits an fp32 `[tokens, heads, head_dim]` tensor into a view for each head.
-fn by_head(tokens: &Tensor) -> Vec<Lines> {
-    tokens.unbind(1).iter().map(Lines::rows_of).collect()
+/// A view for each head of an fp32 `[tokens, heads, head_dim]` tensor.
+struct ByHead {
+    heads: Vec<Lines>,
 }
 
-/// The inputs, each as a view for each head.
+impl ByHead {
+    fn new(tokens: &Tensor) -> Self {
+        Self { heads: tokens.unbind(1).iter().map(Lines::rows_of).collect() }
+    }
+
+    fn part(&self, head: usize, tokens: &Range<usize>) -> Lines {
+        self.heads[head].part(tokens.clone(), 0..self.heads[head].depth)
+    }
+
+    fn output(&self, head: usize, tokens: &Range<usize>) -> Output {
+        Output::new(self.part(head, tokens))
+    }
+}
+
+/// The queries, the keys and the values, or their gradients.
 struct HeadViews {
-    queries: Vec<Lines>,
-    keys: Vec<Lines>,
-    values: Vec<Lines>,
+    queries: ByHead,
+    keys: ByHead,
+    values: ByHead,
 }
 
 impl HeadViews {
-    fn new(heads: &Heads) -> Self {
-        Self { queries: by_head(&heads.query), keys: by_head(&heads.key), values: by_head(&heads.value) }
+    fn new([query, key, value]: [&Tensor; 3]) -> Self {
+        Self { queries: ByHead::new(query), keys: ByHead::new(key), values: ByHead::new(value) }
     }
 }
 
-fn to_fp32(heads: &Heads) -> Heads {
-    Heads { query: heads.query.fp32(), key: heads.key.fp32(), value: heads.value.fp32() }
-}
-
-/// A [`HeadGroup`], with the settings that are needed to compute it.
-struct Task {
+/// What both passes' tasks share.
+struct Kernel {
     simd: Simd,
-    tile: Tile,
-    kv_head: usize,
-    query_heads: Range<usize>,
-    window: Option<usize>,
-    head_dim: usize,
     scale: f32,
+    inputs: HeadViews,
 }
 
-/// Some of a task's queries, with the keys that any of them sees. Both ranges count from the start of the tile.
-#[derive(Clone)]
+/// What the backward pass reads and writes, beside the inputs.
+struct Gradients<'a> {
+    of_output: ByHead,
+    of_inputs: HeadViews,
+    /// These two are `[tokens, heads]`. The second has the product of each output and its gradient.
+    logsumexps: &'a [f32],
+    grad_dot_outputs: &'a [f32],
+}
+
+/// Some of a pair's queries for one head, with the keys that any of them sees.
 struct Block {
+    head: usize,
     queries: Range<usize>,
     keys: Range<usize>,
+    /// Where those keys start among the pair's. It is the start of a panel.
+    first_key: usize,
 }
 
-impl Task {
-    /// Lists the tasks with the largest first, so that the threads finish together.
-    fn all(simd: Simd, attention: &Attention, mut groups: Vec<HeadGroup>, heads: &Heads) -> Vec<Self> {
-        let window = attention.window;
-        let head_dim = heads.key.size()[2] as usize;
-        let scale = attention.scale as f32;
-        groups.sort_by_key(|HeadGroup { tile, .. }| Reverse(tile.queries.len() * tile.keys.len()));
-        let task = |HeadGroup { tile, kv_head, query_heads }| Self {
-            simd,
-            tile,
-            kv_head,
-            query_heads,
-            window,
-            head_dim,
-            scale,
-        };
-        groups.into_iter().map(task).collect()
-    }
-
-    /// The keys that a query attends to.
-    fn visible_keys(&self, query: usize) -> Range<usize> {
-        let end = self.tile.keys.len() - self.tile.queries.len() + query + 1;
-        self.window.map_or(0, |window| end.saturating_sub(window))..end
-    }
-
-    /// Yields each block once for each query head, with the index of that head.
-    fn blocks(&self) -> impl Iterator<Item = (usize, Block)> {
-        runs(self.tile.queries.len(), BLOCK_QUERIES).flat_map(|queries| {
-            let first_key = self.visible_keys(queries.start).start / COLUMNS * COLUMNS;
-            let block = Block { keys: first_key..self.visible_keys(queries.end - 1).end, queries };
-            self.query_heads.clone().map(move |head| (head, block.clone()))
+impl Block {
+    /// For each query, the ones that it sees of the block's keys.
+    fn visible<'a>(&'a self, pair: &'a Pair) -> impl Iterator<Item = Range<usize>> + 'a {
+        self.queries.clone().map(|query| match pair.seen_by(&(query..query + 1)) {
+            seen if seen.is_empty() => 0..0,
+            seen => relative(&seen, self.keys.start),
         })
     }
+}
 
-    fn keys_of(&self, heads: &[Lines]) -> Lines {
-        heads[self.kv_head].part(self.tile.keys.clone(), 0..self.head_dim)
+impl Kernel {
+    fn query_heads(&self, kv_head: usize) -> Range<usize> {
+        let group = self.inputs.queries.heads.len() / self.inputs.keys.heads.len();
+        kv_head * group..(kv_head + 1) * group
     }
 
-    fn queries_of(&self, head: Lines, block: &Block) -> Lines {
-        let first = self.tile.queries.start;
-        head.part(first + block.queries.start..first + block.queries.end, 0..self.head_dim)
-    }
-
-    /// # Safety
-    /// `keys` are the tile's, and `query` is the block's.
-    unsafe fn probabilities(&self, block: &Block, query: Lines, keys: Panels, scores: &mut Scores) {
-        // SAFETY: the block's keys lie within the tile's.
-        unsafe { scores.compute(query, keys, block.keys.clone()) };
-        scores.normalise(block.queries.clone().map(|query| self.visible_keys(query)), self.scale);
-    }
-
-    /// # Safety
-    /// The views are of live tensors, and no other thread has this task.
-    unsafe fn forward(&self, workspace: &mut Workspace, inputs: &HeadViews, outputs: &[Lines]) {
-        // SAFETY: the caller guarantees it.
-        unsafe {
-            let keys = workspace.keys.pack(self.simd, self.keys_of(&inputs.keys));
-            let values = workspace.values.pack(self.simd, self.keys_of(&inputs.values).transposed());
-            for (head, block) in self.blocks() {
-                let query = self.queries_of(inputs.queries[head], &block);
-                self.probabilities(&block, query, keys, &mut workspace.probabilities);
-                let output = Output::new(self.queries_of(outputs[head], &block));
-                values.starting_at(block.keys.start, 0).multiply(&output, &workspace.probabilities.lines(), false);
+    fn blocks(&self, pair: &Pair, kv_head: usize) -> Vec<Block> {
+        let all = pair.run.queries();
+        let mut blocks = Vec::new();
+        for part in runs(all.len(), BLOCK_QUERIES) {
+            let queries = all.start + part.start..all.start + part.end;
+            let seen = pair.seen_by(&queries);
+            if !seen.is_empty() {
+                let first_key = (seen.start - pair.keys.start) / COLUMNS * COLUMNS;
+                let keys = pair.keys.start + first_key..seen.end;
+                let of_head = |head| Block { head, queries: queries.clone(), keys: keys.clone(), first_key };
+                blocks.extend(self.query_heads(kv_head).map(of_head));
             }
         }
+        blocks
     }
 
-    /// Writes its queries' gradients, and returns its partial sums of the keys' and the values' gradients as
-    /// `[2, keys, head_dim]`.
+    /// Adds to the zeroed `outputs` of a run's queries, and writes their `logsumexps`.
     ///
     /// # Safety
-    /// As for [`Task::forward`].
-    unsafe fn backward(
+    /// The views are of live tensors, and no other thread has this run and this KV head.
+    unsafe fn forward(
         &self,
         workspace: &mut Workspace,
-        inputs: &HeadViews,
-        grad_outputs: &[Lines],
-        grad_queries: &[Lines],
-    ) -> Tensor {
-        let Workspace { probabilities, grad_scores, .. } = workspace;
-        let partial_sums = zeros([2, self.tile.keys.len(), self.head_dim], HOST_FP32);
-        let grad_keys = Lines::rows_of(&partial_sums.get(0));
-        let grad_values = Lines::rows_of(&partial_sums.get(1));
-        // SAFETY: the caller guarantees it.
+        run: &QueryRun,
+        kv_head: usize,
+        outputs: &ByHead,
+        logsumexps: &ByHead,
+    ) {
+        let queries = run.queries();
+        let heads = self.query_heads(kv_head);
+        let mut softmaxes = vec![vec![RunningSoftmax::EMPTY; queries.len()]; heads.len()];
+        // SAFETY: the caller guarantees it, and a block's keys lie within its pair's.
         unsafe {
-            let key_columns = workspace.key_columns.pack(self.simd, self.keys_of(&inputs.keys).transposed());
-            let keys = workspace.keys.pack(self.simd, self.keys_of(&inputs.keys));
-            let values = workspace.values.pack(self.simd, self.keys_of(&inputs.values));
-            for (head, block) in self.blocks() {
-                let query = self.queries_of(inputs.queries[head], &block);
-                let grad_output = self.queries_of(grad_outputs[head], &block);
-                let grad_query = self.queries_of(grad_queries[head], &block);
-                self.probabilities(&block, query, keys, probabilities);
-                grad_scores.compute(grad_output, values, block.keys.clone());
-                grad_scores.normalise_backward(probabilities, self.scale);
-                let block_keys = key_columns.starting_at(block.keys.start, 0);
-                block_keys.multiply(&Output::new(grad_query), &grad_scores.lines(), false);
-                let mut add_to = |grads: Lines, scores: &Scores, rows: Lines| {
-                    let out = Output::new(grads.part(block.keys.clone(), 0..self.head_dim));
-                    let columns = workspace.block.pack(self.simd, rows.transposed());
-                    columns.multiply(&out, &scores.lines().transposed(), true);
-                };
-                add_to(grad_keys, grad_scores, query);
-                add_to(grad_values, probabilities, grad_output);
+            for pair in (0..).map_while(|distance| run.pair_at(distance)) {
+                let keys = workspace.keys.pack(self.simd, self.inputs.keys.part(kv_head, &pair.keys));
+                let values =
+                    workspace.values.pack(self.simd, self.inputs.values.part(kv_head, &pair.keys).transposed());
+                for block in self.blocks(&pair, kv_head) {
+                    let output = outputs.output(block.head, &block.queries);
+                    let softmaxes = &mut softmaxes[block.head - heads.start][relative(&block.queries, queries.start)];
+                    let weights = &mut workspace.probabilities;
+                    self.score(weights, &block, &self.inputs.queries, keys);
+                    weights.add_to_softmaxes(block.visible(&pair), self.scale, softmaxes, &output);
+                    values.starting_at(block.first_key, 0).multiply(&output, &weights.lines(), true);
+                }
+            }
+            for (head, softmaxes) in heads.zip(softmaxes) {
+                let output = outputs.output(head, &queries);
+                let logsumexps = logsumexps.output(head, &queries);
+                for (row, softmax) in softmaxes.into_iter().enumerate() {
+                    logsumexps.row(row)[0] = softmax.finish(output.row(row));
+                }
             }
         }
-        partial_sums
+    }
+
+    /// Multiplies the block's `rows` by its part of a pair's `columns`.
+    ///
+    /// # Safety
+    /// Both are of live memory.
+    unsafe fn score(&self, scores: &mut Scores, block: &Block, rows: &ByHead, columns: Panels) {
+        let columns = columns.starting_at(0, block.first_key);
+        // SAFETY: the caller guarantees it.
+        unsafe { scores.compute(rows.part(block.head, &block.queries), columns, block.keys.len()) };
+    }
+
+    /// Adds a pair's terms to the gradients of its queries, its keys and its values.
+    ///
+    /// # Safety
+    /// The views are of live tensors, and no other thread has any of the pair's queries or keys for this KV head.
+    unsafe fn backward(&self, workspace: &mut Workspace, pair: &Pair, kv_head: usize, grads: &Gradients) {
+        let Workspace { probabilities, grad_scores, .. } = workspace;
+        let head_count = self.inputs.queries.heads.len();
+        // SAFETY: the caller guarantees it.
+        unsafe {
+            let own_keys = self.inputs.keys.part(kv_head, &pair.keys);
+            let key_columns = workspace.key_columns.pack(self.simd, own_keys.transposed());
+            let keys = workspace.keys.pack(self.simd, own_keys);
+            let values = workspace.values.pack(self.simd, self.inputs.values.part(kv_head, &pair.keys));
+            for block in self.blocks(pair, kv_head) {
+                let Block { head, queries, .. } = &block;
+                let places = || queries.clone().map(|query| query * head_count + head);
+                self.score(probabilities, &block, &self.inputs.queries, keys);
+                probabilities.normalise(block.visible(pair), self.scale, places().map(|at| grads.logsumexps[at]));
+                self.score(grad_scores, &block, &grads.of_output, values);
+                grad_scores.normalise_backward(
+                    probabilities,
+                    self.scale,
+                    places().map(|at| grads.grad_dot_outputs[at]),
+                );
+
+                let grad_queries = grads.of_inputs.queries.output(*head, queries);
+                key_columns.starting_at(block.first_key, 0).multiply(&grad_queries, &grad_scores.lines(), true);
+                let mut add_to = |grads: &ByHead, scores: &Scores, rows: &ByHead| {
+                    let columns = workspace.block.pack(self.simd, rows.part(*head, queries).transposed());
+                    columns.multiply(&grads.output(kv_head, &block.keys), &scores.lines().transposed(), true);
+                };
+                add_to(&grads.of_inputs.keys, grad_scores, &self.inputs.queries);
+                add_to(&grads.of_inputs.values, probabilities, &grads.of_output);
+            }
+        }
     }
 }
 
-pub fn forward(simd: Simd, attention: &Attention, groups: Vec<HeadGroup>, heads: &Heads) -> Saved {
-    let heads_fp32 = to_fp32(heads);
-    let output = Tensor::empty(heads.query.size(), HOST_FP32);
-    let inputs = HeadViews::new(&heads_fp32);
-    let outputs = by_head(&output);
-    threads::for_each(Task::all(simd, attention, groups, heads).iter(), |task| {
-        // SAFETY: the tensors above outlive the loop.
-        WORKSPACE.with_borrow_mut(|workspace| unsafe { task.forward(workspace, &inputs, &outputs) });
-    });
-    Saved { output: output.to_kind(heads.query.kind()), extras: Vec::new(), logsumexp: None }
+fn to_fp32(heads: &Heads) -> [Tensor; 3] {
+    [&heads.query, &heads.key, &heads.value].map(TensorExt::fp32)
 }
 
-pub fn backward(
-    simd: Simd,
-    attention: &Attention,
-    groups: Vec<HeadGroup>,
-    heads: &Heads,
-    grad: &Tensor,
-    grads: &Heads,
-) {
-    let heads_fp32 = to_fp32(heads);
-    let grad = grad.fp32();
-    let tasks = Task::all(simd, attention, groups, heads);
-    let sums = Tensor::zeros([&[2], &heads.key.size()[..]].concat(), HOST_FP32);
-    in_fp32(&grads.query, |grad_queries| {
-        let inputs = HeadViews::new(&heads_fp32);
-        let grad_outputs = by_head(&grad);
-        let grad_queries = by_head(grad_queries);
-        // SAFETY: as in `forward`.
-        let run = |task: &Task| {
-            WORKSPACE
-                .with_borrow_mut(|workspace| unsafe { task.backward(workspace, &inputs, &grad_outputs, &grad_queries) })
-        };
-        // Tiles may overlap in their keys, so one thread adds up their partial sums.
-        for (task, partial_sums) in tasks.iter().zip(threads::map_in_batches(tasks.iter(), run)) {
-            sums.columns(task.tile.keys.clone()).select(2, task.kv_head as i64).accumulate(&partial_sums);
+/// The tasks that the threads can share at the start of either pass.
+pub fn task_count(attention: &Attention, heads: &Heads) -> usize {
+    QueryRun::all(&attention.rows.sequences, attention.window).len() * heads.key.column_count()
+}
+
+pub fn forward(simd: Simd, attention: &Attention, heads: &Heads) -> Saved {
+    let inputs = to_fp32(heads);
+    let kernel = Kernel { simd, scale: attention.scale as f32, inputs: HeadViews::new(inputs.each_ref()) };
+    let output = Tensor::zeros(heads.query.size(), HOST_FP32);
+    let logsumexp = empty([output.row_count(), output.column_count()], HOST_FP32);
+    let outputs = ByHead::new(&output);
+    let logsumexps = ByHead::new(&logsumexp.unsqueeze(2));
+    let runs = QueryRun::all(&attention.rows.sequences, attention.window);
+    let tasks = runs.iter().flat_map(|run| (0..heads.key.column_count()).map(move |kv_head| (run, kv_head)));
+    threads::for_each(tasks, |(run, kv_head)| {
+        // SAFETY: the tensors above outlive the loop.
+        WORKSPACE
+            .with_borrow_mut(|workspace| unsafe { kernel.forward(workspace, run, kv_head, &outputs, &logsumexps) });
+    });
+    Saved {
+        output: output.to_kind(heads.query.kind()),
+        logsumexp: attention.sinks.map(|_| logsumexp.shallow_clone()),
+        extras: vec![logsumexp],
+    }
+}
+
+/// `[tokens, heads]`: the dot product of each head of `a` with that of `b`. Both are fp32.
+fn dot_by_head(a: &Tensor, b: &Tensor) -> Tensor {
+    let mut dots = empty([a.row_count(), a.column_count()], HOST_FP32);
+    let head_dim = a.size()[2] as usize;
+    let [a, b] = [a, b].map(|heads| heads.flatten(1, 2));
+    let pairs = rows(&a).zip(rows(&b));
+    threads::for_each(rows_mut(&mut dots).zip(pairs), |(dots, (a, b))| {
+        for (dot, (a, b)) in dots.iter_mut().zip(a.chunks(head_dim).zip(b.chunks(head_dim))) {
+            *dot = sum_pairs(a, b, |a, b| a * b);
         }
     });
-    grads.key.assign(&sums.get(0));
-    grads.value.assign(&sums.get(1));
+    dots
+}
+
+/// The pairs are taken in waves, each of those at one distance. No two pairs of a wave write to the same gradient, so
+/// they need no sums of their own, and each gradient's terms are added in a fixed order.
+pub fn backward(simd: Simd, attention: &Attention, heads: &Heads, saved: &Saved, grad: &Tensor, grads: &Heads) {
+    let grad = grad.fp32();
+    let grad_dot_outputs = dot_by_head(&grad, &saved.output.fp32());
+    let inputs = to_fp32(heads);
+    let kernel = Kernel { simd, scale: attention.scale as f32, inputs: HeadViews::new(inputs.each_ref()) };
+    let sums = [&grads.query, &grads.key, &grads.value].map(Fp32Output::new);
+    let zeroed = sums.each_ref().map(|sum| sum.values.shallow_clone().zero_());
+    let grads = Gradients {
+        of_output: ByHead::new(&grad),
+        of_inputs: HeadViews::new(zeroed.each_ref()),
+        logsumexps: slice(&saved.extras[0]),
+        grad_dot_outputs: slice(&grad_dot_outputs),
+    };
+    let runs = QueryRun::all(&attention.rows.sequences, attention.window);
+    for distance in 0.. {
+        let wave = Vec::from_iter(runs.iter().filter_map(|run| run.pair_at(distance)));
+        if wave.is_empty() {
+            break;
+        }
+        let tasks = wave.iter().flat_map(|pair| (0..heads.key.column_count()).map(move |kv_head| (pair, kv_head)));
+        threads::for_each(tasks, |(pair, kv_head)| {
+            // SAFETY: as in `forward`.
+            WORKSPACE.with_borrow_mut(|workspace| unsafe { kernel.backward(workspace, pair, kv_head, &grads) });
+        });
+    }
+    for sum in sums {
+        sum.finish();
+    }
 }

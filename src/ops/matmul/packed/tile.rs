@@ -32,6 +32,14 @@ impl Output {
         Self { data: rows.data.cast_mut(), row_stride: rows.line_stride, rows: rows.count, columns: rows.depth }
     }
 
+    /// # Safety
+    /// The memory is live, and nothing else uses that row while the slice does.
+    pub unsafe fn row<'a>(&self, index: usize) -> &'a mut [f32] {
+        assert!(index < self.rows);
+        // SAFETY: the caller guarantees it.
+        unsafe { std::slice::from_raw_parts_mut(self.data.add(index * self.row_stride), self.columns) }
+    }
+
     pub fn part(&self, rows: Range<usize>, columns: Range<usize>) -> Self {
         let data = self.data.wrapping_add(rows.start * self.row_stride + columns.start);
         Self { data, rows: rows.len(), columns: columns.len(), ..*self }
