@@ -180,7 +180,7 @@ def test_every_part_of_gpu_check_passes_on_cpus(bundle, tmp_path):
         return on_bare_node(tmp_path / names[0], [bundle / "scripts/gpu-check", "--cpu", *names])
 
     halves = [
-        ["doctor", "launch", "precision", "features", "mpi", "bench-experts"],
+        ["doctor", "launch", "precision", "features", "mpi", "long-rows", "bench-experts"],
         ["repeat", "families", "experts", "nccl", "bench-full", "bench-lora"],
     ]
     with ThreadPoolExecutor() as pool:

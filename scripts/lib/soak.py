@@ -61,6 +61,7 @@ MESHES = [
     Mesh(2, "zero=3"),
     Mesh(2, "tensor=2"),
     Mesh(2, "pipeline=2 schedule=zero-bubble"),
+    Mesh(2, "context=2 zero=2"),
     Mesh(3, "zero=2"),
     Mesh(3, "tensor=3 sequence=true"),
     Mesh(4, "tensor=2 zero=1"),
