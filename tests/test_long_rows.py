@@ -121,3 +121,15 @@ def test_what_is_advised_for_a_long_row_fits(tmp_path):
     overrides, more_ranks = layout.split(" on ")[:2]
     more = plan(tmp_path, int(more_ranks.split()[0]), 2**20, *written, *overrides.split(), "--host-memory", "9TiB")
     assert more["fits"]
+
+
+def test_a_row_that_fits_is_not_blamed_for_a_large_micro_batch(tmp_path):
+    found = plan(tmp_path, 8, 2048, "train.global_batch_size=512", "train.micro_batch_tokens=65536", "parallel.zero=3")
+    assert not found["fits"] and found["advice"] is None
+
+
+def test_the_automatic_layout_shares_a_row_that_outweighs_its_step(tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [7] * length} for length in [50_000] + [500] * 255])
+    settings = [f"data.train={rows}", f"data.cache_dir={tmp_path}", "train.global_batch_size=256", "parallel.auto=true"]
+    first = plan(tmp_path, 8, 65536, *settings)["layouts"][0]
+    assert first["context"] * first["tensor"] >= 4

@@ -4,7 +4,7 @@ use bytesize::ByteSize;
 
 use super::estimate::{Estimate, Planner};
 use super::rows::RowLengths;
-use crate::config::{Config, Recompute};
+use crate::config::{Config, PipelineSchedule, Recompute};
 use crate::model::Tiling;
 use crate::parallel::Topology;
 
@@ -45,7 +45,14 @@ impl Planner<'_> {
             return None;
         }
         let longest = self.rows.longest.max(self.validation.map_or(0, |rows| rows.longest));
-        let shorter = self.longest_that_fits(estimate, ranks, longest);
+        let mut config = self.config.clone();
+        estimate.layout.apply_to(&mut config);
+        let topology = Topology::new(&config.parallel, self.model, ranks, 0).ok()?;
+        let in_layout = Planner { config: &config, ..*self };
+        if in_layout.fits(&in_layout.estimate_at(topology, longest)) {
+            return None;
+        }
+        let shorter = in_layout.longest_that_fits(topology, longest);
         // The weights alone may be too large. Then only a row beyond any usual micro-batch is worth a word.
         if shorter.is_none() && longest <= Tiling::new(&self.model.spec, self.cluster.is_gpu()).max_tokens {
             return None;
@@ -60,30 +67,33 @@ impl Planner<'_> {
         Some(format!("The longest row, of {longest} tokens, does not fit. What would fit: {}.", remedies.join("; or ")))
     }
 
-    /// The longest rows, of those with a power of two tokens, that fit the layout of `estimate`.
-    fn longest_that_fits(&self, estimate: &Estimate, ranks: usize, too_long: usize) -> Option<usize> {
-        let mut config = self.config.clone();
-        estimate.layout.apply_to(&mut config);
-        let topology = Topology::new(&config.parallel, self.model, ranks, 0).ok()?;
+    /// The longest rows, of those with a power of two tokens, that fit the config's layout.
+    fn longest_that_fits(&self, topology: Topology, too_long: usize) -> Option<usize> {
         let lengths = (MIN_ADVISED_LENGTH.ilog2()..=too_long.ilog2()).rev().map(|exponent| 1 << exponent);
         lengths.filter(|&length| length < too_long).find(|&length| {
-            let planner = Planner { config: &config, rows: RowLengths::full(length), validation: None, ..*self };
+            let planner = Planner { rows: RowLengths::full(length), validation: None, ..*self };
             planner.fits(&planner.estimate(topology))
         })
     }
 
-    /// The fastest layout that fits the fewest ranks, whatever layout the config asks for.
+    /// The fastest layout that fits the fewest ranks. It keeps only the settings that an override cannot take back.
     fn layout_that_fits(&self, ranks: usize) -> Option<String> {
-        let config = &Config { written: Default::default(), ..self.config.clone() };
+        let mut config = Config { written: Default::default(), ..self.config.clone() };
+        config.parallel.sequence = false;
+        config.optimizer.offload = false;
+        if config.parallel.chunks.is_none() {
+            config.parallel.schedule = PipelineSchedule::OneForwardOneBackward;
+        }
         let mut factors = (0..=MAX_RANKS_FACTOR.ilog2()).map(|exponent| 1 << exponent);
         factors.find_map(|factor| {
-            let planner = Planner { config, ..*self };
+            let planner = Planner { config: &config, ..*self };
             let estimate = planner.first_choice(factor * ranks).filter(|estimate| planner.fits_device(estimate))?;
             let mut remedy = estimate.layout.overrides(self.config, self.model);
             if factor > 1 {
-                remedy += &format!(" on {} ranks", factor * ranks);
-            }
-            if !planner.fits(&estimate) {
+                // More ranks may share a node, and its memory.
+                let host = ByteSize(estimate.footprint.host);
+                remedy += &format!(" on {} ranks, with {host} of host memory for each", factor * ranks);
+            } else if !planner.fits(&estimate) {
                 remedy += &format!(" with {} of host memory on a node", ByteSize(planner.node_host_bytes(&estimate)));
             }
             Some(remedy)

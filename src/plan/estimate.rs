@@ -207,7 +207,10 @@ impl Planner<'_> {
     ) -> TimeModel<'a> {
         let step_tokens = self.step_tokens(topology);
         let wanted_micro_batches = step_tokens.div_ceil(budget).max(topology.mesh.size.pipeline);
+        let work = self.model.work.total();
+        let batch = self.config.train.global_batch_size;
         TimeModel {
+            long_row_factor: self.rows.long_row_factor(work.forward + work.backward, batch, topology.mesh.size.data),
             model: self.model,
             largest,
             topology,

@@ -51,7 +51,7 @@ impl Layout {
         config.optimizer.offload = self.offload;
     }
 
-    /// The overrides that give `config` this layout. The rarer keys are there only where they differ from their defaults.
+    /// The overrides that give `config` this layout. The rarer keys are there only where one of the two has them.
     pub fn overrides(self, config: &Config, model: &Model) -> String {
         let has_experts = model.spec.mixture().is_some();
         let Self { tensor, context, pipeline, expert, zero, zero_group, sequence, schedule, recompute, offload } = self;
@@ -61,9 +61,12 @@ impl Layout {
             has_experts.then(|| format!("parallel.expert={expert}")),
             Some(format!("parallel.zero={zero}")),
             zero_group.map(|size| format!("parallel.zero_group={size}")),
-            sequence.then(|| "parallel.sequence=true".into()),
-            (schedule != PipelineSchedule::OneForwardOneBackward).then(|| format!("parallel.schedule={schedule}")),
-            offload.then(|| "optimizer.offload=true".into()),
+            (sequence || config.parallel.sequence).then(|| format!("parallel.sequence={sequence}")),
+            [schedule, config.parallel.schedule]
+                .iter()
+                .any(|&schedule| schedule != PipelineSchedule::OneForwardOneBackward)
+                .then(|| format!("parallel.schedule={schedule}")),
+            (offload || config.optimizer.offload).then(|| format!("optimizer.offload={offload}")),
             Some(format!("train.recompute={recompute}")),
         ];
         Vec::from_iter(all.into_iter().flatten()).join(" ")

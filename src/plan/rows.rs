@@ -1,6 +1,6 @@
 //! The most that any step can put on one rank, whichever rows the shuffle brings together.
 
-use crate::data::{KEYS_PER_TOKEN, LONGEST_ROWS, Mix, Packer, Prepared};
+use crate::data::{Cost, KEYS_PER_TOKEN, LONGEST_ROWS, Mix, Packer, Prepared};
 
 /// This is enough for the totals of a small data set to bound no step.
 const WEIGHTED_COPIES: usize = 1 << 16;
@@ -12,9 +12,11 @@ pub struct RowLengths {
     pub mean: usize,
     pub longest: usize,
     pub label_fraction: f64,
-    /// Bounds on the longest row, the second longest, and so on. The last holds for all further ones.
+    /// The longest row, the second longest, and so on.
     longest_rows: [usize; LONGEST_ROWS],
-    /// These three are totals over the whole data set.
+    /// How often a step may have each row.
+    copies: usize,
+    /// These three are totals over the whole data set, with the copies.
     rows: usize,
     tokens: usize,
     labels: usize,
@@ -50,7 +52,8 @@ impl RowLengths {
             shortest: lengths().map(|lengths| lengths.min).min().expect("a mix has a part"),
             mean: mean as usize,
             longest: lengths().map(|lengths| lengths.max).max().expect("a mix has a part"),
-            longest_rows: std::array::from_fn(|index| longest_rows.get(index / copies).copied().unwrap_or(0)),
+            longest_rows: std::array::from_fn(|index| longest_rows.get(index).copied().unwrap_or(0)),
+            copies,
             label_fraction: per_row(|part| part.summary.label_tokens) / mean,
             rows: copies * data.rows(),
             tokens: in_all(|part| part.tokens),
@@ -71,6 +74,7 @@ impl RowLengths {
             mean: length,
             longest: length,
             longest_rows,
+            copies: 1,
             label_fraction: 1.0,
             rows,
             tokens,
@@ -81,9 +85,29 @@ impl RowLengths {
     /// The most tokens that `count` different rows can have.
     fn tokens_in(&self, count: usize) -> usize {
         let count = count.min(self.rows);
-        let listed: usize = self.longest_rows.iter().take(count).sum();
-        let further = count.saturating_sub(LONGEST_ROWS) * self.longest_rows[LONGEST_ROWS - 1];
+        let bound = |index: usize| self.longest_rows[index / self.copies];
+        let listed: usize = (0..count.min(LONGEST_ROWS)).map(bound).sum();
+        let further = count.saturating_sub(LONGEST_ROWS) * bound(LONGEST_ROWS - 1);
         (listed + further).min(self.tokens - (self.rows - count) * self.shortest)
+    }
+
+    /// The expected `cost` of a step on its busiest data-parallel rank, over what it would be if all rows had the mean
+    /// length. A long row costs more for each token, and one rank has all of it.
+    pub fn long_row_factor(&self, cost: Cost, batch: usize, ranks: usize) -> f64 {
+        let cost_of = |length: usize| cost.estimate(length, self.label_fraction);
+        let rows_per_rank = batch.div_ceil(ranks) as f64;
+        let even_share = rows_per_rank * cost_of(self.mean);
+        let chance_in_step = (batch as f64 / (self.rows / self.copies) as f64).min(1.0);
+        let long_rows = || self.longest_rows.into_iter().filter(|&length| length > self.mean);
+        let surcharge = |length: usize| cost_of(length) - cost_of(self.mean) * length as f64 / self.mean as f64;
+        let share = even_share + chance_in_step * long_rows().map(surcharge).sum::<f64>() / ranks as f64;
+        let mut busiest = share;
+        let mut chance_of_no_longer_row = 1.0;
+        for length in long_rows() {
+            busiest += chance_of_no_longer_row * chance_in_step * (cost_of(length) - share).max(0.0);
+            chance_of_no_longer_row *= 1.0 - chance_in_step;
+        }
+        busiest / even_share
     }
 
     /// The bounds for steps of up to `batch` rows. An epoch's last step has fewer, which may fill a micro-batch better.
@@ -137,7 +161,7 @@ impl RowLengths {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::data::{Cost, Row, Summary};
+    use crate::data::{Row, Summary};
 
     fn lengths_of(rows: &[Row]) -> RowLengths {
         let lengths = || rows.iter().map(|row| row.tokens.len());
@@ -195,6 +219,19 @@ mod tests {
                 }
             }
         }
+    }
+
+    #[test]
+    fn one_long_row_keeps_its_rank_busy_for_its_whole_cost() {
+        let row = |length: usize| Row { tokens: vec![1; length], mask: vec![1; length] };
+        let cost = Cost::each_token(100) + Cost::each_token_pair(1, None);
+        let lengths = lengths_of(&Vec::from_iter([row(5000)].into_iter().chain((0..63).map(|_| row(50)))));
+        let busiest = |ranks: usize| {
+            lengths.long_row_factor(cost, 64, ranks) * (64 / ranks) as f64 * cost.of_row(lengths.mean, 0) as f64
+        };
+        assert!((busiest(8) / cost.of_row(5000, 0) as f64 - 1.0).abs() < 1e-9);
+        assert!((busiest(1) / (cost.of_row(5000, 0) + 63 * cost.of_row(50, 0)) as f64 - 1.0).abs() < 0.02);
+        assert_eq!(RowLengths::full(100).long_row_factor(cost, 64, 8), 1.0);
     }
 
     #[test]

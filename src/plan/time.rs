@@ -46,6 +46,8 @@ pub struct TimeModel<'a> {
     pub rows: RowLengths,
     /// The tokens that one data-parallel rank has in an average step.
     pub step_tokens: usize,
+    /// See [`RowLengths::long_row_factor`].
+    pub long_row_factor: f64,
     /// The micro-batches of an average step.
     pub micro_batches: usize,
 }
@@ -131,6 +133,7 @@ impl TimeModel<'_> {
                 reduced += self.per_step(recomputable.forward_all_reduce);
             }
         }
+        multiply_adds *= self.long_row_factor;
         let tensor_ranks = self.topology.mesh.size.tensor;
         let micro_batch_tokens = self.own_tokens() / self.micro_batches as f64;
         let compute_seconds = self.compute_seconds((1.0 - expert_fraction) * multiply_adds, micro_batch_tokens)

@@ -98,8 +98,16 @@ impl<'a> Job<'a> {
         )
     }
 
-    /// Under `parallel.auto`, replaces the config's layout with the planner's first choice.
+    /// Refuses rows that no layout can take. Under `parallel.auto`, replaces the config's layout with the planner's first
+    /// choice.
     pub fn choose_layout(&mut self, &Workload { rows, trains, validation, .. }: &Workload) -> Result<()> {
+        let longest = rows.longest.max(validation.map_or(0, |rows| rows.longest));
+        let limit = self.model.spec.max_row_tokens_on_gpu();
+        if self.binding.device.is_cuda() && longest > limit {
+            let problem =
+                format!("a row has {longest} tokens, and on a GPU this model's attention takes at most {limit}");
+            return self.world.report_once(Err(Error::config("data.max_length", problem)));
+        }
         if !self.config.parallel.auto {
             return Ok(());
         }

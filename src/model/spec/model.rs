@@ -11,6 +11,7 @@ use super::rope::Rope;
 use crate::data::ModelLimits;
 use crate::error::{Error, Result};
 use crate::model::params::{Heads, Parameter, Partition, Unit, weight_name};
+use crate::ops::attention::MAX_ROW_ELEMENTS;
 use crate::ops::routing::Scoring;
 
 #[derive(Clone, Debug)]
@@ -86,6 +87,11 @@ impl ModelSpec {
             BranchSpec::DeltaNet(delta_net) => DeltaNetSpec::heads(delta_net.shape, delta_net.shape.key_dim),
             _ => unreachable!("a layer starts with a mixer"),
         })
+    }
+
+    /// The most tokens in a row that a GPU's attention can take.
+    pub fn max_row_tokens_on_gpu(&self) -> usize {
+        MAX_ROW_ELEMENTS / self.mixer_heads().map(|heads| heads.dim.next_multiple_of(8)).max().unwrap_or(1)
     }
 
     /// The first heads that this many ranks cannot divide, if there are any.

@@ -23,7 +23,7 @@ use tch::Tensor;
 
 use super::Kernels;
 pub use crate::device::attention::Heads;
-pub use cuda::MAX_FLASH_HEAD_DIM;
+pub use cuda::{MAX_FLASH_HEAD_DIM, MAX_ROW_ELEMENTS};
 pub use rows::{Rows, Segment};
 
 pub struct Attention<'a> {

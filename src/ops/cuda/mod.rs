@@ -4,7 +4,7 @@
 
 mod launch;
 #[cfg(test)]
-mod mock_gpu;
+pub(super) mod mock_gpu;
 #[cfg(test)]
 mod tests;
 
