@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::SystemTime;
+use std::time::{Duration, Instant, SystemTime};
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle, WeakProgressBar};
 use log::{Level, LevelFilter};
@@ -106,6 +106,39 @@ pub fn append_to(path: &Path) -> Result<()> {
 /// Logs a line whose content the progress bar already shows on the terminal.
 pub fn write_to_file_only(message: &str) {
     sink().record(timestamped(message).as_bytes());
+}
+
+/// Shows how far long work has come: as a bar on a terminal, and otherwise as a line now and then.
+pub struct Progress {
+    bar: ProgressBar,
+    verb: &'static str,
+    noun: &'static str,
+    last_line: Option<Instant>,
+}
+
+impl Progress {
+    const LINE_INTERVAL: Duration = Duration::from_secs(30);
+
+    pub fn new(verb: &'static str, total: usize, noun: &'static str) -> Self {
+        let bar = progress_bar(total as u64, &format!("{verb} {{pos}}/{{len}} {noun} {{bar:24}} {{eta}} left"));
+        Self { bar, verb, noun, last_line: None }
+    }
+
+    pub fn advance(&mut self, count: usize) {
+        self.set(self.bar.position() as usize + count);
+    }
+
+    pub fn set(&mut self, done: usize) {
+        let Self { bar, verb, noun, .. } = self;
+        bar.set_position(done as u64);
+        if bar.is_hidden() && self.last_line.is_none_or(|last| last.elapsed() > Self::LINE_INTERVAL) {
+            let total = bar.length().unwrap_or_default();
+            let seconds_left = bar.elapsed().as_secs_f64() * (total - done as u64) as f64 / done.max(1) as f64;
+            let left = humantime::format_duration(Duration::from_secs(seconds_left as u64));
+            log::info!("{verb} {done}/{total} {noun}  {left} left");
+            self.last_line = Some(Instant::now());
+        }
+    }
 }
 
 /// A bar that log lines scroll above. It is drawn only on a terminal, and is cleared when it is dropped.

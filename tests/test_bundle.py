@@ -181,7 +181,7 @@ def test_every_part_of_gpu_check_passes_on_cpus(bundle, tmp_path):
 
     halves = [
         ["doctor", "launch", "precision", "features", "mpi", "long-rows", "bench-experts"],
-        ["repeat", "families", "experts", "nccl", "bench-full", "bench-lora"],
+        ["dpo", "repeat", "families", "experts", "nccl", "bench-full", "bench-lora"],
     ]
     with ThreadPoolExecutor() as pool:
         outputs = list(pool.map(check, halves))

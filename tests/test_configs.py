@@ -107,6 +107,19 @@ def test_reasoning_sft(tmp_path, data):
     assert files_in(run.checkpoint(6) / "model") == files_in(run.folder / "final")
 
 
+def test_dpo(tmp_path, data):
+    save_tokenizer(save_model(tmp_path / "model", max_position_embeddings=1024), CHATML_TOKENS, CHATML)
+
+    def exchange(number, answer):
+        return [{"role": "user", "content": f"Twice {number}?"}, {"role": "assistant", "content": str(answer)}]
+
+    rows = [{"chosen": exchange(n, 2 * n), "rejected": exchange(n, -n - 1), "score_chosen": 8.0} for n in range(50)]
+    pq.write_table(pa.Table.from_pylist(rows), data / "pairs.parquet")
+    run = train(tmp_path, "dpo", "model.path=model", "data.train=data/pairs.parquet")
+    assert run.steps("val_reward_accuracy") == [13] and "warning" not in run.log
+    assert load_model(run.folder / "best").config.model_type == "llama"
+
+
 def test_gsm8k_fsdp(tmp_path, data):
     hdfs = tmp_path / "hdfs"
     save_tokenizer(save_model(hdfs / "models" / "Qwen2.5-0.5B-Instruct", "qwen2"), CHATML_TOKENS, CHATML)
@@ -178,6 +191,7 @@ def site(tmp_path_factory):
     ]
     for name in ("chats.jsonl", "gsm8k/train.jsonl"):
         write_rows(site / name, rows)
+    write_rows(site / "pairs.jsonl", [{"prompt": q, "chosen": a, "rejected": "No."} for q, a in SUMS * 5])
     gsm8k = site / "hub/datasets--openai--gsm8k"
     for folder in ("refs", f"snapshots/{commit}/main"):
         (gsm8k / folder).mkdir(parents=True)

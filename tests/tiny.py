@@ -154,6 +154,19 @@ def token_rows(count=19, prefixes=((),), seed=0):
     return rows
 
 
+def token_pairs(count=19, prefixes=((),), seed=0):
+    """Preference pairs of uneven length. Each prompt starts with one of `prefixes`."""
+    rng = random.Random(seed)
+
+    def tokens(most):
+        return rng.choices(range(3, VOCAB_SIZE), k=rng.randint(1, most))
+
+    return [
+        {"prompt_ids": [*rng.choice(prefixes), *tokens(9)], "chosen_ids": tokens(12), "rejected_ids": tokens(12)}
+        for _ in range(count)
+    ]
+
+
 def save_inputs(folder, family="llama", rows=None, **settings):
     """Writes the model/ and rows.jsonl that a `Job` in this folder reads."""
     save_model(folder / "model", family, **settings)

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from . import contestants, curves, layout, long_rows, plan, recurrence, rounds, save, scaling, unpacking
+from . import contestants, curves, dpo, layout, long_rows, plan, recurrence, rounds, save, scaling, unpacking
 from .job import MIXTURE_MODEL, MODEL, ROWS_PER_STEP, STEPS, Job
 from .shapes import SHAPES
 
@@ -72,6 +72,13 @@ def parse_arguments() -> argparse.Namespace:
     purpose = "one long row under full recomputation, on one rank and on two context ranks"
     command = add("long-rows", purpose, rounds=2, only=[*long_rows.contestants(long_rows.LENGTH)])
     command.add_argument("--length", type=positive, default=long_rows.LENGTH, help="default: %(default)s")
+
+    purpose = "one epoch of DPO (trl-pairs: one pair a pass, scored ahead; trl-batch: a step a pass, with two models)"
+    command = add("dpo", purpose, steps=dpo.STEPS, rounds=2, only=[*dpo.CONTESTANTS])
+    command.add_argument("--prompt-tokens", type=positive, default=0, help="lengthens each prompt to about this many")
+    command = add("dpo-curves", "the reward accuracy on held-out pairs, beside TRL's", steps=dpo.CURVE_STEPS)
+    command.add_argument("test", type=existing_file, help="GSM8K's test.jsonl")
+    command.add_argument("--test-pairs", type=positive, default=dpo.TEST_PAIRS, help="default: %(default)s")
 
     command = add("prepare", "tokenizing the file, repeated", rounds=3, only=names["prepare"])
     command.add_argument("--repeat", type=positive, default=20, help="copies of the file (default: 20)")
@@ -140,6 +147,10 @@ def main() -> None:
                 recurrence.run(job, arguments.rounds)
             case "long-rows":
                 long_rows.run(job, arguments.only, arguments.rounds, arguments.length)
+            case "dpo":
+                dpo.run(job, arguments.only, arguments.rounds, arguments.prompt_tokens)
+            case "dpo-curves":
+                dpo.curves(job, arguments.test, arguments.test_pairs)
             case "prepare":
                 rounds.prepare(job, arguments.only, arguments.rounds, arguments.repeat, arguments.growth)
             case "unpacking":

@@ -128,3 +128,21 @@ def write_rows(file: Path, size: Size, count: int) -> Path:
             answer = rng.choices(vocabulary, weights, k=rng.randint(2, size.longest_row - len(prefix)))
             print(json.dumps({"input_ids": prefix + answer, "labels": [-100] * len(prefix) + answer}), file=lines)
     return file
+
+
+def write_pairs(file: Path, size: Size, count: int) -> Path:
+    """Each prompt starts with one of two prefixes. The chosen answers favour other tokens than the rejected ones."""
+    rng = random.Random(1)
+    vocabulary = range(2, size.vocab_size)
+    weights = [1 / token**2 for token in vocabulary]
+    quarter = size.longest_row // 4
+    prefixes = [rng.choices(vocabulary, k=2 * quarter) for _ in range(2)]
+    with file.open("w") as lines:
+        for _ in range(count):
+            pair = {
+                "prompt_ids": rng.choice(prefixes) + rng.choices(vocabulary, k=rng.randint(2, quarter)),
+                "chosen_ids": rng.choices(vocabulary, weights, k=rng.randint(2, quarter)),
+                "rejected_ids": rng.choices(vocabulary, weights[::-1], k=rng.randint(2, quarter)),
+            }
+            print(json.dumps(pair), file=lines)
+    return file

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from . import benchmarks, launches, long_rows
+from . import benchmarks, launches, long_rows, models
 from .doctor import run_doctor
 from .node import Ranks, Settings
 from .report import Report, Status
@@ -102,6 +102,20 @@ def features(report: Report, trainer: Trainer) -> None:
             report.check(f"{feature.name}: {family} {kind}", check)
 
 
+def dpo(report: Report, trainer: Trainer) -> None:
+    """The loss for each label stays far from zero, where a relative error would say little."""
+    node = trainer.node
+    size = models.GPU_SIZE if node.on_gpu else models.CPU_SIZE
+    pairs = str(models.write_pairs(node.scratch / "pairs.jsonl", size, models.ROWS_PER_STEP * models.STEPS))
+    settings: Settings = {"data.train": pairs, "data.validation": pairs, "dpo.loss": "sigmoid_norm", "dpo.beta": 0.2}
+    settings |= {"train.share_prefix": True}
+    for family, kind in (("llama", "fp32"), ("qwen3", "bf16"), ("mistral", "fp16"), ("qwen3.5", "fp32")):
+        report.check(f"{family} {kind}", partial(trainer.follows_cpu, family, kind, settings))
+    report.check("QLoRA: llama bf16", partial(trainer.follows_cpu, "llama", "bf16", settings | QLORA))
+    context = settings | {"parallel.context": 2, "parallel.backend": "mpi"}
+    report.check("2 context ranks: llama fp32", partial(trainer.follows_cpu, "llama", "fp32", context, [{}] * 2))
+
+
 def repeat(report: Report, trainer: Trainer) -> None:
     for family, kind in (("llama", "fp32"), ("qwen3", "fp16"), ("opt with attention dropout", "bf16")):
         report.check(f"{family} {kind}", partial(trainer.repeats, family, kind))
@@ -140,6 +154,7 @@ PARTS: dict[str, Callable[[Report, Trainer], None]] = {
     "families": families,
     "experts": experts,
     "features": features,
+    "dpo": dpo,
     "repeat": repeat,
     "mpi": mpi,
     "nccl": nccl,

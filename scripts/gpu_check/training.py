@@ -26,7 +26,7 @@ TOLERANCES = {
     "bf16": Tolerance(loss=2e-2, grad_norm=1e-1),
 }
 # Of the settings that the checks vary, only these affect results, so runs that agree in them share a reference.
-AFFECTS_RESULTS = ("model.", "lora.", "optimizer.lr", "train.balance_loss", "train.freeze")
+AFFECTS_RESULTS = ("model.", "data.", "lora.", "dpo.", "optimizer.lr", "train.balance_loss", "train.freeze")
 
 
 @dataclass

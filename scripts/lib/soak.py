@@ -1,15 +1,17 @@
 """Kills training jobs at random moments, restarts each on another mesh, and checks that nothing is lost.
 
 A run is short, so that kills also meet its end. Each finished run must have the numbers and the files of an
-undisturbed one, and then a new run begins. The seed fixes the meshes, the victims and the moments that are aimed at,
-but not the machine's timing.
+undisturbed one, and then a new run begins. Supervised and DPO runs take turns. The seed fixes the meshes, the victims
+and the moments that are aimed at, but not the machine's timing.
 """
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -41,11 +43,15 @@ MODEL = {
 # With a large epsilon, Adam does not magnify rounding.
 CONFIG = f"""
 model = {{ path = "model", init = "random" }}
-data = {{ train = "rows.jsonl", cache_dir = "cache" }}
 train = {{ global_batch_size = 6, micro_batch_tokens = 64, max_steps = {STEPS}, device = "cpu", precision = "fp32" }}
 optimizer = {{ lr = 0.02, eps = 0.05, min_lr = 0.01, weight_decay = 0.1 }}
 checkpoint = {{ every_steps = 1 }}
 """
+# The cache is the run's own, so that each DPO run has to score its pairs.
+JOBS = {
+    "supervised": ["data.train=rows.jsonl", "data.cache_dir=cache"],
+    "dpo": ["data.train=pairs.jsonl", "data.cache_dir=dpo-cache", "dpo.beta=0.02", "dpo.sft_weight=1"],
+}
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,8 @@ MESHES = [
     Mesh(4, "zero=3 zero_group=2"),
 ]
 MOMENTS = ["start-up", "start-up", "a step", "a step", "a save", "a save", "a save", "the export"]
+# Each DPO run's first kills are aimed at this one.
+SCORING = "the scoring"
 
 
 class RecoveryError(Exception):
@@ -81,8 +89,9 @@ def require(holds: bool, problem: str) -> None:
 
 
 class Run:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, kind: str) -> None:
         self.folder = folder
+        self.kind = kind
 
     def lines(self) -> list[str]:
         """The whole lines of the metrics."""
@@ -95,6 +104,7 @@ class Run:
     def contents(self) -> set[str]:
         """Every path in the folder, except those that depend on the mesh and on the number of jobs."""
         paths = (path for path in self.folder.rglob("*") if not path.name.startswith(("rank-", "events.out.")))
+        paths = (path for path in paths if not path.match("reference-scores/*/*.json"))
         return {str(path.relative_to(self.folder)) for path in paths}
 
     def compare(self, undisturbed: "Run") -> float:
@@ -125,7 +135,7 @@ class Job:
         self.resumes_after = run.saved_step()
         self.saved_lines = run.lines()[: self.resumes_after]
         work = run.folder.parent
-        command = [os.environ["MESHTUNE"], "train", "job.toml", f"output.dir={run.folder.name}"]
+        command = [os.environ["MESHTUNE"], "train", "job.toml", f"output.dir={run.folder.name}", *JOBS[run.kind]]
         command += [f"parallel.{word}" for word in mesh.layout.split()]
         # A killed launcher cannot remove its temporary files, so they go where ours are.
         env = os.environ | {"TMPDIR": str(work), "OMPI_MCA_btl_vader_backing_directory": str(work)}
@@ -165,6 +175,9 @@ class Job:
             # The moment is weighted to the end of start-up, because the first part only loads libraries.
             due = self.started + start_up_seconds * fraction**0.3
             self.wait_until(lambda: time.monotonic() > due or " step " in self.log.read_text())
+        elif moment == SCORING:
+            self.wait_until(lambda: re.search(" scored | step ", self.log.read_text()) is not None)
+            time.sleep(0.03 * fraction)
         elif moment == "a step":
             self.wait_until(lambda: f" step {step}/" in self.log.read_text())
             time.sleep(0.03 * fraction)
@@ -219,6 +232,9 @@ def write_inputs(work: Path, rng: random.Random) -> None:
     (work / "job.toml").write_text(CONFIG)
     rows = [{"input_ids": rng.choices(range(100), k=rng.randint(4, 40))} for _ in range(45)]
     (work / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    columns = ("prompt_ids", "chosen_ids", "rejected_ids")
+    pairs = [{name: rng.choices(range(100), k=rng.randint(2, 15)) for name in columns} for _ in range(100)]
+    (work / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
 
 
 def train_undisturbed(run: Run) -> float:
@@ -235,9 +251,12 @@ def train_undisturbed(run: Run) -> float:
 
 def soak(work: Path, wanted_kills: int, rng: random.Random) -> None:
     write_inputs(work, rng)
-    undisturbed = Run(work / "undisturbed")
-    run = Run(work / "run")
-    start_up_seconds = train_undisturbed(undisturbed)
+    undisturbed = {kind: Run(work / f"undisturbed-{kind}", kind) for kind in JOBS}
+    start_up_seconds = {kind: train_undisturbed(run) for kind, run in undisturbed.items()}
+    shutil.rmtree(work / "dpo-cache")
+    kinds = itertools.cycle(rng.sample([*JOBS], len(JOBS)))
+    run = Run(work / "run", next(kinds))
+    scoring_kills_left = 2
     kills: Counter[str] = Counter()
     differences: list[float] = []
     mesh = None
@@ -246,6 +265,9 @@ def soak(work: Path, wanted_kills: int, rng: random.Random) -> None:
         mesh = rng.choice([other for other in MESHES if other != mesh])
         # The moments are drawn without replacement, so that even a short soak meets every kind.
         moments = moments or rng.sample(MOMENTS, len(MOMENTS))
+        if run.kind == "dpo" and scoring_kills_left and not run.folder.joinpath("reference-scores").exists():
+            moments.append(SCORING)
+            scoring_kills_left -= 1
         moment = moments.pop()
         whole_job = rng.random() < 0.5
         victim = rng.random()
@@ -253,15 +275,20 @@ def soak(work: Path, wanted_kills: int, rng: random.Random) -> None:
         killed = False
         try:
             if kills.total() < wanted_kills:
-                job.wait_for_moment(moment, rng, start_up_seconds)
+                job.wait_for_moment(moment, rng, start_up_seconds[run.kind])
                 killed = job.kill_all() if whole_job else job.kill_one_rank(victim)
             finished = job.end(killed)
         finally:
             job.kill_all()
         if finished:
-            differences.append(run.compare(undisturbed))
-            print(f"run {len(differences)} finished; its weights differ by {differences[-1]:.1e}", flush=True)
+            differences.append(run.compare(undisturbed[run.kind]))
+            print(
+                f"run {len(differences)} ({run.kind}) finished; its weights differ by {differences[-1]:.1e}", flush=True
+            )
             shutil.rmtree(run.folder)
+            shutil.rmtree(work / "dpo-cache", ignore_errors=True)
+            run = Run(run.folder, next(kinds))
+            scoring_kills_left = 2
         else:
             kills[moment] += 1
             what = f"{'all' if whole_job else 'one'} of {mesh.ranks} ranks [{mesh.layout}] during {moment}"

@@ -108,6 +108,9 @@ pub struct Provenance {
     pub dataset_commits: HubCommits,
     pub base: Base,
     pub lora: Option<Lora>,
+    /// Under DPO, the hash of the reference model.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reference: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

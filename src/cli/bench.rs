@@ -28,7 +28,7 @@ pub fn run(world: &World, config: &Config) -> Result<()> {
         let packer = job.packer();
 
         let steps = config.train.max_steps.unwrap_or(DEFAULT_STEPS);
-        let rows = config.train.global_batch_size;
+        let rows = config.train.global_batch_size * config.rows_per_example();
         let device = job.binding.device;
         let precision = job.config.train.precision;
         let mut seconds = Vec::new();

@@ -169,7 +169,7 @@ fn check_collectives(world: &World, binding: &Binding) -> Result<Vec<String>> {
     let device = binding.device;
     let members = Vec::from_iter(0..size);
     // It connects as a pipeline group does, since sends and receives are checked too.
-    let group = Group::new(&*binding.backend, PIPELINE_GROUP, &members, rank, Rc::new(Stopwatch::new(device)))?;
+    let group = Group::new(binding.backend, PIPELINE_GROUP, &members, rank, Rc::new(Stopwatch::new(device)))?;
     let part = if device.is_cuda() { GPU_ELEMENTS } else { CPU_ELEMENTS } / size;
     let whole = 0..part * size;
     let own = part * rank..part * (rank + 1);

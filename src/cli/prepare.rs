@@ -8,7 +8,7 @@ use crate::config::Config;
 use crate::data::{self, Mix, Order, Position, Split};
 use crate::error::{Error, Result};
 use crate::remote;
-use crate::train::frozen_head;
+use crate::train::{Reference, frozen_head};
 
 /// Each source of a mix shows only one.
 const ROWS_SHOWN: usize = 3;
@@ -54,6 +54,11 @@ pub fn run(arguments: Arguments) -> Result<()> {
                 let gap = if source_names.is_empty() { "" } else { "\n" };
                 print(format_args!("{}\n{description}{gap}", part.title))?;
             }
+        }
+        if arguments.fetch_weights
+            && let Some(reference) = Reference::for_training(&inputs)?
+        {
+            reference.identify(&inputs)?;
         }
         if arguments.fetch_weights || (frozen_head::is_frozen(&inputs.model) && inputs.has_weights()) {
             let source = inputs.source(true)?;

@@ -15,10 +15,11 @@ use crate::device::gpu::{self, AMPERE, GpuInfo};
 use crate::device::{cuda, driver, threads};
 use crate::error::Result;
 
+#[derive(Clone)]
 pub struct Binding {
     pub device: Device,
     pub host: String,
-    pub backend: Box<dyn Backend>,
+    pub backend: &'static dyn Backend,
     pub backend_name: &'static str,
     /// How many ranks share this rank's memory, itself included: those on its GPU or, in a CPU job, those on its host.
     pub ranks_on_device: usize,
@@ -45,7 +46,7 @@ pub fn bind(world: &World, choice: DeviceChoice, backend: BackendChoice) -> Resu
     let mut binding = Binding {
         device: Device::Cpu,
         host: own.host.clone(),
-        backend: Box::new(MpiBackend),
+        backend: &MpiBackend,
         backend_name: "mpi",
         ranks_on_device: cpus_of_local_ranks.len(),
         has_bf16: false,
@@ -61,7 +62,7 @@ pub fn bind(world: &World, choice: DeviceChoice, backend: BackendChoice) -> Resu
         binding.ranks_on_device = gpus.iter().filter(|gpu| gpu.uuid == gpus[world.rank].uuid).count();
         binding.has_bf16 = gpus.iter().all(|gpu| gpu.capability >= AMPERE);
         if backend != BackendChoice::Mpi {
-            binding.backend = Box::new(NcclBackend);
+            binding.backend = &NcclBackend;
             binding.backend_name = "nccl";
         }
     } else if let Err(cause) = &own.gpus

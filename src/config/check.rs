@@ -1,8 +1,9 @@
 //! The checks that need only the config, and so run before a model or a row is read.
 
 use std::collections::HashSet;
+use std::path::PathBuf;
 
-use super::{Config, Data, Epochs, HeldOut, LrSchedule, PipelineSchedule, Precision, entries};
+use super::{Config, Data, Epochs, HeldOut, LrSchedule, PipelineSchedule, Precision, Truncation, entries};
 use crate::error::{Error, Result};
 
 /// These limits are far above any real use, and low enough that no size derived from them overflows.
@@ -18,16 +19,20 @@ impl Config {
     pub(super) fn check(&self) -> Result<()> {
         require(!self.model.path.is_empty(), "model.path", "is required: a model's folder or its hub id")?;
         let adapter = self.lora.as_ref().and_then(|lora| lora.init_from.as_ref());
+        let reference = self.dpo.as_ref().and_then(|dpo| dpo.reference.as_ref().map(PathBuf::from));
         for (key, path) in [
             ("output.dir", self.output.dir.as_ref()),
             ("data.cache_dir", self.data.cache_dir.as_ref()),
             ("lora.init_from", adapter),
+            ("dpo.reference", reference.as_ref()),
         ] {
             require(path.is_none_or(|path| !path.as_os_str().is_empty()), key, "is empty")?;
         }
         self.check_counts()?;
         self.check_numbers()?;
-        self.data.sources()?;
+        for source in self.data.sources()? {
+            source.settings.check_against_objective(self.dpo.is_some()).map_err(|error| source.explain(error))?;
+        }
         self.check_trained_parts()?;
         self.check_combinations()
     }
@@ -72,6 +77,7 @@ impl Config {
         let lora = self.lora.as_ref();
         for (key, value) in [
             ("train.balance_loss", self.train.balance_loss),
+            ("dpo.sft_weight", self.dpo.as_ref().map_or(0.0, |dpo| dpo.sft_weight)),
             ("optimizer.lr", optimizer.lr),
             ("optimizer.min_lr", optimizer.min_lr),
             ("optimizer.weight_decay", optimizer.weight_decay),
@@ -80,6 +86,7 @@ impl Config {
             require(value.is_finite() && value >= 0.0, key, "must be a finite number, 0 or more")?;
         }
         for (key, value) in [
+            ("dpo.beta", self.dpo.as_ref().map(|dpo| dpo.beta)),
             ("optimizer.eps", Some(optimizer.eps)),
             ("train.loss_scale", self.train.loss_scale),
             ("lora.alpha", lora.and_then(|lora| lora.alpha)),
@@ -173,9 +180,30 @@ impl Data {
         self.check_row_shape()
     }
 
+    fn check_against_objective(&self, has_dpo: bool) -> Result<()> {
+        if !has_dpo {
+            return require(self.chosen.is_none(), "data.chosen", "needs a [dpo] table");
+        }
+        for (key, value) in [
+            ("data.messages", &self.messages),
+            ("data.response", &self.response),
+            ("data.text", &self.text),
+            ("data.tokens", &self.tokens),
+        ] {
+            let problem = "reads one answer, and [dpo] needs two; set data.prompt, data.chosen and data.rejected";
+            require(value.is_none(), key, problem)?;
+        }
+        let whole = "cannot be \"split\" with a [dpo] table, since a pair's answers are compared whole";
+        require(self.truncation != Truncation::Split, "data.truncation", whole)
+    }
+
     fn check_row_shape(&self) -> Result<()> {
         require(self.prompt.is_some() || self.response.is_none(), "data.response", "needs data.prompt")?;
-        require(self.response.is_some() || self.prompt.is_none(), "data.prompt", "needs data.response")?;
+        require(self.chosen.is_some() == self.rejected.is_some(), "data.chosen and data.rejected", "set both")?;
+        require(self.prompt.is_some() || self.chosen.is_none(), "data.chosen", "needs data.prompt")?;
+        let has_answer = self.response.is_some() || self.chosen.is_some();
+        let answers = "needs data.response, or with a [dpo] table, data.chosen and data.rejected";
+        require(has_answer || self.prompt.is_none(), "data.prompt", answers)?;
         require(self.prompt.is_some() || self.system.is_none(), "data.system", "needs data.prompt and data.response")?;
         let no_template = "needs a chat template, and data.raw uses none; put its text at the start of data.prompt";
         require(!self.raw || self.system.is_none(), "data.system", no_template)?;

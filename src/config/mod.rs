@@ -33,6 +33,8 @@ pub struct Config {
     pub parallel: Parallel,
     /// A `[lora]` table, even an empty one, means that the base model is frozen.
     pub lora: Option<Lora>,
+    /// A `[dpo]` table, even an empty one, means that the data is preference pairs.
+    pub dpo: Option<Dpo>,
     pub checkpoint: Checkpoint,
     pub output: Output,
     pub remote: Remote,
@@ -70,7 +72,8 @@ struct Assignment {
     candidates: Vec<Value>,
 }
 
-const TABLES: [&str; 9] = ["model", "data", "train", "optimizer", "parallel", "lora", "checkpoint", "output", "remote"];
+const TABLES: [&str; 10] =
+    ["model", "data", "train", "optimizer", "parallel", "lora", "dpo", "checkpoint", "output", "remote"];
 /// Any name may follow this prefix, since each chat template has its own arguments.
 const TEMPLATE_ARGS_PREFIX: &str = "data.template_args.";
 /// So may any key of `config.json` follow this one.
@@ -141,6 +144,11 @@ impl Config {
         Ok(config)
     }
 
+    /// An example is what the loss is defined on: a row, or a preference pair's chosen and rejected row.
+    pub fn rows_per_example(&self) -> usize {
+        if self.dpo.is_some() { 2 } else { 1 }
+    }
+
     pub fn to_table(&self) -> toml::Table {
         toml::Table::try_from(self).expect("every setting came from a TOML value")
     }
@@ -173,7 +181,7 @@ impl Config {
         keys
     }
 
-    /// Asking for "lora" creates that table, which turns LoRA on.
+    /// Asking for "lora" or "dpo" creates that table, which turns its method on.
     fn table(&mut self, name: &str) -> Option<&mut dyn Table> {
         Some(match name {
             "model" => &mut self.model,
@@ -182,6 +190,7 @@ impl Config {
             "optimizer" => &mut self.optimizer,
             "parallel" => &mut self.parallel,
             "lora" => self.lora.get_or_insert_default(),
+            "dpo" => self.dpo.get_or_insert_default(),
             "checkpoint" => &mut self.checkpoint,
             "output" => &mut self.output,
             "remote" => &mut self.remote,

@@ -109,10 +109,11 @@ impl Source {
     fn read(name: String, table: &toml::Table, shared: &Data) -> Result<Self> {
         let mut settings = Data { validation: None, ..shared.clone() };
         let sets = |keys: &[&str]| keys.iter().any(|&key| table.contains_key(key));
-        if sets(&["prompt", "response"]) {
+        if sets(&["prompt", "response", "chosen", "rejected"]) {
             settings = Data { messages: None, text: None, tokens: None, ..settings };
         } else if sets(&["messages", "text", "tokens"]) {
             settings = Data { messages: None, prompt: None, response: None, text: None, tokens: None, ..settings };
+            settings = Data { chosen: None, rejected: None, ..settings };
         }
         if settings.prompt.is_none() && !sets(&["prompt"]) {
             settings.system = None;

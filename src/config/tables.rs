@@ -25,6 +25,8 @@ table!(Data {
     system: Option<String> = None,
     prompt: Option<String> = None,
     response: Option<String> = None,
+    chosen: Option<String> = None,
+    rejected: Option<String> = None,
     text: Option<String> = None,
     tokens: Option<String> = None,
     raw: bool = false,
@@ -115,6 +117,13 @@ table!(
         init_from: Option<PathBuf> = None,
     }
 );
+
+table!(Dpo {
+    beta: f64 = 0.1,
+    loss: PreferenceLoss = PreferenceLoss::Sigmoid,
+    sft_weight: f64 = 0.0,
+    reference: Option<String> = None,
+});
 
 table!(Checkpoint {
     every: Period = Period::minutes(30),

@@ -31,6 +31,13 @@ choice!(KernelChoice { Fused = "fused", Reference = "reference" });
 choice!(Recompute { None = "none", Selective = "selective", Full = "full", Offload = "offload" });
 choice!(LrSchedule { Cosine = "cosine", Linear = "linear", Constant = "constant" });
 choice!(PipelineSchedule { OneForwardOneBackward = "1f1b", Interleaved = "interleaved", ZeroBubble = "zero-bubble" });
+choice!(PreferenceLoss {
+    Sigmoid = "sigmoid",
+    Hinge = "hinge",
+    Ipo = "ipo",
+    SigmoidNorm = "sigmoid_norm",
+    ApoZero = "apo_zero"
+});
 choice!(BackendChoice { Auto = "auto", Nccl = "nccl", Mpi = "mpi" });
 choice!(Auto { Auto = "auto" });
 

@@ -58,5 +58,10 @@ pub fn load(path: &Path) -> Result<Prepared> {
     if dataset.fingerprint()? != summary.fingerprint || dataset.label_spans_hash()? != summary.label_spans_hash {
         return Err(Error::input(path.display(), "its rows do not match their fingerprint"));
     }
-    Ok(Prepared { path: path.into(), rows: dataset.len(), tokens: dataset.token_count(), summary })
+    Ok(Prepared {
+        path: path.into(),
+        rows: dataset.len() / summary.rows_per_example(),
+        tokens: dataset.token_count(),
+        summary,
+    })
 }

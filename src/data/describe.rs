@@ -17,7 +17,7 @@ pub fn describe(prepared: &Prepared, model: &ModelFolder, notes: &[String], rows
     let LengthStats { min, median, p95, max } = summary.length_stats();
     let percent = 100.0 * label_tokens as f64 / *tokens as f64;
     let mut lines = vec![
-        format!("rows: {rows} of {} read", summary.rows_read),
+        format!("{}: {rows} of {} read", if summary.has_pairs { "pairs" } else { "rows" }, summary.rows_read),
         format!("tokens: {tokens}, of which {label_tokens} ({percent:.1}%) are trained"),
         format!("lengths: min {min}, median {median}, 95th percentile {p95}, max {max}"),
     ];
@@ -29,9 +29,15 @@ pub fn describe(prepared: &Prepared, model: &ModelFolder, notes: &[String], rows
     // Token rows need no tokenizer, and are shown as ids without one.
     let tokenizer = Tokenizer::load(model).ok();
     let dataset = Dataset::open(&prepared.path)?;
-    for index in 0..rows_shown.min(dataset.len()) {
+    for index in 0..dataset.len().min(rows_shown * summary.rows_per_example()) {
         let row = dataset.row(index)?;
-        lines.push(format!("\nrow {} ({} tokens; the trained ones are ⟦marked⟧):", index + 1, row.tokens.len()));
+        let length = row.tokens.len();
+        lines.push(if summary.has_pairs {
+            let side = ["chosen", "rejected"][index % 2];
+            format!("\npair {}, {side} ({length} tokens; the scored ones are ⟦marked⟧):", index / 2 + 1)
+        } else {
+            format!("\nrow {} ({length} tokens; the trained ones are ⟦marked⟧):", index + 1)
+        });
         lines.push(marked(&row, tokenizer.as_ref()).trim_end().into());
     }
     Ok(lines.join("\n"))

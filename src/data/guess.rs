@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::Split;
 use super::read::{self, Content, Fields};
-use super::render::Shape;
+use super::render::{PairColumns, Shape};
 use crate::config;
 use crate::error::Result;
 
@@ -20,21 +20,29 @@ pub struct Guess {
     /// Keys of `[data]`, with their values.
     pub settings: Vec<(&'static str, String)>,
     pub unused_columns: Vec<String>,
+    /// Whether the rows are preference pairs and nothing else.
+    pub has_pairs: bool,
+    /// Whether those are whole transcripts, which need `data.raw`.
+    pub has_transcripts: bool,
 }
 
 /// Goes by the first row. The guess is empty if that needs no setting.
 pub fn guess_row_settings(settings: &config::Data) -> Result<Guess> {
     let first_file = read::data_files(settings, Split::Train)?.swap_remove(0);
-    let Err(unrecognised) = Shape::of(&first_file, settings) else { return Ok(Guess::default()) };
+    let Err(unrecognised) = Shape::of(&first_file, settings, false) else { return Ok(Guess::default()) };
     let fields = first_file.first_record()?.map(|record| record.content).map(Content::into_fields);
     let Some(Ok(fields)) = fields else { return Err(unrecognised) };
+    if let Ok(pair) = PairColumns::recognised(fields.clone()) {
+        return Ok(Guess { has_pairs: true, has_transcripts: pair.are_transcripts(&fields), ..Guess::default() });
+    }
     let mut columns = Columns(fields.clone());
     let mut settings = columns.as_prompt_and_response();
     if settings.is_none() {
         columns = Columns(fields);
         settings = columns.as_one_column().map(|setting| vec![setting]);
     }
-    Ok(Guess { settings: settings.ok_or(unrecognised)?, unused_columns: columns.0.keys().cloned().collect() })
+    let unused_columns = columns.0.keys().cloned().collect();
+    Ok(Guess { settings: settings.ok_or(unrecognised)?, unused_columns, ..Guess::default() })
 }
 
 /// The columns that have not been used yet.

@@ -64,6 +64,8 @@ impl Holdout {
 fn content_hash(example: &Example) -> Option<u64> {
     let mut content = match example {
         Example::Nothing => return None,
+        // Pairs with one prompt stay together, or validation would have prompts that were trained on.
+        Example::Pair(pair) => return content_hash(&pair.prompt()),
         Example::Tokens(row) => json!(row.tokens),
         Example::Text { text, .. } => json!(text),
         Example::Segments(segments) => json!(String::from_iter(segments.iter().map(|segment| segment.text.as_str()))),

@@ -1,4 +1,7 @@
-//! A split's prepared sources. Their rows are numbered one source after another.
+//! A split's prepared sources. Their examples are numbered one source after another.
+
+use std::ops::Range;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -6,7 +9,7 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::prepare::prepare;
 use super::render::{drop_unused, row_settings};
-use super::{Dataset, PackedStep, Packer, Prepared, Row, Split, Target};
+use super::{Dataset, PackedStep, Packer, PairScores, Prepared, Row, Split, Target};
 use crate::config::{self, Source};
 use crate::error::{Error, Result};
 use crate::hub::TrainedTemplate;
@@ -25,18 +28,21 @@ pub struct Part {
     pub source: Option<usize>,
     pub weight: Option<f64>,
     pub prepared: Prepared,
+    /// The reference model's scores of its pairs, once those that the job needs are known.
+    #[serde(skip)]
+    pub reference_scores: Option<Arc<PairScores>>,
 }
 
 pub struct MixReader {
     datasets: Vec<Dataset>,
-    sources: Vec<Option<usize>>,
+    parts: Vec<Part>,
 }
 
 impl Mix {
     /// `sources` are those of `settings`, with local paths in place of remote ones.
     pub fn prepare(settings: &config::Data, mut sources: Vec<Source>, split: Split, target: &Target) -> Result<Self> {
         if settings.sources.is_some() {
-            share_out_settings(settings, &mut sources, split)?;
+            share_out_settings(settings, &mut sources, split, target.wants_pairs)?;
         }
         let mut parts = Vec::new();
         for (index, source) in sources.iter().enumerate() {
@@ -48,7 +54,8 @@ impl Mix {
             match prepared {
                 Some(prepared) => {
                     let weight = source.weight.filter(|_| split == Split::Train);
-                    parts.push(Part { title, source: source.name.is_some().then_some(index), weight, prepared });
+                    let source = source.name.is_some().then_some(index);
+                    parts.push(Part { title, source, weight, prepared, reference_scores: None });
                 }
                 None if source.name.is_some() => log::warn!("{title}: data.validation_split rounds to no rows"),
                 None => {}
@@ -70,7 +77,13 @@ impl Mix {
 
     #[cfg(test)]
     pub fn of_one(prepared: Prepared) -> Self {
-        Self { parts: vec![Part { title: String::new(), source: None, weight: None, prepared }] }
+        Self {
+            parts: vec![Part { title: String::new(), source: None, weight: None, prepared, reference_scores: None }],
+        }
+    }
+
+    pub fn each_part_alone(&self) -> Vec<Self> {
+        self.parts.iter().map(|part| Self { parts: vec![part.clone()] }).collect()
     }
 
     pub fn rows(&self) -> usize {
@@ -127,7 +140,7 @@ impl Mix {
 
     pub fn open(&self) -> Result<MixReader> {
         let datasets = self.parts.iter().map(|part| Dataset::open(&part.prepared.path)).collect::<Result<_>>()?;
-        Ok(MixReader { datasets, sources: self.parts.iter().map(|part| part.source).collect() })
+        Ok(MixReader { datasets, parts: self.parts.clone() })
     }
 }
 
@@ -136,7 +149,7 @@ fn has_split(source: &Source, split: Split) -> bool {
 }
 
 /// Leaves each source only the settings of `[data]` that it can use, and refuses one that none can.
-fn share_out_settings(shared: &config::Data, sources: &mut [Source], split: Split) -> Result<()> {
+fn share_out_settings(shared: &config::Data, sources: &mut [Source], split: Split, wants_pairs: bool) -> Result<()> {
     let mut unused = row_settings(shared);
     for source in sources {
         let own_split = match (has_split(source, split), split) {
@@ -144,7 +157,7 @@ fn share_out_settings(shared: &config::Data, sources: &mut [Source], split: Spli
             (false, Split::Train) => Split::Validation,
             (false, Split::Validation) => continue,
         };
-        drop_unused(source, own_split).map_err(|error| source.explain(error))?;
+        drop_unused(source, own_split, wants_pairs).map_err(|error| source.explain(error))?;
         let own = row_settings(&source.settings);
         unused.retain(|key, _| !own.contains_key(key) || source.sets(key));
     }
@@ -155,28 +168,38 @@ fn share_out_settings(shared: &config::Data, sources: &mut [Source], split: Spli
 }
 
 impl MixReader {
-    /// The part that has the row at `index`, and the row's index there.
-    fn locate(&self, mut index: usize) -> (usize, usize) {
+    /// The part that has the example at `index`, and the indices of its rows there.
+    fn locate(&self, mut index: usize) -> (usize, Range<usize>) {
         let mut part = 0;
-        while index >= self.datasets[part].len() {
-            index -= self.datasets[part].len();
+        while index >= self.parts[part].prepared.rows {
+            index -= self.parts[part].prepared.rows;
             part += 1;
         }
-        (part, index)
+        let rows = self.parts[part].prepared.summary.rows_per_example();
+        (part, index * rows..(index + 1) * rows)
     }
 
-    pub fn row(&self, index: usize) -> Result<Row> {
-        let (part, index) = self.locate(index);
-        self.datasets[part].row(index)
+    /// An example's only row, or a pair's chosen one.
+    pub fn first_row(&self, index: usize) -> Result<Row> {
+        let (part, rows) = self.locate(index);
+        self.datasets[part].row(rows.start)
     }
 
-    /// Packs the rows at `indices` for one data-parallel rank, and reads only that rank's rows whole.
+    /// Packs the examples at `indices` for one data-parallel rank, and reads only that rank's rows whole.
     pub fn read_step(&self, indices: &[usize], packer: &Packer, rank: usize) -> Result<PackedStep> {
-        let places = Vec::from_iter(indices.iter().map(|&index| self.locate(index)));
-        let outlines = places.iter().map(|&(part, index)| self.datasets[part].outline(index, packer.share_prefixes));
+        let examples = indices.iter().map(|&index| self.locate(index));
+        let places = Vec::from_iter(examples.flat_map(|(part, rows)| rows.map(move |row| (part, row))));
+        let outlines = places.iter().map(|&(part, row)| self.datasets[part].outline(row, packer.share_prefixes));
         let outlines = outlines.collect::<Result<Vec<_>>>()?;
-        let mut packed = packer.pack_outlines(&outlines, rank, |row| self.row(indices[row]))?;
-        packed.note_sources(&Vec::from_iter(places.iter().map(|&(part, _)| self.sources[part])));
+        let mut packed =
+            packer.pack_outlines(&outlines, rank, |row| self.datasets[places[row].0].row(places[row].1))?;
+        for (index, &(part, row)) in places.iter().enumerate() {
+            packed.sources[index] = self.parts[part].source;
+            if let Some(scores) = &self.parts[part].reference_scores {
+                // A pair past the run's last step has none, and is only read ahead.
+                packed.reference_log_probs[index] = scores.get(&(row / 2)).map_or(f64::NAN, |pair| pair[row % 2]);
+            }
+        }
         Ok(packed)
     }
 }

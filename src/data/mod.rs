@@ -15,6 +15,7 @@ mod packing;
 mod prepare;
 mod read;
 mod records;
+mod reference_scores;
 mod render;
 mod store;
 mod summary;
@@ -31,6 +32,7 @@ use crate::config;
 use crate::error::{Error, FileContext, Result};
 use crate::files::Staged;
 use crate::hub::ModelFolder;
+pub use cache::folder as cache_folder;
 pub use describe::describe;
 pub use guess::{Guess, guess_row_settings};
 pub use mix::Mix;
@@ -38,6 +40,7 @@ pub use order::{Order, Position};
 use outline::{LabelSpan, RowOutline};
 pub use packing::{Cost, KEYS_PER_TOKEN, MicroBatch, PackedStep, Packer};
 pub use read::{HubCommits, HubPath, data_files, splits_share_files};
+pub use reference_scores::{PairScores, ScoreFolder};
 pub use render::lacks_chat_format;
 use store::Dataset;
 pub use summary::{LONGEST_ROWS, Summary};
@@ -60,6 +63,8 @@ pub struct Target<'a> {
     /// The adapter that training starts from, whose chat template comes before the model's.
     pub adapter: Option<&'a ModelFolder>,
     pub limits: ModelLimits,
+    /// Whether each record is to be read as a preference pair.
+    pub wants_pairs: bool,
     /// The date that chat templates see, such as "2025-01-31".
     pub today: &'a str,
 }
@@ -111,9 +116,17 @@ impl Row {
 pub struct Prepared {
     /// The path is absolute.
     pub path: PathBuf,
+    /// The examples, as users count them: a pair is one.
     pub rows: usize,
     pub tokens: u64,
     pub summary: Summary,
+}
+
+impl Prepared {
+    /// Counts each side of a pair.
+    pub fn stored_rows(&self) -> usize {
+        self.rows * self.summary.rows_per_example()
+    }
 }
 
 /// The maximum number of tokens that a row keeps.

@@ -10,7 +10,7 @@ use super::records::for_each_record;
 use super::render::Encoder;
 use super::store::Writer;
 use super::summary::{Diagnostics, SummaryBuilder};
-use super::truncate::{FittedRow, fit_to_length};
+use super::truncate::{FittedRow, fit_example};
 use super::{Prepared, Split, Target, cache, max_length};
 use crate::config::{self, Truncation};
 use crate::error::{Error, Result};
@@ -69,7 +69,8 @@ pub fn prepare(settings: &config::Data, split: Split, target: &Target, title: &s
     };
     let Prepared { rows, tokens, summary, .. } = &prepared;
     let label_tokens = summary.label_tokens;
-    log::info!("{title}: {rows} rows, {tokens} tokens, {label_tokens} labels, in {}", path.display());
+    let noun = if summary.has_pairs { "pairs" } else { "rows" };
+    log::info!("{title}: {rows} {noun}, {tokens} tokens, {label_tokens} labels, in {}", path.display());
     for omission in summary.omissions() {
         log::warn!("{title}: {omission}");
     }
@@ -100,6 +101,7 @@ impl Preparation<'_> {
             },
         )?;
         builder.summary.max_length = self.max_length;
+        builder.summary.has_pairs = self.encoder.wants_pairs;
         if builder.summary.rows_read == 0 {
             return Err(Error::config(self.split.key(), format!("{} has no rows", self.data_files[0].path.display())));
         }
@@ -123,10 +125,10 @@ impl Preparation<'_> {
         if self.holdout.is_some_and(|holdout| holdout.split_of(&example) != self.split) {
             return Ok(None);
         }
-        let row = self.encoder.encode(example, &mut diagnostics)?;
-        if let Some(id) = row.tokens.iter().find(|&&id| id as usize >= self.vocab_size) {
+        let rows = self.encoder.encode(example, &mut diagnostics)?;
+        if let Some(id) = rows.iter().flat_map(|row| &row.tokens).find(|&&id| id as usize >= self.vocab_size) {
             return Err(format!("token id {id} is outside the model's vocabulary of {}", self.vocab_size));
         }
-        Ok(Some((fit_to_length(row, self.max_length, self.truncation)?, diagnostics)))
+        Ok(Some((fit_example(rows, self.max_length, self.truncation)?, diagnostics)))
     }
 }

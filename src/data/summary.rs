@@ -30,6 +30,8 @@ impl Diagnostics {
 #[serde(default)]
 pub struct Summary {
     pub max_length: usize,
+    /// Whether the rows are preference pairs. The counts are then of pairs, and the lengths of their sides.
+    pub has_pairs: bool,
     pub rows_read: u64,
     pub truncated: u64,
     /// Rows that were cut into pieces.
@@ -38,6 +40,7 @@ pub struct Summary {
     /// Rows that truncation left with no label.
     pub labels_cut: u64,
     pub unlabelled: u64,
+    pub equal_sides: u64,
     pub label_tokens: u64,
     /// What truncating and dropping long rows has cost.
     pub lost_tokens: u64,
@@ -83,13 +86,19 @@ impl Summary {
         LengthStats { min, median, p95, max }
     }
 
+    pub fn rows_per_example(&self) -> usize {
+        1 + usize::from(self.has_pairs)
+    }
+
     /// Each reason for which rows were dropped, with their count.
     pub fn dropped(&self) -> Vec<String> {
         let limit = format!("data.max_length = {}", self.max_length);
+        let on_a_side = if self.has_pairs { " on one side" } else { "" };
         let reasons = [
             (self.too_long, format!("longer than {limit}")),
-            (self.labels_cut, format!("with no label within {limit}")),
-            (self.unlabelled, "with nothing to train, such as an assistant's turn".into()),
+            (self.labels_cut, format!("with no label{on_a_side} within {limit}")),
+            (self.unlabelled, format!("with nothing to train{on_a_side}, such as an assistant's turn")),
+            (self.equal_sides, "whose chosen and rejected sides are equal".into()),
         ];
         reasons.iter().filter(|(count, _)| *count > 0).map(|(count, reason)| format!("{count} {reason}")).collect()
     }
@@ -118,6 +127,9 @@ impl Summary {
         );
         if lost_labels <= label_tokens {
             return cost;
+        }
+        if self.has_pairs {
+            return format!("{cost}. Raise it");
         }
         format!("{cost}. Raise it, or set data.truncation = \"split\" to train on long rows in pieces")
     }
@@ -163,6 +175,7 @@ impl SummaryBuilder {
             RowOutcome::TooLong => summary.too_long += 1,
             RowOutcome::LabelsCut => summary.labels_cut += 1,
             RowOutcome::Unlabelled => summary.unlabelled += 1,
+            RowOutcome::EqualSides => summary.equal_sides += 1,
         }
         summary.lost_tokens += fitted.lost_tokens as u64;
         summary.lost_labels += fitted.lost_labels as u64;

@@ -49,9 +49,11 @@ impl Survey {
         for (index, record) in sample {
             let in_row = |problem| data_files[index].error(record.location, problem);
             let (example, mut diagnostics) = encoder.example(index, record.content).map_err(in_row)?;
-            let row = encoder.encode(example, &mut diagnostics).map_err(in_row)?;
+            let rows = encoder.encode(example, &mut diagnostics).map_err(in_row)?;
+            // Of a pair, the longer side decides whether it fits.
+            let row = rows.iter().max_by_key(|row| row.tokens.len()).expect("an example has a row");
             if row.label_count() > 0 {
-                survey.is_all_trained &= row.label_count() + 1 >= row.tokens.len();
+                survey.is_all_trained &= rows.len() == 1 && row.label_count() + 1 >= row.tokens.len();
                 survey.lengths.push(row.tokens.len());
             }
         }
@@ -71,9 +73,9 @@ impl Survey {
     }
 }
 
-pub fn has_conversations(settings: &config::Data) -> Result<bool> {
+pub fn has_conversations(settings: &config::Data, wants_pairs: bool) -> Result<bool> {
     for data_file in read::data_files(settings, Split::Train)? {
-        if Shape::of(&data_file, settings)?.is_some_and(|shape| shape.kind() == Kind::Conversation) {
+        if Shape::of(&data_file, settings, wants_pairs)?.is_some_and(|shape| shape.kind() == Kind::Conversation) {
             return Ok(true);
         }
     }

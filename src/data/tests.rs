@@ -32,7 +32,7 @@ impl Fixture {
     fn prepare_on(&self, today: &str, overrides: &[&str]) -> Result<Prepared> {
         let all = ["model.path=m", "data.train=@/rows.jsonl", "data.cache_dir=@/cache"].iter().chain(overrides);
         let all: Vec<_> = all.map(|text| text.replace('@', self.dir.path().to_str().unwrap())).collect();
-        let target = Target { model: &self.model, adapter: None, limits: LIMITS, today };
+        let target = Target { model: &self.model, adapter: None, limits: LIMITS, wants_pairs: false, today };
         Ok(prepare::prepare(&config::Config::from_table(toml::Table::new(), &all)?.data, Split::Train, &target, "")?
             .unwrap())
     }

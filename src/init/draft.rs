@@ -5,7 +5,8 @@ use toml::Value;
 use crate::config::Config;
 use crate::error::Result;
 
-const TABLE_ORDER: [&str; 8] = ["model", "data", "lora", "train", "optimizer", "parallel", "checkpoint", "output"];
+const TABLE_ORDER: [&str; 9] =
+    ["model", "data", "lora", "dpo", "train", "optimizer", "parallel", "checkpoint", "output"];
 const LINE_WIDTH: usize = 110;
 
 #[derive(Clone, Default)]

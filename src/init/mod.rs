@@ -67,6 +67,7 @@ fn choose_steps(survey: &Survey, rows: usize, draft: &mut Draft) -> Result<()> {
         format!("A step then has about {} tokens, and an epoch has {steps_per_epoch} steps.", batch_size * mean_length);
     draft.set("train.global_batch_size", batch_size as i64, reason);
     let (epochs, reason) = match rows {
+        _ if config.dpo.is_some() => (1, "DPO overfits quickly, so one pass is usual."),
         ROWS_FOR_ONE_EPOCH.. => (1, "With this many rows, one pass is usually enough."),
         ROWS_FOR_TWO_EPOCHS.. => (2, "A second pass usually helps with this many rows, and a third seldom does."),
         _ => (3, "A small data set needs a few passes, and after more the model learns it by heart."),

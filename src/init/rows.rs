@@ -2,7 +2,7 @@
 
 use super::Request;
 use super::draft::Draft;
-use crate::config::{Data, OneOrMany};
+use crate::config::{Data, Dpo, OneOrMany};
 use crate::data::{self, Guess, Split, Survey};
 use crate::error::Result;
 use crate::train::Inputs;
@@ -30,7 +30,15 @@ pub fn choose(request: &Request, draft: &mut Draft) -> Result<Rows> {
     };
     draft.set("data.train", paths.clone(), "");
     let has_own_validation = request.with_inputs(&draft.clone(), |inputs| {
-        let Guess { settings, unused_columns } = data::guess_row_settings(&local_settings(inputs, draft)?)?;
+        let Guess { settings, unused_columns, has_pairs, has_transcripts } =
+            data::guess_row_settings(&local_settings(inputs, draft)?)?;
+        if has_pairs {
+            let reason = "The rows are preference pairs. A higher beta keeps the model nearer to where it started.";
+            draft.set("dpo.beta", Dpo::default().beta, reason);
+        }
+        if has_transcripts {
+            draft.set("data.raw", true, "Each side is a whole transcript, so no chat template is applied.");
+        }
         let mut reason =
             "The columns have no usual names, so this is a guess. Check it with `meshtune prepare`.".to_owned();
         if !unused_columns.is_empty() {
@@ -41,7 +49,7 @@ pub fn choose(request: &Request, draft: &mut Draft) -> Result<Rows> {
             draft.set(&format!("data.{key}"), value, std::mem::take(&mut reason));
         }
         let settings = local_settings(inputs, draft)?;
-        if data::has_conversations(&settings)?
+        if data::has_conversations(&settings, has_pairs)?
             && let Some(tokens) = data::lacks_chat_format(inputs.target()?.model)?
         {
             draft.set(

@@ -8,7 +8,7 @@
 //! over data-parallel ranks or micro-batches, and its counts are summed over tiles and context ranks. So it depends on
 //! no mesh.
 
-use std::collections::HashMap;
+use std::ops::Range;
 
 use tch::{Device, Kind, Tensor};
 
@@ -89,24 +89,18 @@ impl RouterStats {
 impl RowMembership {
     pub fn new(batch: &MicroBatch, device: Device) -> Self {
         let segments = &batch.segments;
-        let prefixes = segments.iter().filter(|segment| !segment.prefix.is_empty());
-        let index_of_prefix: HashMap<usize, usize> = prefixes
-            .map(|segment| segment.prefix.start)
-            .map(|start| (start, segments.partition_point(|earlier| earlier.tokens.start < start)))
-            .collect();
+        let index_of = |part: Range<usize>| segments.partition_point(|earlier| earlier.tokens.start < part.start);
         let mut rows = Vec::new();
         let mut parts = Vec::new();
         let mut inverse_lengths = Vec::new();
         for (index, segment) in segments.iter().enumerate() {
-            if index_of_prefix.contains_key(&segment.tokens.start) {
+            let is_prefix = segments.get(index + 1).is_some_and(|next| next.depth() > segment.depth());
+            if is_prefix {
                 continue;
             }
-            parts.push(index);
-            if !segment.prefix.is_empty() {
-                parts.push(index_of_prefix[&segment.prefix.start]);
-            }
+            parts.extend(segment.path().rev().map(index_of));
             rows.resize(parts.len(), index);
-            inverse_lengths.resize(parts.len(), 1.0 / (segment.prefix.len() + segment.tokens.len()) as f64);
+            inverse_lengths.resize(parts.len(), 1.0 / (segment.first_position() + segment.tokens.len()) as f64);
         }
         Self {
             segments: segments.len(),

@@ -8,9 +8,12 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
+use super::Model;
 use super::initial_weights::InitialWeights;
+use super::params::Format;
 use crate::comm::World;
 use crate::device::host;
 use crate::error::{FileContext, Result};
@@ -34,6 +37,25 @@ pub fn base_hash(world: &World, folder: &ModelFolder, source: &InitialWeights) -
         let config_hash = xxh3_64(&folder.bytes(CONFIG)?);
         Ok(format!("{:016x}", config_hash.wrapping_add(tensors_hash)))
     })
+}
+
+/// Tells one `model` from another by all that decides its outputs as `source` starts it. A new adapter changes none of
+/// those. Checkpoints record this too. All ranks call it together.
+pub fn starting_hash(world: &World, folder: &ModelFolder, model: &Model, source: &InitialWeights) -> Result<String> {
+    let base = base_hash(world, folder, source)?;
+    let adapter = world.on_rank_zero(OPERATION, || {
+        let tensors = source.adapter_tensors();
+        let Some(lora) = model.lora.as_ref().filter(|_| tensors.iter().any(|part| !part.is_empty())) else {
+            return Ok(None);
+        };
+        let hashes = tensors.into_iter().map(|part| hash_part(part, 0, 1)).collect::<Result<Vec<_>>>()?;
+        Ok(Some(json!([hashes, lora.alpha, lora.alphas, lora.rank_stabilised, lora.trained_tokens])))
+    })?;
+    let in_nf4 = model.parameters.base().filter(|weight| weight.format == Format::Nf4).map(|weight| &weight.name);
+    let new_tokens = &model.spec.base.new_tokens;
+    let all =
+        json!([base, source.seed_of_base(), adapter, BTreeSet::from_iter(in_nf4), new_tokens.start, new_tokens.end]);
+    Ok(format!("{:016x}", xxh3_64(all.to_string().as_bytes())))
 }
 
 /// Reads the tensors only if the folder `records` has no hash for their files as they are `now`.

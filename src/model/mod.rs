@@ -30,7 +30,7 @@ mod tiles;
 use std::ops::Range;
 
 pub use balance::{RouterMetrics, RouterStats};
-pub use base_hash::base_hash;
+pub use base_hash::{base_hash, starting_hash};
 pub use batch::Batch;
 pub use context_parallel::ContextParallel;
 pub use cost::{Memory, Sizing, Work};

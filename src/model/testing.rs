@@ -97,6 +97,7 @@ pub fn micro_batch(model: &Model, rows: &[Row]) -> MicroBatch {
     let cost = model.work.total().forward;
     let packer = Packer {
         ranks: 1,
+        rows_per_example: 1,
         token_budget: 1 << 20,
         min_micro_batches: 1,
         share_prefixes: false,

@@ -1,4 +1,4 @@
-//! What the pipeline and the trainer know of an objective.
+//! What the trainer knows of an objective.
 
 use tch::Tensor;
 
@@ -15,9 +15,9 @@ pub trait Objective {
     /// What the step's summed loss is divided by, over all ranks. It is known before any micro-batch runs.
     fn denominator(&self, step: &PackedStep) -> usize;
     /// Returns one micro-batch's sums.
-    fn evaluate(&self, scorer: &LabelScorer) -> Tensor;
+    fn evaluate(&self, scorer: &LabelScorer, step: &PackedStep) -> Tensor;
     /// Returns the same, and starts the backward pass of `scale` times the micro-batch's summed loss.
-    fn train(&self, scorer: &mut LabelScorer, scale: f64) -> Tensor;
+    fn train(&self, scorer: &mut LabelScorer, step: &PackedStep, scale: f64) -> Tensor;
     fn metrics(&self, totals: &Totals) -> Metrics;
 }
 
@@ -35,6 +35,16 @@ pub struct Metrics {
     pub accuracy: f64,
     /// The name and the loss of each source that had any labels.
     pub loss_by_source: Vec<(String, f64)>,
+    pub rewards: Option<Rewards>,
+}
+
+/// Means over preference pairs. An answer's reward is beta times what its log-probability has gained on the reference's.
+#[derive(Clone, Copy)]
+pub struct Rewards {
+    pub chosen: f64,
+    pub rejected: f64,
+    /// The fraction of pairs whose chosen answer has the higher reward.
+    pub accuracy: f64,
 }
 
 impl Totals {

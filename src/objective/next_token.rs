@@ -12,7 +12,6 @@ const LOSS: usize = 0;
 const CORRECT_LABELS: usize = 1;
 const FIRST_SOURCE: usize = 2;
 
-#[derive(Default)]
 pub struct NextToken {
     /// The names of `data.sources`.
     pub sources: Vec<String>,
@@ -27,15 +26,15 @@ impl Objective for NextToken {
         step.label_tokens
     }
 
-    fn evaluate(&self, scorer: &LabelScorer) -> Tensor {
-        self.sums(&scorer.score(), scorer)
+    fn evaluate(&self, scorer: &LabelScorer, step: &PackedStep) -> Tensor {
+        self.sums(&scorer.score(), scorer, step)
     }
 
     /// Every label has the same weight, which is known beforehand. So the logits are computed only once.
-    fn train(&self, scorer: &mut LabelScorer, scale: f64) -> Tensor {
+    fn train(&self, scorer: &mut LabelScorer, step: &PackedStep, scale: f64) -> Tensor {
         let labels = scorer.labels().len() as i64;
         let weights = Tensor::full([labels], scale, (Kind::Float, scorer.device()));
-        self.sums(&scorer.score_and_backward(&weights), scorer)
+        self.sums(&scorer.score_and_backward(&weights), scorer, step)
     }
 
     fn metrics(&self, totals: &Totals) -> Metrics {
@@ -45,12 +44,13 @@ impl Objective for NextToken {
             loss: totals.mean(LOSS),
             accuracy: totals.mean(CORRECT_LABELS),
             loss_by_source: with_labels.map(|(name, [loss, labels])| (name.clone(), loss / labels)).collect(),
+            rewards: None,
         }
     }
 }
 
 impl NextToken {
-    fn sums(&self, scores: &LabelScores, scorer: &LabelScorer) -> Tensor {
+    fn sums(&self, scores: &LabelScores, scorer: &LabelScorer, step: &PackedStep) -> Tensor {
         let loss = -scores.log_probs.sum(Kind::Double);
         let correct_labels = scores.is_correct.sum(Kind::Double);
         let overall = Tensor::stack(&[loss, correct_labels], 0);
@@ -59,8 +59,8 @@ impl NextToken {
             return overall;
         }
         let device = overall.device();
-        let source_of =
-            |&label: &usize| scorer.micro_batch().label_sources.get(label).copied().flatten().unwrap_or(count);
+        let batch = scorer.micro_batch();
+        let source_of = |&label: &usize| step.sources[batch.rows[batch.labelled[label]]].unwrap_or(count);
         let label_sources = upload_indices(scorer.labels().iter().map(source_of), device);
         // Unlike `index_add`, this gives the same bits every time on a GPU.
         let is_in_source = upload_indices(0..count, device).unsqueeze(1).eq_tensor(&label_sources);

@@ -21,6 +21,7 @@ pub mod nf4;
 pub mod norm;
 pub mod rope;
 pub mod routing;
+pub mod segment;
 pub mod square_sum;
 #[cfg(test)]
 mod tests;

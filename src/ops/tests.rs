@@ -4,7 +4,7 @@ use tch::{Device, Kind, Reduction, Tensor};
 
 use super::Kernels::{self, Reference};
 use super::activation::{Activation, Operands};
-use super::attention::{Attention, Rows, ScoreDropout, Segment};
+use super::attention::{Attention, Rows, ScoreDropout};
 use super::cases::{self, Inputs, heads_of, relative_error};
 use super::convolution::{Convolution, Windows};
 use super::delta_rule::{self, Chunks, DeltaRule, Shape};
@@ -14,6 +14,7 @@ use super::loss::{Logits, Scores};
 use super::norm::{Norm, NormKind};
 use super::rope::{Angles, Direction};
 use super::routing::{GroupLimit, Routing, Scoring};
+use super::segment::{Segment, random_segments};
 use crate::device::TensorExt;
 
 const INPUTS: Inputs = Inputs { kind: Kind::Float, device: Device::Cpu };
@@ -83,15 +84,20 @@ fn activations_match_autograd() {
     }
 }
 
+/// The rows of `tokens` that a segment and its prefixes have.
+fn whole_row(tokens: &Tensor, segment: &Segment) -> Tensor {
+    Tensor::cat(&Vec::from_iter(segment.path().map(|part| tokens.rows(part))), 0)
+}
+
 #[test]
 fn a_convolution_matches_libtorchs_on_each_row_alone() {
     let segments = cases::segments(true);
     let x = leaf("x", &[50, 6]);
     let weight = leaf("weight", &[6, 4]);
     let convolve = |segment: &Segment| {
-        let row = Tensor::cat(&[x.rows(segment.prefix.clone()), x.rows(segment.tokens.clone())], 0);
+        let row = whole_row(&x, segment);
         let sums = row.tr().conv1d::<Tensor>(&weight.unsqueeze(1), None, 1, 3, 1, 6).tr();
-        sums.rows(segment.prefix.len()..row.row_count()).silu()
+        sums.rows(segment.first_position()..row.row_count()).silu()
     };
     let want = Tensor::cat(&segments.each_ref().map(convolve), 0);
     let grad = backpropagate(&want);
@@ -109,13 +115,11 @@ fn the_delta_rule_matches_autograd_on_each_row_alone() {
     let inputs = cases::delta_inputs(INPUTS, shape, &segments, 1.0);
     let leaves = [&inputs.qkv, &inputs.log_decay, &inputs.beta].map(|input| input.copy().set_requires_grad(true));
     let run_alone = |segment: &Segment| {
-        let [qkv, log_decay, beta] = leaves
-            .each_ref()
-            .map(|all| Tensor::cat(&[all.rows(segment.prefix.clone()), all.rows(segment.tokens.clone())], 0));
+        let [qkv, log_decay, beta] = leaves.each_ref().map(|all| whole_row(all, segment));
         let length = qkv.row_count();
-        let chunks = &Chunks::new(&[Segment { tokens: 0..length, prefix: 0..0 }], Device::Cpu);
+        let chunks = &Chunks::new(&[Segment::root(0..length)], Device::Cpu);
         let output = DeltaRule { chunks, shape }.forward(&Reference, &delta_rule::Inputs { qkv, log_decay, beta });
-        output.rows(segment.prefix.len()..length)
+        output.rows(segment.first_position()..length)
     };
     let want = Tensor::cat(&Vec::from_iter(segments.iter().map(run_alone)), 0);
     let grad = backpropagate(&want);
@@ -131,18 +135,11 @@ fn the_delta_rule_matches_autograd_on_each_row_alone() {
 fn the_cpu_delta_rule_matches_its_reference_on_random_rows_and_decays() {
     let mut random = fastrand::Rng::with_seed(12);
     for (case, decay_rate) in [1e-3, 0.1, 1.0, 30.0].repeat(4).into_iter().enumerate() {
-        let mut segments = Vec::<Segment>::new();
-        let mut root = 0..0;
-        for _ in 0..random.usize(1..5) {
-            let start = segments.last().map_or(0, |last| last.tokens.end);
-            // The first case has a segment of several blocks.
-            let tokens = start..start + if case == 0 && start == 0 { 1600 } else { random.usize(1..110) };
-            let prefix = if random.bool() { root.clone() } else { 0..0 };
-            if prefix.is_empty() {
-                root = tokens.clone();
-            }
-            segments.push(Segment { tokens, prefix });
-        }
+        // The first case has a segment of several blocks.
+        let segments = match case {
+            0 => vec![Segment::root(0..1600), Segment::root(0..1600).child(1600..1650)],
+            _ => random_segments(&mut random, 1 + case % 6, 110),
+        };
         let key_heads = random.usize(1..3);
         let value_heads = key_heads * random.usize(1..3);
         let shape = Shape { key_heads, value_heads, key_dim: random.usize(4..40), value_dim: random.usize(1..40) };
@@ -213,7 +210,7 @@ fn check_split_loss(soft_cap: Option<f64>) {
 /// Runs libtorch's attention on each segment alone, with its prefix in front.
 fn attend_row_by_row(fused: &Tensor, segments: &[Segment], window: Option<usize>) -> Tensor {
     let attend = |segment: &Segment| {
-        let row = Tensor::cat(&[fused.rows(segment.prefix.clone()), fused.rows(segment.tokens.clone())], 0);
+        let row = whole_row(fused, segment);
         let heads = heads_of(&row);
         let length = row.row_count() as i64;
         let visible = Tensor::ones([length, length], (Kind::Bool, Device::Cpu))
@@ -223,7 +220,7 @@ fn attend_row_by_row(fused: &Tensor, segments: &[Segment], window: Option<usize>
         let key = heads.key.transpose(0, 1);
         let value = heads.value.transpose(0, 1);
         let output = Tensor::scaled_dot_product_attention(&query, &key, &value, Some(visible), 0.0, false, 0.3, true);
-        output.transpose(0, 1).rows(segment.prefix.len()..row.row_count())
+        output.transpose(0, 1).rows(segment.first_position()..row.row_count())
     };
     Tensor::cat(&segments.iter().map(attend).collect::<Vec<_>>(), 0)
 }
@@ -232,7 +229,7 @@ fn attend_row_by_row(fused: &Tensor, segments: &[Segment], window: Option<usize>
 fn attention_matches_autograd_across_tiles() {
     for (window, shared) in [(None, false), (Some(7), false), (None, true), (Some(300), true)] {
         let mut segments = cases::segments(shared).to_vec();
-        segments.push(Segment { tokens: 50..700, prefix: if shared { 45..50 } else { 0..0 } });
+        segments.push(if shared { segments[3].child(50..700) } else { Segment::root(50..700) });
         let fused = leaf("fused", &[700, 10, 8]);
         let want = attend_row_by_row(&fused, &segments, window);
         let grad = backpropagate(&want);

@@ -49,7 +49,7 @@ impl Planner<'_> {
         estimate.layout.apply_to(&mut config);
         let topology = Topology::new(&config.parallel, self.model, ranks, 0).ok()?;
         let in_layout = Planner { config: &config, ..*self };
-        if in_layout.fits(&in_layout.estimate_at(topology, longest)) {
+        if in_layout.fits(&in_layout.estimate_at(topology, longest * config.rows_per_example())) {
             return None;
         }
         let shorter = in_layout.longest_that_fits(topology, longest);
@@ -59,7 +59,8 @@ impl Planner<'_> {
         }
         let mut remedies = Vec::from_iter(self.layout_that_fits(ranks));
         remedies.extend(shorter.map(|length| {
-            format!("data.max_length={length} in this layout, where data.truncation=split still trains on every label")
+            let in_pieces = ", where data.truncation=split still trains on every label";
+            format!("data.max_length={length} in this layout{}", if config.dpo.is_none() { in_pieces } else { "" })
         }));
         if remedies.is_empty() {
             return None;

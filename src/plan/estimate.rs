@@ -57,6 +57,7 @@ pub fn packer(config: &Config, model: &Model, topology: Topology, budget: usize)
     let work = model.work.total();
     Packer {
         ranks: topology.mesh.size.data,
+        rows_per_example: config.rows_per_example(),
         token_budget: budget,
         max_rows: model.max_rows_in(budget),
         min_micro_batches: topology.mesh.size.pipeline,
@@ -150,13 +151,13 @@ impl Planner<'_> {
         min..=max
     }
 
-    fn rows_per_rank(&self, topology: Topology) -> usize {
+    fn examples_per_rank(&self, topology: Topology) -> usize {
         self.config.train.global_batch_size.div_ceil(topology.mesh.size.data)
     }
 
     /// The tokens that one data-parallel rank has in an average step.
     fn step_tokens(&self, topology: Topology) -> usize {
-        self.rows_per_rank(topology).saturating_mul(self.rows.mean)
+        self.examples_per_rank(topology).saturating_mul(self.config.rows_per_example() * self.rows.mean)
     }
 
     fn kind(&self) -> Kind {
@@ -208,7 +209,7 @@ impl Planner<'_> {
         let step_tokens = self.step_tokens(topology);
         let wanted_micro_batches = step_tokens.div_ceil(budget).max(topology.mesh.size.pipeline);
         let work = self.model.work.total();
-        let batch = self.config.train.global_batch_size;
+        let batch = self.config.train.global_batch_size * self.config.rows_per_example();
         TimeModel {
             long_row_factor: self.rows.long_row_factor(work.forward + work.backward, batch, topology.mesh.size.data),
             model: self.model,
@@ -219,7 +220,7 @@ impl Planner<'_> {
             cluster: self.cluster,
             rows: self.rows,
             step_tokens,
-            micro_batches: wanted_micro_batches.min(self.rows_per_rank(topology)),
+            micro_batches: wanted_micro_batches.min(self.examples_per_rank(topology)),
         }
     }
 }

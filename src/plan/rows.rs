@@ -40,7 +40,7 @@ impl RowLengths {
         let parts = || data.parts.iter().map(|part| &part.prepared);
         let lengths = || parts().map(|part| part.summary.length_stats());
         let per_row = |total: fn(&Prepared) -> u64| -> f64 {
-            parts().zip(data.shares()).map(|(part, share)| share * total(part) as f64 / part.rows as f64).sum()
+            parts().zip(data.shares()).map(|(part, share)| share * total(part) as f64 / part.stored_rows() as f64).sum()
         };
         // Weights may bring a row into one step many times.
         let copies = if data.is_weighted() { WEIGHTED_COPIES } else { 1 };
@@ -55,7 +55,7 @@ impl RowLengths {
             longest_rows: std::array::from_fn(|index| longest_rows.get(index).copied().unwrap_or(0)),
             copies,
             label_fraction: per_row(|part| part.summary.label_tokens) / mean,
-            rows: copies * data.rows(),
+            rows: in_all(|part| part.stored_rows() as u64),
             tokens: in_all(|part| part.tokens),
             labels: in_all(|part| part.summary.label_tokens),
         }
@@ -110,50 +110,57 @@ impl RowLengths {
         busiest / even_share
     }
 
-    /// The bounds for steps of up to `batch` rows. An epoch's last step has fewer, which may fill a micro-batch better.
+    /// The bounds for steps of up to `batch` examples. An epoch's last step has fewer, which may fill a micro-batch better.
     pub fn largest_micro_batch(&self, batch: usize, packer: &Packer) -> LargestMicroBatch {
-        let batch = batch.min(self.rows);
+        let sides = packer.rows_per_example;
+        let batch = batch.min(self.rows / sides);
         // A row's last token predicts nothing, and is mostly not computed.
         let skipped = usize::from(!packer.computes_whole_rows);
         let min_computed = self.shortest - skipped;
         let max_computed = self.longest - skipped;
+        let longest_example = self.tokens_in(sides) - sides * skipped;
         // If every token is trained, no row shares a prefix or ends early, and its length alone gives its cost.
         let all_trained = self.labels + self.rows == self.tokens;
 
         // Ranks get about equal costs, so one whose tokens are cheap gets more tokens than the average.
-        let max_cost = batch.div_ceil(packer.ranks) as u128 * packer.cost.of_row(max_computed, self.longest - 1);
+        let max_cost =
+            (sides * batch.div_ceil(packer.ranks)) as u128 * packer.cost.of_row(max_computed, self.longest - 1);
         let min_token_cost = if all_trained {
             packer.cost.of_row(min_computed, self.shortest - 1) as f64 / min_computed as f64
         } else {
             packer.cost.per_token as f64
         };
         let by_cost = (max_cost as f64 / min_token_cost).round() as usize;
-        // Each of the other ranks gets at least one row, unless rows that share a prefix stay together.
-        let may_share = packer.share_prefixes && !all_trained && batch > 1;
-        let max_rows = if may_share { batch } else { batch.saturating_sub(packer.ranks) + 1 };
+        // Each of the other ranks gets at least one example, unless those that share a prefix stay together.
+        let may_share = packer.share_prefixes && !all_trained && sides * batch > 1;
+        let max_rows = sides * if may_share { batch } else { batch.saturating_sub(packer.ranks) + 1 };
         let by_rows = self.tokens_in(max_rows) - skipped * max_rows;
         let max_in_one_batch = by_cost.min(by_rows);
         // A prefix costs a rank once, and is then computed in each micro-batch that needs it.
         let rank_tokens = if may_share { by_rows } else { max_in_one_batch };
 
-        // Micro-batches are filled evenly, to within one row.
-        let max_if_split_evenly = (rank_tokens - max_computed) / packer.min_micro_batches + max_computed;
+        // Micro-batches are filled evenly, to within one example.
+        let max_if_split_evenly =
+            rank_tokens.saturating_sub(longest_example) / packer.min_micro_batches + longest_example;
         let mut tokens = max_if_split_evenly.min(max_in_one_batch).min(packer.token_budget);
         if all_trained {
             tokens = tokens.min(tokens / min_computed * max_computed);
         }
-        // A row that is longer than the budget goes alone.
-        let tokens = tokens.max(max_computed);
+        // An example that is longer than the budget goes alone.
+        let tokens = tokens.max(longest_example);
         let unlabelled = self.tokens - self.labels - self.rows;
         let max_keys = packer.token_budget.saturating_mul(KEYS_PER_TOKEN);
         // A row that shares a prefix or ends early may have a single token of its own. A prefix has at least two rows.
         let rows = max_rows.min(packer.max_rows).min(if all_trained { tokens / min_computed } else { tokens });
+        let prefix_tokens = unlabelled.min(by_rows).min(max_keys.max(sides * longest_example));
+        // A pair's prompt is one more segment, with its own copy of the keys of the prefix that it shares.
+        let with_prompts = |for_rows: usize| for_rows + (sides - 1) * for_rows.div_ceil(2);
         LargestMicroBatch {
-            segments: if may_share { rows + rows / 2 } else { rows },
+            segments: if may_share { with_prompts(rows) + rows / sides / 2 } else { rows },
             tokens,
             labels: tokens.min(self.labels),
             micro_batches: rank_tokens.div_ceil(tokens),
-            prefix_tokens: if may_share { unlabelled.min(by_rows).min(max_keys) } else { 0 },
+            prefix_tokens: if may_share { with_prompts(prefix_tokens) } else { 0 },
         }
     }
 }
@@ -180,11 +187,11 @@ mod tests {
     #[test]
     fn no_step_loads_a_rank_beyond_the_peak() {
         let mut random = fastrand::Rng::with_seed(4);
-        for _ in 0..3000 {
+        for sides in [1, 2].repeat(3000) {
             let shortest = random.usize(2..30);
             let spread = [0, 3, 40][random.usize(..3)];
             let all_trained = random.bool();
-            let rows = Vec::from_iter((0..random.usize(1..30)).map(|_| {
+            let rows = Vec::from_iter((0..sides * random.usize(1..30)).map(|_| {
                 let length = shortest + random.usize(0..=spread);
                 let prompt = if all_trained { 1 } else { random.usize(1..length) };
                 let mask = (0..length).map(|at| u8::from(at >= prompt)).collect();
@@ -192,6 +199,7 @@ mod tests {
             }));
             let packer = Packer {
                 ranks: random.usize(1..5),
+                rows_per_example: sides,
                 token_budget: random.usize(1..400),
                 min_micro_batches: [1, 1, 2, 4][random.usize(..4)],
                 share_prefixes: random.bool(),
@@ -204,7 +212,9 @@ mod tests {
             };
             let batch = random.usize(1..20);
             let peak = lengths_of(&rows).largest_micro_batch(batch, &packer);
-            for (step, rank) in rows.chunks(batch).flat_map(|step| (0..packer.ranks).map(move |rank| (step, rank))) {
+            for (step, rank) in
+                rows.chunks(sides * batch).flat_map(|step| (0..packer.ranks).map(move |rank| (step, rank)))
+            {
                 let batches = packer.pack(step, rank).micro_batches;
                 let tokens = Vec::from_iter(batches.iter().map(|batch| batch.tokens.len()));
                 assert!(tokens.iter().all(|&tokens| tokens <= peak.tokens), "{tokens:?} against {peak:?}");
@@ -214,7 +224,7 @@ mod tests {
                 );
                 for batch in &batches {
                     assert!(batch.targets.len() <= peak.labels && batch.segments.len() <= peak.segments);
-                    let prefix_tokens: usize = batch.segments.iter().map(|segment| segment.prefix.len()).sum();
+                    let prefix_tokens: usize = batch.segments.iter().map(|segment| segment.first_position()).sum();
                     assert!(prefix_tokens <= peak.prefix_tokens, "{prefix_tokens} against {peak:?}");
                 }
             }
@@ -240,6 +250,7 @@ mod tests {
             let cost = Cost { per_token: 7, per_token_pair: 3, per_label: 5, ..Cost::default() };
             let packer = Packer {
                 ranks,
+                rows_per_example: 1,
                 token_budget,
                 min_micro_batches: stages,
                 share_prefixes: true,

@@ -72,7 +72,7 @@ pub fn charts(runs: &[Run]) -> Vec<Chart> {
         let curves = Vec::from_iter(runs.iter().map(|run| run.metrics.optional.get(field).unwrap_or(&absent)));
         charts.push(Chart::new(
             &optional_title(field).expect("only such fields are read"),
-            Scale::LogIfWide,
+            if field.contains("reward") { Scale::Fitted } else { Scale::LogIfWide },
             &steps,
             &curves,
         ));

@@ -55,6 +55,13 @@ pub fn optional_title(field: &str) -> Option<String> {
         ("val_loss", source) => Some(format!("Validation loss: {source}")),
         ("balance_loss", _) => Some("Balance loss".into()),
         ("expert_imbalance", _) => Some("Expert imbalance".into()),
+        ("reward_margin", _) => Some("Reward margin".into()),
+        ("reward_accuracy", _) => Some("Reward accuracy".into()),
+        ("chosen_reward", _) => Some("Chosen answers' reward".into()),
+        ("rejected_reward", _) => Some("Rejected answers' reward".into()),
+        (name, _) if name.contains("reward") => {
+            Some(format!("{} in validation", optional_title(name.strip_prefix("val_")?)?))
+        }
         _ => None,
     }
 }

@@ -13,6 +13,7 @@ use super::journal::Journal;
 use super::tensorboard::{self, EventFile};
 use crate::error::{FileContext, Result};
 use crate::logging;
+use crate::objective::Rewards;
 
 pub const FILE: &str = "metrics.jsonl";
 
@@ -41,6 +42,8 @@ pub struct StepRecord {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expert_imbalance: Option<f64>,
     #[serde(flatten)]
+    pub rewards: Map<String, Value>,
+    #[serde(flatten)]
     pub by_source: Map<String, Value>,
 }
 
@@ -49,7 +52,30 @@ pub struct Validation {
     pub val_loss: f64,
     pub val_accuracy: f64,
     #[serde(flatten)]
+    pub rewards: Map<String, Value>,
+    #[serde(flatten)]
     pub by_source: Map<String, Value>,
+}
+
+/// The fields of preference training, with `prefix` before each name.
+pub fn reward_fields(prefix: &str, rewards: Option<Rewards>) -> Map<String, Value> {
+    let Some(Rewards { chosen, rejected, accuracy }) = rewards else { return Map::new() };
+    let fields = [
+        ("reward_margin", chosen - rejected),
+        ("reward_accuracy", accuracy),
+        ("chosen_reward", chosen),
+        ("rejected_reward", rejected),
+    ];
+    fields.into_iter().map(|(name, value)| (format!("{prefix}{name}"), value.into())).collect()
+}
+
+/// The margin and the accuracy among such `fields`, for the log.
+fn describe_rewards(prefix: &str, fields: &Map<String, Value>) -> String {
+    let value = |name: &str| fields.get(&format!("{prefix}{name}"))?.as_f64();
+    let both = value("reward_margin").zip(value("reward_accuracy"));
+    both.map_or(String::new(), |(margin, accuracy)| {
+        format!("  reward margin {margin:.4}  reward accuracy {accuracy:.3}")
+    })
 }
 
 /// The fields `METRIC/SOURCE`.
@@ -129,21 +155,25 @@ impl MetricsWriter {
         Ok(())
     }
 
-    fn show(&mut self, &StepRecord { step, loss, grad_norm, lr, tokens, seconds, .. }: &StepRecord) {
+    fn show(&mut self, record: &StepRecord) {
+        let &StepRecord { step, loss, grad_norm, lr, tokens, seconds, .. } = record;
+        let rewards = describe_rewards("", &record.rewards);
         let smoothed = self.step_seconds.map_or(seconds, |earlier| 0.8 * earlier + 0.2 * seconds);
         self.step_seconds = Some(smoothed);
         let seconds_left = smoothed * (self.total_steps - step) as f64;
         let left = humantime::format_duration(Duration::from_secs(seconds_left as u64));
         let speed = format!("{:.0} tokens/s  {left} left", tokens as f64 / seconds);
-        let line =
-            format!("step {step}/{}  loss {loss:.4}  grad norm {grad_norm:.3}  lr {lr:.2e}  {speed}", self.total_steps);
+        let line = format!(
+            "step {step}/{}  loss {loss:.4}{rewards}  grad norm {grad_norm:.3}  lr {lr:.2e}  {speed}",
+            self.total_steps
+        );
         if self.bar.is_hidden() {
             log::info!("{line}");
             return;
         }
         logging::write_to_file_only(&line);
         self.bar.set_position(step);
-        self.bar.set_message(format!("loss {loss:.4}  {speed}"));
+        self.bar.set_message(format!("loss {loss:.4}{rewards}  {speed}"));
     }
 
     pub fn validation(&mut self, step: u64, validation: &Validation) -> Result<()> {
@@ -153,8 +183,9 @@ impl MetricsWriter {
             curves.push((name.replacen("val_", "validation/", 1), value.as_f64().unwrap_or(f64::NAN)));
         }
         self.append(&Map::from_iter([("step".into(), step.into())].into_iter().chain(fields)).into())?;
-        let Validation { val_loss, val_accuracy, .. } = validation;
-        log::info!("validation after step {step}: loss {val_loss:.4}  accuracy {val_accuracy:.4}");
+        let Validation { val_loss, val_accuracy, rewards, .. } = validation;
+        let rewards = describe_rewards("val_", rewards);
+        log::info!("validation after step {step}: loss {val_loss:.4}  accuracy {val_accuracy:.4}{rewards}");
         self.events.scalars(step, &curves)
     }
 }

@@ -11,3 +11,5 @@ pub const FINAL: &str = "final";
 /// The folder of the export with the lowest validation loss.
 pub const BEST: &str = "best";
 pub const LOG_FILE: &str = "train.log";
+/// The run's own copy of the reference model's scores.
+pub const REFERENCE_SCORES: &str = "reference-scores";

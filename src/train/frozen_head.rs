@@ -67,7 +67,7 @@ fn warn_of_untrained_labels(inputs: &Inputs, data: &Mix, is_untrained: &[bool]) 
     let reader = data.open()?;
     let mut found = BTreeSet::new();
     for index in (0..data.rows()).step_by(data.rows().div_ceil(SAMPLED_ROWS)) {
-        let row = reader.row(index)?;
+        let row = reader.first_row(index)?;
         let labels = row.tokens.into_iter().zip(row.mask).filter(|&(_, label)| label != 0);
         found.extend(labels.map(|(id, _)| id).filter(|&id| is_untrained[id as usize]));
     }

@@ -15,11 +15,11 @@ use crate::model::{InitialWeights, Lora, Model, edit_base, edits_need_tokenizer,
 use crate::remote;
 
 pub struct Inputs<'a> {
-    world: &'a World,
-    config: &'a Config,
+    pub(super) world: &'a World,
+    pub(super) config: &'a Config,
     same_files: SameFiles<'a>,
     /// Where `scheme://` paths are fetched to.
-    fetched: PathBuf,
+    pub(super) fetched: PathBuf,
     /// The revision that the hub was asked for.
     revision: Option<String>,
     pub folder: ModelFolder,
@@ -189,7 +189,13 @@ impl<'a> Inputs<'a> {
     pub fn target(&self) -> Result<Target<'_>> {
         self.download(Need::Tokenizer)?;
         let limits = self.model.spec.limits();
-        Ok(Target { model: &self.folder, adapter: self.adapter.as_ref(), limits, today: &self.today })
+        Ok(Target {
+            model: &self.folder,
+            adapter: self.adapter.as_ref(),
+            limits,
+            wants_pairs: self.config.dpo.is_some(),
+            today: &self.today,
+        })
     }
 
     pub fn prepare(&self, split: Split) -> Result<Mix> {

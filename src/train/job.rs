@@ -74,6 +74,19 @@ impl<'a> Job<'a> {
         Ok(Self { world, binding, config: config.clone(), model: model.clone(), topology, trains: true })
     }
 
+    /// The same ranks with the same choices, for evaluating another `model`.
+    pub fn for_evaluating(&self, model: &Model) -> Result<Self> {
+        let mut config = self.config.clone();
+        config.optimizer.offload = false;
+        if model.spec.mixture().is_none() {
+            config.parallel.expert = 1;
+        }
+        let world = self.world;
+        let topology = world
+            .on_all_ranks("checking the mesh", || Topology::new(&config.parallel, model, world.size, world.rank))?;
+        Ok(Self { world, binding: self.binding.clone(), config, model: model.clone(), topology, trains: false })
+    }
+
     /// Chooses the precision if that is "auto", and returns the nodes that the job has. Where they differ, it takes the
     /// least memory and the most ranks of any.
     fn survey_cluster(&mut self) -> Cluster {
@@ -184,7 +197,7 @@ impl<'a> Job<'a> {
             config,
             &self.model,
             self.topology,
-            &*self.binding.backend,
+            self.binding.backend,
             kernels,
             device,
             self.trains,

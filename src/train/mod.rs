@@ -7,6 +7,7 @@ mod inputs;
 mod job;
 mod model;
 mod output;
+mod reference;
 mod resume;
 mod run;
 mod same_files;
@@ -21,6 +22,7 @@ mod warnings;
 
 pub use inputs::{Inputs, KeptOnResume};
 pub use job::{Job, Workload};
+pub use reference::{Reference, Scoring, Wanted};
 pub use run::Outcome;
 pub use start::{Options, train};
 pub use stop::StopConditions;

@@ -19,7 +19,7 @@ use crate::run_dir::lock::{Claim, DELETION_GRACE};
 use crate::run_dir::metrics::{self, MetricsWriter};
 use crate::run_dir::status::{self, RunState, RunStatus};
 use crate::run_dir::tensorboard;
-use crate::run_dir::{BEST, FINAL, LOG_FILE};
+use crate::run_dir::{BEST, FINAL, LOG_FILE, REFERENCE_SCORES};
 
 /// This file records the `remote.dir` that the final model was uploaded to.
 const UPLOAD_MARKER: &str = ".final-uploaded";
@@ -90,6 +90,9 @@ pub fn remove_leftovers(run: &Path, config: &Config) -> Result<()> {
         files::remove_staged(&cache);
     }
     files::remove_staged(&run.join(tensorboard::FOLDER));
+    for scores in files::readable_entries(&run.join(REFERENCE_SCORES)) {
+        files::remove_staged(&scores.path());
+    }
     for name in [FINAL, BEST] {
         checkpoint::remove_unfinished_export(&run.join(name));
     }

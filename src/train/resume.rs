@@ -44,7 +44,7 @@ const CHANGEABLE_KEYS: [&str; 27] = [
 /// Keys that may change as long as they lead to the same base weights.
 const MODEL_KEYS: [&str; 1] = ["model.path"];
 /// Keys that may change as long as they lead to the same training rows.
-const ROW_KEYS: [&str; 14] = [
+const ROW_KEYS: [&str; 16] = [
     "data.train",
     "data.sources",
     "data.validation_split",
@@ -52,6 +52,8 @@ const ROW_KEYS: [&str; 14] = [
     "data.system",
     "data.prompt",
     "data.response",
+    "data.chosen",
+    "data.rejected",
     "data.text",
     "data.tokens",
     "data.raw",
@@ -60,6 +62,8 @@ const ROW_KEYS: [&str; 14] = [
     "data.max_length",
     "data.truncation",
 ];
+/// It may change as long as it leads to the same reference model.
+const REFERENCE_KEY: &str = "dpo.reference";
 const RULES_CORRECTED: &str = "the rules for reading rows were corrected since this run began";
 
 /// The facts that decide what a job may do with the run that it finds.
@@ -197,6 +201,18 @@ impl Resumed {
         kept
     }
 
+    /// The hash of the reference model that the run keeps, whatever has become of its files. `None` if the user names
+    /// another.
+    pub fn kept_reference(&self, config: &Config) -> Result<Option<String>> {
+        let Some(new) = &config.dpo else { return Ok(None) };
+        let Some(old) = &self.config.dpo else {
+            let problem = "cannot be added to a run that began without it. Use another output.dir, with this run's model \
+                           as model.path, or its adapter as lora.init_from";
+            return Err(Error::config("dpo", problem));
+        };
+        Ok(self.provenance().reference.clone().filter(|_| old.reference == new.reference))
+    }
+
     /// With `precision = "auto"`, a resume keeps the precision that the first job chose.
     pub fn precision(&self, config: &Config) -> Precision {
         if config.train.precision == Precision::Auto { self.config.train.precision } else { config.train.precision }
@@ -248,6 +264,10 @@ impl Resumed {
         } else if !changes.iter().any(is_model_key) {
             let description = "has other weights or another config.json".into();
             changes.push(Difference { key: "model.path".into(), description });
+        }
+
+        if old.reference == provenance.reference {
+            changes.retain(|change| change.key != REFERENCE_KEY);
         }
 
         let mut remedy = "restore them, use another output.dir, or pass --accept-changes";

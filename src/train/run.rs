@@ -12,14 +12,14 @@ use super::output::Output;
 use super::stop::{Cause, StopConditions};
 use super::trainer::Trainer;
 use super::validate::validate;
-use super::warnings;
+use super::warnings::{self, RewardWatch};
 use crate::checkpoint::{Progress, Saver};
 use crate::comm::World;
 use crate::data::Mix;
 use crate::device::{Stopwatch, memory};
 use crate::error::{Error, Result};
 use crate::optim::learning_rate;
-use crate::run_dir::metrics::{MetricsWriter, StepRecord, by_source};
+use crate::run_dir::metrics::{MetricsWriter, StepRecord, by_source, reward_fields};
 use crate::run_dir::status::RunState;
 
 /// This is enough to get past a failed save and a deleted checkpoint. More attempts would only waste the allocation.
@@ -48,6 +48,7 @@ pub struct Run<'a> {
     pub conditions: StopConditions,
     pub stop_after: Option<u64>,
     pub progress: Progress,
+    pub reward_watch: RewardWatch,
 }
 
 /// What a rank contributes to the decisions between steps. All ranks' votes are combined into one, which all act on.
@@ -302,10 +303,13 @@ impl Run<'_> {
                 loss_scale: self.trainer.loss_scale.map(|scale| scale.value),
                 balance_loss: result.routers.and_then(|routers| routers.balance_loss),
                 expert_imbalance: result.routers.map(|routers| routers.imbalance),
+                rewards: reward_fields("", result.metrics.rewards),
                 by_source: by_source("loss", result.metrics.loss_by_source),
             }))?;
-            if step == 1 {
-                warnings::loss_of_random_weights(config, &model.spec, result.metrics.loss);
+            match config.dpo.as_ref().zip(result.metrics.rewards) {
+                Some((dpo, rewards)) => self.reward_watch.note(dpo, rewards),
+                None if step == 1 => warnings::loss_of_random_weights(config, &model.spec, result.metrics.loss),
+                None => {}
             }
         }
         Ok(vote)

@@ -11,12 +11,13 @@ use super::feed::Feed;
 use super::inputs::{self, Inputs};
 use super::job::{Job, Workload};
 use super::output::{self, Output, PriorRun};
+use super::reference::{Reference, Scoring, Stopped, Wanted};
 use super::resume::{CheckpointSearch, ResumeContext, Resumed, changed_keys};
 use super::run::{Outcome, Run};
 use super::stop::{SaveSize, StopConditions};
 use super::trainer::Trainer;
-use super::{best, frozen_head, slurm};
-use crate::checkpoint::{Base, Checkpoints, Plateau, Progress, Provenance, Saver};
+use super::{best, frozen_head, slurm, warnings};
+use crate::checkpoint::{Base, Checkpoints, Plateau, Progress, Provenance, SaveTimes, Saver};
 use crate::comm::{self, Binding, World};
 use crate::config::{Config, Dtype};
 use crate::data::{Mix, Order, Position, RULES_VERSION, Split};
@@ -27,9 +28,9 @@ use crate::model::params::Parameter;
 use crate::model::{InitialWeights, base_hash};
 use crate::plan::{self, RowLengths};
 use crate::remote::{UploadLimits, Uploader};
-use crate::run_dir::LOG_FILE;
 use crate::run_dir::lock::RunLock;
 use crate::run_dir::metrics::{MetricsWriter, recorded_val_loss};
+use crate::run_dir::{LOG_FILE, REFERENCE_SCORES};
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Options {
@@ -45,6 +46,7 @@ struct Setup<'a> {
     validation: Option<Mix>,
     order: Order,
     source: InitialWeights,
+    reference: Option<Reference>,
     resumed: Option<Resumed>,
     progress: Progress,
     starts_validated: bool,
@@ -98,7 +100,7 @@ pub fn train(world: &World, config: &Config, options: &Options, mut conditions: 
             let resumed = search.candidate(may_train)?;
             let setup = Setup::prepare(world, binding, config, run, resumed, context)
                 .inspect_err(|_| search.warn_of_rejected())?;
-            let Some(setup) = setup else { break };
+            let Some(mut setup) = setup else { break };
             let has_steps_left = setup.progress.step < setup.total_steps;
             if context.finished && !(may_train && has_steps_left) {
                 if has_steps_left {
@@ -110,6 +112,11 @@ pub fn train(world: &World, config: &Config, options: &Options, mut conditions: 
                 Ok(lock) => Ok(lock.claim.clone()),
                 Err(unwritable) => Err(unwritable.clone().into()),
             })?;
+            if let Some(Stopped { cause, batches_scored }) = setup.score_with_reference(run, &mut conditions)? {
+                log::info!("stopped while scoring ({}); the same command goes on from there", cause.name());
+                world.on_rank_zero("concluding the job", || cause.report_to_script(batches_scored))?;
+                return Ok(Outcome::Stopped(cause));
+            }
             let loaded = setup.load().inspect_err(|_| search.warn_of_rejected())?;
             let damage = match &setup.resumed {
                 Some(resumed) => resumed.checkpoint.find_damage(world).inspect_err(|_| search.warn_of_rejected())?,
@@ -155,6 +162,8 @@ impl<'a> Setup<'a> {
             return Ok(None);
         }
         let kept = resumed.as_ref().map(|resumed| resumed.kept_on_resume(config)).unwrap_or_default();
+        let kept_reference = resumed.as_ref().map_or(Ok(None), |resumed| resumed.kept_reference(config));
+        let kept_reference = world.report_once(kept_reference)?;
         let inputs = Inputs::open(world, config, &run.join("fetched"), kept)?;
         let mut job = Job::new(world, binding, config, &inputs.model)?;
         let on_data_error = |error: Error| match &resumed {
@@ -182,7 +191,12 @@ impl<'a> Setup<'a> {
             job.config.train.precision = resumed.precision(config);
         }
         job.choose_layout(&workload)?;
-        let provenance = provenance(&job, &inputs, &source, &data)?;
+        let reference = Reference::for_training(&inputs)?;
+        let reference_hash = match (&reference, kept_reference) {
+            (Some(reference), None) => Some(reference.identify(&inputs)?),
+            (_, kept) => kept,
+        };
+        let provenance = provenance(&job, &inputs, &source, &data, reference_hash)?;
         if let Some(resumed) = &resumed {
             workload.earlier_micro_batch_tokens = resumed.micro_batch_tokens(&job.config, &provenance);
         }
@@ -214,11 +228,26 @@ impl<'a> Setup<'a> {
             validation,
             order,
             source,
+            reference,
             resumed,
             progress,
             starts_validated,
             total_steps,
         }))
+    }
+
+    /// Under DPO, gets the reference model's scores of the pairs that this job may come to.
+    fn score_with_reference(&mut self, run: &Path, conditions: &mut StopConditions) -> Result<Option<Stopped>> {
+        let Self { job, inputs, progress, .. } = self;
+        let (Some(reference), Some(hash)) = (&self.reference, &progress.provenance.reference) else { return Ok(None) };
+        warnings::settings_of_dpo(&job.config, &job.model);
+        let pairs = self.order.clone().rows_of_steps(progress.position, self.total_steps - progress.step);
+        let mut wanted = vec![Wanted { data: &mut self.data, pairs }];
+        wanted.extend(self.validation.as_mut().map(Wanted::all));
+        conditions.set_time_limit(job.config.train.time_limit, SaveSize { shards: 0, export: 0 });
+        let copy_in = run.join(REFERENCE_SCORES);
+        let scoring = Scoring { job, policy: inputs, reference, hash, copy_in: Some(&copy_in) };
+        scoring.run(wanted, |batch_took| conditions.reason_to_stop(batch_took, SaveTimes::default()))
     }
 
     fn load(&self) -> Result<Loaded> {
@@ -290,6 +319,7 @@ impl<'a> Setup<'a> {
             conditions,
             stop_after,
             progress,
+            reward_watch: Default::default(),
         }
         .run()
     }
@@ -325,7 +355,13 @@ fn save_size(job: &Job, provenance: &Provenance) -> SaveSize {
     }
 }
 
-fn provenance(job: &Job, inputs: &Inputs, source: &InitialWeights, data: &Mix) -> Result<Provenance> {
+fn provenance(
+    job: &Job,
+    inputs: &Inputs,
+    source: &InitialWeights,
+    data: &Mix,
+    reference: Option<String>,
+) -> Result<Provenance> {
     let dtype = match source.base_kind() {
         Some(Kind::BFloat16) => Dtype::Bf16,
         Some(Kind::Half) => Dtype::Fp16,
@@ -349,5 +385,6 @@ fn provenance(job: &Job, inputs: &Inputs, source: &InitialWeights, data: &Mix) -
         data_rules: RULES_VERSION,
         base,
         lora: job.model.lora.clone(),
+        reference,
     })
 }

@@ -54,7 +54,8 @@ fn record(config: &Config, model: &Model, ranks: usize, rank: usize, rows: &[Row
     }
     trainer.store.mark_weights_updated();
     trainer.attempt(1, 0.1, &pack(rows), &mut || ());
-    trainer.attempt(2, 0.1, &pack(&rows[..1]), &mut || ());
+    trainer.attempt(2, 0.1, &pack(&rows[..config.rows_per_example()]), &mut || ());
+    trainer.score_rows(&pack(rows));
     trainer.evaluate(&pack(rows));
     drop(trainer);
     assert_eq!(*recorder.in_flight.borrow(), 0, "a call was never waited for");
@@ -79,6 +80,9 @@ fn random_overrides(random: &mut fastrand::Rng, size: Axes, zero: u8) -> Vec<Str
     if size.data * size.context == 4 && zero > 0 {
         pick("parallel.zero_group", &["2"]);
     }
+    if random.usize(..3) == 0 {
+        overrides.push("dpo.beta=0.1".into());
+    }
     overrides
 }
 
@@ -89,7 +93,7 @@ fn replay(random: &mut fastrand::Rng, size: Axes, overrides: &[String], model: &
         tokens: (0..length as u32).collect(),
         mask: (0..length).map(|at| u8::from(2 * at >= length)).collect(),
     };
-    let rows = &Vec::from_iter((0..random.usize(1..10)).map(|_| row(random.usize(2..12))));
+    let rows = &Vec::from_iter((0..config.rows_per_example() * random.usize(1..10)).map(|_| row(random.usize(2..12))));
     let ranks = size.data * size.context * size.tensor * size.pipeline;
     let board = &Arc::default();
     let logs: Vec<_> = std::thread::scope(|scope| {

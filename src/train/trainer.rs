@@ -11,11 +11,11 @@ use crate::device::offload::HostPool;
 use crate::device::{Stopwatch, TensorExt};
 use crate::error::{Error, Result};
 use crate::model::params::TensorRank;
-use crate::model::{Model, RouterMetrics, RouterStats, Tiling};
-use crate::objective::{Metrics, NextToken, Objective, Totals};
+use crate::model::{LabelScorer, Model, RouterMetrics, RouterStats, Tiling};
+use crate::objective::{self, Metrics, Objective, Totals, log_probs_by_row};
 use crate::ops::Kernels;
 use crate::optim::{LossScale, Optimizer};
-use crate::parallel::pipeline::{Mode, Pipeline};
+use crate::parallel::pipeline::{HeadWork, Mode, Pipeline};
 use crate::parallel::zero::{Storage, Store, lay_out};
 use crate::parallel::{Groups, Topology};
 use crate::random::Key;
@@ -25,7 +25,7 @@ pub struct Trainer {
     /// Only fp16 has one.
     pub loss_scale: Option<LossScale>,
     pub device: Device,
-    pub objective: Box<dyn Objective>,
+    pub objective: Rc<dyn Objective>,
     pub(super) pipeline: Pipeline,
     optimizer: Optimizer,
     /// The random key that all dropout masks derive from, if the model has any.
@@ -73,7 +73,7 @@ impl Trainer {
             store: Store::new(layouts, topology, &groups, Storage { kind, device, offload: config.optimizer.offload }),
             loss_scale: (config.train.precision == Precision::Fp16).then(|| LossScale::new(config.train.loss_scale)),
             device,
-            objective: Box::new(NextToken { sources: config.data.source_names() }),
+            objective: objective::choose(config).into(),
             optimizer: Optimizer { settings: config.optimizer.clone(), kernels: kernels.clone(), device },
             pipeline: Pipeline {
                 spec: model.spec.clone(),
@@ -144,8 +144,10 @@ impl Trainer {
         let denominator = self.objective.denominator(packed);
         let dropout = self.dropout.map(|key| key.with(step));
         let router_stats = RouterStats::new(&self.pipeline.spec, packed.tokens, loss_scale, self.device);
-        let mode = Mode::Train { scale: loss_scale / denominator as f64, dropout, router_stats: router_stats.as_ref() };
-        let sums = self.local_sums(packed, mode);
+        let mode = Mode::Train { dropout, router_stats: router_stats.as_ref() };
+        let objective = self.objective.clone();
+        let run = &|scorer: &mut LabelScorer| objective.train(scorer, packed, loss_scale / denominator as f64);
+        let sums = self.local_sums(packed, HeadWork { sum_count: objective.sum_count(), run }, mode);
         self.store.finish_gradients();
 
         // One all-reduce carries the objective's sums, then the routers', and then the gradient's squared norm.
@@ -167,17 +169,30 @@ impl Trainer {
 
     /// Returns the objective's totals over all ranks.
     pub fn evaluate(&mut self, packed: &PackedStep) -> Totals {
-        let sums = self.local_sums(packed, Mode::Evaluate);
+        let objective = self.objective.clone();
+        let run = &|scorer: &mut LabelScorer| objective.evaluate(scorer, packed);
+        let sums = self.forward_sums(packed, HeadWork { sum_count: objective.sum_count(), run });
+        Totals { sums, denominator: objective.denominator(packed) }
+    }
+
+    /// The log-probability of each row's labels, without dropout.
+    pub fn score_rows(&mut self, packed: &PackedStep) -> Vec<f64> {
+        let run = &|scorer: &mut LabelScorer| log_probs_by_row(scorer, packed);
+        self.forward_sums(packed, HeadWork { sum_count: packed.labels_by_row.len(), run })
+    }
+
+    fn forward_sums(&mut self, packed: &PackedStep, head_work: HeadWork) -> Vec<f64> {
+        let sums = self.local_sums(packed, head_work, Mode::Evaluate);
         self.pipeline.groups.world.all_reduce(&sums).wait();
         let sums = read_to_host(&sums);
         // This time is discarded, so that the next step does not report it.
         self.pipeline.groups.exposed_time.take();
-        Totals { sums, denominator: self.objective.denominator(packed) }
+        sums
     }
 
-    /// Runs this rank's micro-batches, and returns its term of the objective's sums and then of any routers'.
-    fn local_sums(&mut self, packed: &PackedStep, mode: Mode) -> Tensor {
-        let mut sums = self.pipeline.run(&mut self.store, &packed.micro_batches, &*self.objective, mode);
+    /// Runs this rank's micro-batches, and returns its term of the head's sums and then of any routers'.
+    fn local_sums(&mut self, packed: &PackedStep, head_work: HeadWork, mode: Mode) -> Tensor {
+        let mut sums = self.pipeline.run(&mut self.store, &packed.micro_batches, head_work, mode);
         if let Mode::Train { router_stats: Some(stats), .. } = mode {
             sums = Tensor::cat(&[&sums, &stats.sums], 0);
         }

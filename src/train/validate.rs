@@ -7,7 +7,7 @@ use crate::config::Epochs;
 use crate::data::{Mix, Order, Position};
 use crate::error::Result;
 use crate::objective::Totals;
-use crate::run_dir::metrics::{Validation, by_source};
+use crate::run_dir::metrics::{Validation, by_source, reward_fields};
 
 /// `should_continue` is asked between batches, and must give the same answer on all ranks. Returns `None` if it said no.
 pub fn validate(
@@ -32,6 +32,7 @@ pub fn validate(
     Ok(Some(Validation {
         val_loss: metrics.loss,
         val_accuracy: metrics.accuracy,
+        rewards: reward_fields("val_", metrics.rewards),
         by_source: by_source("val_loss", metrics.loss_by_source),
     }))
 }

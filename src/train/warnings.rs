@@ -1,7 +1,18 @@
 //! Signs that a run will work, and still not give what the user wants.
 
-use crate::config::{Config, Init};
-use crate::model::ModelSpec;
+use std::collections::VecDeque;
+
+use crate::config::{Config, Dpo, Init};
+use crate::model::{Model, ModelSpec};
+use crate::objective::Rewards;
+
+/// Supervised training's usual rates start at these, in full and with LoRA. Those of DPO are about a tenth as high.
+const SUPERVISED_RATE: f64 = 1e-5;
+const SUPERVISED_LORA_RATE: f64 = 1e-4;
+/// One step's rewards are noisy, so they are judged by their mean over this many of the latest.
+const WATCHED_STEPS: usize = 4;
+/// A fall of the chosen answers' log-probability by less than this is not worth a warning.
+const MIN_FALL: f64 = 2.0;
 
 /// Warns if a pretrained model starts no better than a uniform guess.
 pub fn loss_of_random_weights(config: &Config, spec: &ModelSpec, first_loss: f64) {
@@ -11,5 +22,65 @@ pub fn loss_of_random_weights(config: &Config, spec: &ModelSpec, first_loss: f64
             "the first loss, {first_loss:.2}, is that of random weights ({uniform_loss:.2} or more); \
              check that the tokens are from this model's tokenizer and that its weights are trained"
         );
+    }
+}
+
+pub fn settings_of_dpo(config: &Config, model: &Model) {
+    let lr = config.optimizer.lr;
+    let (supervised, method) =
+        if model.lora.is_some() { (SUPERVISED_LORA_RATE, "with LoRA") } else { (SUPERVISED_RATE, "of a whole model") };
+    if lr >= supervised {
+        log::warn!(
+            "optimizer.lr = {lr:e} is a learning rate for supervised training. DPO {method} usually takes about {:.0e}, \
+             and a high rate can ruin the model while the loss falls",
+            supervised / 10.0
+        );
+    }
+    if model.has_dropout() {
+        log::warn!(
+            "dropout makes the rewards noisy, and each prompt is then computed twice. TRL turns it off for DPO; \
+             here model.dropout = 0 and lora.dropout = 0 do"
+        );
+    }
+}
+
+/// Warns, once in a job, if the chosen answers have lost more than the margin has gained.
+#[derive(Default)]
+pub struct RewardWatch {
+    latest: VecDeque<Rewards>,
+    has_warned: bool,
+}
+
+impl RewardWatch {
+    pub fn note(&mut self, settings: &Dpo, rewards: Rewards) {
+        self.latest.push_front(rewards);
+        self.latest.truncate(WATCHED_STEPS);
+        let mean = |reward: fn(&Rewards) -> f64| self.latest.iter().map(reward).sum::<f64>() / WATCHED_STEPS as f64;
+        let chosen = mean(|rewards| rewards.chosen);
+        let rejected = mean(|rewards| rewards.rejected);
+        let fall_together = rejected < 0.0 && -chosen > (chosen - rejected).max(MIN_FALL * settings.beta);
+        if fall_together && self.latest.len() == WATCHED_STEPS && !self.has_warned {
+            self.has_warned = true;
+            log::warn!(
+                "both rewards are falling together (chosen {chosen:.3}, rejected {rejected:.3}), so the model is \
+                 moving away from both answers. A lower optimizer.lr, a higher dpo.beta or a dpo.sft_weight counters that"
+            );
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_lasting_fall_of_both_rewards_draws_the_warning() {
+        let warns = |chosen: f64, rejected: f64, steps: usize| {
+            let mut watch = RewardWatch::default();
+            (0..steps).for_each(|_| watch.note(&Dpo::default(), Rewards { chosen, rejected, accuracy: 0.5 }));
+            watch.has_warned
+        };
+        assert!(warns(-3.0, -4.0, 4) && warns(-3.0, -2.0, 9));
+        assert!(!warns(-3.0, -4.0, 3) && !warns(-1.0, -4.0, 9) && !warns(-0.1, -0.1, 9) && !warns(2.0, 1.0, 9));
     }
 }

@@ -3,6 +3,8 @@
 mod passes;
 mod weighted;
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use super::Mix;
@@ -124,6 +126,20 @@ impl Order {
             }
         };
         (rows, after)
+    }
+
+    /// The rows that this many `steps` from `position` take.
+    pub fn rows_of_steps(mut self, mut position: Position, steps: u64) -> BTreeSet<usize> {
+        let mut rows = BTreeSet::new();
+        for _ in 0..steps {
+            let (taken, after) = self.take(position);
+            rows.extend(taken);
+            position = after;
+            if rows.len() == self.rows {
+                break;
+            }
+        }
+        rows
     }
 
     /// What each weighted source has given depends on all the steps before, so a resume counts through those.

@@ -1,6 +1,6 @@
-//! Splits rows into partitions of about equal load. A partition is a rank's rows, or a micro-batch's.
+//! Splits examples into partitions of about equal load. A partition is a rank's examples, or a micro-batch's.
 //!
-//! Rows of one prefix group that land in the same partition count their prefix only once.
+//! Examples of one prefix group that land in the same partition count their prefix only once.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
@@ -8,20 +8,20 @@ use std::collections::{BTreeMap, BinaryHeap};
 /// Balancing stops once the heaviest and the lightest partition differ by at most the mean load over this number.
 const TOLERANCE_DIVISOR: u128 = 200;
 
-/// A row and its load, which is measured either in tokens or in multiply-adds.
+/// An example and its load, which is measured either in tokens or in multiply-adds.
 #[derive(Clone, Copy, Debug)]
 pub struct Item {
-    pub row: usize,
-    /// Rows of the same group share a prefix.
+    pub example: usize,
+    /// Examples of the same group share a prefix.
     pub group: usize,
     /// The load of the group's prefix.
     pub prefix: u128,
-    /// The load of the rest of the row.
+    /// The load of the rest of the example.
     pub suffix: u128,
 }
 
 impl Item {
-    /// The load of the row if it shared its prefix with no other.
+    /// The load of the example if it shared its prefix with no other.
     pub fn unshared_load(&self) -> u128 {
         self.prefix + self.suffix
     }
@@ -66,26 +66,26 @@ pub fn one_per_partition(items: &[Item]) -> Vec<Vec<Item>> {
 #[derive(Clone, Default)]
 struct Partition {
     items: Vec<Item>,
-    rows_by_group: BTreeMap<usize, usize>,
+    items_by_group: BTreeMap<usize, usize>,
     load: u128,
 }
 
 impl Partition {
-    fn rows_in_group(&self, group: usize) -> usize {
-        self.rows_by_group.get(&group).copied().unwrap_or(0)
+    fn items_in_group(&self, group: usize) -> usize {
+        self.items_by_group.get(&group).copied().unwrap_or(0)
     }
 
-    /// What the load would be with one row removed and another added.
+    /// What the load would be with one item removed and another added.
     fn load_after(&self, removed: Option<&Item>, added: Option<&Item>) -> u128 {
-        // A prefix arrives with its group's first row and leaves with its last, so a swap within a group keeps it.
+        // A prefix arrives with its group's first item and leaves with its last, so a swap within a group keeps it.
         let is_same_group = matches!((removed, added), (Some(removed), Some(added)) if removed.group == added.group);
         let mut load = self.load;
         if let Some(item) = added {
-            let is_first = !is_same_group && self.rows_in_group(item.group) == 0;
+            let is_first = !is_same_group && self.items_in_group(item.group) == 0;
             load += if is_first { item.unshared_load() } else { item.suffix };
         }
         if let Some(item) = removed {
-            let is_last = !is_same_group && self.rows_in_group(item.group) == 1;
+            let is_last = !is_same_group && self.items_in_group(item.group) == 1;
             load -= if is_last { item.unshared_load() } else { item.suffix };
         }
         load
@@ -93,14 +93,14 @@ impl Partition {
 
     fn add(&mut self, item: Item) {
         self.load = self.load_after(None, Some(&item));
-        *self.rows_by_group.entry(item.group).or_default() += 1;
+        *self.items_by_group.entry(item.group).or_default() += 1;
         self.items.push(item);
     }
 
     fn remove(&mut self, index: usize) -> Item {
         let item = self.items.swap_remove(index);
         self.load = self.load_after(Some(&item), None);
-        *self.rows_by_group.entry(item.group).or_default() -= 1;
+        *self.items_by_group.entry(item.group).or_default() -= 1;
         item
     }
 }
@@ -120,7 +120,7 @@ fn assign_heaviest_first(mut chunks: Vec<Vec<Item>>, count: usize) -> Vec<Partit
     partitions
 }
 
-/// A move of one row from the heaviest partition to the lightest, or a swap of two. The best one compares lowest.
+/// A move of one item from the heaviest partition to the lightest, or a swap of two. The best one compares lowest.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Transfer {
     /// The larger of the two partitions' loads afterwards.
@@ -131,7 +131,7 @@ struct Transfer {
     from_lightest: Option<usize>,
 }
 
-/// Moves or swaps one row between the heaviest partition and the lightest. Returns false if none needs to or can help.
+/// Moves or swaps one item between the heaviest partition and the lightest. Returns false if none needs to or can help.
 fn improve_balance(partitions: &mut [Partition], mean_load: u128) -> bool {
     let by_load = |&index: &usize| (partitions[index].load, index);
     let Some(heaviest) = (0..partitions.len()).max_by_key(by_load) else { return false };

@@ -1,23 +1,33 @@
-//! Sorts a step's rows into groups that share a prefix, so as to save the most tokens.
+//! Finds what an example's rows start with, and sorts a step's examples into groups that share a prefix, so as to save
+//! the most tokens.
 
+use super::Packer;
 use super::balance::Item;
 use crate::data::RowOutline;
 
-/// A group's rows are on average at most this many times as long as its prefix. With a shorter prefix, copying its keys
-/// for each row costs more than sharing it saves.
+/// A group's examples are on average at most this many times as long as its prefix. With a shorter prefix, copying its
+/// keys for each row costs more than sharing it saves.
 const MAX_ROW_TO_PREFIX_RATIO: usize = 32;
 /// Bounds the search, which is otherwise quadratic. A larger group becomes several.
-const MAX_GROUP_ROWS: usize = 512;
+const MAX_GROUP_EXAMPLES: usize = 512;
 
-/// The tokens of a row that may be part of a shared prefix. Short rows sort before long ones, and then by these tokens.
+pub struct ExampleOutline<'a> {
+    pub rows: &'a [RowOutline],
+    /// The shareable tokens that all the rows start with.
+    pub common_start: &'a [u32],
+    is_long: bool,
+}
+
+/// The tokens of an example that may be part of a shared prefix. Short examples sort before long ones, and then by these
+/// tokens.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Shareable<'a> {
     is_long: bool,
     tokens: &'a [u32],
-    row: usize,
+    example: usize,
 }
 
-/// The best way to group the sorted rows up to some end.
+/// The best way to group the sorted examples up to some end.
 #[derive(Clone, Copy, Default)]
 struct Grouping {
     saved_tokens: usize,
@@ -25,31 +35,41 @@ struct Grouping {
     last_group_prefix: usize,
 }
 
-/// Puts the `items`, one for each row and each a group of its own so far, into groups with a prefix.
-pub fn share(items: &mut [Item], rows: &[RowOutline], max_short_row_tokens: usize) {
-    let mut sorted: Vec<_> = rows
+impl<'a> ExampleOutline<'a> {
+    pub fn new(rows: &'a [RowOutline], packer: &Packer) -> Self {
+        let shareable = |row: &'a RowOutline| Shareable {
+            is_long: row.length > packer.max_short_row_tokens,
+            tokens: &row.shareable,
+            example: 0,
+        };
+        let first = shareable(&rows[0]);
+        let in_common = rows.iter().map(|row| common_prefix_length(&first, &shareable(row))).min();
+        let length = in_common.filter(|_| packer.share_prefixes).unwrap_or(0);
+        Self { rows, common_start: &first.tokens[..length], is_long: first.is_long }
+    }
+}
+
+/// Puts the `items`, one for each example and each a group of its own so far, into groups with a prefix.
+pub fn share(items: &mut [Item], examples: &[ExampleOutline]) {
+    let mut sorted: Vec<_> = examples
         .iter()
         .enumerate()
-        .map(|(index, row)| Shareable {
-            is_long: row.length > max_short_row_tokens,
-            tokens: &row.shareable,
-            row: index,
-        })
+        .map(|(index, example)| Shareable { is_long: example.is_long, tokens: example.common_start, example: index })
         .collect();
     sorted.sort_unstable();
     let common_with_next: Vec<_> = sorted.windows(2).map(|pair| common_prefix_length(&pair[0], &pair[1])).collect();
 
-    // A group is a run of the sorted rows, so dynamic programming finds the best cuts. `best[end]` is the best grouping
+    // A group is a run of the sorted examples, so dynamic programming finds the best cuts. `best[end]` is the best grouping
     // of the first `end` of them.
-    let length_of = |index: usize| items[sorted[index].row].suffix as usize;
-    let mut best = vec![Grouping::default(); rows.len() + 1];
-    for end in 1..=rows.len() {
-        // The last row may always be a group of its own.
+    let length_of = |index: usize| items[sorted[index].example].suffix as usize;
+    let mut best = vec![Grouping::default(); examples.len() + 1];
+    for end in 1..=examples.len() {
+        // The last example may always be a group of its own.
         best[end] =
             Grouping { saved_tokens: best[end - 1].saved_tokens, last_group_start: end - 1, last_group_prefix: 0 };
         let mut prefix = usize::MAX;
         let mut group_tokens = length_of(end - 1);
-        for start in (end.saturating_sub(MAX_GROUP_ROWS)..end - 1).rev() {
+        for start in (end.saturating_sub(MAX_GROUP_EXAMPLES)..end - 1).rev() {
             prefix = prefix.min(common_with_next[start]);
             group_tokens += length_of(start);
             let group_size = end - start;
@@ -61,12 +81,12 @@ pub fn share(items: &mut [Item], rows: &[RowOutline], max_short_row_tokens: usiz
         }
     }
 
-    let mut end = rows.len();
+    let mut end = examples.len();
     while end > 0 {
         let start = best[end].last_group_start;
         for member in &sorted[start..end] {
-            let item = &mut items[member.row];
-            item.group = sorted[start].row;
+            let item = &mut items[member.example];
+            item.group = sorted[start].example;
             item.prefix = best[end].last_group_prefix as u128;
             item.suffix -= item.prefix;
         }

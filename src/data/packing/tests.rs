@@ -1,8 +1,10 @@
+use super::micro_batch::RowLabels;
 use super::*;
 
 fn packer(ranks: usize, token_budget: usize) -> Packer {
     Packer {
         ranks,
+        rows_per_example: 1,
         token_budget,
         min_micro_batches: 1,
         share_prefixes: true,
@@ -29,7 +31,7 @@ fn computed_tokens(packed: &PackedStep) -> usize {
 fn predictions(batch: &MicroBatch) -> impl Iterator<Item = Vec<u32>> {
     batch.labelled.iter().zip(&batch.targets).map(|(&index, &target)| {
         let segment = batch.segments.iter().find(|segment| segment.tokens.contains(&index)).unwrap();
-        let seen: Vec<_> = segment.prefix.clone().chain(segment.tokens.start..=index).collect();
+        let seen: Vec<_> = segment.path().flatten().filter(|&token| token <= index).collect();
         assert!(seen.iter().map(|&token| batch.positions[token]).eq(0..seen.len()));
         seen.into_iter().map(|token| batch.tokens[token]).chain([target]).collect()
     })
@@ -42,23 +44,26 @@ fn a_prefix_is_shared_only_among_long_rows_or_among_short_ones() {
     let batch = Packer { max_short_row_tokens: 40, ..packer(1, 1000) }.pack(&rows, 0).micro_batches.remove(0);
     let is_long = |token: usize| batch.row_lengths[token] > 40;
     assert_eq!(batch.segments.len(), 2 + rows.len());
-    for segment in batch.segments.iter().filter(|segment| !segment.prefix.is_empty()) {
-        assert_eq!(is_long(segment.prefix.start), is_long(segment.tokens.start));
+    for segment in batch.segments.iter().filter(|segment| segment.depth() > 0) {
+        assert_eq!(is_long(segment.prefixes[0].start), is_long(segment.tokens.start));
     }
 }
 
 #[test]
 fn any_packing_predicts_each_label_once_from_its_own_row() {
     let mut random = fastrand::Rng::with_seed(4);
-    for _ in 0..400 {
+    for rows_per_example in [1, 2].repeat(400) {
         let mut rows = Vec::new();
         for _ in 0..random.usize(1..25) {
             let group = random.u32(..3);
-            let prefix = 10 * random.usize(..4);
-            let rest = random.usize(2..40);
-            rows.push(row(&mut random, group, prefix, rest));
+            for _ in 0..rows_per_example {
+                let prefix = 10 * random.usize(..4);
+                let rest = random.usize(2..40);
+                rows.push(row(&mut random, group, prefix, rest));
+            }
         }
         let packer = Packer {
+            rows_per_example,
             min_micro_batches: random.usize(1..5),
             share_prefixes: random.bool(),
             computes_whole_rows: random.bool(),
@@ -67,7 +72,7 @@ fn any_packing_predicts_each_label_once_from_its_own_row() {
         let by_rank: Vec<_> = (0..packer.ranks).map(|rank| packer.pack(&rows, rank)).collect();
 
         let count = by_rank[0].micro_batches.len();
-        assert!(count >= packer.min_micro_batches.min(rows.len().div_ceil(packer.ranks)));
+        assert!(count >= packer.min_micro_batches.min(rows.len().div_ceil(rows_per_example * packer.ranks)));
         assert!(by_rank.iter().all(|packed| packed.micro_batches.len() == count));
         for index in 0..count {
             let in_place = || by_rank.iter().map(|packed| &packed.micro_batches[index]);
@@ -75,10 +80,18 @@ fn any_packing_predicts_each_label_once_from_its_own_row() {
             assert!(in_place().all(|batch| batch.max_tokens_on_any_rank == most));
         }
         let batches = || by_rank.iter().flat_map(|packed| &packed.micro_batches);
-        assert!(batches().all(|batch| batch.tokens.len() <= packer.token_budget || batch.segments.len() == 1));
+        for batch in batches() {
+            assert!(batch.tokens.len() <= packer.token_budget || batch.row_labels.len() == rows_per_example);
+            for example in batch.row_labels.chunks(rows_per_example) {
+                for (side, RowLabels { row, labels }) in example.iter().enumerate() {
+                    assert_eq!(*row, example[0].row / rows_per_example * rows_per_example + side);
+                    assert_eq!(labels.len(), rows[*row].label_count());
+                    assert!(labels.clone().all(|label| batch.rows[batch.labelled[label]] == *row));
+                }
+            }
+        }
         assert!(
-            packer.share_prefixes
-                || batches().flat_map(|batch| &batch.segments).all(|segment| segment.prefix.is_empty())
+            packer.share_prefixes || batches().flat_map(|batch| &batch.segments).all(|segment| segment.depth() == 0)
         );
 
         let mut got: Vec<_> = batches().flat_map(predictions).collect();
@@ -100,6 +113,20 @@ fn any_packing_predicts_each_label_once_from_its_own_row() {
 }
 
 #[test]
+fn a_pairs_prompt_is_computed_once_and_a_system_prompt_once_for_all_pairs() {
+    let side = |pair: u32, answer: u32| Row {
+        tokens: [vec![1; 100], vec![10 + pair; 20], vec![answer; 5]].concat(),
+        mask: [vec![0; 120], vec![1; 5]].concat(),
+    };
+    let rows = Vec::from_iter((0..4).flat_map(|pair| [side(pair, 2), side(pair, 3)]));
+    let pairs = Packer { rows_per_example: 2, ..packer(1, 1000) };
+    // The prompt's last token predicts each answer's first, so each side has its own copy of that one.
+    assert_eq!(computed_tokens(&pairs.pack(&rows, 0)), 100 + 4 * (19 + 2 * 5));
+    assert_eq!(computed_tokens(&Packer { token_budget: 10, ..pairs.clone() }.pack(&rows, 0)), 4 * (119 + 2 * 5));
+    assert_eq!(computed_tokens(&Packer { share_prefixes: false, ..pairs }.pack(&rows, 0)), 8 * 124);
+}
+
+#[test]
 fn ranks_get_even_loads() {
     let mut random = fastrand::Rng::with_seed(5);
     let rows: Vec<_> = (0..64).map(|index| row(&mut random, 0, 0, 20 + 7 * index)).collect();
@@ -112,7 +139,7 @@ fn the_copies_of_a_long_prefix_are_bounded() {
     let mut random = fastrand::Rng::with_seed(10);
     let rows: Vec<_> = (0..100).map(|_| row(&mut random, 0, 500, 4)).collect();
     let batches = packer(1, 1000).pack(&rows, 0).micro_batches;
-    let rows_in = |batch: &MicroBatch| batch.segments.iter().filter(|segment| segment.prefix.len() == 500).count();
+    let rows_in = |batch: &MicroBatch| batch.segments.iter().filter(|segment| segment.first_position() == 500).count();
     assert_eq!(batches.len(), 7);
     assert_eq!(batches.iter().map(rows_in).max(), Some(15));
 }
@@ -165,8 +192,9 @@ fn a_row_a_hundred_times_as_long_as_the_rest_is_weighed_by_its_attention() {
     let rows = Vec::from_iter([4_000_000].into_iter().chain([40_000; 300]).map(outline));
     let rows_beside_the_long_one = |window| {
         let cost = Cost::each_token(210_000_000_000) + Cost::each_token_pair(3_900_000, window);
-        let by_rank = Packer { cost, ..packer(2, 1) }.assign_to_ranks(&rows);
-        by_rank.iter().find(|items| items.iter().any(|item| item.row == 0)).unwrap().len() - 1
+        let packer = Packer { cost, ..packer(2, 1) };
+        let by_rank = packer.assign_to_ranks(&packer.outline_examples(&rows));
+        by_rank.iter().find(|items| items.iter().any(|item| item.example == 0)).unwrap().len() - 1
     };
     assert_eq!(rows_beside_the_long_one(None), 0);
     // In a window it costs no more for each token than the others, and so about as much as 100 of them.

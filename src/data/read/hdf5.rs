@@ -23,12 +23,22 @@ pub fn read(data_file: &DataFile, bar: &ProgressBar, sink: Sink) -> Result<()> {
     let offsets = reader(OFFSETS)?;
     let mut arrays = Arrays { fill_value: store::virtual_fill_value(&tokens.array), tokens, offsets, mask };
     let rows = arrays.count_rows().map_err(|problem| Error::input(data_file.path.display(), problem))?;
+    let has_pairs = store::holds_pairs(&file, &data_file.path)?;
+    if has_pairs && rows % 2 == 1 {
+        return Err(Error::input(data_file.path.display(), format!("holds pairs, but has {rows} rows, which is odd")));
+    }
     bar.set_length(rows as u64);
-    for (number, index) in (1..).zip(0..rows) {
-        let row =
-            arrays.row(index, data_file.limit).map_err(|problem| data_file.error(Location::Row(number), problem))?;
-        bar.inc(1);
-        if sink(Record::tokens(number, row)).is_break() {
+    for (number, index) in (1..).zip((0..rows).step_by(1 + usize::from(has_pairs))) {
+        let mut row_at = |index| {
+            bar.inc(1);
+            arrays.row(index, data_file.limit).map_err(|problem| data_file.error(Location::Row(number), problem))
+        };
+        let record = if has_pairs {
+            Record::pair(number, [row_at(index)?, row_at(index + 1)?])
+        } else {
+            Record::tokens(number, row_at(index)?)
+        };
+        if sink(record).is_break() {
             break;
         }
     }

@@ -79,6 +79,8 @@ pub enum Content {
     Json(Vec<u8>),
     Fields(Fields),
     Tokens(Row),
+    /// The chosen and the rejected row.
+    TokenPair([Row; 2]),
 }
 
 /// Where a record is in its file. Lines and rows are counted from 1.
@@ -104,7 +106,7 @@ impl Content {
         match self {
             Self::Json(text) => json::parse(&text),
             Self::Fields(fields) => Ok(fields),
-            Self::Tokens(_) => Err("holds token ids, and no fields".into()),
+            Self::Tokens(_) | Self::TokenPair(_) => Err("holds token ids, and no fields".into()),
         }
     }
 }
@@ -112,6 +114,11 @@ impl Content {
 impl Record {
     fn tokens(number: u64, row: Row) -> Self {
         Self { location: Location::Row(number), bytes: 5 * row.tokens.len(), content: Content::Tokens(row) }
+    }
+
+    fn pair(number: u64, rows: [Row; 2]) -> Self {
+        let bytes = 5 * (rows[0].tokens.len() + rows[1].tokens.len());
+        Self { location: Location::Row(number), bytes, content: Content::TokenPair(rows) }
     }
 }
 

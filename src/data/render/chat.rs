@@ -158,7 +158,7 @@ impl Chat {
         } else {
             layout.trained_spans(&conversation, &whole.text, |count, prompt| Ok(render(count, prompt)?.text))?
         };
-        diagnostics.left_out = conversation.left_out_of(&whole.text);
+        diagnostics.left_out.extend(conversation.left_out_of(&whole.text));
         let encoded = tokenizer.encode(&whole.text)?;
         Ok(Row { mask: mask(&encoded.spans, &trained), tokens: encoded.ids })
     }

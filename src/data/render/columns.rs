@@ -118,7 +118,7 @@ pub fn is_marked_bad(fields: &Fields, diagnostics: &mut Diagnostics) -> Result<b
 
 pub fn warn_of_rejected_answer(fields: &Fields, diagnostics: &mut Diagnostics) {
     if let Some(name) = first_filled(fields, REJECTED) {
-        diagnostics.warn(format!("`{name}` is for preference training, and is not used"));
+        diagnostics.warn(format!("`{name}` is for preference training, and is not used without a [dpo] table"));
     }
 }
 

@@ -1,4 +1,4 @@
-//! The user's Jinja over a row's fields: `data.system`, `data.prompt`, `data.response` and `data.text`.
+//! The user's Jinja over a row's fields: `data.prompt`, `data.response` and the like.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -16,6 +16,8 @@ use crate::error::{Error, Result};
 pub const SYSTEM: &str = "data.system";
 pub const PROMPT: &str = "data.prompt";
 pub const RESPONSE: &str = "data.response";
+pub const CHOSEN: &str = "data.chosen";
+pub const REJECTED: &str = "data.rejected";
 pub const TEXT: &str = "data.text";
 /// The variable that holds the whole row, for fields whose names are not identifiers.
 const WHOLE_ROW: &str = "row";
@@ -25,6 +27,8 @@ pub fn template_settings(settings: &config::Data) -> impl Iterator<Item = (&'sta
         (SYSTEM, &settings.system),
         (PROMPT, &settings.prompt),
         (RESPONSE, &settings.response),
+        (CHOSEN, &settings.chosen),
+        (REJECTED, &settings.rejected),
         (TEXT, &settings.text),
     ];
     all.into_iter().filter_map(|(key, source)| Some((key, source.as_ref()?)))

@@ -3,7 +3,7 @@
 use regex::Regex;
 use serde_json::Value;
 
-use super::field_templates::{PROMPT, RESPONSE, SYSTEM, TEXT, template_settings};
+use super::field_templates::{CHOSEN, PROMPT, RESPONSE, SYSTEM, TEXT, template_settings};
 use super::{fields, message};
 use crate::config;
 use crate::data::read::Fields;
@@ -44,7 +44,8 @@ pub fn check_field_templates(settings: &config::Data, row: &Fields) -> Result<()
         }
     }
     if !uses_row && (settings.prompt.is_some() || settings.text.is_some()) {
-        let key = if settings.text.is_some() { TEXT.into() } else { format!("{PROMPT} and {RESPONSE}") };
+        let answer = if settings.chosen.is_some() { CHOSEN } else { RESPONSE };
+        let key = if settings.text.is_some() { TEXT.into() } else { format!("{PROMPT} and {answer}") };
         let advice = format!("Name a field in double braces, as in \"{{{{ name }}}}\". {}", fields::field_list(row));
         return Err(Error::config(key, format!("every row would be the same text. {advice}")));
     }

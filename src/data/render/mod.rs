@@ -1,6 +1,6 @@
 //! Turns a record into tokens and labels. The settings say how to read it, or else the names of its columns do.
 //!
-//! `shape` finds the example in a row, and `columns`, `message` and `tools` read what other trainers' formats add to
+//! `shape` or `pair` finds the example in a row, and `columns`, `message` and `tools` read what other trainers' formats add to
 //! it. `chat` takes a conversation through the chat template: `tool_format` converts its tools and calls to the form
 //! that the template takes, and `turns` or `blocks` finds the labels in the rendered text.
 
@@ -14,6 +14,7 @@ mod fields;
 mod jinja;
 mod message;
 mod mistakes;
+mod pair;
 mod plain;
 mod roles;
 mod settings;
@@ -39,11 +40,15 @@ use crate::hub::{Tokenizer, TrainedTemplate};
 use chat::Chat;
 pub use choice::lacks_chat_format;
 use field_templates::FieldTemplates;
+use pair::Pair;
+pub use pair::PairColumns;
 use settings::{SplitContents, refuse_unused};
 pub use settings::{drop_unused, row_settings};
 pub use shape::{Example, Kind, Shape};
 
 pub struct Encoder {
+    /// Whether each record is read as a preference pair.
+    pub wants_pairs: bool,
     /// One for each file. None for a file that holds only token ids, or no rows.
     shapes: Vec<Option<Shape>>,
     templates: FieldTemplates,
@@ -58,9 +63,9 @@ pub struct Encoder {
 impl Encoder {
     pub fn new(settings: &config::Data, split: Split, data_files: &[DataFile], target: &Target) -> Result<Self> {
         let templates = FieldTemplates::new(settings)?;
-        let contents = SplitContents::of(data_files, settings)?;
+        let contents = SplitContents::of(data_files, settings, target.wants_pairs)?;
         refuse_unused(settings, split, &contents, &data_files[0])?;
-        let SplitContents { shapes, summaries } = contents;
+        let SplitContents { shapes, summaries, wants_pairs } = contents;
         let kinds: Vec<_> = shapes.iter().flatten().map(Shape::kind).collect();
         let has_text = kinds.iter().any(|&kind| kind != Kind::Tokens);
         let tokenizer = has_text.then(|| Tokenizer::load(target.model)).transpose()?;
@@ -75,26 +80,49 @@ impl Encoder {
         {
             inherited_template = adapter.trained_template()?;
         }
-        Ok(Self { shapes, templates, tokenizer, chat, row_settings: row_settings(settings), inherited_template })
+        Ok(Self {
+            wants_pairs,
+            shapes,
+            templates,
+            tokenizer,
+            chat,
+            row_settings: row_settings(settings),
+            inherited_template,
+        })
     }
 
     /// Finds the example in a record of the file with this index, and what the user should hear about it.
     pub fn example(&self, file_index: usize, content: Content) -> Result<(Example, Diagnostics), String> {
         let mut diagnostics = Diagnostics::default();
-        if let Content::Tokens(row) = content {
-            return Ok((Example::Tokens(row), diagnostics));
+        match (content, self.wants_pairs) {
+            (Content::Tokens(row), false) => Ok((Example::Tokens(row), diagnostics)),
+            (Content::TokenPair(rows), true) => Ok((Pair::of(rows.map(Example::Tokens)), diagnostics)),
+            (Content::Tokens(_), true) => {
+                Err("is one row of tokens, and [dpo] needs a chosen and a rejected one".into())
+            }
+            (Content::TokenPair(_), false) => Err("is a preference pair, which needs a [dpo] table".into()),
+            (content, _) => {
+                let shape = self.shapes[file_index].as_ref().ok_or("the file changed while it was being read")?;
+                let example = shape.example(content.into_fields()?, &self.templates, &mut diagnostics)?;
+                Ok((example, diagnostics))
+            }
         }
-        let shape = self.shapes[file_index].as_ref().ok_or("the file changed while it was being read")?;
-        let example = shape.example(content.into_fields()?, &self.templates, &mut diagnostics)?;
-        Ok((example, diagnostics))
     }
 
-    /// Returns the row before any truncation.
-    pub fn encode(&self, example: Example, diagnostics: &mut Diagnostics) -> Result<Row, String> {
+    /// Returns the example's row, or a pair's two, before any truncation.
+    pub fn encode(&self, example: Example, diagnostics: &mut Diagnostics) -> Result<Vec<Row>, String> {
+        match example {
+            Example::Pair(pair) => pair.encode(|side| self.encode_row(side, diagnostics)),
+            single => Ok(vec![self.encode_row(single, diagnostics)?]),
+        }
+    }
+
+    fn encode_row(&self, example: Example, diagnostics: &mut Diagnostics) -> Result<Row, String> {
         let tokenizer = || self.tokenizer.as_ref().expect("it is loaded if any shape has text");
         match example {
             Example::Nothing => Ok(Row::default()),
             Example::Tokens(row) => Ok(row),
+            Example::Pair(_) => unreachable!("a pair's side is no pair"),
             Example::Text { text, trained_from } => plain::encode(&text, trained_from, tokenizer(), diagnostics),
             Example::Segments(segments) => plain::encode_segments(&segments, tokenizer()),
             Example::Conversation(conversation) => {
@@ -108,7 +136,9 @@ impl Encoder {
     /// with them.
     pub fn identity(&self) -> Value {
         let tokenizer = self.tokenizer.as_ref().map(|tokenizer| tokenizer.identity.to_string());
-        json!([self.row_settings, tokenizer, self.chat.as_ref().map(Chat::identity), self.inherited_template])
+        let identity =
+            json!([self.row_settings, tokenizer, self.chat.as_ref().map(Chat::identity), self.inherited_template]);
+        if self.wants_pairs { json!({"pairs": identity}) } else { identity }
     }
 
     pub fn template(&self) -> Option<TrainedTemplate> {

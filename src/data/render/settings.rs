@@ -26,6 +26,8 @@ pub fn row_settings(settings: &config::Data) -> BTreeMap<String, String> {
         ("data.system", &settings.system),
         ("data.prompt", &settings.prompt),
         ("data.response", &settings.response),
+        ("data.chosen", &settings.chosen),
+        ("data.rejected", &settings.rejected),
         ("data.text", &settings.text),
         ("data.tokens", &settings.tokens),
         (RAW_KEY, &raw),
@@ -40,13 +42,18 @@ pub struct SplitContents {
     pub shapes: Vec<Option<Shape>>,
     /// The summaries of those files that `meshtune prepare` wrote.
     pub summaries: Vec<Summary>,
+    pub wants_pairs: bool,
 }
 
 impl SplitContents {
-    pub fn of(data_files: &[DataFile], settings: &config::Data) -> Result<Self> {
+    pub fn of(data_files: &[DataFile], settings: &config::Data, wants_pairs: bool) -> Result<Self> {
         let stored = data_files.iter().filter(|data_file| data_file.format == Format::Hdf5);
         Ok(Self {
-            shapes: data_files.iter().map(|data_file| Shape::of(data_file, settings)).collect::<Result<_>>()?,
+            wants_pairs,
+            shapes: data_files
+                .iter()
+                .map(|data_file| Shape::of(data_file, settings, wants_pairs))
+                .collect::<Result<_>>()?,
             summaries: stored
                 .filter_map(|data_file| store::summary(&store::open_file(&data_file.path).ok()?))
                 .collect(),
@@ -77,7 +84,8 @@ fn unused_keys(settings: &config::Data, split: Split, contents: &SplitContents) 
     let other = if split == Split::Train { Split::Validation } else { Split::Train };
     if !unused.is_empty() && other.patterns(settings).is_some() {
         // If the other split cannot be read, preparing that split reports the error.
-        let other = read::data_files(settings, other).and_then(|data_files| SplitContents::of(&data_files, settings));
+        let other = read::data_files(settings, other)
+            .and_then(|data_files| SplitContents::of(&data_files, settings, contents.wants_pairs));
         unused.retain(|key, value| other.as_ref().is_ok_and(|other| !other.uses(key, value)));
     }
     unused.into_keys().collect()
@@ -100,9 +108,9 @@ pub fn refuse_unused(
 }
 
 /// Removes the settings that a source inherits from `[data]` and has no use for, since they may be meant for another.
-pub fn drop_unused(source: &mut config::Source, split: Split) -> Result<()> {
+pub fn drop_unused(source: &mut config::Source, split: Split, wants_pairs: bool) -> Result<()> {
     let settings = &source.settings;
-    let contents = SplitContents::of(&read::data_files(settings, split)?, settings)?;
+    let contents = SplitContents::of(&read::data_files(settings, split)?, settings, wants_pairs)?;
     for key in unused_keys(settings, split, &contents) {
         source.drop_if_inherited(&key);
     }

@@ -3,9 +3,10 @@
 use serde_json::Value;
 
 use super::conversation::Conversation;
-use super::field_templates::{FieldTemplates, PROMPT, RESPONSE, SYSTEM, TEXT};
+use super::field_templates::{CHOSEN, FieldTemplates, PROMPT, REJECTED, RESPONSE, SYSTEM, TEXT};
 use super::fields::{self, as_flag, as_list, as_text, is_filled, take, take_optional};
 use super::message::{self, Message};
+use super::pair::{self, Pair, PairColumns};
 use super::roles::ASSISTANT;
 use super::{columns, mistakes, token_row};
 use crate::config;
@@ -43,6 +44,10 @@ enum Form {
     TemplatedPromptResponse,
     /// Rendered by the Jinja of `data.text`.
     TemplatedText,
+    Pair(PairColumns),
+    /// Rendered by the Jinja of `data.prompt`, `data.chosen` and `data.rejected`.
+    TemplatedPair,
+    TokenPair,
 }
 
 /// Whether `input_ids` and their labels are used, in a row that also has the text that they were made from.
@@ -74,6 +79,7 @@ pub enum Example {
     },
     Segments(Vec<Segment>),
     Tokens(Row),
+    Pair(Box<Pair>),
     /// The row has nothing to train, and the diagnostics say why.
     Nothing,
 }
@@ -118,6 +124,8 @@ impl Form {
             Some(Self::Messages(name.clone()))
         } else if let Some(name) = &settings.tokens {
             Some(Self::Tokens(name.clone()))
+        } else if settings.chosen.is_some() {
+            Some(Self::TemplatedPair)
         } else if settings.prompt.is_some() {
             Some(Self::TemplatedPromptResponse)
         } else if settings.text.is_some() {
@@ -141,7 +149,14 @@ impl Form {
     }
 
     fn is_prompt_response(&self) -> bool {
-        matches!(self, Self::PromptResponse { .. } | Self::Alpaca | Self::TemplatedPromptResponse)
+        matches!(
+            self,
+            Self::PromptResponse { .. }
+                | Self::Alpaca
+                | Self::TemplatedPromptResponse
+                | Self::Pair(_)
+                | Self::TemplatedPair
+        )
     }
 
     fn has_answers(&self) -> bool {
@@ -152,7 +167,7 @@ impl Form {
 impl Shape {
     /// The first row decides for its whole file, so that a later row that lacks a field is an error, not another shape.
     /// None for a file that holds only token ids.
-    pub fn of(data_file: &DataFile, settings: &config::Data) -> Result<Option<Self>> {
+    pub fn of(data_file: &DataFile, settings: &config::Data, wants_pairs: bool) -> Result<Option<Self>> {
         if matches!(data_file.format, Format::Hdf5 | Format::Pickle) {
             return Ok(None);
         }
@@ -167,13 +182,22 @@ impl Shape {
             mistakes::check_field_templates(settings, &first)?;
             return Ok(configured);
         }
+        let has_template_setting = settings.chat_template.is_some() || settings.template_args.is_some();
+        if wants_pairs {
+            let form = match PairColumns::recognised(first.clone()) {
+                Ok(columns) if settings.raw || has_template_setting => Form::Pair(columns),
+                _ if pair::has_token_ids(&first) => Form::TokenPair,
+                columns => Form::Pair(columns.map_err(|problem| data_file.error(record.location, problem))?),
+            };
+            let is_raw = settings.raw && form.is_prompt_response();
+            return Ok(Some(Self { form, is_configured: false, token_ids: TokenIds::Unused, is_raw, is_csv }));
+        }
         let as_spelt = Form::recognised(&first);
         let field_list = fields::field_list(&first);
         fold_case(&mut first);
         let form = as_spelt.or_else(|| Form::recognised(&first));
         let form = form.ok_or_else(|| data_file.error(record.location, no_usual_fields(&first, &field_list)))?;
         let is_raw = settings.raw && form.is_prompt_response();
-        let has_template_setting = settings.chat_template.is_some() || settings.template_args.is_some();
         let token_ids = if is_raw || (has_template_setting && form.has_answers()) {
             TokenIds::Unused
         } else if has_labelled_ids(&first) {
@@ -191,8 +215,9 @@ impl Shape {
             Form::Messages(_) | Form::PromptResponse { .. } | Form::Alpaca | Form::TemplatedPromptResponse => {
                 Kind::Conversation
             }
+            Form::Pair(_) | Form::TemplatedPair => Kind::Conversation,
             Form::Text | Form::Segments | Form::TemplatedText => Kind::Text,
-            Form::Tokens(_) => Kind::Tokens,
+            Form::Tokens(_) | Form::TokenPair => Kind::Tokens,
         }
     }
 
@@ -202,7 +227,7 @@ impl Shape {
         templates: &FieldTemplates,
         diagnostics: &mut Diagnostics,
     ) -> Result<Example, String> {
-        if !self.is_configured {
+        if !self.is_configured && !matches!(self.form, Form::Pair(_) | Form::TokenPair) {
             fold_case(&mut fields);
             columns::refuse_media(&fields)?;
             let has_answers = self.form.has_answers() || has_labelled_ids(&fields);
@@ -222,13 +247,7 @@ impl Shape {
                 self.prompt_response(prompt, response, fields, diagnostics)
             }
             Form::Alpaca => {
-                let mut prompt = self.text(&mut fields, "instruction")?;
-                if let Some(input) = take_optional(&mut fields, "input") {
-                    let input = as_text(input, "input")?;
-                    if !input.trim().is_empty() {
-                        prompt += &format!("\n\n{input}");
-                    }
-                }
+                let prompt = self.alpaca_prompt(&mut fields)?;
                 let response = self.text(&mut fields, "output")?;
                 self.prompt_response(TextOrMessages::Text(prompt), TextOrMessages::Text(response), fields, diagnostics)
             }
@@ -262,6 +281,20 @@ impl Shape {
                     Fields::from_iter([("system".into(), system.into())]),
                     diagnostics,
                 )
+            }
+            Form::Pair(columns) => {
+                let parts = columns.take_parts(&mut fields, self)?;
+                parts.into_example(fields, self.is_raw, diagnostics)
+            }
+            Form::TokenPair => pair::read_token_ids(fields),
+            Form::TemplatedPair => {
+                columns::warn_of_unread(&fields, |name| templates.mentions(name), PROMPT, diagnostics);
+                let row = templates.bind(fields, self.is_csv)?;
+                let text = |key| row.render(key).map(TextOrMessages::Text);
+                let prompt = TextOrMessages::Text(self.require_filled(row.render(PROMPT)?, PROMPT)?);
+                let parts = pair::Parts { prompt: Some(prompt), sides: [text(CHOSEN)?, text(REJECTED)?] };
+                let system = Fields::from_iter([("system".into(), row.render(SYSTEM)?.into())]);
+                parts.into_example(system, self.is_raw, diagnostics)
             }
             Form::TemplatedText => {
                 let text = templates.bind(fields, self.is_csv)?.render(TEXT)?;
@@ -346,7 +379,12 @@ impl Shape {
     }
 
     /// A prompt or a response: text, a message, or a list of messages, which may itself be JSON text.
-    fn text_or_messages(&self, fields: &mut Fields, name: &str, role: &str) -> Result<TextOrMessages, String> {
+    pub(super) fn text_or_messages(
+        &self,
+        fields: &mut Fields,
+        name: &str,
+        role: &str,
+    ) -> Result<TextOrMessages, String> {
         let items = match take(fields, name)? {
             Value::Array(items) => items,
             one if message::is_message(&one) => vec![one],
@@ -362,6 +400,17 @@ impl Shape {
         message::read_all(items, name).map(TextOrMessages::Messages)
     }
 
+    pub(super) fn alpaca_prompt(&self, fields: &mut Fields) -> Result<String, String> {
+        let mut prompt = self.text(fields, "instruction")?;
+        if let Some(input) = take_optional(fields, "input") {
+            let input = as_text(input, "input")?;
+            if !input.trim().is_empty() {
+                prompt += &format!("\n\n{input}");
+            }
+        }
+        Ok(prompt)
+    }
+
     fn text(&self, fields: &mut Fields, name: &str) -> Result<String, String> {
         self.require_filled(as_text(take(fields, name)?, name)?, name)
     }
@@ -373,13 +422,14 @@ impl Shape {
 }
 
 /// A prompt or a response.
-enum TextOrMessages {
+#[derive(Clone)]
+pub(super) enum TextOrMessages {
     Text(String),
     Messages(Vec<Message>),
 }
 
 impl TextOrMessages {
-    fn into_messages(self, role: &str) -> Vec<Message> {
+    pub fn into_messages(self, role: &str) -> Vec<Message> {
         match self {
             Self::Text(text) => vec![Message::text(role, text)],
             Self::Messages(messages) => messages,
@@ -412,12 +462,12 @@ fn segment(item: &Value) -> Result<Segment, String> {
 }
 
 fn no_usual_fields(fields: &Fields, field_list: &str) -> String {
-    let is_pair = ["chosen", "preferred_output"].iter().any(|name| fields.contains_key(*name));
+    let is_pair = PairColumns::recognised(fields.clone()).is_ok() || pair::has_token_ids(fields);
     let advice = "Set data.prompt and data.response, data.messages, data.text or data.tokens";
     if is_pair {
         format!(
-            "the row is a preference pair, and meshtune has no preference training. {field_list}. {advice} to train on \
-             the good answers"
+            "the row is a preference pair. {field_list}. Add a [dpo] table to train on the preference. {advice} to \
+             train on the good answers alone"
         )
     } else {
         format!("no usual set of fields is here. {field_list}. {advice}")

@@ -17,7 +17,11 @@ use crate::error::{Error, FileContext, Result};
 pub use arrays::{array, hash_linked_arrays, virtual_fill_value};
 pub use write::Writer;
 
-const FORMAT_VERSION: u32 = 1;
+/// Version 2 added pairs. A file without them is still written as version 1, so that older releases can open it.
+const FORMAT_VERSION: u32 = 2;
+const VERSION_WITHOUT_PAIRS: u32 = 1;
+/// It is 2 where the rows are each pair's chosen and rejected row, in turn.
+const ROWS_PER_EXAMPLE_ATTRIBUTE: &str = "rows_per_example";
 const VERSION_ATTRIBUTE: &str = "meshtune_format";
 const SUMMARY_ATTRIBUTE: &str = "meshtune_summary";
 pub const TOKENS: &str = "tokens";
@@ -155,6 +159,14 @@ pub fn open_file(path: &Path) -> Result<hdf5::File> {
         }
     }
     Ok(file)
+}
+
+pub fn holds_pairs(file: &hdf5::File, path: &Path) -> Result<bool> {
+    let Ok(attribute) = file.attr(ROWS_PER_EXAMPLE_ATTRIBUTE) else { return Ok(false) };
+    match attribute.read_scalar::<i64>() {
+        Ok(rows @ 1..=2) => Ok(rows == 2),
+        _ => Err(Error::input(path.display(), format!("the attribute {ROWS_PER_EXAMPLE_ATTRIBUTE} must be 1 or 2"))),
+    }
 }
 
 /// The stored summary. A file that meshtune did not write has none.

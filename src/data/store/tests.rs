@@ -53,8 +53,8 @@ fn a_file_that_another_process_has_locked_opens() {
 fn a_later_format_is_refused() {
     let dir = tempfile::tempdir().unwrap();
     let path = write(dir.path(), &[Row { tokens: vec![1, 2], mask: vec![0, 1] }]);
-    file_options().open_rw(&path).unwrap().attr(VERSION_ATTRIBUTE).unwrap().write_scalar(&2).unwrap();
-    assert!(Dataset::open(&path).err().unwrap().to_string().contains("version 2"));
+    file_options().open_rw(&path).unwrap().attr(VERSION_ATTRIBUTE).unwrap().write_scalar(&3).unwrap();
+    assert!(Dataset::open(&path).err().unwrap().to_string().contains("version 3"));
 }
 
 /// Never change this test or its file: users have such files, and checkpoints hold such fingerprints.

@@ -13,8 +13,8 @@ use hdf5::H5Type;
 use hdf5::types::VarLenUnicode;
 
 use super::{
-    Dataset, FORMAT_VERSION, LABEL_SPANS, MASK, OFFSETS, SUMMARY_ATTRIBUTE, TOKENS, VERSION_ATTRIBUTE, blocks,
-    file_options,
+    Dataset, FORMAT_VERSION, LABEL_SPANS, MASK, OFFSETS, ROWS_PER_EXAMPLE_ATTRIBUTE, SUMMARY_ATTRIBUTE, TOKENS,
+    VERSION_ATTRIBUTE, VERSION_WITHOUT_PAIRS, blocks, file_options,
 };
 use crate::data::{LabelSpan, Row, Summary};
 use crate::error::{FileContext, Result};
@@ -71,7 +71,11 @@ impl Writer {
         let json = serde_json::to_string(&summary).while_trying("write", path)?;
         let text: VarLenUnicode = json.parse().while_trying("write", path)?;
         let close = || {
-            file.new_attr::<u32>().create(VERSION_ATTRIBUTE)?.write_scalar(&FORMAT_VERSION)?;
+            let version = if summary.has_pairs { FORMAT_VERSION } else { VERSION_WITHOUT_PAIRS };
+            file.new_attr::<u32>().create(VERSION_ATTRIBUTE)?.write_scalar(&version)?;
+            if summary.has_pairs {
+                file.new_attr::<u32>().create(ROWS_PER_EXAMPLE_ATTRIBUTE)?.write_scalar(&2)?;
+            }
             file.new_attr::<VarLenUnicode>().create(SUMMARY_ATTRIBUTE)?.write_scalar(&text)?;
             file.flush()?;
             file.close()

@@ -98,6 +98,12 @@ impl Tokenizer {
         self.backend.id_to_token(id)
     }
 
+    /// The first token to which `other` gives another id, or none.
+    pub fn first_difference_from(&self, other: &Self) -> Option<String> {
+        let differing = self.backend.get_vocab(true).into_iter().filter(|(token, id)| other.id(token) != Some(*id));
+        differing.min_by_key(|(_, id)| *id).map(|(token, _)| token)
+    }
+
     /// The special tokens, in the order of their ids.
     pub fn special_tokens(&self) -> Vec<String> {
         let added = BTreeMap::from_iter(self.backend.get_added_tokens_decoder());

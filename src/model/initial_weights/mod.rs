@@ -170,6 +170,16 @@ impl InitialWeights {
         floating_point.max_by_key(|stored| stored.shape.iter().product::<usize>()).map(|stored| stored.kind)
     }
 
+    /// `None` for a base that has files.
+    pub(super) fn seed_of_base(&self) -> Option<u64> {
+        self.base.is_empty().then_some(self.seed)
+    }
+
+    /// All that is read from an adapter's files.
+    pub(super) fn adapter_tensors(&self) -> [&Tensors; 2] {
+        [&self.adapter, &self.adapters_tables]
+    }
+
     /// Empty for a base that is drawn from the seed.
     pub(super) fn base(&self) -> &Tensors {
         &self.base

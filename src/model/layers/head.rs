@@ -20,6 +20,7 @@ use crate::data::{Cost, MicroBatch};
 use crate::device::{TensorExt, upload_indices};
 use crate::mesh::split;
 use crate::model::batch::Tokens;
+use crate::model::context_parallel::ContextParallel;
 use crate::model::cost::{Memory, Sizing, Work};
 use crate::model::hidden::HiddenStates;
 use crate::model::params::{Builder, LocalId, Unit};
@@ -165,6 +166,11 @@ impl LabelScorer<'_> {
     /// The rows and tokens that the labels belong to.
     pub fn micro_batch(&self) -> &MicroBatch {
         self.pass.batch.host
+    }
+
+    /// The ranks that score the micro-batch's other labels.
+    pub fn context_parallel(&self) -> ContextParallel<'_> {
+        self.pass.context_parallel
     }
 
     pub fn device(&self) -> tch::Device {

@@ -34,8 +34,9 @@ mod tests {
     use tch::{Device, Kind};
 
     use super::*;
-    use crate::ops::attention::{Rows, Segment, reference};
+    use crate::ops::attention::{Rows, reference};
     use crate::ops::cases::relative_error;
+    use crate::ops::segment::random_segments;
 
     /// Checks a kernel against the reference, on random rows, prefixes, windows and head sizes. It does so whichever
     /// kernel this machine would choose.
@@ -45,17 +46,8 @@ mod tests {
     ) {
         let mut random = fastrand::Rng::with_seed(11);
         for case in 0..40 {
-            let mut segments = Vec::<Segment>::new();
-            let mut end = 0;
-            for _ in 0..random.usize(1..4) {
-                let tokens = end..end + random.usize(1..if case % 3 == 0 { 900 } else { 130 });
-                let prefix = match segments.first() {
-                    Some(first) if random.bool() => first.tokens.clone(),
-                    _ => 0..0,
-                };
-                end = tokens.end;
-                segments.push(Segment { tokens, prefix });
-            }
+            let segments = random_segments(&mut random, 1 + case % 4, if case % 3 == 0 { 900 } else { 130 });
+            let end = segments[segments.len() - 1].tokens.end;
             let kv_heads = random.i64(1..3);
             let group = random.i64(1..4);
             let dim = random.i64(1..40);

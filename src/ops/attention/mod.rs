@@ -24,7 +24,7 @@ use tch::Tensor;
 use super::Kernels;
 pub use crate::device::attention::Heads;
 pub use cuda::{MAX_FLASH_HEAD_DIM, MAX_ROW_ELEMENTS};
-pub use rows::{Rows, Segment};
+pub use rows::Rows;
 
 pub struct Attention<'a> {
     pub rows: &'a Rows,

@@ -12,14 +12,7 @@ use super::Heads;
 use crate::device::attention::{Seqlens, Sequence};
 use crate::device::{TensorExt, empty, upload_indices, zeros};
 use crate::mesh::{relative, runs};
-
-/// A range of a micro-batch's tokens that attend causally to each other, and to all of an earlier range, the prefix.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Segment {
-    pub tokens: Range<usize>,
-    /// This is empty where nothing is shared.
-    pub prefix: Range<usize>,
-}
+use crate::ops::segment::Segment;
 
 pub struct Rows {
     /// Each segment's queries and keys.
@@ -61,13 +54,13 @@ impl Rows {
         let mut next_key = 0;
         let mut sequences = Vec::new();
         for segment in segments {
-            let keys = next_key..next_key + segment.prefix.len() + segment.tokens.len();
+            let keys = next_key..next_key + segment.first_position() + segment.tokens.len();
             next_key = keys.end;
             sequences.push(Sequence { queries: segment.tokens.clone(), keys });
         }
         let whole = SegmentGroup::new(&sequences, device);
-        let has_prefixes = segments.iter().any(|segment| !segment.prefix.is_empty());
-        let key_tokens = segments.iter().flat_map(|segment| segment.prefix.clone().chain(segment.tokens.clone()));
+        let has_prefixes = segments.iter().any(|segment| segment.depth() > 0);
+        let key_tokens = segments.iter().flat_map(Segment::path).flatten();
         Self {
             sequences,
             key_tokens: has_prefixes.then(|| upload_indices(key_tokens, device)),

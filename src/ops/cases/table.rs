@@ -6,7 +6,7 @@ use super::{Case, Inputs, Outcome, compare, relative_error};
 use crate::device::{TensorExt, upload, zeros};
 use crate::ops::activation::{Activation, Operands};
 use crate::ops::adamw::{AdamW, Buffers};
-use crate::ops::attention::{Attention, Heads, Rows, ScoreDropout, Segment};
+use crate::ops::attention::{Attention, Heads, Rows, ScoreDropout};
 use crate::ops::convolution::{Convolution, Windows};
 use crate::ops::delta_rule::{self, Chunks, DeltaRule, Shape};
 use crate::ops::dropout::Dropout;
@@ -14,6 +14,7 @@ use crate::ops::loss::{Logits, Scores};
 use crate::ops::matmul::Addend;
 use crate::ops::norm::{Norm, NormKind};
 use crate::ops::rope::{Angles, Direction};
+use crate::ops::segment::Segment;
 use crate::ops::{Kernels, matmul, square_sum};
 
 pub const PRODUCTS: &str = "matrix products";
@@ -74,8 +75,8 @@ pub fn table() -> Vec<Case> {
             attention(kernels, inputs, &segments, window, head_dim, None)
         }));
     };
-    let single_tokens = [0, 1, 2].map(|token| Segment { tokens: token..token + 1, prefix: 0..0 });
-    let long_rows = [Segment { tokens: 0..70, prefix: 0..0 }, Segment { tokens: 70..135, prefix: 0..70 }];
+    let single_tokens = [0, 1, 2].map(|token| Segment::root(token..token + 1));
+    let long_rows = [Segment::root(0..70), Segment::root(0..70).child(70..135)];
     add_attention("causal", &segments(false), None, 16);
     add_attention("window", &segments(false), Some(7), 16);
     add_attention("prefix", &segments(true), None, 16);
@@ -193,31 +194,30 @@ fn adamw(kernels: &Kernels, inputs: Inputs, start: i64, length: i64) -> Vec<Tens
     vec![master, grad, exp_avg, exp_avg_sq, copy]
 }
 
-/// Four rows, of which the middle two have the first as their prefix if `shared` is set.
+/// Four segments. If `shared` is set, the second continues the first, and the third the second.
 pub fn segments(shared: bool) -> [Segment; 4] {
-    let prefix = if shared { 0..9 } else { 0..0 };
-    [
-        Segment { tokens: 0..9, prefix: 0..0 },
-        Segment { tokens: 9..10, prefix: prefix.clone() },
-        Segment { tokens: 10..45, prefix },
-        Segment { tokens: 45..50, prefix: 0..0 },
-    ]
+    let after = |prefix: &Segment, tokens| if shared { prefix.child(tokens) } else { Segment::root(tokens) };
+    let first = Segment::root(0..9);
+    let second = after(&first, 9..10);
+    let third = after(&second, 10..45);
+    [first, second, third, Segment::root(45..50)]
 }
 
-/// Rows of several chunks: one alone, and then a prefix with two rows that share it.
+/// Rows of several chunks: one alone, and then three that share a prefix, of which two share more.
 pub fn recurrent_segments() -> Vec<Segment> {
-    [(0..3, 0..0), (3..73, 0..0), (73..74, 3..73), (74..140, 3..73)]
-        .map(|(tokens, prefix)| Segment { tokens, prefix })
-        .into()
+    let system = Segment::root(3..73);
+    let prompt = system.child(73..74);
+    let rows = [prompt.child(74..76), prompt.child(76..142), system.child(142..145)];
+    [Segment::root(0..3), system, prompt].into_iter().chain(rows).collect()
 }
 
 fn convolution(kernels: &Kernels, inputs: Inputs, width: i64) -> Vec<Tensor> {
     let windows = &Windows::new(&recurrent_segments(), 4, inputs.device);
     let convolution = Convolution { windows, weight: &inputs.normal("weight", &[width, 4]) };
-    let x = inputs.normal("x", &[140, 2 * width]).narrow(1, width, width);
-    let grads = inputs.normal("stale", &[140, 2 * width]);
+    let x = inputs.normal("x", &[145, 2 * width]).narrow(1, width, width);
+    let grads = inputs.normal("stale", &[145, 2 * width]);
     let grad_weight =
-        convolution.backward(kernels, &x, &inputs.normal("grad", &[140, width]), &grads.narrow(1, 0, width));
+        convolution.backward(kernels, &x, &inputs.normal("grad", &[145, width]), &grads.narrow(1, 0, width));
     vec![convolution.forward(kernels, &x), grads, grad_weight]
 }
 

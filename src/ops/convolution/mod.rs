@@ -14,7 +14,7 @@ mod cuda;
 use tch::{Device, Kind, Tensor};
 
 use super::Kernels;
-use super::attention::Segment;
+use super::segment::Segment;
 use crate::device::{TensorExt, upload_indices, zeros};
 
 /// Which tokens of a micro-batch each token's window has.
@@ -41,7 +41,7 @@ impl Windows {
         let mut sources = vec![tokens; tokens * taps];
         for segment in segments {
             for token in segment.tokens.clone() {
-                let history = segment.prefix.clone().chain(segment.tokens.start..token + 1);
+                let history = segment.prefixes.iter().cloned().flatten().chain(segment.tokens.start..token + 1);
                 for (source, earlier) in sources[token * taps..][..taps].iter_mut().rev().zip(history.rev()) {
                     *source = earlier;
                 }

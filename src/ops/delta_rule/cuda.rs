@@ -13,7 +13,7 @@ use std::ops::Range;
 
 use tch::{Kind, Tensor};
 
-use super::chunks::{Chunks, GPU_CHUNK};
+use super::chunks::{Chunks, GPU_CHUNK, Level};
 use super::{DeltaRule, Inputs, Qkv, Shape, UnitVectors, dot};
 use crate::device::{TensorExt, empty, zeros};
 use crate::ops::cuda::{Address, Gpu, Grid, Launch};
@@ -183,21 +183,23 @@ struct Walk<'a> {
 
 impl Walk<'_> {
     fn run(&self, gpu: &dyn Gpu, &DeltaRule { chunks, shape }: &DeltaRule) {
-        let roots = 0..chunks.roots;
-        let followers = chunks.roots..chunks.segment_count();
         // Each segment's first state, which the kernel replaces with its last.
-        let carried = zeros([followers.end, shape.value_heads, shape.key_dim, shape.value_dim], self.values.options());
-        let walk = |segments: Range<usize>| self.launch(gpu, chunks, shape, &carried, segments);
-        if followers.is_empty() {
-            walk(roots);
-        } else if self.is_backward {
-            walk(followers.clone());
-            drop(carried.rows(roots.clone()).index_add_(0, &chunks.parents, &carried.rows(followers)));
-            walk(roots);
-        } else {
-            walk(roots.clone());
-            carried.rows(followers.clone()).assign(&carried.rows(roots).index_select(0, &chunks.parents));
-            walk(followers);
+        let size = [chunks.segment_count(), shape.value_heads, shape.key_dim, shape.value_dim];
+        let carried = zeros(size, self.values.options());
+        if self.is_backward {
+            for Level { segments, parents } in chunks.levels.iter().rev() {
+                self.launch(gpu, chunks, shape, &carried, segments.clone());
+                if let Some(parents) = parents {
+                    drop(carried.rows(0..segments.start).index_add_(0, parents, &carried.rows(segments.clone())));
+                }
+            }
+            return;
+        }
+        for Level { segments, parents } in &chunks.levels {
+            if let Some(parents) = parents {
+                carried.rows(segments.clone()).assign(&carried.index_select(0, parents));
+            }
+            self.launch(gpu, chunks, shape, &carried, segments.clone());
         }
     }
 

@@ -7,6 +7,7 @@ use tch::{Kind, Tensor};
 use super::{DeltaRule, Inputs, Qkv, Shape, UnitVectors, dot};
 use crate::device::{TensorExt, zeros};
 use crate::mesh::{offset, runs};
+use crate::ops::segment::{Segment, trees};
 
 /// The backward pass keeps the state before each run of this many tokens, and the states within one run at a time.
 const RUN_TOKENS: usize = 64;
@@ -74,6 +75,16 @@ impl Tokens {
         self.steps(tokens, state).last().expect("a segment has tokens").state
     }
 
+    /// As [`Self::backward`], for a whole tree of segments.
+    fn backward_through(&self, tree: &[Segment], state: &Tensor, grad: &Tensor, grads: &Self) -> Tensor {
+        let after_root = self.state_after(tree[0].tokens.clone(), state);
+        let mut grad_after_root = state.zeros_like();
+        for child in trees(&tree[1..]) {
+            grad_after_root += self.backward_through(child, &after_root, grad, grads);
+        }
+        self.backward(tree[0].tokens.clone(), state, grad, grad_after_root, grads)
+    }
+
     /// Fills in the `tokens`' part of `grads`. Takes the gradient of the state after them, and returns that of `state`.
     fn backward(&self, tokens: Range<usize>, state: &Tensor, grad: &Tensor, grad_last: Tensor, grads: &Self) -> Tensor {
         let mut starts = Vec::new();
@@ -107,18 +118,16 @@ impl Tokens {
 pub fn forward(rule: &DeltaRule, inputs: &Inputs) -> Tensor {
     let tokens = Tokens::new(rule.shape, inputs);
     let mut outputs = Vec::new();
-    let mut run = |segment: Range<usize>, mut state: Tensor| {
-        for (token, step) in segment.clone().zip(tokens.steps(segment, &state.shallow_clone())) {
+    // The state after each segment above the next one.
+    let mut states = vec![tokens.zero_state(rule.shape)];
+    for segment in rule.chunks.trees().flatten() {
+        states.truncate(segment.depth() + 1);
+        let mut state = states[segment.depth()].shallow_clone();
+        for (token, step) in segment.tokens.clone().zip(tokens.steps(segment.tokens.clone(), &state.shallow_clone())) {
             state = step.state;
             outputs.push(tokens.query.get(token as i64).bmm(&state).view([-1]));
         }
-        state
-    };
-    for tree in rule.chunks.trees() {
-        let after_root = run(tree[0].tokens.clone(), tokens.zero_state(rule.shape));
-        for follower in &tree[1..] {
-            drop(run(follower.tokens.clone(), after_root.shallow_clone()));
-        }
+        states.push(state);
     }
     Tensor::stack(&outputs, 0)
 }
@@ -128,14 +137,8 @@ pub fn backward(rule: &DeltaRule, inputs: &Inputs, grad: &Tensor) -> Inputs {
     let tokens = Tokens::new(shape, inputs);
     let grad = grad.fp32().reshape_as(&tokens.value);
     let grads = tokens.map(|part| Tensor::zeros(part.size(), part.options()));
-    let zero = || tokens.zero_state(shape);
     for tree in rule.chunks.trees() {
-        let after_root = tokens.state_after(tree[0].tokens.clone(), &zero());
-        let mut grad_after_root = zero();
-        for follower in &tree[1..] {
-            grad_after_root += tokens.backward(follower.tokens.clone(), &after_root, &grad, zero(), &grads);
-        }
-        drop(tokens.backward(tree[0].tokens.clone(), &zero(), &grad, grad_after_root, &grads));
+        drop(tokens.backward_through(tree, &tokens.zero_state(shape), &grad, &grads));
     }
 
     let Qkv { query, key, .. } = shape.split(&inputs.qkv.fp32());

@@ -17,7 +17,6 @@ use crate::model::{
     Batch, Boundary, ContextParallel, ExpertContext, LabelScorer, ModelSpec, ParameterStore, RouterStats,
     SavedActivations, Stage, StageContext, TensorParallel, Tiling,
 };
-use crate::objective::Objective;
 use crate::ops::Kernels;
 use crate::parallel::groups::Groups;
 use crate::parallel::tensor::TensorParallelGroup;
@@ -47,13 +46,19 @@ pub struct Pipeline {
 
 #[derive(Clone, Copy)]
 pub enum Mode<'a> {
-    /// Leaves in the store the gradient of `scale` times the summed loss. `dropout` is the step's random key.
+    /// Leaves in the store the gradient whose backward pass the head's work starts. `dropout` is the step's random key.
     Train {
-        scale: f64,
         dropout: Option<Key>,
         router_stats: Option<&'a RouterStats>,
     },
     Evaluate,
+}
+
+/// What the last stage does with each micro-batch's labels.
+pub struct HeadWork<'a> {
+    /// The length of the fp64 vectors that `run` returns, and that are added up.
+    pub sum_count: usize,
+    pub run: &'a dyn Fn(&mut LabelScorer) -> Tensor,
 }
 
 /// Sends and receives that were started together.
@@ -66,7 +71,7 @@ struct Exchange {
 /// The state of one call of [`Pipeline::run`].
 struct Execution<'a> {
     pipeline: &'a Pipeline,
-    objective: &'a dyn Objective,
+    head_work: HeadWork<'a>,
     mode: Mode<'a>,
     micro_batches: &'a [MicroBatch],
     store: &'a dyn ParameterStore,
@@ -83,14 +88,8 @@ struct Execution<'a> {
 }
 
 impl Pipeline {
-    /// Returns the objective's sums over this rank's micro-batches. They are zero on a rank without the head.
-    pub fn run(
-        &self,
-        store: &mut Store,
-        micro_batches: &[MicroBatch],
-        objective: &dyn Objective,
-        mode: Mode,
-    ) -> Tensor {
+    /// Returns the head's sums over this rank's micro-batches. They are zero on a rank without the head.
+    pub fn run(&self, store: &mut Store, micro_batches: &[MicroBatch], head_work: HeadWork, mode: Mode) -> Tensor {
         let is_training = matches!(mode, Mode::Train { .. });
         let mut actions_by_rank = self.topology.schedule.actions(micro_batches.len(), is_training);
         let actions = actions_by_rank.swap_remove(self.topology.mesh.coords.pipeline);
@@ -105,7 +104,8 @@ impl Pipeline {
         };
         let mut execution = Execution {
             pipeline: self,
-            objective,
+            sums: zeros([head_work.sum_count], (Kind::Double, self.device)),
+            head_work,
             mode,
             micro_batches,
             store: &store,
@@ -114,7 +114,6 @@ impl Pipeline {
             exchanges: VecDeque::new(),
             saved_activations: HashMap::new(),
             deferred: HashMap::new(),
-            sums: zeros([objective.sum_count()], (Kind::Double, self.device)),
         };
         for action in actions {
             match action {
@@ -171,13 +170,8 @@ impl<'a> Execution<'a> {
         let batch =
             Batch::new(host, &pipeline.spec, self.tensor_parallel, self.context_parallel(), dropout, pipeline.device);
         let input = self.take_input(task);
-        let mut apply_objective = |scorer: &mut LabelScorer| {
-            self.sums.accumulate(&match self.mode {
-                Mode::Train { scale, .. } => self.objective.train(scorer, scale),
-                Mode::Evaluate => self.objective.evaluate(scorer),
-            });
-        };
-        let (output, activations) = self.stage(task).forward(self.context(), batch, input, &mut apply_objective);
+        let mut run_head = |scorer: &mut LabelScorer| self.sums.accumulate(&(self.head_work.run)(scorer));
+        let (output, activations) = self.stage(task).forward(self.context(), batch, input, &mut run_head);
         if let (Some(consumer), Some(output)) = (pipeline.topology.schedule.consumer(task), output) {
             self.inputs.insert(consumer, output);
         }

@@ -6,6 +6,6 @@ mod gradients;
 mod schedule;
 mod stages;
 
-pub use executor::{MAX_EXCHANGES_IN_FLIGHT, Mode, Pipeline};
+pub use executor::{HeadWork, MAX_EXCHANGES_IN_FLIGHT, Mode, Pipeline};
 pub use schedule::Schedule;
 pub use stages::stage_layers;

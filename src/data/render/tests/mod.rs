@@ -1,4 +1,5 @@
 mod labels;
+mod pairs;
 mod shapes;
 mod tools;
 mod turns;
@@ -13,7 +14,7 @@ const PLAIN_TEMPLATE: &str = "{% for m in messages %}{{ m.role }}={{ m.content }
 
 #[derive(Debug, PartialEq)]
 struct ShownRow {
-    /// The row's text, with its labels in ⟦brackets⟧.
+    /// The row's text, with its labels in ⟦brackets⟧. A bar separates a pair's two.
     text: String,
     /// What the template left out, and then the warnings.
     diagnostics: Vec<String>,
@@ -30,13 +31,14 @@ fn show_file(settings: &str, template: Option<&str>, name: &str, content: &str) 
     let table = format!("model.path = 'm'\n[data]\n{settings}").parse().unwrap();
     let config = config::Config::from_table(table, &[]).map_err(|error| error.to_string())?;
     let limits = ModelLimits { vocab_size: VOCAB_SIZE, max_positions: 4096 };
-    let target = Target { model: &model, adapter: None, limits, today: "2024-02-29" };
+    let target =
+        Target { model: &model, adapter: None, limits, wants_pairs: config.dpo.is_some(), today: "2024-02-29" };
     let sources = [DataFile::new(path).unwrap()];
     let encoder = Encoder::new(&config.data, Split::Train, &sources, &target).map_err(|error| error.to_string())?;
     let (example, mut diagnostics) = encoder.example(0, sources[0].first_record().unwrap().unwrap().content)?;
-    let row = encoder.encode(example, &mut diagnostics)?;
+    let rows = encoder.encode(example, &mut diagnostics)?;
     Ok(ShownRow {
-        text: marked(&row, encoder.tokenizer.as_ref()),
+        text: Vec::from_iter(rows.iter().map(|row| marked(row, encoder.tokenizer.as_ref()))).join(" | "),
         diagnostics: diagnostics.left_out.into_iter().chain(diagnostics.warnings).collect(),
     })
 }

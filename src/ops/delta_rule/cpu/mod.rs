@@ -11,9 +11,9 @@ use tch::Tensor;
 use super::{DeltaRule, Inputs, LENGTH_EPS, Qkv, Shape};
 use crate::device::host::{rows, rows_mut};
 use crate::device::{TensorExt, empty, threads, zeros};
-use crate::mesh::{offset, runs};
-use crate::ops::attention::Segment;
+use crate::mesh::{offset, relative, runs};
 use crate::ops::cpu::add_scaled;
+use crate::ops::segment::{Segment, trees};
 use chunk::{Chunk, Tokens, dot};
 use matrix::Matrix;
 
@@ -44,8 +44,7 @@ struct Parts {
 
 struct Task<'a> {
     shape: Shape,
-    /// The root and then its followers, counted from the root's first token.
-    segments: Vec<Range<usize>>,
+    tree: &'a [Segment],
     inputs: Columns<&'a [f32]>,
 }
 
@@ -104,16 +103,14 @@ impl Parts {
         }
     }
 
-    fn tasks(&self, rule: &DeltaRule) -> impl Iterator<Item = Task<'_>> {
+    fn tasks<'a>(&'a self, rule: &DeltaRule<'a>) -> impl Iterator<Item = Task<'a>> {
         let shape = rule.shape;
         let parts = [&self.query, &self.key, &self.value, &self.log_decay, &self.beta];
         let mut inputs = Columns::zip(parts.map(|part| reads_by_task(rule, part)));
         let mut tasks = Vec::new();
         for tree in rule.chunks.trees() {
-            let first = tree[0].tokens.start;
-            let own = |Segment { tokens, .. }: &Segment| tokens.start - first..tokens.end - first;
             for inputs in inputs.by_ref().take(shape.key_heads) {
-                tasks.push(Task { shape, segments: tree.iter().map(own).collect(), inputs });
+                tasks.push(Task { shape, tree, inputs });
             }
         }
         tasks.into_iter()
@@ -149,6 +146,11 @@ fn chunks_of(segment: &Range<usize>) -> impl Iterator<Item = Range<usize>> {
 
 /// Below, `head` counts the value heads that share the task's key head.
 impl Task<'_> {
+    /// A segment's tokens, counted from the task's first.
+    fn tokens_of(&self, segment: &Segment) -> Range<usize> {
+        relative(&segment.tokens, self.tree[0].tokens.start)
+    }
+
     fn zero_state(&self) -> Matrix {
         Matrix::zeros(self.shape.key_dim, self.shape.value_dim)
     }
@@ -174,19 +176,16 @@ impl Task<'_> {
         chunk::advance(inputs, state)
     }
 
-    fn forward(&self, head: usize, outputs: &mut [&mut [f32]]) {
-        let mut run = |segment: &Range<usize>, state: &mut Matrix| {
-            for tokens in chunks_of(segment) {
-                let output = chunk::output(&self.advance(head, tokens.clone(), state));
-                for (index, row) in outputs[tokens].iter_mut().enumerate() {
-                    row[self.value_columns(head)].copy_from_slice(&output[index]);
-                }
+    /// Runs a `tree` of segments from its first `state`.
+    fn forward(&self, head: usize, tree: &[Segment], mut state: Matrix, outputs: &mut [&mut [f32]]) {
+        for tokens in chunks_of(&self.tokens_of(&tree[0])) {
+            let output = chunk::output(&self.advance(head, tokens.clone(), &mut state));
+            for (index, row) in outputs[tokens].iter_mut().enumerate() {
+                row[self.value_columns(head)].copy_from_slice(&output[index]);
             }
-        };
-        let mut after_root = self.zero_state();
-        run(&self.segments[0], &mut after_root);
-        for follower in &self.segments[1..] {
-            run(follower, &mut after_root.clone());
+        }
+        for child in trees(&tree[1..]) {
+            self.forward(head, child, state.clone(), outputs);
         }
     }
 
@@ -197,32 +196,37 @@ impl Task<'_> {
         state
     }
 
-    fn backward(&self, head: usize, grad: &[&[f32]], grads: &mut Columns<&mut [f32]>) {
-        let mut run_back = |segment: &Range<usize>, first_state: Matrix, grad_state: &mut Matrix| {
-            let blocks = Vec::from_iter(runs(segment.len(), BLOCK_TOKENS).map(|run| offset(&run, segment.start)));
-            let mut first_states = vec![first_state];
-            for (index, block) in blocks[..blocks.len() - 1].iter().enumerate() {
-                first_states.push(self.state_after(head, block, first_states[index].clone()));
-            }
-            for (block, mut state) in blocks.iter().zip(first_states).rev() {
-                let chunks = chunks_of(block).map(|tokens| (tokens.clone(), self.advance(head, tokens, &mut state)));
-                for (tokens, chunk) in Vec::from_iter(chunks).into_iter().rev() {
-                    let grad_output = self.values_of(&grad[tokens.clone()], head);
-                    self.write_gradients(head, tokens, &chunk::backward(&chunk, &grad_output, grad_state), grads);
-                }
-            }
-        };
-        let (root, followers) = self.segments.split_first().expect("a tree has a root");
-        let mut grad_after_root = self.zero_state();
-        if !followers.is_empty() {
-            let after_root = self.state_after(head, root, self.zero_state());
-            for follower in followers {
-                let mut grad_state = self.zero_state();
-                run_back(follower, after_root.clone(), &mut grad_state);
-                add_scaled(&mut grad_after_root.values, &grad_state.values, 1.0);
+    /// Returns the gradient of the `tree`'s first state.
+    fn backward(
+        &self,
+        head: usize,
+        tree: &[Segment],
+        first_state: Matrix,
+        grad: &[&[f32]],
+        grads: &mut Columns<&mut [f32]>,
+    ) -> Matrix {
+        let root = self.tokens_of(&tree[0]);
+        let mut grad_state = self.zero_state();
+        if tree.len() > 1 {
+            let after_root = self.state_after(head, &root, first_state.clone());
+            for child in trees(&tree[1..]) {
+                let from_child = self.backward(head, child, after_root.clone(), grad, grads);
+                add_scaled(&mut grad_state.values, &from_child.values, 1.0);
             }
         }
-        run_back(root, self.zero_state(), &mut grad_after_root);
+        let blocks = Vec::from_iter(runs(root.len(), BLOCK_TOKENS).map(|run| offset(&run, root.start)));
+        let mut first_states = vec![first_state];
+        for (index, block) in blocks[..blocks.len() - 1].iter().enumerate() {
+            first_states.push(self.state_after(head, block, first_states[index].clone()));
+        }
+        for (block, mut state) in blocks.iter().zip(first_states).rev() {
+            let chunks = chunks_of(block).map(|tokens| (tokens.clone(), self.advance(head, tokens, &mut state)));
+            for (tokens, chunk) in Vec::from_iter(chunks).into_iter().rev() {
+                let grad_output = self.values_of(&grad[tokens.clone()], head);
+                self.write_gradients(head, tokens, &chunk::backward(&chunk, &grad_output, &mut grad_state), grads);
+            }
+        }
+        grad_state
     }
 
     fn write_gradients(&self, head: usize, tokens: Range<usize>, chunk: &Tokens, grads: &mut Columns<&mut [f32]>) {
@@ -243,7 +247,7 @@ pub fn forward(rule: &DeltaRule, inputs: &Inputs) -> Tensor {
     let mut output = empty([inputs.qkv.row_count(), rule.shape.value_width()], parts.value.options());
     threads::for_each(parts.tasks(rule).zip(writes_by_task(rule, &mut output)), |(task, mut outputs)| {
         for head in 0..task.shape.group_size() {
-            task.forward(head, &mut outputs);
+            task.forward(head, task.tree, task.zero_state(), &mut outputs);
         }
     });
     output
@@ -262,7 +266,7 @@ pub fn backward(rule: &DeltaRule, inputs: &Inputs, grad: &Tensor) -> Inputs {
     let places = Columns::zip([query, key, value, log_decay, beta].map(|part| writes_by_task(rule, part)));
     threads::for_each(parts.tasks(rule).zip(reads_by_task(rule, &grad)).zip(places), |((task, grad), mut places)| {
         for head in 0..task.shape.group_size() {
-            task.backward(head, &grad, &mut places);
+            task.backward(head, task.tree, task.zero_state(), &grad, &mut places);
         }
     });
     grads

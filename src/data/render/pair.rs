@@ -1,0 +1,244 @@
+//! Finds a preference pair in a row: its prompt, its chosen answer and its rejected one.
+
+use serde_json::Value;
+
+use super::conversation::Conversation;
+use super::fields::{self, is_filled};
+use super::message::Message;
+use super::roles::ASSISTANT;
+use super::shape::{Example, Shape, TextOrMessages};
+use super::{columns, mistakes, token_row};
+use crate::data::read::Fields;
+use crate::data::summary::Diagnostics;
+use crate::data::{LabelSpan, Row};
+
+/// The names of the chosen and the rejected side: TRL's, Argilla's, OpenAI's, and then ms-swift's three.
+const SIDES: [[&str; 2]; 6] = [
+    ["chosen", "rejected"],
+    ["chosen_response", "rejected_response"],
+    ["preferred_output", "non_preferred_output"],
+    ["messages", "rejected_messages"],
+    ["messages", "rejected_response"],
+    ["response", "rejected_response"],
+];
+/// A row's prompt is the first of these that it has.
+const PROMPTS: [&str; 7] = ["prompt", "conversations", "messages", "question", INSTRUCTION, "input", "query"];
+const INSTRUCTION: &str = "instruction";
+/// The columns of a data set that TRL has tokenized.
+const TOKEN_IDS: [&str; 3] = ["prompt_ids", "chosen_ids", "rejected_ids"];
+
+#[derive(Clone, PartialEq)]
+pub struct PairColumns {
+    sides: [&'static str; 2],
+    prompt: Option<&'static str>,
+}
+
+/// A pair as its row has it. Each side is an answer, or the whole exchange.
+pub(super) struct Parts {
+    pub prompt: Option<TextOrMessages>,
+    pub sides: [TextOrMessages; 2],
+}
+
+/// The chosen and the rejected side, each of which is the prompt and an answer. Only the answers are labelled.
+pub struct Pair {
+    sides: [Example; 2],
+}
+
+fn fold_case(fields: &mut Fields) {
+    fields::fold_case(fields, || SIDES.into_iter().flatten().chain(PROMPTS).chain(columns::names()));
+}
+
+pub fn has_token_ids(fields: &Fields) -> bool {
+    TOKEN_IDS.iter().all(|name| fields.contains_key(*name))
+}
+
+pub fn read_token_ids(mut fields: Fields) -> Result<Example, String> {
+    let [prompt, chosen, rejected] = TOKEN_IDS.map(|name| {
+        let alone = Fields::from_iter([(name.into(), fields::take(&mut fields, name)?)]);
+        token_row::read(alone, name).map(|row| row.tokens)
+    });
+    let prompt = prompt?;
+    Ok(Pair::of([chosen?, rejected?].map(|answer| {
+        let mask = [vec![0; prompt.len()], vec![1; answer.len()]].concat();
+        Example::Tokens(Row { tokens: [prompt.clone(), answer].concat(), mask })
+    })))
+}
+
+impl PairColumns {
+    pub fn recognised(mut fields: Fields) -> Result<Self, String> {
+        let field_list = fields::field_list(&fields);
+        fold_case(&mut fields);
+        let Some(sides) = SIDES.into_iter().find(|names| names.iter().all(|name| fields.contains_key(*name))) else {
+            return Err(format!(
+                "[dpo] needs a `chosen` and a `rejected` answer. {field_list}. Set data.prompt, data.chosen and \
+                 data.rejected, or leave out [dpo]"
+            ));
+        };
+        let is_prompt = |name: &&str| !sides.contains(name) && fields.get(*name).is_some_and(is_filled);
+        Ok(Self { sides, prompt: PROMPTS.into_iter().find(is_prompt) })
+    }
+
+    /// Whether both sides of this row are plain text, with no prompt beside them.
+    pub fn are_transcripts(&self, fields: &Fields) -> bool {
+        let is_plain = |text: &str| matches!(mistakes::messages_in(text, "", false), Ok(None));
+        self.prompt.is_none()
+            && self.sides.iter().all(|name| fields.get(*name).and_then(Value::as_str).is_some_and(is_plain))
+    }
+
+    pub(super) fn take_parts(&self, fields: &mut Fields, shape: &Shape) -> Result<Parts, String> {
+        fold_case(fields);
+        columns::refuse_media(fields)?;
+        let prompt = match self.prompt {
+            Some(INSTRUCTION) => Some(TextOrMessages::Text(shape.alpaca_prompt(fields)?)),
+            Some(name) => {
+                // OpenAI's prompt is an object, with the messages and their tools.
+                if let Some(Value::Object(mut inner)) =
+                    fields.get(name).filter(|value| value["messages"].is_array()).cloned()
+                {
+                    fields.insert(name.into(), inner.shift_remove("messages").unwrap_or_default());
+                    fields.extend(inner);
+                }
+                Some(shape.text_or_messages(fields, name, "user")?)
+            }
+            None => None,
+        };
+        // A side may be a whole conversation, so any list of messages counts, as it does in a prompt.
+        let [chosen, rejected] = self.sides.map(|name| shape.text_or_messages(fields, name, "user"));
+        Ok(Parts { prompt, sides: [chosen?, rejected?] })
+    }
+}
+
+impl Parts {
+    /// `fields` has the row's other columns, such as its system prompt.
+    pub fn into_example(self, fields: Fields, is_raw: bool, diagnostics: &mut Diagnostics) -> Result<Example, String> {
+        if is_raw {
+            columns::refuse_chat_columns_when_raw(&fields)?;
+            return self.into_texts().map(Pair::of);
+        }
+        let (prompt, answers) = self.into_messages(diagnostics)?;
+        let [chosen, rejected] = answers.map(|answer| {
+            let answer_length = answer.len();
+            let mut conversation =
+                columns::conversation([prompt.clone(), answer].concat(), &mut fields.clone(), diagnostics)?;
+            // The columns may have added earlier turns, which are part of the prompt too.
+            for message in conversation.messages.iter_mut().rev().skip(answer_length) {
+                message.is_context = true;
+            }
+            Ok::<_, String>(Example::Conversation(conversation))
+        });
+        Ok(Pair::of([chosen?, rejected?]))
+    }
+
+    fn into_texts(self) -> Result<[Example; 2], String> {
+        use TextOrMessages::Text;
+        let (texts, trained_from) = match (self.prompt, self.sides) {
+            (Some(Text(prompt)), [Text(chosen), Text(rejected)]) => {
+                ([chosen, rejected].map(|answer| prompt.clone() + &answer), prompt.len())
+            }
+            (None, [Text(chosen), Text(rejected)]) => {
+                let length = implicit_prompt_length(&chosen, &rejected);
+                ([chosen, rejected], length)
+            }
+            _ => return Err("holds a list of messages, and data.raw is for a prompt and answers that are text".into()),
+        };
+        Ok(texts.map(|text| Example::Text { text, trained_from }))
+    }
+
+    /// The prompt's messages, and each answer's.
+    fn into_messages(self, diagnostics: &mut Diagnostics) -> Result<(Vec<Message>, [Vec<Message>; 2]), String> {
+        let [mut chosen, mut rejected] = self.sides.map(|side| side.into_messages(ASSISTANT));
+        let opens_exchange =
+            |side: &[Message]| side.first().is_some_and(|first| !first.is_assistant() && !first.is_result());
+        if opens_exchange(&chosen) && !opens_exchange(&rejected) {
+            // The rejected answer takes the place of the conversation's last turn.
+            rejected.splice(..0, chosen[..chosen.len() - 1].iter().cloned());
+        }
+        let sides_are_whole = match &self.prompt {
+            _ if !opens_exchange(&chosen) && opens_exchange(&rejected) => {
+                return Err("the rejected side is a whole conversation, and the chosen one is only an answer".into());
+            }
+            _ if !opens_exchange(&chosen) => false,
+            // A list may be only the start of the prompt, such as its system message.
+            Some(TextOrMessages::Messages(prompt)) => {
+                prompt.iter().any(|message| chosen.iter().any(|own| own.body == message.body))
+            }
+            _ => true,
+        };
+        if sides_are_whole {
+            let common = chosen.iter().zip(&rejected).take_while(|(a, b)| a.body == b.body).count();
+            let answers = [chosen.split_off(common), rejected.split_off(common)];
+            if answers.iter().any(|answer| opens_exchange(answer)) {
+                diagnostics.warn("the two conversations differ in more than the answers");
+            }
+            if let Some(TextOrMessages::Text(prompt)) = &self.prompt
+                && !chosen
+                    .iter()
+                    .flat_map(|message| fields::texts_in(&message.body))
+                    .any(|text| text.contains(prompt.trim()))
+            {
+                diagnostics.warn("the prompt's column is not used, since both sides are whole conversations");
+            }
+            return Ok((chosen, answers));
+        }
+        let Some(prompt) = self.prompt else {
+            return Err(
+                "has two answers and no prompt. If each is a whole transcript, set data.raw = true; otherwise \
+                        set data.prompt, data.chosen and data.rejected"
+                    .into(),
+            );
+        };
+        let mut prompt = prompt.into_messages("user");
+        // Some sets keep the whole chosen conversation beside the two answers.
+        prompt.pop_if(|last| chosen.len() == 1 && last.body == chosen[0].body);
+        Ok((prompt, [chosen, rejected]))
+    }
+}
+
+/// As in TRL, the prompt of two transcripts is their common start. A space before the first difference goes with the
+/// answers, as it does in a token, and so does the last character of a transcript that the other one continues.
+fn implicit_prompt_length(chosen: &str, rejected: &str) -> usize {
+    let mut characters = chosen.char_indices().zip(rejected.chars());
+    let last = characters.clone().last().map_or(0, |((index, _), _)| index);
+    match characters.find(|((_, a), b)| a != b) {
+        Some(((index, _), _)) => index - usize::from(chosen[..index].ends_with(' ')),
+        None => last,
+    }
+}
+
+impl Pair {
+    pub fn of(sides: [Example; 2]) -> Example {
+        Example::Pair(Box::new(Self { sides }))
+    }
+
+    /// The chosen side, up to its first label.
+    pub fn prompt(&self) -> Example {
+        match &self.sides[0] {
+            Example::Conversation(conversation) => {
+                let length = conversation.trained_turns().next().unwrap_or(conversation.messages.len());
+                let messages = conversation.messages[..length].to_vec();
+                Example::Conversation(Conversation { messages, ..Conversation::default() })
+            }
+            Example::Text { text, trained_from } => {
+                Example::Text { text: text[..*trained_from].into(), trained_from: 0 }
+            }
+            Example::Tokens(row) => {
+                let length = LabelSpan::of(&row.mask).first;
+                Example::Tokens(Row { tokens: row.tokens[..length].into(), mask: vec![0; length] })
+            }
+            _ => unreachable!("no other kind of example is a side"),
+        }
+    }
+
+    pub fn encode(self, encode_side: impl FnMut(Example) -> Result<Row, String>) -> Result<Vec<Row>, String> {
+        let is_plain_text = matches!(self.sides[0], Example::Text { .. });
+        let mut rows = self.sides.into_iter().map(encode_side).collect::<Result<Vec<_>, _>>()?;
+        // A token may span the prompt's end on one side only. Both are then scored from that position.
+        if is_plain_text && rows.iter().all(|row| row.label_count() > 0) {
+            let first = rows.iter().map(|row| LabelSpan::of(&row.mask).first).min().expect("there are two");
+            for row in &mut rows {
+                row.mask[first..].fill(1);
+            }
+        }
+        Ok(rows)
+    }
+}
