@@ -2,13 +2,14 @@
 
 import json
 import re
+import shutil
 
 import h5py
 import pytest
 import torch
 import transformers
 from launch import Job, assert_identical, assert_same_within_rounding, meshtune, only_error, write_rows
-from tiny import CHATML_TOKENS, save_inputs, save_model, save_tokenizer, token_pairs
+from tiny import CHATML_TOKENS, edit_weights, save_inputs, save_model, save_tokenizer, token_pairs
 
 BETA = 0.2
 DPO = {"dpo.beta": BETA, "optimizer.lr": 0.02, "optimizer.eps": 0.5}
@@ -119,10 +120,12 @@ def test_init_writes_a_dpo_config_for_transcripts(tmp_path):
 
 
 def test_the_log_warns_of_a_high_rate_and_of_falling_rewards(tmp_path):
-    # Each chosen answer is another pair's rejected one, so all that the model can learn is to like none of them.
-    pairs = token_pairs(7)
-    chosen = [pair["chosen_ids"] for pair in pairs]
-    save_inputs(tmp_path, rows=[pair | {"rejected_ids": chosen[at - 1] * 3} for at, pair in enumerate(pairs)])
-    log = Job(tmp_path, DPO | {"dpo.beta": 0.01, "optimizer.eps": 1e-8}).train("train.max_steps=12").log
+    save_inputs(tmp_path, rows=token_pairs(7))
+    job = Job(tmp_path, DPO | {"train.max_steps": 6})
+    assert "falling" not in job.train(to="sound").log
+    # A model that is too sure of itself gives both answers far less than its reference does.
+    shutil.copytree(tmp_path / "model", tmp_path / "reference")
+    edit_weights(tmp_path / "model", lambda weights: weights["model.norm.weight"].mul_(9))
+    log = job.train("dpo.reference=reference", "optimizer.lr=1e-4").log
     assert "is a learning rate for supervised training" in log
     assert log.count("both rewards are falling together") == 1

@@ -22,3 +22,14 @@ def test_released_checkpoint_exports_and_resumes(tmp_path, fixture, name, export
     meshtune("train", f"{name}/job.toml", f"output.dir={name}", cwd=folder)
     for field, values in json.loads((run.folder / "later-steps.json").read_text()).items():
         assert run.curve(field) == pytest.approx(values, rel=2e-5), field
+
+
+@pytest.mark.parametrize("keeps_scores", [True, False])
+def test_released_pairs_and_reference_scores_resume(tmp_path, keeps_scores):
+    folder = shutil.copytree(ROOT / "tests/fixtures/dpo-v1", tmp_path / "fixture")
+    if not keeps_scores:
+        shutil.rmtree(folder / "run/reference-scores")
+    log = meshtune("train", "job.toml", cwd=folder).stderr
+    assert ("scores are known already" in log) == keeps_scores
+    for field, values in json.loads((folder / "later-steps.json").read_text()).items():
+        assert Run(folder / "run").curve(field) == pytest.approx(values, rel=1e-4), field

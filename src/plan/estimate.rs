@@ -211,6 +211,7 @@ impl Planner<'_> {
         let work = self.model.work.total();
         let batch = self.config.train.global_batch_size * self.config.rows_per_example();
         TimeModel {
+            scores_twice: self.config.dpo.is_some(),
             long_row_factor: self.rows.long_row_factor(work.forward + work.backward, batch, topology.mesh.size.data),
             model: self.model,
             largest,

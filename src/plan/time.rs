@@ -46,6 +46,8 @@ pub struct TimeModel<'a> {
     pub rows: RowLengths,
     /// The tokens that one data-parallel rank has in an average step.
     pub step_tokens: usize,
+    /// Whether the objective has the head compute its logits twice.
+    pub scores_twice: bool,
     /// See [`RowLengths::long_row_factor`].
     pub long_row_factor: f64,
     /// The micro-batches of an average step.
@@ -58,7 +60,11 @@ impl TimeModel<'_> {
         let stages = stage_layers(&self.model.work, schedule.stages());
         let stage_seconds = stages.into_iter().map(|layers| {
             let recomputable = self.model.work.layers[layers.clone()].iter().copied().sum();
-            let seconds = self.stage_seconds(self.model.work.of_stage(layers.clone()), recomputable);
+            let mut work = self.model.work.of_stage(layers.clone());
+            if self.scores_twice && layers.end == self.model.work.layers.len() {
+                work.forward = work.forward + self.model.work.head.forward;
+            }
+            let seconds = self.stage_seconds(work, recomputable);
             seconds + self.latency_seconds(layers.len()) + self.exposed_offload_seconds(layers.len(), seconds)
         });
         let slowest_rank = stage_seconds.fold(0.0, f64::max) * schedule.chunks as f64;
