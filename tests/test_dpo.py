@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import tomllib
 
 import h5py
 import pytest
@@ -117,6 +118,22 @@ def test_init_writes_a_dpo_config_for_transcripts(tmp_path):
     (tmp_path / "job.toml").write_text(config)
     log = meshtune("train", "job.toml", "train.device=cpu", cwd=tmp_path).stderr
     assert "reward margin" in log and "learning rate" not in log
+
+    write_rows(
+        tmp_path / "rows.jsonl", [{"task": f"Twice {n}?", "chosen": str(2 * n), "rejected": "No."} for n in range(8)]
+    )
+    config = meshtune("init", "model", "rows.jsonl", cwd=tmp_path).stdout
+    assert "task" in tomllib.loads(config)["data"]["prompt"] and "raw" not in config
+
+
+def test_transcripts_of_one_prompt_are_held_out_together(tmp_path):
+    save_tokenizer(save_model(tmp_path / "model"))
+    answers = [("I do.", "I do not."), ("Yes.", "No."), ("It is so.", "It is not.")]
+    start = "\n\nHuman: Is it {}?\n\nAssistant: "
+    rows = [{"chosen": start.format(n) + a, "rejected": start.format(n) + b} for n in range(9) for a, b in answers]
+    write_rows(tmp_path / "rows.jsonl", rows)
+    shown = Job(tmp_path, DPO | {"data.raw": True, "data.validation_split": 1}).command("prepare").stdout
+    assert "pairs: 3 of 3 read" in shown and len(set(re.findall(r"Is it \d", shown.split("data.validation")[1]))) == 1
 
 
 def test_the_log_warns_of_a_high_rate_and_of_falling_rewards(tmp_path):

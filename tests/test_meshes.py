@@ -32,7 +32,7 @@ MESHES = {
     "uneven-heads-three-data-ranks-zero2-sequence": MeshCase(
         "llama",
         ranks=6,
-        layout="tensor=2 zero=2 sequence=true train.recompute=selective",
+        layout="tensor=2 zero=2 keep_gradients=true sequence=true train.recompute=selective",
         config={"attention_bias": True, "mlp_bias": True, "pad_token_id": 7, "attention_dropout": 0.1},
         resumes=True,
     ),
@@ -59,7 +59,10 @@ MESHES = {
         "qwen2", ranks=4, layout="pipeline=2 zero=0", config={"tie_word_embeddings": True}, resumes=True
     ),
     "tied-zero-bubble-zero3-random-weights": MeshCase(
-        "opt", ranks=4, layout="pipeline=2 zero=3 schedule=zero-bubble", settings={"model.init": "random"}
+        "opt",
+        ranks=4,
+        layout="pipeline=2 zero=3 keep_gradients=true schedule=zero-bubble",
+        settings={"model.init": "random"},
     ),
     # There are fewer rows than ranks, so one rank has nothing to compute.
     "zero-group-idle-rank-offload": MeshCase(

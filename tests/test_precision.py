@@ -1,6 +1,7 @@
 """Half precision stays near fp32, and a stop changes none of its numbers."""
 
 import pytest
+import torch
 from launch import Job, assert_identical
 from tiny import save_inputs
 
@@ -37,3 +38,15 @@ def test_resume_keeps_a_lowered_loss_scale(job):
     assert_identical(resumed, undisturbed)
     # A forgotten scale would be found again, but only by overflowing again.
     assert (stopped.log + resumed.log).count("overflowed") == undisturbed.log.count("overflowed")
+
+
+@pytest.mark.parametrize("layout", [["parallel.zero=0"], ["parallel.zero=3", "parallel.zero_group=2"]])
+def test_gradients_that_travel_in_bf16_are_rounded_and_no_more(tmp_path, layout):
+    save_inputs(tmp_path)
+    job = Job(tmp_path, {"train.micro_batch_tokens": 20})
+    ranks = 3 if len(layout) == 1 else 4
+    exact = job.train(to="exact")
+    rounded = job.train(*layout, "parallel.reduce_precision=bf16", ranks=ranks)
+    errors = [abs(a / b - 1) for a, b in zip(rounded.curve("grad_norm"), exact.curve("grad_norm"), strict=True)]
+    assert 1e-6 < max(errors) < 2e-3
+    torch.testing.assert_close(rounded.weights(), exact.weights(), rtol=0, atol=1e-3)

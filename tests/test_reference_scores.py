@@ -45,7 +45,7 @@ def test_a_stop_while_scoring_keeps_what_was_scored(job):
         next(line for line in process.stderr if re.search(r"scored 2/704 pairs", line))
         process.send_signal(signal.SIGUSR1)
         assert "stopped while scoring (signal)" in process.stderr.read()
-    assert process.returncode == 75
+    assert process.returncode == 75 and "scored 2/704 pairs" in (job.folder / "run/train.log").read_text()
     batches = int(re.search(r"steps_advanced=(\d+)", (job.folder / "stop").read_text())[1])
     run = job.train()
     assert 0 < batches < 350 and scored(run) <= 704 - 2 * batches
@@ -98,3 +98,24 @@ def test_what_cannot_be_a_reference_is_refused(job):
     write_rows(job.folder / "plain.jsonl", [{"input_ids": [4, 5, 6]}] * 9)
     Job(job.folder, {"data.train": "plain.jsonl"}).train("--stop-after=1", code=75)
     assert "began without it" in only_error(Job(job.folder, DPO).train("--accept-changes", code=2).log)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["model.add_tokens=<tool>", "dpo.reference=./model"],
+        ["model.quantize=nf4", "lora.targets=q_proj", "lora.modules_to_save=down_proj"],
+    ],
+)
+def test_the_reference_starts_out_as_the_model_does(tmp_path, settings):
+    tokenizer = save_tokenizer(tmp_path / "model", CHATML_TOKENS)
+    save_model(tmp_path / "model", vocab_size=len(tokenizer), intermediate_size=64)
+    write_rows(tmp_path / "rows.jsonl", [{"prompt": f"{n}?", "chosen": "<tool>", "rejected": "No."} for n in range(7)])
+    run = Job(tmp_path, DPO).train(*settings)
+    assert run.curve("reward_margin")[0] == pytest.approx(0, abs=1e-5) and run.curve("reward_margin")[-1] > 0.01
+
+
+def test_another_loss_starts_the_patience_anew(job):
+    settings = ["data.validation=rows.jsonl", "train.validate_every_steps=1", "train.patience=2", "train.max_steps=6"]
+    job.train(*settings, "--stop-after=2", code=75)
+    assert job.train(*settings, "dpo.loss=ipo", "--accept-changes").steps() == [1, 2, 3, 4, 5, 6]

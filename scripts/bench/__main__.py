@@ -35,7 +35,7 @@ def parse_arguments() -> argparse.Namespace:
         name: str, purpose: str, *, steps: int = 0, rounds: int = 0, only: list[str] | None = None, model: str = MODEL
     ) -> argparse.ArgumentParser:
         command = benchmarks.add_parser(name, help=purpose, description=purpose)
-        command.set_defaults(steps=STEPS)
+        command.set_defaults(steps=STEPS, earlier=None)
         command.add_argument("data", type=existing_file, help="GSM8K's train.jsonl")
         command.add_argument("--model", default=model, help="a folder or hub id, of the same family as %(default)s")
         command.add_argument("--cores", type=positive, default=2, help="default: 2")
@@ -46,11 +46,15 @@ def parse_arguments() -> argparse.Namespace:
             command.add_argument("--rounds", type=positive, default=rounds, help="default: %(default)s")
         if only:
             names = f"the ones to run, of {', '.join(only)} (default: all)"
+            if name in contestants.BENCHMARKS:
+                command.add_argument(
+                    "--earlier", type=existing_file, help="another meshtune, to run in the same rounds"
+                )
             command.add_argument("--only", nargs="+", choices=only, default=only, metavar="NAME", help=names)
         return command
 
     names = {benchmark: [*entrants] for benchmark, entrants in contestants.BENCHMARKS.items()}
-    suffixes = "(-2, -zero3 and fsdp2: on two ranks; -rows: one row a pass, not all)"
+    suffixes = "(-2, -zero3, -tensor2, fsdp2: on two ranks; -rows: one row a pass; -held: and unsharded in a step)"
     add(
         "train",
         f"a full fine-tune, and its share of a matmul's FLOP/s {suffixes}",
@@ -135,7 +139,7 @@ def main() -> None:
         os.environ.pop("OMP_NUM_THREADS", None)
     with TemporaryDirectory(prefix="meshtune-benchmark-") as temporary:
         folder = getattr(arguments, "to", Path(temporary)).absolute()
-        job = Job(arguments.model, arguments.data, folder, arguments.steps, tuple(arguments.set))
+        job = Job(arguments.model, arguments.data, folder, arguments.steps, tuple(arguments.set), arguments.earlier)
         match arguments.benchmark:
             case "train" | "lora" | "experts-lora" | "prefix":
                 rounds.train(job, arguments.benchmark, arguments.only, arguments.rounds)

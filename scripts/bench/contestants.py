@@ -90,7 +90,9 @@ BENCHMARKS: dict[str, dict[str, Contestant]] = {
         "meshtune": partial(meshtune_train, {}, 1),
         "meshtune-2": partial(meshtune_train, {}, 2),
         "meshtune-zero3": partial(meshtune_train, {"parallel.zero": 3}, 2),
-        **peers("compiled-rows", "plain", "plain-rows", "fsdp2", "fsdp2-rows", "trl"),
+        "meshtune-tensor2": partial(meshtune_train, {"parallel.tensor": 2}, 2),
+        "meshtune-lora": partial(meshtune_steps, LORA),
+        **peers("compiled-rows", "plain", "plain-rows", "fsdp2", "fsdp2-rows", "fsdp2-held", "trl"),
     },
     "lora": {"meshtune": partial(meshtune_steps, LORA), **peers("peft", "peft-rows")},
     "qlora": {

@@ -32,20 +32,26 @@ def rows_of_rank(rows: list[Row], rank: int) -> list[Row]:
     return [row for index, row in enumerate(by_length) if order[index % len(order)] == rank]
 
 
-def run_rank(rank: int, job: Job, rows_per_pass: int, results: Any) -> None:
+def run_rank(rank: int, job: Job, rows_per_pass: int, holds_whole: bool, results: Any) -> None:
+    """With `holds_whole`, weights and gradients stay unsharded through a step, so each is communicated only once."""
     torch.set_num_threads(max(len(os.sched_getaffinity(0)) // RANKS, 1))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", init_method=(job.folder / "rendezvous").as_uri(), rank=rank, world_size=RANKS)
     root = SummedLoss(loop.load(job.model))
     mesh = dist.init_device_mesh("cpu", (RANKS,))
     for module in [*root.model.model.layers, root]:
-        fully_shard(module, mesh=mesh)
+        fully_shard(module, mesh=mesh, reshard_after_forward=module is not root and not holds_whole)
     optimizer = loop.make_optimizer(root)
 
     def step(rows: list[Row]) -> float:
         # FSDP averages the ranks' gradients, so each rank divides by an even share of the labels.
         labels = loop.label_count(rows) / RANKS
-        loss = torch.tensor(loop.accumulate(root, rows_of_rank(rows, rank), rows_per_pass, labels))
+        own = rows_of_rank(rows, rank)
+        loss = torch.tensor(0.0)
+        for part, is_last in ((own[:-rows_per_pass], False), (own[-rows_per_pass:], True)):
+            root.set_requires_gradient_sync(is_last or not holds_whole)
+            root.set_reshard_after_backward(is_last or not holds_whole)
+            loss += loop.accumulate(root, part, rows_per_pass, labels)
         loop.update(root, optimizer)
         dist.all_reduce(loss)
         return float(loss) / RANKS
@@ -57,9 +63,11 @@ def run_rank(rank: int, job: Job, rows_per_pass: int, results: Any) -> None:
     dist.destroy_process_group()
 
 
-def train(job: Job, rows_per_pass: int) -> Result:
+def train(job: Job, rows_per_pass: int, holds_whole: bool) -> Result:
     # Forking spares each rank the imports, and is safe since this process has computed nothing.
     results = torch.multiprocessing.get_context("fork").SimpleQueue()
-    torch.multiprocessing.start_processes(run_rank, (job, rows_per_pass, results), RANKS, start_method="fork")
+    torch.multiprocessing.start_processes(
+        run_rank, (job, rows_per_pass, holds_whole, results), RANKS, start_method="fork"
+    )
     result: Result = results.get()
     return result

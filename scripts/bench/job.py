@@ -31,6 +31,8 @@ class Job:
     folder: Path
     steps: int = STEPS
     overrides: tuple[str, ...] = ()
+    # Another build of meshtune, which takes its turn after each of this one's runs.
+    earlier_binary: Path | None = None
 
 
 @dataclass

@@ -51,10 +51,10 @@ def plain_loop(
     return loop.train(model, partial(loop.padded_loss if is_padded else loop.summed_loss, model), steps, rows_per_pass)
 
 
-def sharded_loop(job: Job, *, rows_per_pass: int) -> Result:
+def sharded_loop(job: Job, *, rows_per_pass: int, holds_whole: bool = False) -> Result:
     from . import fsdp  # Imported here, so that its imports add to no other peer's memory.
 
-    return fsdp.train(job, rows_per_pass)
+    return fsdp.train(job, rows_per_pass, holds_whole)
 
 
 def sft_trainer(job: Job) -> Result:
@@ -102,7 +102,7 @@ def sft_trainer(job: Job) -> Result:
 
 
 def torch_save(job: Job) -> Result:
-    """The median of three, into the page cache with no fsync: the minimum that a PyTorch loop waits for."""
+    """The median of three, each with an fsync, without which the checkpoint would not survive a lost node."""
     model = loop.load(job.model)
     file = job.folder / "checkpoint.pt"
     seconds = []
@@ -111,7 +111,10 @@ def torch_save(job: Job) -> Result:
     loop.update(model, optimizer)
     for _ in range(3):
         start = time.perf_counter()
-        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, file)
+        with file.open("wb") as output:
+            torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, output)
+            output.flush()
+            os.fsync(output.fileno())
         seconds.append(time.perf_counter() - start)
         file.unlink()
     return Result(median(seconds))
@@ -143,6 +146,7 @@ PEERS: dict[str, Callable[[Job], Result]] = {
     "compiled-rows": compiled.train,
     "fsdp2": partial(sharded_loop, rows_per_pass=ROWS_PER_STEP),
     "fsdp2-rows": partial(sharded_loop, rows_per_pass=1),
+    "fsdp2-held": partial(sharded_loop, rows_per_pass=1, holds_whole=True),
     "peft": partial(plain_loop, lora_targets="all-linear"),
     "peft-rows": partial(plain_loop, rows_per_pass=1, lora_targets="all-linear"),
     "bitsandbytes": partial(plain_loop, lora_targets="all-linear", in_nf4=True),

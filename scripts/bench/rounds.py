@@ -1,7 +1,10 @@
 """Runs contestants in alternating rounds, prints their figures, and checks that they did the same work."""
 
+import os
 import sys
 from dataclasses import replace
+from functools import partial
+from unittest.mock import patch
 
 from . import launch, summary
 from .contestants import BENCHMARKS, Contestant
@@ -31,15 +34,25 @@ def describe(result: Result) -> str:
     return ", ".join(parts)
 
 
+def with_earlier_binary(contestant: Contestant, job: Job) -> Result:
+    with patch.dict(os.environ, MESHTUNE=str(job.earlier_binary)):
+        return contestant(job)
+
+
 def compete(job: Job, benchmark: str, names: list[str], rounds: int) -> summary.Runs:
-    runs: summary.Runs = {name: [] for name in names}
+    entrants = {}
+    for name in names:
+        entrants[name] = BENCHMARKS[benchmark][name]
+        if job.earlier_binary and name.startswith("meshtune"):
+            entrants[name.replace("meshtune", "earlier")] = partial(with_earlier_binary, entrants[name])
+    runs: summary.Runs = {name: [] for name in entrants}
     latest_speed = 0.0
     for number in range(1, rounds + 1):
         for name, results in runs.items():
             # The machine's speed drifts, so a run is compared with matmuls timed just before and after it.
-            counted = benchmark in ("train", "experts") and name.startswith("meshtune")
+            counted = benchmark in ("train", "experts") and name == "meshtune"
             speed_before = (latest_speed or matmul_flops_per_s(job)) if counted else 0.0
-            result = once(BENCHMARKS[benchmark][name], job)
+            result = once(entrants[name], job)
             results.append(result)
             latest_speed = matmul_flops_per_s(job) if counted else 0.0
             result.matmul_flops_per_s = (speed_before + latest_speed) / 2
@@ -56,7 +69,11 @@ def check(runs: summary.Runs, steps: int, expected_losses: list[float]) -> None:
 def train(job: Job, benchmark: str, names: list[str], rounds: int) -> None:
     expected = LOSSES if job.model == MODEL and benchmark != "prefix" else []
     # LoRA's random initial values differ between programs, so only the loss before any update is comparable.
-    check(compete(job, benchmark, names, rounds), 1 if benchmark.endswith("lora") else job.steps, expected)
+    runs = compete(job, benchmark, names, rounds)
+    with_lora = {name: results for name, results in runs.items() if "lora" in benchmark + name}
+    for group, steps in ((with_lora, 1), ({name: runs[name] for name in runs if name not in with_lora}, job.steps)):
+        if group:
+            check(group, steps, expected)
     print("All losses are as expected." if expected else "All runs gave the same losses.")
 
 

@@ -34,7 +34,9 @@ def ratios(runs: Runs) -> list[str]:
     ours = [name for name in runs if name.startswith("meshtune")]
     lines = []
     peers = [name for name in runs if name not in ours]
-    for name, other in product(ours, peers):
+    with_peers = [(name, peer) for name, peer in product(ours, peers) if not peer.startswith("earlier")]
+    with_own = [(name, other) for name in ours for other in ("meshtune", name.replace("meshtune", "earlier"))]
+    for name, other in with_peers + [(name, other) for name, other in with_own if other in runs and other != name]:
         time = seconds(runs[name]) / seconds(runs[other])
         speed = f"{1 / time:.2f}x the speed, " if any(result.tokens for result in runs[name]) else ""
         size = memory(runs[name]) / memory(runs[other])

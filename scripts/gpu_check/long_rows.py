@@ -93,4 +93,6 @@ def run(report: Report, trainer: Trainer) -> None:
         for precision in ("fp32", "bf16"):
             report.check(f"{family} {precision}, offload", partial(follows_cpu, family, precision, OFFLOAD))
         report.check(f"{family} fp32, 2 context ranks", partial(follows_cpu, family, "fp32", context, [{}] * 2))
+    chunked = OFFLOAD | {"parallel.tensor": 2, "parallel.sequence": True, "parallel.backend": "mpi"}
+    report.check("long mistral bf16, 2 tensor ranks", partial(follows_cpu, "long mistral", "bf16", chunked, [{}] * 2))
     report.check("Qwen3-8B QLoRA" if node.on_gpu else "tiny stand-in", partial(fits_the_plan, node))

@@ -47,6 +47,7 @@ MESHES = [
     Mesh("zero-bubble pipeline", 2, "qwen3", "fp32", {"parallel.pipeline": 2, "parallel.schedule": "zero-bubble"}),
     Mesh("tensor, pipeline", 4, "llama", "bf16", {"parallel.tensor": 2, "parallel.pipeline": 2}),
     Mesh("context", 4, "qwen3.5", "fp32", {"parallel.context": 4, "train.recompute": "offload"}),
+    Mesh("bf16 gradients", 4, "llama", "bf16", {"parallel.zero_group": 2, "parallel.reduce_precision": "bf16"}),
     Mesh("QLoRA, ZeRO 3", 2, "llama", "fp32", QLORA | {"parallel.zero": 3}),
     Mesh("experts", 2, "gpt-oss", "fp32", {"parallel.expert": 2}),
     Mesh("experts, ZeRO 3", 4, "qwen3.5-moe", "bf16", {"parallel.expert": 2, "parallel.zero": 3}),

@@ -8,7 +8,7 @@ use tch::{Kind, Tensor};
 
 use super::disk::{file_names, sync_folder};
 use super::reader::Checkpoint;
-use super::weight_files::{Exported, write_file, write_json, write_model};
+use super::weight_files::{Exported, Share, write_files, write_json, write_model};
 use crate::comm::World;
 use crate::config::{self, Config, Dtype, Init, entries};
 use crate::device::TensorExt;
@@ -50,26 +50,54 @@ pub enum BaseFolder<'a> {
 
 /// The folder `to` appears whole or not at all, and replaces any that is there.
 pub fn export(checkpoint: &Checkpoint, to: &Path, options: ExportOptions) -> Result<()> {
-    let to = std::path::absolute(to).in_file(to)?;
-    let partial = hidden_sibling(&to, PARTIAL);
-    let replaced = hidden_sibling(&to, REPLACED);
-    remove_unfinished_export(&to);
-    let publish = || {
-        fs::create_dir_all(&partial).while_trying("create", &partial)?;
-        write_folder(checkpoint, &partial, options)?;
-        if let Some(validation) = options.validation {
-            write_json(&partial.join(VALIDATION_FILE), validation)?;
-        }
-        sync_folder(&partial)?;
-        if to.exists() {
-            fs::rename(&to, &replaced).while_trying("replace", &to)?;
-        }
-        fs::rename(&partial, &to).inspect_err(|_| drop(fs::rename(&replaced, &to))).while_trying("write", &to)?;
-        to.parent().map_or(Ok(()), sync_folder)
-    };
-    let result = publish();
-    remove_unfinished_export(&to);
+    let export = Export::to(to)?;
+    let result =
+        export.begin().and_then(|()| export.write(checkpoint, options, Share::ALL)).and_then(|()| export.publish());
+    remove_unfinished_export(&export.to);
     result
+}
+
+/// The steps of [`export`], for ranks that divide the writing. One of them begins and publishes, and afterwards calls
+/// [`remove_unfinished_export`].
+pub struct Export {
+    to: PathBuf,
+    partial: PathBuf,
+}
+
+impl Export {
+    pub fn to(folder: &Path) -> Result<Self> {
+        let to = std::path::absolute(folder).in_file(folder)?;
+        Ok(Self { partial: hidden_sibling(&to, PARTIAL), to })
+    }
+
+    pub fn begin(&self) -> Result<()> {
+        remove_unfinished_export(&self.to);
+        fs::create_dir_all(&self.partial).while_trying("create", &self.partial)?;
+        // The ranks write into the files that they find, so none may be left of an earlier export.
+        for name in file_names(&self.partial)?.into_iter().filter(|name| name.ends_with(".safetensors")) {
+            fs::remove_file(self.partial.join(name)).while_trying("clear", &self.partial)?;
+        }
+        Ok(())
+    }
+
+    pub fn write(&self, checkpoint: &Checkpoint, options: ExportOptions, share: Share) -> Result<()> {
+        write_folder(checkpoint, &self.partial, options, share)?;
+        match options.validation.filter(|_| share.is_first()) {
+            Some(validation) => write_json(&self.partial.join(VALIDATION_FILE), validation),
+            None => Ok(()),
+        }
+    }
+
+    pub fn publish(&self) -> Result<()> {
+        let Self { to, partial } = self;
+        let replaced = hidden_sibling(to, REPLACED);
+        sync_folder(partial)?;
+        if to.exists() {
+            fs::rename(to, &replaced).while_trying("replace", to)?;
+        }
+        fs::rename(partial, to).inspect_err(|_| drop(fs::rename(&replaced, to))).while_trying("write", to)?;
+        to.parent().map_or(Ok(()), sync_folder)
+    }
 }
 
 fn hidden_sibling(folder: &Path, suffix: &str) -> PathBuf {
@@ -88,7 +116,8 @@ pub fn remove_unfinished_export(to: &Path) {
     discard(&replaced);
 }
 
-fn write_folder(checkpoint: &Checkpoint, to: &Path, options: ExportOptions) -> Result<()> {
+fn write_folder(checkpoint: &Checkpoint, to: &Path, options: ExportOptions, share: Share) -> Result<()> {
+    let write_json = |path: &Path, value: &Value| if share.is_first() { write_json(path, value) } else { Ok(()) };
     let dtype = options.dtype.unwrap_or(checkpoint.progress().provenance.base.dtype);
     let config = checkpoint.config()?;
     let side_files = checkpoint.side_files();
@@ -98,7 +127,7 @@ fn write_folder(checkpoint: &Checkpoint, to: &Path, options: ExportOptions) -> R
     spec.freeze(entries(&config.train.freeze))?;
     let model = Model::new(spec, provenance.lora.clone());
     checkpoint.check_fits(&model)?;
-    for name in file_names(&side_files.dir)?.into_iter().filter(|name| name != CONFIG) {
+    for name in file_names(&side_files.dir)?.into_iter().filter(|name| name != CONFIG && share.is_first()) {
         let from = side_files.dir.join(&name);
         Staged::write(&to.join(name), &fs::read(&from).in_file(&from)?)?;
     }
@@ -114,10 +143,10 @@ fn write_folder(checkpoint: &Checkpoint, to: &Path, options: ExportOptions) -> R
                 &to.join(ADAPTER_CONFIG),
                 &lora.peft_config(&model.spec, &base, config.model.revision.as_deref()),
             )?;
-            write_adapter(checkpoint, &model, to, dtype)
+            write_adapter(checkpoint, &model, to, dtype, share)
         }
         _ => {
-            write_whole_model(checkpoint, &config, &model, to, options)?;
+            write_whole_model(checkpoint, &config, &model, to, options, share)?;
             let mut model_config = with_dtype(side_files.config()?, dtype);
             // Quantised weights have been unpacked.
             for place in ["", "/text_config"] {
@@ -133,7 +162,7 @@ fn write_folder(checkpoint: &Checkpoint, to: &Path, options: ExportOptions) -> R
     }
 }
 
-fn write_adapter(checkpoint: &Checkpoint, model: &Model, to: &Path, dtype: Dtype) -> Result<()> {
+fn write_adapter(checkpoint: &Checkpoint, model: &Model, to: &Path, dtype: Dtype, share: Share) -> Result<()> {
     let read = |parameter: &Parameter, slice: &Slice| read_trained(checkpoint, parameter, slice);
     let mut tensors = Vec::new();
     for tensor in FileTensor::holding(model.parameters.trained()) {
@@ -145,7 +174,7 @@ fn write_adapter(checkpoint: &Checkpoint, model: &Model, to: &Path, dtype: Dtype
         let name = if first.role.is_adapters() { tensor.name.into() } else { name_in_adapter(tensor.name) };
         tensors.push(Exported::of_parameters(name, tensor, dtype, &read));
     }
-    write_file(&to.join("adapter_model.safetensors"), tensors)
+    write_files(vec![(to.join("adapter_model.safetensors"), tensors)], share)
 }
 
 fn untie(config: &mut Value) {
@@ -162,6 +191,7 @@ fn write_whole_model(
     model: &Model,
     to: &Path,
     options: ExportOptions,
+    share: Share,
 ) -> Result<()> {
     let recorded = &checkpoint.progress().provenance.base;
     let table = &model.parameters;
@@ -169,7 +199,8 @@ fn write_whole_model(
     if matches!(options.base, BaseFolder::Moved(_)) && (!needs_base || config.model.init == Init::Random) {
         log::warn!("--base is not read, since this export needs no tensor of the base");
     }
-    let base = if needs_base { open_base(checkpoint, config, model, options.base)? } else { InitialWeights::default() };
+    let base =
+        if needs_base { open_base(checkpoint, config, model, options.base, share)? } else { InitialWeights::default() };
     let read = |parameter: &Parameter, slice: &Slice| match parameter.is_trained {
         true => read_trained(checkpoint, parameter, slice),
         false => read_merged(checkpoint, &base, table, parameter, slice),
@@ -189,7 +220,7 @@ fn write_whole_model(
     tensors.extend(base.carried.iter().map(|(name, tensor)| Exported::carried(name, tensor)));
     let unpacked_dtype = options.dtype.unwrap_or(recorded.dtype);
     tensors.extend(base.carried_in_nf4.iter().map(|(name, matrix)| Exported::unpacked(name, matrix, unpacked_dtype)));
-    write_model(to, tensors, MAX_FILE_BYTES)
+    write_model(to, tensors, MAX_FILE_BYTES, share)
 }
 
 /// transformers cannot open a `scheme://` path, so such a base is named by the run's copy of it.
@@ -216,7 +247,13 @@ fn find_base(checkpoint: &Checkpoint, config: &Config) -> Result<PathBuf> {
     Err(Error::input(recorded.display(), problem))
 }
 
-fn open_base(checkpoint: &Checkpoint, config: &Config, model: &Model, place: BaseFolder) -> Result<InitialWeights> {
+fn open_base(
+    checkpoint: &Checkpoint,
+    config: &Config,
+    model: &Model,
+    place: BaseFolder,
+    share: Share,
+) -> Result<InitialWeights> {
     let recorded = &checkpoint.progress().provenance.base;
     let folder = match (config.model.init, place) {
         (Init::Random, _) => None,
@@ -224,6 +261,9 @@ fn open_base(checkpoint: &Checkpoint, config: &Config, model: &Model, place: Bas
         (Init::Pretrained, BaseFolder::Recorded) => Some(find_base(checkpoint, config)?),
     };
     let base = InitialWeights::open(model, folder.as_deref(), None, config.train.seed)?;
+    if !share.is_first() {
+        return Ok(base);
+    }
     // The export has the checkpoint's copy of config.json, so only the base's tensors must be the same.
     let hash = base_hash(&World::alone(), &checkpoint.side_files(), &base)?;
     if hash != recorded.hash || base.carried_bytes() != recorded.carried_bytes {

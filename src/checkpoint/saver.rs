@@ -37,6 +37,8 @@ pub struct Saver<'a> {
     world: &'a World,
     committer: Arc<Committer>,
     phase: Phase,
+    /// Where a GPU's state waits to be written.
+    pinned: Option<tch::Tensor>,
     /// This channel closes when the writer has read the optimizer's own buffers.
     buffers_released: Option<Receiver<()>>,
     /// Tells the writer to go at full speed, because training is waiting for it or does not need the cores.
@@ -101,6 +103,7 @@ impl<'a> Saver<'a> {
             world,
             committer,
             phase: Phase::Idle,
+            pinned: None,
             buffers_released: None,
             urgent: Arc::default(),
             longest_write: None,
@@ -136,7 +139,7 @@ impl<'a> Saver<'a> {
     pub fn begin(&mut self, progress: Progress, store: &Store) -> Result<()> {
         self.finish()?;
         let started = Instant::now();
-        let snapshot = Snapshot::of(store);
+        let snapshot = Snapshot::of(store, &mut self.pinned);
         let (reading, released) = mpsc::channel::<()>();
         self.buffers_released = snapshot.aliases_optimizer.then_some(released);
         let checkpoints = self.committer.checkpoints.clone();

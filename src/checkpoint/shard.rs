@@ -11,7 +11,7 @@ use xxhash_rust::xxh3::Xxh3;
 use super::manifest::{StoredFile, StoredSlice, hex};
 use super::names::shard_file;
 use super::writer::Writer;
-use crate::device::host;
+use crate::device::{TensorExt, host, staging, start_copy, synchronize};
 use crate::error::{FileContext, Result};
 use crate::hub::weights::safetensors;
 use crate::mesh::Slice;
@@ -53,8 +53,24 @@ pub struct IndexEntry {
 }
 
 impl Snapshot {
-    /// Copies nothing that is in host memory already.
-    pub fn of(store: &Store) -> Self {
+    /// Copies nothing that is in host memory already. A GPU's state goes to `pinned`, which is allocated for the first
+    /// snapshot and kept, since pinning is slow. So the snapshot before must have been written.
+    pub fn of(store: &Store, pinned: &mut Option<Tensor>) -> Self {
+        let elements = State::ALL.len() * store.owned().map(|(_, span)| span.bucket_range.len()).sum::<usize>();
+        let mut gpu = None;
+        let mut used = 0;
+        let mut on_host = |values: Tensor| {
+            let device = values.device();
+            if device == Device::Cpu {
+                return values;
+            }
+            gpu = Some(device);
+            let buffer = pinned.get_or_insert_with(|| staging(elements, Kind::Float, device));
+            let place = buffer.rows(used..used + values.numel());
+            used += values.numel();
+            start_copy(&place, &values);
+            place
+        };
         let mut slices = Vec::new();
         for (bucket, span) in store.owned() {
             for (slice, place) in span.slices() {
@@ -62,11 +78,11 @@ impl Snapshot {
                     name: span.parameter.name.clone(),
                     shape: span.parameter.shape.clone(),
                     slice,
-                    states: State::ALL
-                        .map(|state| bucket.view_in_shard(&bucket.state(state), &place).to_device(Device::Cpu)),
+                    states: State::ALL.map(|state| on_host(bucket.view_in_shard(&bucket.state(state), &place))),
                 });
             }
         }
+        gpu.into_iter().for_each(synchronize);
         let aliases_optimizer = store.trained_buckets().any(|bucket| bucket.training().master.device() == Device::Cpu);
         Self { slices, aliases_optimizer }
     }

@@ -2,8 +2,9 @@
 
 use std::cmp::Reverse;
 use std::fs::File;
-use std::io::Write;
-use std::path::Path;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value, json};
 use tch::{Kind, Tensor};
@@ -15,8 +16,27 @@ use crate::files::Staged;
 use crate::hub::weights::bitsandbytes::SavedMatrix;
 use crate::hub::weights::safetensors::{self, HeaderEntry};
 use crate::hub::weights::{BAND_ELEMENTS, RawTensor};
-use crate::mesh::Slice;
+use crate::mesh::{Slice, overlap, relative, split};
 use crate::model::params::{FileTensor, Parameter};
+
+/// Ranks write whole blocks of this size. A page that two nodes both wrote to could lose one's bytes on NFS.
+const BLOCK_BYTES: usize = 64 << 10;
+
+/// One of the ranks that write an export together.
+#[derive(Clone, Copy)]
+pub struct Share {
+    pub rank: usize,
+    pub ranks: usize,
+}
+
+impl Share {
+    pub const ALL: Self = Self { rank: 0, ranks: 1 };
+
+    /// The first rank also writes the small files.
+    pub fn is_first(self) -> bool {
+        self.rank == 0
+    }
+}
 
 /// Reads a slice of a parameter.
 pub type Read<'a> = &'a dyn Fn(&Parameter, &Slice) -> Result<Tensor>;
@@ -55,29 +75,65 @@ impl<'a> Exported<'a> {
         Self { entry, contents: Contents::Unpacked(matrix, dtype) }
     }
 
-    fn write(&self, file: &mut File, path: &Path) -> Result<()> {
-        let mut write = |bytes: &[u8]| file.write_all(bytes).while_trying("write", path);
+    /// Writes what `part` has of this tensor, which starts at the byte `start` of the file.
+    fn write(&self, part: &FilePart, mut start: usize) -> Result<()> {
+        if !part.overlaps(start, self.entry.bytes()) {
+            return Ok(());
+        }
         let (tensor, dtype, read) = match &self.contents {
-            Contents::Carried(tensor) => return tensor.read_in_runs(write),
-            Contents::Unpacked(matrix, dtype) => return write(host::bytes(&matrix.unpack()?.to_kind(dtype.kind()))),
+            Contents::Carried(tensor) => {
+                return tensor.read_in_runs(|bytes| {
+                    start += bytes.len();
+                    part.write(start - bytes.len(), bytes)
+                });
+            }
+            Contents::Unpacked(matrix, dtype) => {
+                return part.write(start, host::bytes(&matrix.unpack()?.to_kind(dtype.kind())));
+            }
             Contents::Parameters { tensor, dtype, read } => (tensor, dtype, read),
         };
         for band in Slice::whole(&tensor.shape).bands(BAND_ELEMENTS) {
-            let values = tensor.read(&band, read)?.to_kind(dtype.kind());
-            if values.isfinite().all().to_kind(Kind::Int64).int64_value(&[]) == 0 {
-                return Err(Error::Failed(format!(
-                    "tensor {} is not finite in {dtype}; a wider output.dtype may hold it",
-                    self.entry.name
-                )));
+            let bytes = band.len() * dtype.kind().elt_size_in_bytes();
+            if part.overlaps(start, bytes) {
+                let values = tensor.read(&band, read)?.to_kind(dtype.kind());
+                if values.isfinite().all().to_kind(Kind::Int64).int64_value(&[]) == 0 {
+                    return Err(Error::Failed(format!(
+                        "tensor {} is not finite in {dtype}; a wider output.dtype may hold it",
+                        self.entry.name
+                    )));
+                }
+                part.write(start, host::bytes(&values))?;
             }
-            write(host::bytes(&values))?;
+            start += bytes;
         }
         Ok(())
     }
 }
 
-/// Writes a model's tensors, in as many files as it takes to keep each within `max_file_bytes`.
-pub fn write_model(folder: &Path, tensors: Vec<Exported>, max_file_bytes: usize) -> Result<()> {
+/// The bytes of a file that one rank writes.
+struct FilePart<'a> {
+    file: File,
+    path: &'a Path,
+    bytes: Range<usize>,
+}
+
+impl FilePart<'_> {
+    fn overlaps(&self, start: usize, length: usize) -> bool {
+        !overlap(&self.bytes, &(start..start + length)).is_empty()
+    }
+
+    /// Writes those of `bytes`, which belong at `start`, that lie in this part.
+    fn write(&self, start: usize, bytes: &[u8]) -> Result<()> {
+        let own = overlap(&self.bytes, &(start..start + bytes.len()));
+        if own.is_empty() {
+            return Ok(());
+        }
+        self.file.write_all_at(&bytes[relative(&own, start)], own.start as u64).while_trying("write", self.path)
+    }
+}
+
+/// Writes a `share` of a model's tensors, in as many files as it takes to keep each within `max_file_bytes`.
+pub fn write_model(folder: &Path, tensors: Vec<Exported>, max_file_bytes: usize, share: Share) -> Result<()> {
     let mut files: Vec<Vec<Exported>> = Vec::new();
     let mut last_file_bytes = 0;
     let mut total_bytes = 0;
@@ -93,32 +149,58 @@ pub fn write_model(folder: &Path, tensors: Vec<Exported>, max_file_bytes: usize)
     }
     let count = files.len();
     if count == 1 {
-        return write_file(&folder.join("model.safetensors"), files.remove(0));
+        return write_files(vec![(folder.join("model.safetensors"), files.remove(0))], share);
     }
     let mut weight_map = Map::new();
+    let mut named = Vec::new();
     for (index, tensors) in files.into_iter().enumerate() {
         let name = format!("model-{:05}-of-{count:05}.safetensors", index + 1);
         weight_map.extend(tensors.iter().map(|tensor| (tensor.entry.name.clone(), json!(name))));
-        write_file(&folder.join(name), tensors)?;
+        named.push((folder.join(name), tensors));
     }
-    let index = json!({"metadata": {"total_size": total_bytes}, "weight_map": weight_map});
-    write_json(&folder.join("model.safetensors.index.json"), &index)
+    if share.is_first() {
+        let index = json!({"metadata": {"total_size": total_bytes}, "weight_map": weight_map});
+        write_json(&folder.join("model.safetensors.index.json"), &index)?;
+    }
+    write_files(named, share)
 }
 
 pub fn write_json(path: &Path, value: &Value) -> Result<()> {
     Staged::write(path, format!("{value:#}\n").as_bytes())
 }
 
-pub fn write_file(path: &Path, mut tensors: Vec<Exported>) -> Result<()> {
-    // With the widest types first, every tensor is aligned to its elements, as loaders that map the file need.
-    tensors.sort_by_key(|tensor| Reverse(tensor.entry.dtype.bitsize()));
-    let mut file = File::create(path).while_trying("write", path)?;
-    let header = safetensors::header(tensors.iter().map(|tensor| tensor.entry.clone()));
-    file.write_all(&header).while_trying("write", path)?;
-    for tensor in tensors {
-        tensor.write(&mut file, path)?;
+/// The files' blocks, laid end to end, are divided evenly among the ranks. So the files do not depend on the ranks.
+pub fn write_files(mut files: Vec<(PathBuf, Vec<Exported>)>, share: Share) -> Result<()> {
+    let mut headers = Vec::new();
+    let mut block_counts = Vec::new();
+    for (_, tensors) in &mut files {
+        // With the widest types first, every tensor is aligned to its elements, as loaders that map the file need.
+        tensors.sort_by_key(|tensor| Reverse(tensor.entry.dtype.bitsize()));
+        let header = safetensors::header(tensors.iter().map(|tensor| tensor.entry.clone()));
+        let bytes = header.len() + tensors.iter().map(|tensor| tensor.entry.bytes()).sum::<usize>();
+        block_counts.push(bytes.div_ceil(BLOCK_BYTES));
+        headers.push(header);
     }
-    file.sync_all().while_trying("write", path)
+    let own_blocks = split(block_counts.iter().sum(), share.ranks, share.rank);
+    let mut first_block = 0;
+    for (((path, tensors), header), block_count) in files.iter().zip(headers).zip(block_counts) {
+        let blocks = overlap(&own_blocks, &(first_block..first_block + block_count));
+        if !blocks.is_empty() {
+            let blocks = relative(&blocks, first_block);
+            let file =
+                File::options().write(true).create(true).truncate(false).open(path).while_trying("write", path)?;
+            let part = FilePart { file, path, bytes: blocks.start * BLOCK_BYTES..blocks.end * BLOCK_BYTES };
+            part.write(0, &header)?;
+            let mut start = header.len();
+            for tensor in tensors {
+                tensor.write(&part, start)?;
+                start += tensor.entry.bytes();
+            }
+            part.file.sync_all().while_trying("write", path)?;
+        }
+        first_block += block_count;
+    }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -127,7 +209,7 @@ mod tests {
     use crate::checkpoint::disk::file_names;
     use crate::device::TensorExt;
     use crate::model::params::{Init, Unit};
-    use crate::model::testing::{family_names, lora_on, mixtures, toy};
+    use crate::model::testing::{family_names, lora_on, mixtures, toy, toy_with};
     use crate::model::{ExpertFiles, InitialWeights, Model};
 
     #[test]
@@ -137,10 +219,12 @@ mod tests {
             let folder = tempfile::tempdir().unwrap();
             let random = InitialWeights::random(1);
             let read = |parameter: &Parameter, slice: &Slice| random.read(parameter, slice);
-            let tensors = FileTensor::holding(table.base()).into_iter().map(|tensor| {
-                Exported::of_parameters(spec.file_names.usual_name(tensor.name), tensor, Dtype::Bf16, &read)
-            });
-            write_model(folder.path(), tensors.collect(), 5000).unwrap();
+            for rank in 0..3 {
+                let tensors = FileTensor::holding(table.base()).into_iter().map(|tensor| {
+                    Exported::of_parameters(spec.file_names.usual_name(tensor.name), tensor, Dtype::Bf16, &read)
+                });
+                write_model(folder.path(), tensors.collect(), 5000, Share { rank, ranks: 3 }).unwrap();
+            }
             assert!(file_names(folder.path()).unwrap().len() > 3);
 
             let stored = InitialWeights::open(model, Some(folder.path()), None, 2).unwrap();
@@ -150,6 +234,35 @@ mod tests {
                 let written = random.read(parameter, &corner).unwrap().to_kind(Kind::BFloat16);
                 assert!(stored.read(parameter, &corner).unwrap().fp32().equal(&written.fp32()), "{}", parameter.name);
             }
+        }
+    }
+
+    #[test]
+    fn any_number_of_ranks_write_the_same_file_and_divide_the_reading() {
+        let model = Model::new(toy_with("llama", json!({"vocab_size": 9001, "intermediate_size": 777})), None);
+        let random = InitialWeights::random(1);
+        let write = |ranks: usize| {
+            let folder = tempfile::tempdir().unwrap();
+            let mut reads = Vec::new();
+            for rank in (0..ranks).rev() {
+                let count = std::cell::Cell::new(0);
+                let read = |parameter: &Parameter, slice: &Slice| {
+                    count.set(count.get() + 1);
+                    random.read(parameter, slice)
+                };
+                let tensors = FileTensor::holding(model.parameters.base()).into_iter();
+                let tensors =
+                    tensors.map(|tensor| Exported::of_parameters(tensor.name.into(), tensor, Dtype::Fp32, &read));
+                write_model(folder.path(), tensors.collect(), usize::MAX, Share { rank, ranks }).unwrap();
+                reads.push(count.get());
+            }
+            (std::fs::read(folder.path().join("model.safetensors")).unwrap(), reads)
+        };
+        let (alone, all_reads) = write(1);
+        for ranks in [2, 3, 7, 100] {
+            let (shared, reads) = write(ranks);
+            assert!(shared == alone && reads.iter().sum::<usize>() < all_reads[0] + ranks, "{ranks} ranks");
+            assert!(ranks == 100 || reads.iter().all(|&count| count > 0));
         }
     }
 
@@ -175,7 +288,11 @@ mod tests {
                     let tensors = tensors
                         .into_iter()
                         .map(|tensor| Exported::of_parameters(tensor.name.into(), tensor, Dtype::Fp32, &values_of));
-                    write_file(&folder.path().join(format!("{file}.safetensors")), tensors.collect()).unwrap();
+                    write_files(
+                        vec![(folder.path().join(format!("{file}.safetensors")), tensors.collect())],
+                        Share::ALL,
+                    )
+                    .unwrap();
                 }
                 let stored = InitialWeights::open(model, Some(folder.path()), Some(folder.path()), 2).unwrap();
                 assert_eq!(stored.expert_files, layout);

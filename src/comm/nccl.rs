@@ -154,6 +154,8 @@ fn sum_type(tensor: &Tensor) -> ncclDataType_t {
     match tensor.kind() {
         Kind::Float => ncclFloat32,
         Kind::Double => ncclFloat64,
+        Kind::BFloat16 => ncclDataType_t::ncclBfloat16,
+        Kind::Half => ncclDataType_t::ncclFloat16,
         other => panic!("sums are not taken in {other:?}"),
     }
 }

@@ -108,12 +108,12 @@ impl Transport for RecordedGroup {
     }
 
     fn all_reduce(&self, buffer: &Tensor) -> Completion {
-        assert!(matches!(buffer.kind(), Kind::Float | Kind::Double));
+        assert!(buffer.is_floating_point());
         self.collective("all-reduce", buffer)
     }
 
     fn reduce_scatter(&self, buffer: &Tensor) -> Completion {
-        assert!(buffer.kind() == Kind::Float && buffer.numel().is_multiple_of(self.members.len()));
+        assert!(buffer.is_floating_point() && buffer.numel().is_multiple_of(self.members.len()));
         self.collective("reduce-scatter", buffer)
     }
 

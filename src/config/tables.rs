@@ -91,6 +91,8 @@ table!(Parallel {
     expert: usize = 1,
     zero: u8 = 1,
     zero_group: Option<usize> = None,
+    keep_gradients: Switch = Switch::Auto(Auto::Auto),
+    reduce_precision: ReducePrecision = ReducePrecision::Fp32,
     schedule: PipelineSchedule = PipelineSchedule::OneForwardOneBackward,
     chunks: Option<usize> = None,
     sequence: bool = false,

@@ -223,7 +223,7 @@ fn any_override_is_refused_or_survives_a_round_trip() {
 #[test]
 fn the_reference_page_has_every_key_with_its_default() {
     let page = include_str!("../../docs/config.md");
-    let defaults = Config { lora: Some(Lora::default()), ..Config::default() }.to_table();
+    let defaults = Config { lora: Some(Lora::default()), dpo: Some(Dpo::default()), ..Config::default() }.to_table();
     let mut listed = Vec::new();
     for row in page.lines().filter(|line| line.starts_with("| `")) {
         let cells: Vec<_> = row.split('|').map(str::trim).collect();

@@ -38,6 +38,7 @@ choice!(PreferenceLoss {
     SigmoidNorm = "sigmoid_norm",
     ApoZero = "apo_zero"
 });
+choice!(ReducePrecision { Fp32 = "fp32", Bf16 = "bf16" });
 choice!(BackendChoice { Auto = "auto", Nccl = "nccl", Mpi = "mpi" });
 choice!(Auto { Auto = "auto" });
 

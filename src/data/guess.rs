@@ -33,7 +33,22 @@ pub fn guess_row_settings(settings: &config::Data) -> Result<Guess> {
     let fields = first_file.first_record()?.map(|record| record.content).map(Content::into_fields);
     let Some(Ok(fields)) = fields else { return Err(unrecognised) };
     if let Ok(pair) = PairColumns::recognised(fields.clone()) {
-        return Ok(Guess { has_pairs: true, has_transcripts: pair.are_transcripts(&fields), ..Guess::default() });
+        let Some(texts) = pair.texts_without_prompt(&fields) else {
+            return Ok(Guess { has_pairs: true, ..Guess::default() });
+        };
+        let mut columns = Columns(fields);
+        let [chosen, rejected] =
+            texts.columns.map(|name| columns.take(&[name], Value::is_string).map(|value| printed(&value)));
+        let prompt = columns.take(PROMPT, Value::is_string);
+        let is_transcript = prompt.is_none() && texts.start_alike;
+        let mut guess = Guess { has_pairs: true, has_transcripts: is_transcript, ..Guess::default() };
+        if !is_transcript {
+            let prompt =
+                prompt.or_else(|| Some(value_of(&columns.take_only(Value::is_string)?))).ok_or(unrecognised)?;
+            let all = [("prompt", Some(printed(&prompt))), ("chosen", chosen), ("rejected", rejected)];
+            guess.settings = all.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
+        }
+        return Ok(Guess { unused_columns: columns.0.keys().cloned().collect(), ..guess });
     }
     let mut columns = Columns(fields.clone());
     let mut settings = columns.as_prompt_and_response();

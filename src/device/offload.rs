@@ -1,5 +1,4 @@
-//! Keeps tensors in pinned host memory for a while. The copies run on a stream of their own, beside the computation,
-//! and the host waits for none of them.
+//! Keeps tensors in pinned host memory for a while. The copies run on a stream of their own, beside the computation.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -15,10 +14,12 @@ use super::{cuda, staging};
 /// any size. A chunk's copy takes far longer than queueing it does.
 const CHUNK_BYTES: usize = 4 << 20;
 
+/// A stream for copies between pinned memory and the device. It is `None` on a CPU, where a copy is done at once.
+pub struct CopyStream(Option<Arc<CudaStream>>);
+
 pub struct HostPool {
     device: Device,
-    /// `None` on a CPU, where a copy is done at once.
-    stream: Option<Arc<CudaStream>>,
+    stream: CopyStream,
     /// A copy may still be reading one of these. The next copy to write it comes later on the same stream.
     free_chunks: RefCell<Vec<Tensor>>,
 }
@@ -44,10 +45,43 @@ enum Direction {
     ToDevice,
 }
 
+impl CopyStream {
+    pub fn new(device: Device) -> Self {
+        let new_stream = || cuda::context().new_stream_with_priority(0).expect("cannot create a CUDA stream");
+        Self(device.is_cuda().then(new_stream))
+    }
+
+    /// Starts copying a flat tensor to a [`staging`] buffer of its size and type, which must outlive the copy.
+    pub fn download(&self, tensor: &Tensor, to: &Tensor) -> Copying {
+        assert!(tensor.is_contiguous() && tensor.kind() == to.kind() && tensor.size() == to.size());
+        self.start(tensor.shallow_clone(), [(tensor.shallow_clone(), to.shallow_clone())], Direction::ToHost)
+    }
+
+    /// Each of the `parts` is a part of `tensor`, and its place on the host.
+    fn start(
+        &self,
+        tensor: Tensor,
+        parts: impl IntoIterator<Item = (Tensor, Tensor)>,
+        direction: Direction,
+    ) -> Copying {
+        // Work that is queued may still write the tensor, or use the memory that it was just given.
+        if let Some(stream) = &self.0 {
+            stream.wait(&record_event(&cuda::compute_stream())).expect("cannot wait for a CUDA event");
+        }
+        for (part, on_host) in parts {
+            match (&self.0, direction) {
+                (Some(stream), _) => queue_copy(stream, &part, &on_host, direction),
+                (None, Direction::ToHost) => on_host.assign(&part),
+                (None, Direction::ToDevice) => part.assign(&on_host),
+            }
+        }
+        Copying { tensor, done: self.0.as_deref().map(record_event) }
+    }
+}
+
 impl HostPool {
     pub fn new(device: Device) -> Rc<Self> {
-        let new_stream = || cuda::context().new_stream_with_priority(0).expect("cannot create a CUDA stream");
-        Rc::new(Self { device, stream: device.is_cuda().then(new_stream), free_chunks: RefCell::default() })
+        Rc::new(Self { device, stream: CopyStream::new(device), free_chunks: RefCell::default() })
     }
 
     /// The host memory that a tensor of this many `bytes` takes.
@@ -65,20 +99,12 @@ impl HostPool {
     }
 
     fn start_copy(&self, tensor: Tensor, chunks: &[Tensor], direction: Direction) -> Copying {
-        // Work that is queued may still write the tensor, or use the memory that it was just given.
-        if let Some(stream) = &self.stream {
-            stream.wait(&record_event(&cuda::compute_stream())).expect("cannot wait for a CUDA event");
-        }
         let parts = tensor.view([-1]).split((CHUNK_BYTES / tensor.kind().elt_size_in_bytes()) as i64, 0);
-        for (part, chunk) in parts.iter().zip(chunks) {
-            let on_host = chunk.view_dtype(tensor.kind()).rows(0..part.numel());
-            match (&self.stream, direction) {
-                (Some(stream), _) => queue_copy(stream, part, &on_host, direction),
-                (None, Direction::ToHost) => on_host.assign(part),
-                (None, Direction::ToDevice) => part.assign(&on_host),
-            }
-        }
-        Copying { tensor, done: self.stream.as_deref().map(record_event) }
+        let with_places = parts.into_iter().zip(chunks).map(|(part, chunk)| {
+            let on_host = chunk.view_dtype(part.kind()).rows(0..part.numel());
+            (part, on_host)
+        });
+        self.stream.start(tensor, with_places, direction)
     }
 }
 
@@ -89,7 +115,7 @@ fn record_event(stream: &CudaStream) -> CudaEvent {
 fn queue_copy(stream: &CudaStream, on_device: &Tensor, on_host: &Tensor, direction: Direction) {
     let bytes = on_device.numel() * on_device.kind().elt_size_in_bytes();
     let address = on_device.data_ptr().addr() as sys::CUdeviceptr;
-    // SAFETY: both tensors are contiguous and of this size. `Copying` keeps the one alive, and the pool the other.
+    // SAFETY: both tensors are contiguous and of this size. `Copying` keeps the one alive, and the caller the other.
     let status = unsafe {
         match direction {
             Direction::ToHost => sys::cuMemcpyDtoHAsync_v2(on_host.data_ptr(), address, bytes, stream.cu_stream()),
@@ -115,6 +141,12 @@ impl Drop for Offloaded {
 }
 
 impl Copying {
+    pub fn wait_on_host(self) {
+        if let Some(done) = &self.done {
+            done.synchronize().expect("a copy from the GPU has failed");
+        }
+    }
+
     /// Work that is queued afterwards waits for the copy.
     pub fn wait(self) -> Tensor {
         if let Some(done) = &self.done {

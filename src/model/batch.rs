@@ -3,15 +3,13 @@
 //! Under context parallelism, "the tokens" are this context rank's, here and in the modules. Only what describes the
 //! rows for a mixer covers the *whole* micro-batch.
 
-use std::ops::Range;
-
 use tch::{Device, Tensor};
 
 use super::balance::RowMembership;
 use super::context_parallel::ContextParallel;
 use super::cost::Sizing;
 use super::spec::{ModelSpec, Rope};
-use super::tensor_parallel::TensorParallel;
+use super::tensor_parallel::{LocalTokens, TensorParallel};
 use crate::data::MicroBatch;
 use crate::device::{upload, upload_indices};
 use crate::ops::attention::Rows;
@@ -31,7 +29,7 @@ pub enum Tokens {
 pub struct TokenSet {
     pub count: usize,
     /// The ones that this rank has outside the tensor-parallel regions.
-    pub local: Range<usize>,
+    pub local: LocalTokens,
     /// Each token's key for dropout masks, when dropout is on. It depends on the token's row and position in the step,
     /// and so on no mesh.
     pub dropout_keys: Option<Tensor>,
@@ -100,7 +98,7 @@ impl<'a> Batch<'a> {
     pub fn new(
         host: &'a MicroBatch,
         spec: &ModelSpec,
-        tensor_parallel: &dyn TensorParallel,
+        tensor_parallel: TensorParallel,
         context: ContextParallel,
         dropout: Option<Key>,
         device: Device,

@@ -134,10 +134,10 @@ impl Sizing {
         !self.on_gpu && self.kind != Kind::Float
     }
 
-    /// The buffers of a tensor-parallel gather and of a reduce, which sums in fp32.
+    /// The buffers of a tensor-parallel gather and of a reduce.
     pub fn collective_bytes(&self, tokens: Tokens, columns: usize) -> usize {
         let count = self.count(tokens);
-        if self.tensor_ranks == 1 { 0 } else { self.bytes(count, columns) + self.fp32_bytes(count, columns) }
+        if self.tensor_ranks == 1 { 0 } else { 2 * self.bytes(count, columns) }
     }
 }
 

@@ -45,7 +45,7 @@ pub use pass::ExpertContext;
 pub use route::ALLOWED_IMBALANCE;
 pub use spec::{ExpertFiles, ModelSpec};
 pub use stage::{ParameterStore, SavedActivations, Stage, StageContext};
-pub use tensor_parallel::{PendingSum, TensorParallel};
+pub use tensor_parallel::{MAX_CHUNK_TOKENS, TensorParallel};
 pub use tiles::Tiling;
 
 use crate::config::Switch;

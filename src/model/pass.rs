@@ -21,7 +21,7 @@ pub struct PassContext<'a> {
     pub kernels: &'a Kernels,
     /// The type that the run computes in.
     pub kind: Kind,
-    pub tensor_parallel: &'a dyn TensorParallel,
+    pub tensor_parallel: TensorParallel<'a>,
     pub context_parallel: ContextParallel<'a>,
     pub experts: ExpertContext<'a>,
     pub batch: &'a Batch<'a>,
@@ -60,6 +60,10 @@ impl DropoutSite {
     /// `None` at a rate of 0. The masks are drawn from `name`, so no other site may have it, and it must never change.
     pub fn new(rate: f64, name: &str) -> Option<Self> {
         (rate > 0.0).then(|| Self { rate, key: Key::new(0, name).bits() })
+    }
+
+    pub fn op(self, token_keys: &Tensor, first_column: usize) -> Dropout<'_> {
+        Dropout { rate: self.rate, token_keys, site: self.key, first_column }
     }
 }
 
@@ -110,10 +114,18 @@ impl PassContext<'_> {
     /// Applies dropout to `x`, which has either all the `tokens` or this rank's local ones. `first_column` is the global
     /// index of its first column. The mask is the same in every call, so this is also the backward pass.
     pub fn dropout(&self, site: Option<DropoutSite>, x: &Tensor, tokens: Tokens, first_column: usize) -> Tensor {
+        let Some(site) = site else { return x.shallow_clone() };
+        match &self.dropout_keys(tokens, x.row_count()) {
+            Some(token_keys) => site.op(token_keys, first_column).apply(self.kernels, x),
+            None => x.shallow_clone(),
+        }
+    }
+
+    /// The keys of a tensor with this many `rows`: all the `tokens`, or this rank's local ones. `None` without dropout.
+    pub fn dropout_keys(&self, tokens: Tokens, rows: usize) -> Option<Tensor> {
         let set = self.tokens(tokens);
-        let (Some(site), Some(keys)) = (site, &set.dropout_keys) else { return x.shallow_clone() };
-        let token_keys = &keys.rows(if x.row_count() == set.count { 0..set.count } else { set.local.clone() });
-        Dropout { rate: site.rate, token_keys, site: site.key, first_column }.apply(self.kernels, x)
+        let keys = set.dropout_keys.as_ref()?;
+        Some(if rows == set.count { keys.shallow_clone() } else { set.local.select(keys) })
     }
 
     /// From a row for every token to a row for each of the `tokens`.
@@ -138,7 +150,7 @@ impl PassContext<'_> {
         if tokens == Tokens::All {
             return local.shallow_clone();
         }
-        let local_labelled = self.batch.labelled.rows(self.batch.tokens(tokens).local.clone());
+        let local_labelled = self.batch.tokens(tokens).local.select(&self.batch.labelled);
         self.gather(local, Tokens::All).index_select(0, &local_labelled)
     }
 
@@ -147,7 +159,7 @@ impl PassContext<'_> {
         if tokens == Tokens::All {
             return grad.shallow_clone();
         }
-        self.scatter(self.gather(grad, tokens), tokens).rows(self.batch.tokens(Tokens::All).local.clone())
+        self.batch.tokens(Tokens::All).local.select(&self.scatter(self.gather(grad, tokens), tokens))
     }
 }
 

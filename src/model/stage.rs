@@ -33,7 +33,7 @@ pub struct StageContext<'a> {
     pub kernels: &'a Kernels,
     /// The type that the run computes in.
     pub kind: Kind,
-    pub tensor_parallel: &'a dyn TensorParallel,
+    pub tensor_parallel: TensorParallel<'a>,
     pub context_parallel: ContextParallel<'a>,
     pub experts: ExpertContext<'a>,
     pub store: &'a dyn ParameterStore,

@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::ops::Range;
 
 use serde_json::{Value, json};
 use tch::{Device, Kind, Tensor};
@@ -13,7 +12,6 @@ use super::initial_weights::InitialWeights;
 use super::params::{Init, LocalId, LocalParameter, Parameter, ParameterTable, Unit, WeightGradient, Weights};
 use super::spec::ModelSpec;
 use super::stage::ParameterStore;
-use super::tensor_parallel::{PendingSum, TensorParallel};
 use super::{Lora, Model};
 use crate::config::{self, OneOrMany};
 use crate::data::{MicroBatch, Packer, Row};
@@ -107,31 +105,6 @@ pub fn micro_batch(model: &Model, rows: &[Row]) -> MicroBatch {
         cost,
     };
     packer.pack(rows, 0).micro_batches.remove(0)
-}
-
-/// A tensor-parallel group of one rank.
-pub struct OneRank;
-
-impl TensorParallel for OneRank {
-    fn token_parts(&self) -> usize {
-        1
-    }
-
-    fn local_tokens(&self, count: usize) -> Range<usize> {
-        0..count
-    }
-
-    fn gather(&self, local: &Tensor, _count: usize) -> Tensor {
-        local.shallow_clone()
-    }
-
-    fn reduce(&self, partial: Tensor) -> PendingSum {
-        Box::new(|| partial)
-    }
-
-    fn stack(&self, own: Tensor) -> Tensor {
-        own.unsqueeze(0)
-    }
 }
 
 /// Random weights and fp32 gradients for one rank, with no ZeRO.

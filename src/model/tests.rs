@@ -6,7 +6,8 @@ use serde_json::json;
 use tch::{Device, Kind, Tensor};
 
 use super::params::{ExpertRank, TensorRank};
-use super::testing::{OneRank, PlainStore, family_names, lora_on, micro_batch, partly_frozen, toy, toy_with};
+use super::tensor_parallel::TensorParallel;
+use super::testing::{PlainStore, family_names, lora_on, micro_batch, partly_frozen, toy, toy_with};
 use super::{Batch, ContextParallel, ExpertContext, LabelScorer, Model, ModelSpec, StageContext, Tiling};
 use crate::config::Recompute;
 use crate::data::Row;
@@ -36,11 +37,12 @@ fn gradients_with(model: &Model, objective: &mut dyn FnMut(&mut LabelScorer)) ->
     let rows =
         [Row { tokens: vec![3, 9, 4, 20, 7], mask: vec![0, 0, 1, 0, 1] }, Row { tokens: vec![5, 6], mask: vec![0, 1] }];
     let host = micro_batch(model, &rows);
-    let batch = Batch::new(&host, &model.spec, &OneRank, ContextParallel::default(), None, Device::Cpu);
+    let batch =
+        Batch::new(&host, &model.spec, TensorParallel::default(), ContextParallel::default(), None, Device::Cpu);
     let context = StageContext {
         kernels: &Kernels::Cpu,
         kind: Kind::Float,
-        tensor_parallel: &OneRank,
+        tensor_parallel: TensorParallel::default(),
         experts: ExpertContext::default(),
         context_parallel: ContextParallel::default(),
         tiling: Tiling::new(&model.spec, false),

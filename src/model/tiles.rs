@@ -9,7 +9,7 @@ use super::spec::ModelSpec;
 use super::tensor_parallel::TensorParallel;
 use crate::data::MicroBatch;
 use crate::device::TensorExt;
-use crate::mesh::{offset, overlap, split};
+use crate::mesh::{offset, split};
 
 #[derive(Clone, Copy)]
 pub struct Tiling {
@@ -36,28 +36,21 @@ impl Tiling {
         batch.max_tokens_on_any_rank.div_ceil(context_ranks).div_ceil(self.max_tokens).max(1)
     }
 
-    /// Cuts `tokens` into at least one tile. Under sequence parallelism a tile has some of each tensor rank's tokens.
-    pub fn cut(self, tokens: &TokenSet, tensor_parallel: &dyn TensorParallel) -> Vec<Tile> {
-        let parts = tensor_parallel.token_parts();
-        let part_length = tokens.count.div_ceil(parts);
-        // The last part is short by fewer tokens than there are parts. With at least that many of each part in a tile,
-        // only the last tile lacks any, and the ranks divide it just as they would a micro-batch of its size.
-        let count = tokens.count.div_ceil(self.max_tokens).min(part_length / parts).max(1);
+    /// Cuts `tokens` into at least one tile.
+    pub fn cut(self, tokens: &TokenSet, tensor_parallel: TensorParallel) -> Vec<Tile> {
+        let alignment = tensor_parallel.token_alignment();
+        let units = tokens.count.div_ceil(alignment);
+        let count = tokens.count.div_ceil(self.max_tokens).min(units).max(1);
         let tile = |index: usize| {
-            let rows = split(part_length, count, index);
-            let of_part = |part: usize| overlap(&offset(&rows, part * part_length), &(0..tokens.count));
-            let ranges = Vec::from_iter((0..parts).map(of_part).filter(|range| !range.is_empty()));
-            let select = |values: &Tensor| match &ranges[..] {
-                [] => values.rows(0..0),
-                [only] => values.rows(only.clone()),
-                _ => Tensor::cat(&Vec::from_iter(ranges.iter().map(|range| values.rows(range.clone()))), 0),
-            };
-            let count = ranges.iter().map(Range::len).sum();
+            let own_units = split(units, count, index);
+            let range = own_units.start * alignment..tokens.count.min(own_units.end * alignment);
+            let select = |values: &Tensor| values.rows(range.clone());
+            let local = tensor_parallel.local_tokens(range.len());
             Tile {
-                local_rows: overlap(&rows, &(0..tokens.local.len())),
+                local_rows: offset(&(0..local.len()), tensor_parallel.local_tokens(range.start).len()),
                 tokens: TokenSet {
-                    count,
-                    local: tensor_parallel.local_tokens(count),
+                    count: range.len(),
+                    local,
                     dropout_keys: tokens.dropout_keys.as_ref().map(select),
                     segments: tokens.segments.as_ref().map(select),
                 },

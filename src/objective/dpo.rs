@@ -68,13 +68,13 @@ impl Objective for Dpo {
 
     fn metrics(&self, totals: &Totals) -> Metrics {
         let config::Dpo { beta, sft_weight, .. } = self.settings;
-        let loss_of =
-            |sums: &[f64]| sums[PAIR_LOSS] / sums[PAIRS] - sft_weight * sums[CHOSEN_LOG_PROB] / sums[CHOSEN_LABELS];
+        let mean = |sums: &[f64], sum: usize, count: usize| sums[sum] / sums[count].max(1.0);
+        let loss_of = |sums| mean(sums, PAIR_LOSS, PAIRS) - sft_weight * mean(sums, CHOSEN_LOG_PROB, CHOSEN_LABELS);
         let (all, by_source) = totals.sums.split_at(SUMS);
         let with_pairs = self.sources.iter().zip(by_source.chunks(SUMS)).filter(|(_, sums)| sums[PAIRS] > 0.0);
         Metrics {
             loss: loss_of(all),
-            accuracy: all[CORRECT_CHOSEN_LABELS] / all[CHOSEN_LABELS],
+            accuracy: mean(all, CORRECT_CHOSEN_LABELS, CHOSEN_LABELS),
             loss_by_source: with_pairs.map(|(name, sums)| (name.clone(), loss_of(sums))).collect(),
             rewards: Some(Rewards {
                 chosen: beta * totals.mean(CHOSEN_GAIN),

@@ -16,6 +16,7 @@ pub mod delta_rule;
 pub mod dropout;
 pub mod expert_activation;
 pub mod loss;
+pub mod low_rank_dropout;
 pub mod matmul;
 pub mod nf4;
 pub mod norm;

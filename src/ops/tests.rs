@@ -195,8 +195,13 @@ fn check_split_loss(soft_cap: Option<f64>) {
     want.dot(&weights).backward();
     let values = logits.detach().copy();
     let parts = [0..10, 10..11, 11..23].map(|ids| (ids.start, values.columns(ids)));
-    let slices =
-        parts.each_ref().map(|(first_id, values)| Logits { values, targets: &targets, first_id: *first_id, soft_cap });
+    let slices = parts.each_ref().map(|(first_id, values)| Logits {
+        values,
+        buffer: values,
+        targets: &targets,
+        first_id: *first_id,
+        soft_cap,
+    });
     let summaries = slices.each_ref().map(|slice| slice.summarise(&Reference));
     let scores = Scores::combine(&Tensor::stack(&summaries, 0), &targets);
     for slice in slices {

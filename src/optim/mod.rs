@@ -6,7 +6,8 @@ mod loss_scale;
 use tch::{Device, Kind, Tensor};
 
 use crate::config;
-use crate::device::{TensorExt, start_copy, synchronize, zeros};
+use crate::device::offload::CopyStream;
+use crate::device::{TensorExt, start_copy, zeros};
 use crate::ops::adamw::{AdamW, Buffers};
 use crate::ops::{Kernels, square_sum};
 use crate::parallel::zero::{Bucket, HostCopies, Store, join_experts};
@@ -17,18 +18,20 @@ pub struct Optimizer {
     pub settings: config::Optimizer,
     pub kernels: Kernels,
     pub device: Device,
+    /// Brings the gradients to the host, if the update is offloaded.
+    pub downloads: Option<CopyStream>,
 }
 
 impl Optimizer {
     /// This rank's term of the gradient's squared norm: `[1]` in fp64.
     pub fn square_sum(&self, store: &Store) -> Tensor {
         let total = zeros([1], (Kind::Double, self.device));
+        let mut grads = Vec::new();
         for bucket in store.trained_buckets() {
-            for run in join_experts(bucket.owned_spans()) {
-                let grad = bucket.view_in_shard(&bucket.training().grad, &run.bucket_range);
-                square_sum::add_squares(&self.kernels, &total, &grad);
-            }
+            let runs = join_experts(bucket.owned_spans());
+            grads.extend(runs.iter().map(|run| bucket.view_in_shard(&bucket.training().grad, &run.bucket_range)));
         }
+        square_sum::add_squares(&self.kernels, &total, &grads);
         total
     }
 
@@ -42,57 +45,55 @@ impl Optimizer {
 
     /// `step` counts from 1.
     pub fn update(&self, store: &Store, step: u64, lr: f64, grad_factor: &Tensor) {
-        let config::Optimizer { eps, weight_decay, offload, ref betas, .. } = self.settings;
+        let config::Optimizer { eps, weight_decay, ref betas, .. } = self.settings;
         let adamw = AdamW { lr, beta1: betas[0], beta2: betas[1], eps, weight_decay, step };
-        if offload {
-            self.update_on_host(store, adamw, grad_factor);
-        } else {
-            for bucket in store.trained_buckets() {
-                // Weights in fp32 are the master weights themselves, and need no copy.
-                let shard = bucket.weights_shard();
-                let weights = (shard.kind() != Kind::Float).then_some(shard);
-                update_shard(&self.kernels, adamw, bucket, &bucket.training().grad, weights.as_ref(), grad_factor);
-            }
+        if let Some(downloads) = &self.downloads {
+            return self.update_on_host(store, adamw, downloads, grad_factor);
         }
+        let mut all = Vec::new();
+        for bucket in store.trained_buckets() {
+            // Weights in fp32 are the master weights themselves, and need no copy.
+            let shard = bucket.weights_shard();
+            all.extend(buffers_of(bucket, &bucket.training().grad, (shard.kind() != Kind::Float).then_some(&shard)));
+        }
+        adamw.update(&self.kernels, all, grad_factor);
     }
 
-    fn update_on_host(&self, store: &Store, adamw: AdamW, grad_factor: &Tensor) {
+    /// While the host updates one bucket, the later ones' gradients arrive and the earlier ones' weights go back, on
+    /// another stream.
+    fn update_on_host(&self, store: &Store, adamw: AdamW, downloads: &CopyStream, grad_factor: &Tensor) {
         let offloaded =
-            || store.trained_buckets().filter_map(|bucket| Some((bucket, bucket.training().offloaded.as_ref()?)));
-        for (bucket, HostCopies { grad, .. }) in offloaded() {
-            start_copy(grad, &bucket.training().grad);
-        }
-        synchronize(self.device);
+            store.trained_buckets().filter_map(|bucket| Some((bucket, bucket.training().offloaded.as_ref()?)));
+        // This small copy goes first, or it would wait in the copy engine behind all the gradients.
         let grad_factor = grad_factor.to_device(Device::Cpu);
-        // A skipped update fills no host copy of the weights, so there is nothing to send back.
-        if grad_factor.double_value(&[]).is_finite() {
-            for (bucket, HostCopies { grad, weights }) in offloaded() {
-                update_shard(&self.kernels.on_host(), adamw, bucket, grad, Some(weights), &grad_factor);
+        let copying = Vec::from_iter(
+            offloaded.map(|(bucket, host)| (bucket, host, downloads.download(&bucket.training().grad, &host.grad))),
+        );
+        for (bucket, HostCopies { grad, weights }, download) in copying {
+            download.wait_on_host();
+            // A skipped update fills no host copy of the weights, so there is nothing to send back.
+            if grad_factor.double_value(&[]).is_finite() {
+                adamw.update(&self.kernels.on_host(), buffers_of(bucket, grad, Some(weights)), &grad_factor);
                 start_copy(&bucket.weights_shard(), weights);
             }
         }
     }
 }
 
-fn update_shard(
-    kernels: &Kernels,
-    adamw: AdamW,
-    bucket: &Bucket,
-    grad: &Tensor,
-    weights: Option<&Tensor>,
-    grad_factor: &Tensor,
-) {
+/// The parts of a bucket's shard that are updated alike.
+fn buffers_of(bucket: &Bucket, grad: &Tensor, weights: Option<&Tensor>) -> Vec<Buffers> {
     let training = bucket.training();
-    for run in join_experts(bucket.layout.spans(bucket.shard.clone())) {
+    let runs = join_experts(bucket.layout.spans(bucket.shard.clone())).into_iter();
+    let buffers = runs.map(|run| {
         let part_of = |shard: &Tensor| bucket.view_in_shard(shard, &run.bucket_range);
-        let state = Buffers {
+        Buffers {
             master: part_of(&training.master),
             grad: part_of(grad),
             exp_avg: part_of(&training.exp_avg),
             exp_avg_sq: part_of(&training.exp_avg_sq),
             copy: weights.map(part_of),
-        };
-        let weight_decay = if run.parameter.role.has_weight_decay() { adamw.weight_decay } else { 0.0 };
-        AdamW { weight_decay, ..adamw }.update(kernels, state, grad_factor);
-    }
+            has_weight_decay: run.parameter.role.has_weight_decay(),
+        }
+    });
+    buffers.collect()
 }

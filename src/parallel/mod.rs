@@ -1,8 +1,7 @@
-//! How a model is spread over the mesh: tensor parallelism, pipeline stages and ZeRO's buckets.
+//! How a model is spread over the mesh: process groups, pipeline stages and ZeRO's buckets.
 
 mod groups;
 pub mod pipeline;
-mod tensor;
 mod topology;
 pub mod zero;
 

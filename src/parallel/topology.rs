@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::pipeline::{Schedule, stage_layers};
-use crate::config::{self, PipelineSchedule};
+use crate::config::{self, PipelineSchedule, ReducePrecision, Switch};
 use crate::error::{Error, Result};
 use crate::mesh::{Axes, Mesh};
 use crate::model::Model;
@@ -20,6 +20,9 @@ pub struct Topology {
     pub expert_size: usize,
     pub schedule: Schedule,
     pub is_sequence_parallel: bool,
+    /// Whether a rank keeps its whole gradient between micro-batches even under ZeRO 2 and 3, and so reduces once a step.
+    pub keeps_gradients: bool,
+    pub reduces_in_bf16: bool,
 }
 
 impl Topology {
@@ -80,6 +83,8 @@ impl Topology {
                 splits_backward: settings.schedule == PipelineSchedule::ZeroBubble && pipeline > 1,
             },
             is_sequence_parallel: settings.sequence,
+            keeps_gradients: settings.keep_gradients == Switch::Set(true),
+            reduces_in_bf16: settings.reduce_precision == ReducePrecision::Bf16,
         })
     }
 
@@ -129,7 +134,7 @@ impl Topology {
     }
 
     pub fn shards_gradients(&self) -> bool {
-        self.zero >= 2
+        self.zero >= 2 && !self.keeps_gradients
     }
 
     pub fn shards_weights(&self) -> bool {

@@ -29,6 +29,7 @@ impl Planner<'_> {
             (has_long_row, "a higher parallel.context"),
             (self.trains && !layout.recompute.repeats_layers(), "train.recompute=full"),
             (self.trains && on_gpu && layout.recompute == Recompute::Full, "train.recompute=offload"),
+            (estimate.keep_gradients, "parallel.keep_gradients=false"),
             (layout.zero < 3, "parallel.zero=3 on several ranks"),
             (self.trains && on_gpu && !layout.offload, "optimizer.offload=true"),
             (self.trains && self.config.lora.is_none(), "LoRA"),

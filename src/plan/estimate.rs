@@ -10,7 +10,7 @@ use super::layout::Layout;
 use super::memory::{Footprint, LargestRank, MemoryModel};
 use super::rows::RowLengths;
 use super::time::TimeModel;
-use crate::config::{Config, KernelChoice};
+use crate::config::{Auto, Config, KernelChoice, Switch};
 use crate::data::Packer;
 use crate::model::{Model, Sizing, Tiling};
 use crate::parallel::Topology;
@@ -40,6 +40,8 @@ pub struct Estimate {
     pub layout: Layout,
     pub peak_memory_bytes: u64,
     pub micro_batch_tokens: usize,
+    /// What `parallel.keep_gradients` comes to.
+    pub keep_gradients: bool,
     /// This is rough, and serves best to compare layouts.
     pub estimated_step_seconds: f64,
     /// What a rank sends to other ranks' experts and gets back, in an average step.
@@ -95,8 +97,29 @@ impl Planner<'_> {
         Planner { config: &config, ..*self }.estimate(topology)
     }
 
-    /// Takes the largest of the usual micro-batch sizes that fits, unless the config names one.
+    /// Takes the largest of the usual micro-batch sizes that fits, unless the config names one. If memory is
+    /// left, the gradients are then kept whole.
     pub(super) fn estimate_with(&self, topology: Topology, layout: Layout, largest: &LargestRank) -> Estimate {
+        let estimate = self.estimate_as_given(topology, layout, largest, self.config.train.micro_batch_tokens);
+        let budget = estimate.micro_batch_tokens;
+        // CPU ranks share their node's memory with whatever else runs there, so none of it is taken unasked.
+        let may_keep = self.config.parallel.keep_gradients == Switch::Auto(Auto::Auto) && self.cluster.is_gpu();
+        let has_several = self.time(topology, layout, largest, budget).micro_batches > 1;
+        if !(may_keep && self.trains && topology.shards_gradients() && has_several) {
+            return estimate;
+        }
+        let keeping =
+            self.estimate_as_given(Topology { keeps_gradients: true, ..topology }, layout, largest, Some(budget));
+        if self.fits_device(&keeping) { keeping } else { estimate }
+    }
+
+    fn estimate_as_given(
+        &self,
+        topology: Topology,
+        layout: Layout,
+        largest: &LargestRank,
+        budget: Option<usize>,
+    ) -> Estimate {
         let with_budget = |budget: usize| {
             let footprint = self.footprint(topology, layout, largest, budget);
             let time = self.time(topology, layout, largest, budget);
@@ -104,13 +127,14 @@ impl Planner<'_> {
                 layout,
                 peak_memory_bytes: footprint.total(),
                 micro_batch_tokens: budget,
+                keep_gradients: topology.keeps_gradients,
                 estimated_step_seconds: time.step_seconds(),
                 all_to_all_bytes: (time.all_to_all_bytes(self.model.work.total()) / topology.mesh.size.pipeline as f64)
                     as u64,
                 footprint,
             }
         };
-        if let Some(budget) = self.config.train.micro_batch_tokens {
+        if let Some(budget) = budget {
             return with_budget(budget);
         }
         let budgets = self.usual_budgets(topology);

@@ -305,11 +305,10 @@ impl MemoryModel<'_> {
         self.sharded_buckets(units).map(|bucket| bucket.weight_bytes(self.sizing.kind)).sum()
     }
 
-    /// The whole gradient that ZeRO 2 and 3 allocate for a backward pass.
+    /// The whole gradient that ZeRO 2 and 3 allocate for a backward pass, and what is sent and received of it in bf16.
     fn whole_gradient_bytes(&self, units: &[Unit]) -> usize {
-        if !self.topology.shards_gradients() {
-            return 0;
-        }
-        self.sharded_buckets(units).map(BucketSize::gradient_bytes).sum()
+        let whole = self.sharded_buckets(units).filter(|_| self.topology.shards_gradients());
+        let in_bf16 = self.topology.reduces_in_bf16 && self.topology.mesh.replicas() > 1;
+        whole.chain(self.largest.buckets_of(units).filter(|_| in_bf16)).map(BucketSize::gradient_bytes).sum()
     }
 }

@@ -8,13 +8,14 @@ use super::memory::{BucketSize, LargestRank};
 use super::rows::RowLengths;
 use crate::config::Recompute;
 use crate::data::Cost;
-use crate::model::{Model, Work};
+use crate::model::{MAX_CHUNK_TOKENS, Model, Work};
 use crate::parallel::Topology;
 use crate::parallel::pipeline::stage_layers;
 
-const FP32_BYTES: f64 = size_of::<f32>() as f64;
 /// The fraction of a pass that lies outside the tensor-parallel regions, and that only `parallel.sequence` divides.
 const REPLICATED_FRACTION: f64 = 0.02;
+/// The fraction of a pass that lies in the products beside tensor-parallel sums.
+const OVERLAPPING_FRACTION: f64 = 0.4;
 /// The tensor-parallel sums of one layer, in the forward and the backward pass.
 const SUMS_PER_LAYER: usize = 4;
 /// A GPU's collectives and copies run beside its computation, and slow that by this fraction of their own time.
@@ -33,6 +34,13 @@ const ZERO_BUBBLE_FRACTION: f64 = 1.0 / 3.0;
 
 /// The rows that the busiest expert rank computes in a usual layer, over the mean.
 const USUAL_IMBALANCE: f64 = 1.15;
+
+/// Which of ZeRO's calls to count: all, or only those that do not come with every micro-batch.
+#[derive(Clone, Copy, PartialEq)]
+enum Traffic {
+    All,
+    OnceAStep,
+}
 
 /// All that a layout's time depends on.
 pub struct TimeModel<'a> {
@@ -144,14 +152,16 @@ impl TimeModel<'_> {
         let micro_batch_tokens = self.own_tokens() / self.micro_batches as f64;
         let compute_seconds = self.compute_seconds((1.0 - expert_fraction) * multiply_adds, micro_batch_tokens)
             + self.expert_seconds(expert_fraction * multiply_adds, micro_batch_tokens);
-        // A sum is a reduce-scatter in fp32 and an all-gather. Under sequence parallelism that gather is in the type that
-        // the run computes in, and the backward pass repeats half of the gathers.
-        let gathered_bytes = if self.layout.sequence { 1.5 * self.element_bytes() } else { FP32_BYTES };
-        let bytes = reduced * (FP32_BYTES + gathered_bytes);
+        // A sum is a reduce-scatter and an all-gather. Under sequence parallelism the backward pass repeats half of the
+        // gathers.
+        let bytes = reduced * self.element_bytes() * if self.layout.sequence { 2.5 } else { 2.0 };
+        let tensor_seconds = bytes * self.seconds_per_byte(tensor_ranks, 1);
+        // On a GPU, all but one of a micro-batch's chunks can hide behind the product beside them.
+        let chunks = if self.cluster.is_gpu() { (micro_batch_tokens / MAX_CHUNK_TOKENS as f64).ceil() } else { 1.0 };
+        let hidden = (tensor_seconds * (1.0 - 1.0 / chunks)).min(OVERLAPPING_FRACTION * compute_seconds);
         let repeated = if self.layout.sequence { 0.0 } else { REPLICATED_FRACTION * (tensor_ranks - 1) as f64 };
         let all_to_all_seconds = self.all_to_all_bytes(work) / self.all_to_all_speed(self.layout.expert);
-        compute_seconds * (1.0 + repeated)
-            + bytes * self.seconds_per_byte(tensor_ranks, 1)
+        compute_seconds * (1.0 + repeated) + tensor_seconds - (1.0 - CONTENTION) * hidden
             + all_to_all_seconds
             + self.context_seconds(work)
             + self.stage_transfer_seconds()
@@ -212,14 +222,14 @@ impl TimeModel<'_> {
     /// The part of ZeRO's traffic that the `pass_seconds` of all the micro-batches do not hide. A CPU hides none, since
     /// the same core does both.
     fn exposed_data_parallel_seconds(&self, pass_seconds: f64) -> f64 {
-        let seconds = self.data_parallel_seconds();
+        let seconds = self.data_parallel_seconds(Traffic::All);
         if !self.cluster.is_gpu() {
             return seconds;
         }
         // Traffic that comes once a step has only the last backward pass and the first forward pass to hide behind.
-        let window =
-            if self.topology.shards_gradients() { pass_seconds } else { pass_seconds / self.micro_batches as f64 };
-        let hidden = seconds.min(window);
+        let once_a_step = self.data_parallel_seconds(Traffic::OnceAStep);
+        let hidden =
+            (seconds - once_a_step + once_a_step.min(pass_seconds / self.micro_batches as f64)).min(pass_seconds);
         seconds - hidden + CONTENTION * hidden
     }
 
@@ -228,22 +238,22 @@ impl TimeModel<'_> {
             |bucket: &BucketSize| bucket.gradient_bytes() / self.topology.shard_size(bucket.key.has_experts);
         let bytes = self.largest.all_buckets().map(shard_bytes).sum::<usize>() as f64 / self.layout.pipeline as f64;
         if self.layout.offload && self.cluster.is_gpu() {
-            let copied = bytes * (1.0 + self.element_bytes() / FP32_BYTES);
-            return copied / HOST_LINK_SPEED + UPDATE_PASSES * bytes / HOST_MEMORY_SPEED;
+            // The gradients arrive, and the weights go back, while other buckets are updated.
+            return (bytes / HOST_LINK_SPEED).max(UPDATE_PASSES * bytes / HOST_MEMORY_SPEED);
         }
         UPDATE_PASSES * bytes / self.cluster.speeds.memory
     }
 
     /// The time of ZeRO's gathers and reductions.
-    fn data_parallel_seconds(&self) -> f64 {
+    fn data_parallel_seconds(&self, traffic: Traffic) -> f64 {
         let topology = self.topology;
         let size = topology.mesh.size;
         let bucket_seconds = |bucket: &BucketSize| {
-            let reductions = if topology.shards_gradients() { self.micro_batches } else { 1 };
+            let repeats = if traffic == Traffic::All { self.micro_batches } else { 0 };
+            let reductions = if topology.shards_gradients() { repeats } else { 1 };
             // ZeRO 3 gathers for every forward and backward pass. The other stages gather what an update has changed.
-            let gathers =
-                if topology.shards_weights() { 2 * self.micro_batches } else { usize::from(bucket.key.is_trained) };
-            let gradient_bytes = bucket.gradient_bytes() as f64;
+            let gathers = if topology.shards_weights() { 2 * repeats } else { usize::from(bucket.key.is_trained) };
+            let gradient_bytes = bucket.gradient_bytes() as f64 / if topology.reduces_in_bf16 { 2.0 } else { 1.0 };
             let sharded_bytes =
                 reductions as f64 * gradient_bytes + gathers as f64 * bucket.weight_bytes(self.kind) as f64;
             let shards = topology.shard_size(bucket.key.has_experts);

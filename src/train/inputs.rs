@@ -57,7 +57,7 @@ pub fn any_remote(config: &Config) -> bool {
     remote::is_remote(&config.model.path) || data_patterns(&config.data).iter().any(|(_, path)| remote::is_remote(path))
 }
 
-fn local_path(config: &Config, path: &str, fetched: &Path) -> Result<String> {
+pub(super) fn local_path(config: &Config, path: &str, fetched: &Path) -> Result<String> {
     Ok(if remote::is_remote(path) {
         remote::fetch(&config.remote, path, fetched, config.parallel.timeout.0)?.to_string_lossy().into()
     } else {

@@ -156,6 +156,14 @@ impl<'a> Job<'a> {
             log::info!("the earlier job's micro-batches of {earlier} tokens may not fit here, so they get {tokens}");
         }
         let layout = planner.estimate_at(self.topology, tokens);
+        let all_keep =
+            self.world.all_gather("agreeing on the gradients", layout.keep_gradients).into_iter().all(|keeps| keeps);
+        self.topology.keeps_gradients = all_keep;
+        if all_keep && self.topology.zero >= 2 && self.config.parallel.keep_gradients != Switch::Set(true) {
+            log::info!(
+                "the whole gradients fit, so they are reduced once a step; parallel.keep_gradients=false saves that memory"
+            );
+        }
         let advice = planner.advice(&layout, self.world.size);
         if !planner.fits_device(&layout) {
             log::warn!("this job is likely to run out of memory. {advice}");
@@ -246,7 +254,7 @@ impl<'a> Job<'a> {
         if size.pipeline > 1 && self.topology.shards_gradients() {
             log::warn!(
                 "ZeRO {} reduces gradients after every micro-batch, which is slow in a pipeline; \
-                 ZeRO 1 does it once a step",
+                 ZeRO 1 and parallel.keep_gradients do it once a step",
                 self.topology.zero
             );
         }

@@ -9,7 +9,10 @@ use serde_json::{Value, json};
 
 use super::best::Score;
 use super::resume::{changed_keys, list_changes};
-use crate::checkpoint::{self, BaseFolder, CONFIG_FILE, Checkpoint, Checkpoints, Hooks, MODEL_FOLDER};
+use crate::checkpoint::{
+    self, BaseFolder, CONFIG_FILE, Checkpoint, Checkpoints, Export, ExportOptions, Hooks, MODEL_FOLDER, Share,
+};
+use crate::comm::World;
 use crate::config::Config;
 use crate::error::{Error, FileContext, Result};
 use crate::files::{self, Staged};
@@ -24,7 +27,7 @@ use crate::run_dir::{BEST, FINAL, LOG_FILE, REFERENCE_SCORES};
 /// This file records the `remote.dir` that the final model was uploaded to.
 const UPLOAD_MARKER: &str = ".final-uploaded";
 
-/// Every rank has an `Output`, but only rank 0 has an uploader and calls the methods.
+/// Every rank has an `Output`, but only rank 0 has an uploader, and calls the methods that take no `World`.
 pub struct Output {
     pub run: PathBuf,
     pub config: Config,
@@ -177,26 +180,44 @@ impl Output {
         Ok(())
     }
 
-    fn export(&self, checkpoint: &Path, to: &Path, validation: Option<&Value>) -> Result<()> {
-        let base = BaseFolder::InUse(&self.base);
-        let options = checkpoint::ExportOptions { merge: false, dtype: self.config.output.dtype, base, validation };
-        checkpoint::export(&Checkpoint::open(checkpoint)?, to, options)
+    fn export_options<'a>(&'a self, validation: Option<&'a Value>) -> ExportOptions<'a> {
+        ExportOptions { merge: false, dtype: self.config.output.dtype, base: BaseFolder::InUse(&self.base), validation }
     }
 
-    /// Exports the checkpoint of `step` to a folder of the run. Returns false if it was deleted before it was fully read.
-    fn export_step(&self, step: u64, folder: &Path, validation: Option<&Value>) -> Result<bool> {
+    /// All ranks together export the checkpoint of `step` to a folder of the run. Returns false if it was deleted before
+    /// it was fully read.
+    fn export_step(&self, world: &World, step: u64, folder: &Path, validation: Option<&Value>) -> Result<bool> {
+        const OPERATION: &str = "exporting the model";
         let checkpoint = Checkpoints::of_run(&self.run).folder(step);
-        self.claim.check()?;
-        // The error is ignored, since the marker exists only if an earlier model was uploaded.
-        let _ = fs::remove_file(self.run.join(UPLOAD_MARKER));
-        let Err(error) = self.export(&checkpoint, folder, validation) else { return Ok(true) };
-        self.claim.check()?;
-        if checkpoint::verify_or_set_aside(&checkpoint)? { Err(error) } else { Ok(false) }
+        let export = world.on_all_ranks(OPERATION, || Export::to(folder))?;
+        world.on_rank_zero(OPERATION, || self.claim.check())?;
+        let begin = || {
+            // The error is ignored, since the marker exists only if an earlier model was uploaded.
+            let _ = fs::remove_file(self.run.join(UPLOAD_MARKER));
+            export.begin()
+        };
+        let share = Share { rank: world.rank, ranks: world.size };
+        let write = || export.write(&Checkpoint::open(&checkpoint)?, self.export_options(validation), share);
+        let publish = || export.publish();
+        let is_first = share.is_first();
+        let phases: [(bool, &dyn Fn() -> Result<()>); 3] = [(is_first, &begin), (true, &write), (is_first, &publish)];
+        let failure = phases.into_iter().find_map(|(takes_part, phase)| {
+            let result = world.with_heartbeat(OPERATION, || if takes_part { phase() } else { Ok(()) });
+            world.first_error(OPERATION, result.as_ref().err()).map(|_| result)
+        });
+        let is_intact = world.on_rank_zero(OPERATION, || {
+            checkpoint::remove_unfinished_export(folder);
+            Ok(failure.is_none() || self.claim.check().and_then(|()| checkpoint::verify_or_set_aside(&checkpoint))?)
+        })?;
+        match failure {
+            Some(own_result) if is_intact => world.on_all_ranks(OPERATION, || own_result).map(|()| true),
+            _ => Ok(is_intact),
+        }
     }
 
-    pub fn export_final(&self, step: u64) -> Result<bool> {
+    pub fn export_final(&self, world: &World, step: u64) -> Result<bool> {
         let folder = self.run.join(FINAL);
-        let is_exported = self.export_step(step, &folder, None)?;
+        let is_exported = self.export_step(world, step, &folder, None)?;
         if is_exported {
             let kind = if self.config.lora.is_some() { "adapter" } else { "model" };
             log::info!("the {kind} is in {}", folder.display());
@@ -204,9 +225,9 @@ impl Output {
         Ok(is_exported)
     }
 
-    pub fn export_best(&self, score: &Score) -> Result<bool> {
+    pub fn export_best(&self, world: &World, score: &Score) -> Result<bool> {
         let folder = self.run.join(BEST);
-        let is_exported = self.export_step(score.step, &folder, Some(&json!(score)))?;
+        let is_exported = self.export_step(world, score.step, &folder, Some(&json!(score)))?;
         if is_exported {
             log::info!("step {} has the lowest validation loss so far, and is in {}", score.step, folder.display());
         }
@@ -244,7 +265,7 @@ impl Hooks for Output {
     fn after_commit(&self, checkpoint: &Path) -> Result<()> {
         let model = checkpoint.join(MODEL_FOLDER);
         if self.config.checkpoint.export && !model.exists() {
-            self.export(checkpoint, &model, None)?;
+            checkpoint::export(&Checkpoint::open(checkpoint)?, &model, self.export_options(None))?;
         }
         if let Some(uploader) = &self.uploader {
             uploader.send(checkpoint.strip_prefix(&self.run).expect("checkpoints are in the run's folder"));

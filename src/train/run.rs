@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::best::Score;
+use super::best::{self, Score};
 use super::feed::Feed;
 use super::job::Job;
 use super::output::Output;
@@ -92,7 +92,7 @@ impl Run<'_> {
         let outcome = self.train().and_then(|outcome| {
             let step = self.progress.step;
             self.save_and_then(
-                |output| if outcome == Outcome::Finished { output.export_final(step) } else { Ok(true) },
+                |output| if outcome == Outcome::Finished { output.export_final(world, step) } else { Ok(true) },
             )?;
             Ok(outcome)
         });
@@ -186,7 +186,7 @@ impl Run<'_> {
         if step == 0 { train.validate_first } else { periodic || self.ends_run_or(train.validate_every_epoch) }
     }
 
-    /// Makes sure that the last step has a checkpoint, and calls `export` on rank 0. That returns false if the checkpoint
+    /// Makes sure that the last step has a checkpoint, and calls `export`. That returns false if the checkpoint
     /// was deleted meanwhile. The weights are still in memory, so it is then simply saved again.
     fn save_and_then(&mut self, export: impl Fn(&Output) -> Result<bool>) -> Result<()> {
         let world = self.job.world;
@@ -194,7 +194,7 @@ impl Run<'_> {
         for _ in 0..MAX_LAST_CHECKPOINT_ATTEMPTS {
             if !self.saver.has_checkpoint(step)? {
                 self.save()?;
-            } else if world.on_rank_zero("exporting the model", || export(&self.output))? {
+            } else if export(&self.output)? {
                 return self.restore_files();
             }
         }
@@ -234,7 +234,8 @@ impl Run<'_> {
         if let Some(validation) = validation {
             let step = self.progress.step;
             let val_loss = validation.val_loss;
-            self.keep_if_best(Score { step, val_loss, data_fingerprint: data.fingerprint() })?;
+            let data_fingerprint = best::fingerprint(data, &self.job.config, &self.progress.provenance);
+            self.keep_if_best(Score { step, val_loss, data_fingerprint })?;
             self.progress.plateau.as_mut().expect("a run that validates has one").record(step, val_loss);
             if let Some(metrics) = &mut self.metrics {
                 world.or_abort(metrics.validation(step, &validation))?;
@@ -246,7 +247,8 @@ impl Run<'_> {
     fn keep_if_best(&mut self, score: Score) -> Result<()> {
         let is_best = score.val_loss.is_finite() && self.best_loss.is_none_or(|best| score.val_loss < best);
         if is_best && self.job.config.checkpoint.keep_best {
-            self.save_and_then(|output| output.export_best(&score))?;
+            let world = self.job.world;
+            self.save_and_then(|output| output.export_best(world, &score))?;
             self.best_loss = Some(score.val_loss);
         }
         Ok(())

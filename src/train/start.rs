@@ -213,7 +213,9 @@ impl<'a> Setup<'a> {
         let starts_validated;
         (progress.plateau, starts_validated) = world.on_rank_zero("reading the earlier validations", || {
             let val_loss = resumed.as_ref().and_then(|_| recorded_val_loss(run, progress.step));
-            let plateau = validation.as_ref().map(|rows| plateau_at_start(&progress, &rows.fingerprint(), val_loss));
+            let plateau = validation.as_ref().map(|rows| {
+                plateau_at_start(&progress, &best::fingerprint(rows, config, &progress.provenance), val_loss)
+            });
             Ok((plateau, val_loss.is_some()))
         })?;
         let total_steps = if progress.has_exhausted(config.train.patience) {
@@ -240,6 +242,8 @@ impl<'a> Setup<'a> {
     fn score_with_reference(&mut self, run: &Path, conditions: &mut StopConditions) -> Result<Option<Stopped>> {
         let Self { job, inputs, progress, .. } = self;
         let (Some(reference), Some(hash)) = (&self.reference, &progress.provenance.reference) else { return Ok(None) };
+        // Scoring may take hours, so its lines go to the run's log as they come.
+        job.world.on_all_ranks("opening the run's log", || logging::append_to(&run.join(LOG_FILE)))?;
         warnings::settings_of_dpo(&job.config, &job.model);
         let pairs = self.order.clone().rows_of_steps(progress.position, self.total_steps - progress.step);
         let mut wanted = vec![Wanted { data: &mut self.data, pairs }];
@@ -301,7 +305,11 @@ impl<'a> Setup<'a> {
             };
             // With the same settings, a run that has gone back will come to any later step again.
             let last_valid_step = saved_step.map(|step| if options.accept_changes { step } else { u64::MAX });
-            best::loss_to_beat(&output.run, last_valid_step, &validation.fingerprint())
+            best::loss_to_beat(
+                &output.run,
+                last_valid_step,
+                &best::fingerprint(validation, &job.config, &progress.provenance),
+            )
         })?;
         let stop_after = options.stop_after;
         conditions.set_time_limit(job.config.train.time_limit, save_size(&job, &progress.provenance));

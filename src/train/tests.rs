@@ -76,6 +76,8 @@ fn random_overrides(random: &mut fastrand::Rng, size: Axes, zero: u8) -> Vec<Str
     pick("parallel.sequence", &["true", "false"]);
     pick("train.recompute", &["none", "selective", "full", "offload"]);
     pick("train.precision", &["fp32", "bf16"]);
+    pick("parallel.keep_gradients", &["true", "auto", "auto"]);
+    pick("parallel.reduce_precision", &["fp32", "bf16"]);
     pick("optimizer.offload", &["true", "false"]);
     if size.data * size.context == 4 && zero > 0 {
         pick("parallel.zero_group", &["2"]);

@@ -7,7 +7,7 @@ use tch::{Device, Tensor};
 use crate::comm::Backend;
 use crate::config::{Config, Precision, Recompute};
 use crate::data::PackedStep;
-use crate::device::offload::HostPool;
+use crate::device::offload::{CopyStream, HostPool};
 use crate::device::{Stopwatch, TensorExt};
 use crate::error::{Error, Result};
 use crate::model::params::TensorRank;
@@ -74,7 +74,12 @@ impl Trainer {
             loss_scale: (config.train.precision == Precision::Fp16).then(|| LossScale::new(config.train.loss_scale)),
             device,
             objective: objective::choose(config).into(),
-            optimizer: Optimizer { settings: config.optimizer.clone(), kernels: kernels.clone(), device },
+            optimizer: Optimizer {
+                settings: config.optimizer.clone(),
+                kernels: kernels.clone(),
+                device,
+                downloads: config.optimizer.offload.then(|| CopyStream::new(device)),
+            },
             pipeline: Pipeline {
                 spec: model.spec.clone(),
                 topology,

@@ -110,7 +110,8 @@ int launch(const char* name, dim3 grid, dim3 block, long stream) {
 
 int gemm(int transpose_a, int transpose_b, int m, int n, int k, int lda, int ldb, int ldc, const void* beta, int type) {
     if (lda < (transpose_a ? k : m) || ldb < (transpose_b ? n : k) || ldc < m) return CUBLAS_INVALID_VALUE;
-    return trace_line("gemm", 0, "%d %d %d beta=%g type=%d", m, n, k, *static_cast<const float*>(beta), type);
+    return trace_line("gemm", 0, "%d %d %d beta=%g type=%d strides=%d,%d,%d", m, n, k,
+                      *static_cast<const float*>(beta), type, lda, ldb, ldc);
 }
 
 int device_attribute(int attribute) {
@@ -427,11 +428,13 @@ API(ncclCommGetAsyncError, long, int* state) {
     *state = 0;
     return 0;
 }
-API(ncclAllReduce, void*, void*, size_t count, int, int, long, long stream) {
-    return trace_line("all-reduce", stream, "%zu", count);
+// The bytes of ncclFloat16, ncclFloat32, ncclFloat64 and ncclBfloat16, which are the types 6 to 9.
+int bytes_of(int type) { return type == 7 ? 4 : type == 8 ? 8 : 2; }
+API(ncclAllReduce, void*, void*, size_t count, int type, int, long, long stream) {
+    return trace_line("all-reduce", stream, "%zu of %d", count, bytes_of(type));
 }
-API(ncclReduceScatter, void*, void*, size_t count, int, int, long, long stream) {
-    return trace_line("reduce-scatter", stream, "%zu", count);
+API(ncclReduceScatter, void*, void*, size_t count, int type, int, long, long stream) {
+    return trace_line("reduce-scatter", stream, "%zu of %d", count, bytes_of(type));
 }
 API(ncclAllGather, void*, void*, size_t count, int, long, long stream) {
     return trace_line("all-gather", stream, "%zu", count);

@@ -56,3 +56,10 @@ def waits_during(step, step_end=STEP_END):
     work = work[next(index for index, line in enumerate(work) if line[0] in LAUNCHES) :]
     assert work[-1][0] == "host-waits"
     return [line[2] for line in work if line[0] == "host-waits"]
+
+
+def bytes_sent(step, ranks, verbs=(*COLLECTIVES, "send")):
+    """What this rank sends if all its groups have this many `ranks`, and each collective is a ring."""
+    copies = {"all-reduce": 2 * (ranks - 1) / ranks, "reduce-scatter": ranks - 1, "all-gather": ranks - 1, "send": 1}
+    calls = [(verb, details) for verb, _, *details in step if verb in verbs]
+    return sum(copies[verb] * int(size[0]) * (int(size[2]) if "of" in size else 1) for verb, size in calls)

@@ -33,11 +33,11 @@ def test_the_plan_holds_for_a_long_row(run, tmp_path, family, length, ranks, set
 
 def test_heads_of_512_take_rows_up_to_the_kernels_offsets_and_no_longer(run):
     def bench(length, **options):
-        model = {"max_position_embeddings": length, "global_head_dim": 512, "num_hidden_layers": 4}
+        model = {"max_position_embeddings": length, "head_dim": 512, "num_attention_heads": 2, "num_key_value_heads": 1}
         settings = [f"data.max_length={length}", "train.recompute=offload", "train.max_steps=1"]
-        return run("bench", *settings, family="gemma4_text", model=model, rows=1, **options)
+        return run("bench", *settings, family="qwen3", model=model, rows=1, **options)
 
-    bench(2_200_000)
+    bench(2_100_000)
     assert "takes at most 4194304" in bench(4_194_305, code=2).stderr
 
 

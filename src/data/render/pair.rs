@@ -6,8 +6,8 @@ use super::conversation::Conversation;
 use super::fields::{self, is_filled};
 use super::message::Message;
 use super::roles::ASSISTANT;
-use super::shape::{Example, Shape, TextOrMessages};
-use super::{columns, mistakes, token_row};
+use super::shape::{Example, Shape, TextOrMessages, holds_messages};
+use super::{columns, token_row};
 use crate::data::read::Fields;
 use crate::data::summary::Diagnostics;
 use crate::data::{LabelSpan, Row};
@@ -24,6 +24,8 @@ const SIDES: [[&str; 2]; 6] = [
 /// A row's prompt is the first of these that it has.
 const PROMPTS: [&str; 7] = ["prompt", "conversations", "messages", "question", INSTRUCTION, "input", "query"];
 const INSTRUCTION: &str = "instruction";
+/// Two texts that start alike for fewer bytes than this may do so by chance.
+const MIN_PROMPT_BYTES: usize = 10;
 /// The columns of a data set that TRL has tokenized.
 const TOKEN_IDS: [&str; 3] = ["prompt_ids", "chosen_ids", "rejected_ids"];
 
@@ -31,6 +33,11 @@ const TOKEN_IDS: [&str; 3] = ["prompt_ids", "chosen_ids", "rejected_ids"];
 pub struct PairColumns {
     sides: [&'static str; 2],
     prompt: Option<&'static str>,
+}
+
+pub struct BareTexts {
+    pub columns: [&'static str; 2],
+    pub start_alike: bool,
 }
 
 /// A pair as its row has it. Each side is an answer, or the whole exchange.
@@ -42,6 +49,8 @@ pub(super) struct Parts {
 /// The chosen and the rejected side, each of which is the prompt and an answer. Only the answers are labelled.
 pub struct Pair {
     sides: [Example; 2],
+    /// Whether the prompt is the common start of two transcripts, and so may have the start of an answer.
+    has_implicit_prompt: bool,
 }
 
 fn fold_case(fields: &mut Fields) {
@@ -74,36 +83,49 @@ impl PairColumns {
                  data.rejected, or leave out [dpo]"
             ));
         };
-        let is_prompt = |name: &&str| !sides.contains(name) && fields.get(*name).is_some_and(is_filled);
-        Ok(Self { sides, prompt: PROMPTS.into_iter().find(is_prompt) })
+        let mut present = PROMPTS.into_iter().filter(|name| !sides.contains(name) && fields.contains_key(*name));
+        // A column may be empty in this row alone.
+        let prompt = present.clone().find(|name| is_filled(&fields[*name])).or(present.next());
+        Ok(Self { sides, prompt })
     }
 
-    /// Whether both sides of this row are plain text, with no prompt beside them.
-    pub fn are_transcripts(&self, fields: &Fields) -> bool {
-        let is_plain = |text: &str| matches!(mistakes::messages_in(text, "", false), Ok(None));
-        self.prompt.is_none()
-            && self.sides.iter().all(|name| fields.get(*name).and_then(Value::as_str).is_some_and(is_plain))
+    /// The columns of the two sides, if this row has no prompt, and plain texts there.
+    pub fn texts_without_prompt(&self, fields: &Fields) -> Option<BareTexts> {
+        let text_of = |name: &str| fields.get(name).filter(|value| !holds_messages(value))?.as_str();
+        let (chosen, rejected) =
+            text_of(self.sides[0]).zip(text_of(self.sides[1])).filter(|_| self.prompt.is_none())?;
+        Some(BareTexts {
+            columns: self.sides,
+            start_alike: implicit_prompt_length(chosen, rejected) >= MIN_PROMPT_BYTES,
+        })
     }
 
     pub(super) fn take_parts(&self, fields: &mut Fields, shape: &Shape) -> Result<Parts, String> {
         fold_case(fields);
         columns::refuse_media(fields)?;
         let prompt = match self.prompt {
+            Some(name) if fields.get(name).is_some_and(Value::is_null) => None,
             Some(INSTRUCTION) => Some(TextOrMessages::Text(shape.alpaca_prompt(fields)?)),
             Some(name) => {
-                // OpenAI's prompt is an object, with the messages and their tools.
-                if let Some(Value::Object(mut inner)) =
-                    fields.get(name).filter(|value| value["messages"].is_array()).cloned()
+                // OpenAI's prompt is an object, with the messages and their tools. A table may have it as JSON text.
+                if let Some(mut inner) = fields.get(name).and_then(|value| fields::as_object(value.clone(), name).ok())
+                    && let Some(messages @ Value::Array(_)) = inner.shift_remove("messages")
                 {
-                    fields.insert(name.into(), inner.shift_remove("messages").unwrap_or_default());
+                    fields.insert(name.into(), messages);
                     fields.extend(inner);
                 }
                 Some(shape.text_or_messages(fields, name, "user")?)
             }
             None => None,
         };
-        // A side may be a whole conversation, so any list of messages counts, as it does in a prompt.
-        let [chosen, rejected] = self.sides.map(|name| shape.text_or_messages(fields, name, "user"));
+        // Beside a prompt, one answer may be the JSON of a dialogue that the model is to write. Two such texts are taken
+        // for whole conversations, which is how a table holds those.
+        let are_lists = self.sides.iter().all(|name| fields.get(*name).is_some_and(holds_messages));
+        let role = if prompt.is_none() || are_lists { "user" } else { ASSISTANT };
+        let [chosen, rejected] = self.sides.map(|name| match fields.get(name) {
+            Some(value) if !fields::has_content(value) => Ok(TextOrMessages::Text(String::new())),
+            _ => shape.text_or_messages(fields, name, role),
+        });
         Ok(Parts { prompt, sides: [chosen?, rejected?] })
     }
 }
@@ -111,9 +133,20 @@ impl PairColumns {
 impl Parts {
     /// `fields` has the row's other columns, such as its system prompt.
     pub fn into_example(self, fields: Fields, is_raw: bool, diagnostics: &mut Diagnostics) -> Result<Example, String> {
+        if let (Some(TextOrMessages::Text(prompt)), [TextOrMessages::Text(chosen), TextOrMessages::Text(rejected)]) =
+            (&self.prompt, &self.sides)
+            && prompt.len() >= MIN_PROMPT_BYTES
+            && [chosen, rejected].iter().all(|side| side.starts_with(prompt))
+        {
+            diagnostics.warn(
+                "both answers repeat the prompt. If they are whole transcripts, remove its column and set data.raw",
+            );
+        }
         if is_raw {
             columns::refuse_chat_columns_when_raw(&fields)?;
-            return self.into_texts().map(Pair::of);
+            let has_implicit_prompt = self.prompt.is_none();
+            let sides = self.into_texts(diagnostics)?;
+            return Ok(Example::Pair(Box::new(Pair { sides, has_implicit_prompt })));
         }
         let (prompt, answers) = self.into_messages(diagnostics)?;
         let [chosen, rejected] = answers.map(|answer| {
@@ -129,7 +162,7 @@ impl Parts {
         Ok(Pair::of([chosen?, rejected?]))
     }
 
-    fn into_texts(self) -> Result<[Example; 2], String> {
+    fn into_texts(self, diagnostics: &mut Diagnostics) -> Result<[Example; 2], String> {
         use TextOrMessages::Text;
         let (texts, trained_from) = match (self.prompt, self.sides) {
             (Some(Text(prompt)), [Text(chosen), Text(rejected)]) => {
@@ -137,6 +170,11 @@ impl Parts {
             }
             (None, [Text(chosen), Text(rejected)]) => {
                 let length = implicit_prompt_length(&chosen, &rejected);
+                if length < MIN_PROMPT_BYTES && chosen != rejected {
+                    diagnostics.warn(
+                        "the two sides hardly start alike, so they may be answers whose prompt is in another column",
+                    );
+                }
                 ([chosen, rejected], length)
             }
             _ => return Err("holds a list of messages, and data.raw is for a prompt and answers that are text".into()),
@@ -188,8 +226,11 @@ impl Parts {
             );
         };
         let mut prompt = prompt.into_messages("user");
-        // Some sets keep the whole chosen conversation beside the two answers.
-        prompt.pop_if(|last| chosen.len() == 1 && last.body == chosen[0].body);
+        // Some sets keep one whole conversation beside the two answers.
+        prompt.pop_if(|last| [&chosen, &rejected].iter().any(|side| side.len() == 1 && last.body == side[0].body));
+        if prompt.last().is_some_and(Message::is_assistant) && chosen.first().is_some_and(Message::is_assistant) {
+            diagnostics.warn("the prompt ends with an answer of its own, which the two sides then follow");
+        }
         Ok((prompt, [chosen, rejected]))
     }
 }
@@ -207,7 +248,7 @@ fn implicit_prompt_length(chosen: &str, rejected: &str) -> usize {
 
 impl Pair {
     pub fn of(sides: [Example; 2]) -> Example {
-        Example::Pair(Box::new(Self { sides }))
+        Example::Pair(Box::new(Self { sides, has_implicit_prompt: false }))
     }
 
     /// The chosen side, up to its first label.
@@ -219,7 +260,10 @@ impl Pair {
                 Example::Conversation(Conversation { messages, ..Conversation::default() })
             }
             Example::Text { text, trained_from } => {
-                Example::Text { text: text[..*trained_from].into(), trained_from: 0 }
+                let prompt = &text[..*trained_from];
+                let last_line =
+                    prompt.rfind('\n').filter(|&start| self.has_implicit_prompt && !prompt[..start].trim().is_empty());
+                Example::Text { text: prompt[..last_line.unwrap_or(prompt.len())].into(), trained_from: 0 }
             }
             Example::Tokens(row) => {
                 let length = LabelSpan::of(&row.mask).first;

@@ -437,7 +437,7 @@ impl TextOrMessages {
     }
 }
 
-fn holds_messages(value: &Value) -> bool {
+pub(super) fn holds_messages(value: &Value) -> bool {
     value.is_array() || value.as_str().is_some_and(|text| matches!(mistakes::messages_in(text, "", false), Ok(Some(_))))
 }
 

@@ -98,6 +98,12 @@ impl Tokenizer {
         self.backend.id_to_token(id)
     }
 
+    /// The added tokens that `other` lacks, in the order of their ids.
+    pub fn added_tokens_missing_from(&self, other: &Self) -> Vec<String> {
+        let by_id = BTreeMap::from_iter(self.backend.get_added_tokens_decoder());
+        by_id.into_values().map(|token| token.content).filter(|token| other.id(token).is_none()).collect()
+    }
+
     /// The first token to which `other` gives another id, or none.
     pub fn first_difference_from(&self, other: &Self) -> Option<String> {
         let differing = self.backend.get_vocab(true).into_iter().filter(|(token, id)| other.id(token) != Some(*id));

@@ -10,9 +10,10 @@ use std::ops::Range;
 use tch::Tensor;
 
 use crate::device::TensorExt;
-use crate::model::batch::Tokens;
-use crate::model::params::{Adapter, Builder, LocalId};
+use crate::model::cost::{Memory, Sizing};
+use crate::model::params::{Adapter, Builder, LocalId, WeightGradient};
 use crate::model::pass::{DropoutSite, PassContext};
+use crate::ops::low_rank_dropout::{self, LowRankDropout};
 use crate::ops::matmul::Addend;
 
 /// An adapter, with the columns that it adds to in the output of a fused linear module.
@@ -21,13 +22,19 @@ pub struct PlacedAdapter<'a> {
     pub columns: Range<usize>,
 }
 
+/// Some tokens' rows of an input or of a gradient, with their keys if dropout is on.
+#[derive(Clone, Copy)]
+pub struct Chunk<'a> {
+    pub values: &'a Tensor,
+    pub dropout_keys: Option<&'a Tensor>,
+}
+
 /// Adapters that see the same input, so that their A factors are one matrix.
 pub struct AdapterGroup {
     a: LocalId,
     b_factors: Vec<BFactor>,
     scale: f64,
     dropout: Option<DropoutSite>,
-    tokens: Tokens,
     /// The global index of the input's first column, which dropout masks depend on.
     first_input: usize,
 }
@@ -42,16 +49,16 @@ struct BFactor {
 
 impl AdapterGroup {
     /// Groups neighbouring adapters of one scale. Under dropout each A factor has its own mask, and so its own input.
-    pub fn group(builder: &mut Builder, adapters: &[PlacedAdapter], tokens: Tokens) -> Vec<Self> {
+    pub fn group(builder: &mut Builder, adapters: &[PlacedAdapter]) -> Vec<Self> {
         let can_fuse = |first: &Adapter, second: &Adapter| {
             first.a.name == second.a.name
                 || (first.scale == second.scale && first.dropout == 0.0 && second.dropout == 0.0)
         };
         let groups = adapters.chunk_by(|first, second| can_fuse(first.adapter, second.adapter));
-        groups.map(|group| Self::new(builder, group, tokens)).collect()
+        groups.map(|group| Self::new(builder, group)).collect()
     }
 
-    fn new(builder: &mut Builder, adapters: &[PlacedAdapter], tokens: Tokens) -> Self {
+    fn new(builder: &mut Builder, adapters: &[PlacedAdapter]) -> Self {
         let by_a = || adapters.chunk_by(|first, second| first.adapter.a.name == second.adapter.a.name);
         let a = builder.fused(&Vec::from_iter(by_a().map(|parts| &parts[0].adapter.a.name)));
         let mut b_factors = Vec::new();
@@ -69,7 +76,6 @@ impl AdapterGroup {
             b_factors,
             scale: first.scale,
             dropout: DropoutSite::new(first.dropout, &first.a.name),
-            tokens,
             first_input: builder.shard(&first.a.name).slice.columns.start,
         }
     }
@@ -88,12 +94,31 @@ impl AdapterGroup {
         self.dropout.is_some()
     }
 
-    fn apply_dropout(&self, pass: &PassContext, x: &Tensor) -> Tensor {
-        pass.dropout(self.dropout, x, self.tokens, self.first_input)
+    /// What dropout adds to the memory of a module whose input is `[rows, inputs]`. A's gradient is computed at once,
+    /// and so does not keep the input alive.
+    pub fn dropout_memory(&self, sizing: &Sizing, rows: usize, inputs: usize) -> Memory {
+        if !self.has_dropout() {
+            return Memory::default();
+        }
+        let is_fused = sizing.on_gpu && !sizing.uses_references && low_rank_dropout::is_fused_on_gpu(self.rank());
+        let terms = if is_fused { low_rank_dropout::fused_grad_a_terms(rows) } else { 1 };
+        let grad_a = sizing.fp32_bytes(terms * self.rank(), inputs);
+        // The input's gradient is masked earlier than the input, which takes two such copies and no scratch.
+        let masked_input = if is_fused { 0 } else { sizing.bytes(rows, inputs) };
+        Memory { saved: 0, deferred: grad_a, transient: masked_input + grad_a }
     }
 
-    pub fn low_rank(&self, pass: &PassContext, input: &Tensor) -> Tensor {
-        pass.matmul(&self.apply_dropout(pass, input), &pass.weight(self.a).tr()) * self.scale
+    /// `None` where nothing is dropped, as in evaluation.
+    fn with_dropout<'a>(&self, pass: &'a PassContext, token_keys: Option<&'a Tensor>) -> Option<LowRankDropout<'a>> {
+        Some(LowRankDropout { dropout: self.dropout?.op(token_keys?, self.first_input), a: pass.weight(self.a) })
+    }
+
+    pub fn low_rank(&self, pass: &PassContext, input: Chunk) -> Tensor {
+        let unscaled = match self.with_dropout(pass, input.dropout_keys) {
+            Some(op) => op.forward(pass.kernels, input.values),
+            None => pass.matmul(input.values, &pass.weight(self.a).tr()),
+        };
+        unscaled * self.scale
     }
 
     /// Each `low_rank B^T`, for the base's matrix product to add as it goes.
@@ -120,19 +145,33 @@ impl AdapterGroup {
     }
 
     /// With dropout, that term must be masked before it is added.
-    pub fn masked_grad_input(&self, pass: &PassContext, grad_low_rank: &Tensor) -> Tensor {
-        self.apply_dropout(pass, &pass.matmul(grad_low_rank, pass.weight(self.a)))
+    pub fn add_masked_grad_input(
+        &self,
+        pass: &PassContext,
+        keys: Option<&Tensor>,
+        grad_low_rank: &Tensor,
+        to: &Tensor,
+    ) {
+        match self.with_dropout(pass, keys) {
+            Some(op) => op.add_grad_input(pass.kernels, grad_low_rank, to),
+            None => to.accumulate(&pass.matmul(grad_low_rank, pass.weight(self.a))),
+        }
     }
 
     pub fn add_gradients(
         &self,
         pass: &PassContext,
-        input: &Tensor,
+        input: Chunk,
         low_rank: &Tensor,
         grad: &Tensor,
         grad_low_rank: &Tensor,
     ) {
-        pass.add_matrix_gradient(self.a, grad_low_rank, &self.apply_dropout(pass, input));
+        match self.with_dropout(pass, input.dropout_keys) {
+            Some(op) => pass.add_gradient(self.a, || {
+                WeightGradient::RowSum(op.grad_a_terms(pass.kernels, input.values, grad_low_rank))
+            }),
+            None => pass.add_matrix_gradient(self.a, grad_low_rank, input.values),
+        }
         for b in &self.b_factors {
             pass.add_matrix_gradient(
                 b.id,

@@ -5,7 +5,6 @@ use tch::Tensor;
 use super::layer_inputs::{LayerInputs, LayerInputsSaved};
 use super::linear::{Linear, LinearSaved};
 use super::token_table::TokenTable;
-use crate::device::TensorExt;
 use crate::model::batch::Tokens;
 use crate::model::cost::{Memory, Sizing, Work};
 use crate::model::hidden::HiddenStates;
@@ -43,7 +42,7 @@ struct ProjectionSaved {
 
 impl PositionTable {
     fn rows(&self, pass: &PassContext) -> Tensor {
-        pass.batch.positions.rows(pass.batch.tokens(Tokens::All).local.clone()) + self.offset as i64
+        pass.batch.tokens(Tokens::All).local.select(&pass.batch.positions) + self.offset as i64
     }
 }
 

@@ -27,6 +27,7 @@ use crate::model::params::{Builder, LocalId, Unit};
 use crate::model::pass::{PassContext, scaled};
 use crate::model::spec::ModelSpec;
 use crate::ops::loss::{Logits, Scores};
+use crate::ops::matmul::write_product;
 
 pub struct Head {
     pub units: Vec<Unit>,
@@ -198,8 +199,8 @@ impl LabelScorer<'_> {
                 trained_rows.add_head_gradient(pass, grad_logits, &features);
             }
         });
-        let wait_for_sum = pass.tensor_parallel.reduce(Tensor::cat(&grads, 0));
-        self.grad_features = Some(wait_for_sum());
+        let sum = pass.tensor_parallel.reduce(Tensor::cat(&grads, 0));
+        self.grad_features = Some(sum.wait());
         scores
     }
 
@@ -214,9 +215,14 @@ impl LabelScorer<'_> {
         let mut is_correct = Vec::new();
         for chunk in (0..chunks).map(|index| split(labels, chunks, index)) {
             let targets = all_targets.rows(chunk.clone());
-            let values = pass.matmul(&self.features.rows(chunk.clone()), &pass.weight(self.head.weight).tr());
+            let vocabulary = self.head.vocabulary.len();
+            let buffer = Logits::buffer(pass.kernels, [chunk.len(), vocabulary], self.features.options());
+            let values = buffer.columns(0..vocabulary);
+            let weight = pass.weight(self.head.weight).tr();
+            write_product(pass.kernels, &values, &self.features.rows(chunk.clone()), &weight, None, &[]);
             let logits = Logits {
                 values: &values,
+                buffer: &buffer,
                 targets: &targets,
                 first_id: self.head.vocabulary.start,
                 soft_cap: self.head.soft_cap,

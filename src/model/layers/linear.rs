@@ -10,19 +10,19 @@
 
 use std::ops::Range;
 
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
-use super::adapters::{AdapterGroup, PlacedAdapter};
+use super::adapters::{AdapterGroup, Chunk, PlacedAdapter};
 use crate::data::Cost;
-use crate::device::TensorExt;
+use crate::device::{TensorExt, empty};
 use crate::mesh::relative;
 use crate::model::batch::Tokens;
 use crate::model::cost::{Memory, Sizing, Work};
 use crate::model::params::{Builder, LocalId, Placement, WeightGradient, bias_name, weight_name};
 use crate::model::pass::PassContext;
 use crate::model::spec::ProjectionSpec;
-use crate::model::tensor_parallel::PendingSum;
-use crate::ops::matmul::{Addend, fp32_product, product};
+use crate::model::tensor_parallel::{Gathering, PendingSum};
+use crate::ops::matmul::{Addend, write_product};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Parallelism {
@@ -86,7 +86,7 @@ impl Linear {
             tokens,
             inputs: builder.shard(&weight_name(&projections[0].module)).slice.columns.len(),
             matrices: Matrix::fuse(builder, projections, &columns),
-            adapters: AdapterGroup::group(builder, &adapters, tokens),
+            adapters: AdapterGroup::group(builder, &adapters),
             columns,
             needs_input_grad,
             has_fp32_output: false,
@@ -113,32 +113,79 @@ impl Linear {
         self.matrices.iter().any(|matrix| matrix.weight.is_trained) || !self.adapters.is_empty()
     }
 
-    fn gather_if(&self, parallelism: Parallelism, pass: &PassContext, x: &Tensor) -> Tensor {
-        if self.parallelism == parallelism { pass.gather(x, self.tokens) } else { x.shallow_clone() }
+    fn start_gather_if(&self, parallelism: Parallelism, pass: &PassContext, x: &Tensor) -> Gathering {
+        if self.parallelism != parallelism {
+            return Gathering::done(x);
+        }
+        pass.tensor_parallel.start_gather(x, pass.tokens(self.tokens).count)
     }
 
-    fn reduce_if(&self, parallelism: Parallelism, pass: &PassContext, x: Tensor) -> PendingSum {
-        if self.parallelism == parallelism { pass.tensor_parallel.reduce(x) } else { Box::new(|| x) }
+    /// Has `compute` write a result of this `width` from `source`, a chunk of tokens at a time, each as soon as it has
+    /// arrived. If this module's parallelism is `summed_under`, each chunk's sum starts as soon as it is written. Returns
+    /// the whole source too.
+    fn by_chunks(
+        &self,
+        pass: &PassContext,
+        source: Gathering,
+        (width, kind): (usize, Kind),
+        summed_under: Parallelism,
+        mut compute: impl FnMut(Chunk, &Tensor),
+    ) -> (Tensor, PendingSum) {
+        let shape = [source.token_count(), width];
+        let options = (kind, pass.batch.device);
+        let keys = self.dropout_keys(pass, source.token_count());
+        let mut compute = |tokens: Range<usize>, values: &Tensor, place: &Tensor| {
+            compute(Chunk { values, dropout_keys: keys.as_ref().map(|keys| keys.rows(tokens)).as_ref() }, place);
+        };
+        if self.parallelism == summed_under {
+            let source = source.wait();
+            let write = |tokens: Range<usize>, place: &Tensor| compute(tokens.clone(), &source.rows(tokens), place);
+            let sum = pass.tensor_parallel.reduce_by_chunks(shape, options, write);
+            return (source, sum);
+        }
+        let result = empty(shape, options);
+        let source = source.for_each_chunk(|tokens, values| compute(tokens.clone(), values, &result.rows(tokens)));
+        (source, PendingSum::done(result))
+    }
+
+    fn dropout_keys(&self, pass: &PassContext, rows: usize) -> Option<Tensor> {
+        self.adapters.iter().any(AdapterGroup::has_dropout).then(|| pass.dropout_keys(self.tokens, rows))?
+    }
+
+    fn matrix_values(&self, pass: &PassContext) -> Vec<Tensor> {
+        self.matrices.iter().map(|matrix| pass.matrix(matrix.weight, self.inputs)).collect()
     }
 
     pub fn forward(&self, pass: &PassContext, input: &Tensor) -> (Tensor, LinearSaved) {
-        let input = self.gather_if(Parallelism::Column, pass, input);
-        let low_ranks = Vec::from_iter(self.adapters.iter().map(|group| group.low_rank(pass, &input)));
-        let mut parts = Vec::new();
-        for Matrix { weight, bias, columns } in &self.matrices {
-            let terms =
-                self.adapters.iter().zip(&low_ranks).flat_map(|(group, low_rank)| group.output_terms(pass, low_rank));
-            let addends: Vec<_> = terms
-                .filter(|term| columns.contains(&term.columns.start))
-                .map(|term| Addend { columns: relative(&term.columns, columns.start), ..term })
-                .collect();
-            let bias = bias.map(|bias| pass.weight(bias));
-            let multiply = if self.has_fp32_output { fp32_product } else { product };
-            parts.push(multiply(pass.kernels, &input, &pass.matrix(*weight, self.inputs).tr(), bias, &addends));
-        }
-        let output = if parts.len() == 1 { parts.remove(0) } else { Tensor::cat(&parts, 1) };
-        let wait_for_sum = self.reduce_if(Parallelism::Row, pass, output);
-        (wait_for_sum(), LinearSaved { low_ranks })
+        let kind = if self.has_fp32_output { Kind::Float } else { input.kind() };
+        let input = self.start_gather_if(Parallelism::Column, pass, input);
+        let weights = self.matrix_values(pass);
+        let mut low_ranks_by_chunk = Vec::new();
+        let (_, output) = self.by_chunks(pass, input, (self.outputs(), kind), Parallelism::Row, |input, output| {
+            let low_ranks = Vec::from_iter(self.adapters.iter().map(|group| group.low_rank(pass, input)));
+            for (Matrix { bias, columns, .. }, weight) in self.matrices.iter().zip(&weights) {
+                let terms = self
+                    .adapters
+                    .iter()
+                    .zip(&low_ranks)
+                    .flat_map(|(group, low_rank)| group.output_terms(pass, low_rank));
+                let addends: Vec<_> = terms
+                    .filter(|term| columns.contains(&term.columns.start))
+                    .map(|term| Addend { columns: relative(&term.columns, columns.start), ..term })
+                    .collect();
+                let bias = bias.map(|bias| pass.weight(bias));
+                write_product(
+                    pass.kernels,
+                    &output.columns(columns.clone()),
+                    input.values,
+                    &weight.tr(),
+                    bias,
+                    &addends,
+                );
+            }
+            low_ranks_by_chunk.push(low_ranks);
+        });
+        (output.wait(), LinearSaved { low_ranks: join_chunks(low_ranks_by_chunk) })
     }
 
     /// Returns the input's gradient, if anything below is trained. `input` is called only if it is needed.
@@ -149,14 +196,27 @@ impl Linear {
         saved: LinearSaved,
         grad: &Tensor,
     ) -> Option<Tensor> {
-        let grad = self.gather_if(Parallelism::Row, pass, grad);
-        let input = self.backward_needs_input().then(|| self.gather_if(Parallelism::Column, pass, &input()));
-        let grad_low_ranks = Vec::from_iter(self.adapters.iter().map(|group| group.grad_low_rank(pass, &grad)));
-        let grad_input = self
-            .needs_input_grad
-            .then(|| self.reduce_if(Parallelism::Column, pass, self.partial_grad_input(pass, &grad, &grad_low_ranks)));
+        let kind = grad.kind();
+        let grad = self.start_gather_if(Parallelism::Row, pass, grad);
+        // The input travels while its gradient is computed.
+        let input = self.backward_needs_input().then(|| self.start_gather_if(Parallelism::Column, pass, &input()));
+        let grad_low_ranks_of =
+            |grad: &Tensor| Vec::from_iter(self.adapters.iter().map(|group| group.grad_low_rank(pass, grad)));
+        let mut grad_low_ranks_by_chunk = Vec::new();
+        let (grad, grad_input) = if self.needs_input_grad {
+            let weights = self.matrix_values(pass);
+            let (grad, sum) = self.by_chunks(pass, grad, (self.inputs, kind), Parallelism::Column, |grad, place| {
+                let grad_low_ranks = grad_low_ranks_of(grad.values);
+                self.write_grad_input(pass, &weights, grad, &grad_low_ranks, place);
+                grad_low_ranks_by_chunk.push(grad_low_ranks);
+            });
+            (grad, Some(sum))
+        } else {
+            (grad.for_each_chunk(|_, grad| grad_low_ranks_by_chunk.push(grad_low_ranks_of(grad))), None)
+        };
 
         // The parameters' gradients are computed while the ranks sum the input's.
+        let input = input.map(Gathering::wait);
         for matrix in &self.matrices {
             let grad = grad.columns(matrix.columns.clone());
             if let Some(input) = &input {
@@ -166,36 +226,37 @@ impl Linear {
                 pass.add_gradient(bias, || WeightGradient::RowSum(grad));
             }
         }
-        if let Some(input) = input {
-            for ((group, low_rank), grad_low_rank) in self.adapters.iter().zip(saved.low_ranks).zip(grad_low_ranks) {
-                group.add_gradients(pass, &input, &low_rank, &grad, &grad_low_rank);
+        if let Some(input) = &input {
+            let keys = self.dropout_keys(pass, input.row_count());
+            let input = Chunk { values: input, dropout_keys: keys.as_ref() };
+            let low_ranks = saved.low_ranks.into_iter().zip(join_chunks(grad_low_ranks_by_chunk));
+            for (group, (low_rank, grad_low_rank)) in self.adapters.iter().zip(low_ranks) {
+                group.add_gradients(pass, input, &low_rank, &grad, &grad_low_rank);
             }
         }
-        grad_input.map(|wait_for_sum| wait_for_sum())
+        grad_input.map(PendingSum::wait)
     }
 
-    /// This rank's term of the input's gradient.
-    fn partial_grad_input(&self, pass: &PassContext, grad: &Tensor, grad_low_ranks: &[Tensor]) -> Tensor {
-        let through = |matrix: &Matrix, addends: &[Addend]| {
-            product(
-                pass.kernels,
-                &grad.columns(matrix.columns.clone()),
-                &pass.matrix(matrix.weight, self.inputs),
-                None,
-                addends,
-            )
-        };
+    /// Writes this rank's term of the input's gradient to `place`.
+    fn write_grad_input(
+        &self,
+        pass: &PassContext,
+        weights: &[Tensor],
+        grad: Chunk,
+        grad_low_ranks: &[Tensor],
+        place: &Tensor,
+    ) {
+        let grad_of = |matrix: &Matrix| grad.values.columns(matrix.columns.clone());
         let (masked, unmasked): (Vec<_>, Vec<_>) =
             self.adapters.iter().zip(grad_low_ranks).partition(|(group, _)| group.has_dropout());
         let addends = unmasked.into_iter().map(|(group, grad_low_rank)| group.grad_input_term(pass, grad_low_rank));
-        let total = through(&self.matrices[0], &Vec::from_iter(addends));
-        for matrix in &self.matrices[1..] {
-            total.accumulate(&through(matrix, &[]));
+        write_product(pass.kernels, place, &grad_of(&self.matrices[0]), &weights[0], None, &Vec::from_iter(addends));
+        for (matrix, weight) in self.matrices.iter().zip(weights).skip(1) {
+            place.accumulate(&pass.matmul(&grad_of(matrix), weight));
         }
         for (group, grad_low_rank) in masked {
-            total.accumulate(&group.masked_grad_input(pass, grad_low_rank));
+            group.add_masked_grad_input(pass, grad.dropout_keys, grad_low_rank, place);
         }
-        total
     }
 
     /// The input, the output and their gradients are the caller's, and count only towards `deferred`.
@@ -206,12 +267,11 @@ impl Linear {
         };
         let low_ranks = sizing.bytes(rows, self.adapters.iter().map(AdapterGroup::rank).sum());
         let input = sizing.bytes(rows, self.inputs);
-        let masked_inputs = self.adapters.iter().filter(|group| group.has_dropout()).count();
-        let keeps_plain_input =
-            self.matrices.iter().any(|matrix| matrix.weight.is_trained) || masked_inputs < self.adapters.len();
+        let keeps_input = self.matrices.iter().any(|matrix| matrix.weight.is_trained)
+            || self.adapters.iter().any(|group| !group.has_dropout());
         let keeps_grad = self.backward_needs_input()
             || self.matrices.iter().any(|matrix| matrix.bias.is_some_and(|bias| bias.is_trained));
-        let kept_inputs = masked_inputs + usize::from(keeps_plain_input);
+        let kept_input = if keeps_input { input } else { 0 };
         let kept_grad = if keeps_grad { sizing.bytes(rows, self.outputs()) } else { 0 };
 
         let collectives = match self.parallelism {
@@ -219,15 +279,16 @@ impl Linear {
             Parallelism::Row => sizing.collective_bytes(self.tokens, self.outputs()),
             Parallelism::Replicated | Parallelism::InsideRegion => 0,
         };
-        // Dropout masks a copy of the input. Its gradient is masked earlier, which takes two such tensors and no scratch.
-        let dropout = if masked_inputs > 0 { input } else { 0 };
+        let under_dropout = || self.adapters.iter().map(|group| group.dropout_memory(sizing, rows, self.inputs));
+        let dropout = under_dropout().map(|memory| memory.transient).max().unwrap_or(0);
+        let kept_for_dropout = under_dropout().map(|memory| memory.deferred).sum::<usize>();
         let scratch = sizing.matmul_scratch_bytes(rows, self.inputs, self.outputs(), self.backward_needs_input());
         let quantized = self.matrices.iter().filter(|matrix| matrix.weight.is_quantized);
-        let unpacked = quantized.map(|matrix| sizing.unpacked_bytes(matrix.columns.len(), self.inputs)).max();
+        let unpacked = quantized.map(|matrix| sizing.unpacked_bytes(matrix.columns.len(), self.inputs)).sum::<usize>();
         Memory {
             saved: low_ranks,
-            deferred: kept_inputs * input + kept_grad + 2 * low_ranks,
-            transient: collectives + dropout + scratch + unpacked.unwrap_or(0) + low_ranks,
+            deferred: kept_input + kept_grad + kept_for_dropout + 2 * low_ranks,
+            transient: collectives + dropout + scratch + unpacked + low_ranks,
         }
     }
 
@@ -244,6 +305,16 @@ impl Linear {
         }
         work
     }
+}
+
+/// From each chunk's tensor for each adapter group, to each group's for all the tokens.
+fn join_chunks(mut by_chunk: Vec<Vec<Tensor>>) -> Vec<Tensor> {
+    if by_chunk.len() == 1 {
+        return by_chunk.remove(0);
+    }
+    (0..by_chunk[0].len())
+        .map(|group| Tensor::cat(&Vec::from_iter(by_chunk.iter().map(|chunk| &chunk[group])), 0))
+        .collect()
 }
 
 impl Matrix {

@@ -27,7 +27,8 @@ use crate::model::params::{Builder, ExpertRank, TensorRank, Unit};
 use crate::model::pass::{ExpertContext, PassContext};
 use crate::model::spec::BranchSpec;
 use crate::model::stage::ParameterStore;
-use crate::model::testing::{OneRank, PlainStore, lora_on, micro_batch, toy_with};
+use crate::model::tensor_parallel::TensorParallel;
+use crate::model::testing::{PlainStore, lora_on, micro_batch, toy_with};
 use crate::model::{ContextParallel, Model, ModelSpec, Tiling};
 use crate::ops::Kernels;
 use crate::random::Key;
@@ -153,7 +154,7 @@ fn check<M, S>(
     let members = Vec::from_iter(0..setup.context_ranks);
     let group = Group::new(&Recorder::default(), "context", &members, 0, Rc::new(Stopwatch::new(Device::Cpu))).unwrap();
     let context_parallel = ContextParallel { group: (group.size > 1).then_some(&group) };
-    let batch = Batch::new(&host, &setup.model.spec, &OneRank, context_parallel, dropout, Device::Cpu);
+    let batch = Batch::new(&host, &setup.model.spec, TensorParallel::default(), context_parallel, dropout, Device::Cpu);
     let sizing = Sizing {
         tokens: batch.token_ids.len(),
         labels: batch.labels.len(),
@@ -176,7 +177,7 @@ fn check<M, S>(
         let pass = PassContext {
             kernels: &Kernels::Cpu,
             kind: setup.kind,
-            tensor_parallel: &OneRank,
+            tensor_parallel: TensorParallel::default(),
             experts: ExpertContext::default(),
             context_parallel,
             batch: &batch,

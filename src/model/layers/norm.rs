@@ -75,7 +75,25 @@ impl Norm {
             grad_residual,
             self.is_trained(),
         );
-        if let Some(parameters) = grads.parameters {
+        self.add_gradients(pass, grads.parameters);
+        grads.input
+    }
+
+    /// See [`norm::Norm::forward_in_place`].
+    pub fn forward_in_place(&self, pass: &PassContext, heads: &Tensor) -> NormSaved {
+        self.op(pass, &self.weight(pass, heads)).forward_in_place(pass.kernels, heads)
+    }
+
+    pub fn backward_in_place(&self, pass: &PassContext, saved: &NormSaved, grad: &Tensor) {
+        let weight = self.weight(pass, grad);
+        self.add_gradients(
+            pass,
+            self.op(pass, &weight).backward_in_place(pass.kernels, saved, grad, self.is_trained()),
+        );
+    }
+
+    fn add_gradients(&self, pass: &PassContext, parameters: Option<Tensor>) {
+        if let Some(parameters) = parameters {
             if let Some(weight) = self.weight {
                 pass.add_gradient(weight, || WeightGradient::RowSum(parameters.rows(0..1)));
             }
@@ -83,7 +101,6 @@ impl Norm {
                 pass.add_gradient(bias, || WeightGradient::RowSum(parameters.rows(1..2)));
             }
         }
-        grads.input
     }
 
     /// It saves its input, and the mean and reciprocal deviation of each of the `rows`.

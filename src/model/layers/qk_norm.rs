@@ -5,7 +5,7 @@ use std::ops::Range;
 use tch::{Kind, Tensor};
 
 use super::norm::{Norm, NormSaved};
-use crate::device::{TensorExt, empty};
+use crate::device::TensorExt;
 use crate::model::cost::{Memory, Sizing};
 use crate::model::params::{Builder, LocalId, WeightGradient, weight_name};
 use crate::model::pass::PassContext;
@@ -45,44 +45,24 @@ impl QkNorm {
         Self { columns, method: Method::Split(norm) }
     }
 
-    /// The width of the rows that are normalised, on this rank.
-    fn row_width(&self) -> usize {
+    pub fn forward(&self, pass: &PassContext, projected: &Tensor) -> NormSaved {
+        let place = projected.columns(self.columns.clone());
         match &self.method {
-            Method::Local(norm) => norm.width,
-            Method::Split(_) => self.columns.len(),
+            Method::Local(norm) => norm.forward_in_place(pass, &place),
+            Method::Split(norm) => {
+                let (normed, saved) = norm.forward(pass, place.copy());
+                place.assign(&normed);
+                saved
+            }
         }
     }
 
-    /// A copy of this norm's columns, with a row for each thing to normalise.
-    fn copy_from(&self, projected: &Tensor) -> Tensor {
-        let place = projected.columns(self.columns.clone());
-        let copy = empty([place.numel() / self.row_width(), self.row_width()], place.options());
-        copy.view_as(&place).assign(&place);
-        copy
-    }
-
-    fn write_to(&self, projected: &Tensor, rows: &Tensor) {
-        let place = projected.columns(self.columns.clone());
-        place.assign(&rows.view_as(&place));
-    }
-
-    pub fn forward(&self, pass: &PassContext, projected: &Tensor) -> NormSaved {
-        let input = self.copy_from(projected);
-        let (normed, saved) = match &self.method {
-            Method::Local(norm) => norm.forward(pass, &input, None),
-            Method::Split(norm) => norm.forward(pass, input),
-        };
-        self.write_to(projected, &normed);
-        saved
-    }
-
     pub fn backward(&self, pass: &PassContext, saved: &NormSaved, grad_projected: &Tensor) {
-        let grad = self.copy_from(grad_projected);
-        let grad_input = match &self.method {
-            Method::Local(norm) => norm.backward(pass, saved, &grad, None),
-            Method::Split(norm) => norm.backward(pass, saved, &grad.fp32()),
-        };
-        self.write_to(grad_projected, &grad_input);
+        let place = grad_projected.columns(self.columns.clone());
+        match &self.method {
+            Method::Local(norm) => norm.backward_in_place(pass, saved, &place),
+            Method::Split(norm) => place.assign(&norm.backward(pass, saved, &place.fp32())),
+        }
     }
 
     pub fn memory(&self, sizing: &Sizing) -> Memory {
@@ -94,7 +74,7 @@ impl QkNorm {
                 Memory { saved: copy, deferred: 0, transient: sizing.fp32_bytes(sizing.tokens, 5 * columns) }
             }
         };
-        own.plus_transient(copy)
+        own.plus_transient(if sizing.on_gpu { 0 } else { copy })
     }
 }
 

@@ -71,8 +71,8 @@ impl TokenTable {
         let table = pass.weight(self.id);
         let Lookup { tokens, rows } = Lookup::new(pass, |token| self.row_of(token));
         let mut partial = zeros([pass.batch.token_ids.len(), self.width], table.options());
-        let wait_for_sum = pass.tensor_parallel.reduce(partial.index_copy_(0, &tokens, &table.index_select(0, &rows)));
-        scaled(wait_for_sum(), self.scale)
+        let sum = pass.tensor_parallel.reduce(partial.index_copy_(0, &tokens, &table.index_select(0, &rows)));
+        scaled(sum.wait(), self.scale)
     }
 
     pub fn backward(&self, pass: &PassContext, grad: &Tensor) {

@@ -17,7 +17,7 @@ pub enum WeightGradient {
     Product { kernels: Kernels, grad_output: Tensor, input: Tensor },
     /// The same for each expert, from that expert's group of rows.
     GroupedProduct { kernels: Kernels, groups: Rc<RowGroups>, grad_output: Tensor, input: Tensor },
-    /// The sum of a matrix's rows.
+    /// The sum of a tensor's rows, which may be matrices.
     RowSum(Tensor),
     /// Each row of `values`, added to the row that `rows` names. A vector is cut into rows of that width.
     Scatter { rows: Tensor, values: Tensor },

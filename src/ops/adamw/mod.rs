@@ -35,6 +35,7 @@ pub struct Buffers {
     pub exp_avg_sq: Tensor,
     /// The weights that the model computes with, where those are not `master` itself.
     pub copy: Option<Tensor>,
+    pub has_weight_decay: bool,
 }
 
 /// The update's scalars, computed in fp64 and rounded once.
@@ -54,12 +55,16 @@ struct Coefficients {
 
 impl AdamW {
     /// Updates with `grad * grad_factor`. The factor is one fp32 value on the tensors' device, so that the host need not
-    /// wait for the gradient's norm. If it is NaN, nothing changes.
-    pub fn update(&self, kernels: &Kernels, state: Buffers, grad_factor: &Tensor) {
-        match kernels {
-            Kernels::Cpu => cpu::update(self.coefficients(), state, grad_factor),
-            Kernels::Cuda(gpu) => cuda::update(&**gpu, self.coefficients(), state, grad_factor),
-            Kernels::Reference => reference_update(self.coefficients(), state, grad_factor),
+    /// wait for the gradient's norm. If it is NaN, nothing changes. A GPU takes `all` the buffers in one launch.
+    pub fn update(&self, kernels: &Kernels, all: Vec<Buffers>, grad_factor: &Tensor) {
+        let update_one = match kernels {
+            Kernels::Cpu => cpu::update,
+            Kernels::Cuda(gpu) => return cuda::update(&**gpu, self.coefficients(), &all, grad_factor),
+            Kernels::Reference => reference_update,
+        };
+        for buffers in all {
+            let weight_decay = if buffers.has_weight_decay { self.weight_decay } else { 0.0 };
+            update_one(Self { weight_decay, ..*self }.coefficients(), buffers, grad_factor);
         }
     }
 

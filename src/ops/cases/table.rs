@@ -11,6 +11,7 @@ use crate::ops::convolution::{Convolution, Windows};
 use crate::ops::delta_rule::{self, Chunks, DeltaRule, Shape};
 use crate::ops::dropout::Dropout;
 use crate::ops::loss::{Logits, Scores};
+use crate::ops::low_rank_dropout::LowRankDropout;
 use crate::ops::matmul::Addend;
 use crate::ops::norm::{Norm, NormKind};
 use crate::ops::rope::{Angles, Direction};
@@ -40,6 +41,15 @@ pub fn table() -> Vec<Case> {
         for (op, soft_cap) in [("loss", None), ("soft-capped loss", Some(6.0))] {
             cases.push(Case::new(name(op), move |kernels, inputs| loss(kernels, inputs, soft_cap, tokens, width)));
         }
+    }
+    for (tokens, width, rank) in [(131, 24, 5), (6, 1032, 20), (3, 37, 16), (5, 16, 40)] {
+        let name = format!("LoRA's dropout {tokens}x{width}, rank {rank}");
+        cases.push(Case::new(name, move |kernels, inputs| low_rank_dropout(kernels, inputs, tokens, width, rank)));
+    }
+    for width in [6, 64] {
+        cases.push(Case::new(format!("norm of heads of {width}"), move |kernels, inputs| {
+            head_norm(kernels, inputs, width)
+        }));
     }
     cases.push(Case::new("layer norm, unaligned weights", |kernels, inputs| {
         norm(kernels, inputs, NormKind::Layer, 3, 160, 1)
@@ -142,12 +152,36 @@ fn dropout(kernels: &Kernels, inputs: Inputs, tokens: i64, width: i64) -> Vec<Te
     vec![dropout.apply(kernels, &inputs.normal("x", &[tokens, width]))]
 }
 
+fn low_rank_dropout(kernels: &Kernels, inputs: Inputs, tokens: i64, width: i64, rank: i64) -> Vec<Tensor> {
+    let dropout = Dropout { rate: 0.5, token_keys: &inputs.indices(tokens, 1 << 32), site: 77, first_column: 5 };
+    let op = LowRankDropout { dropout, a: &inputs.normal("a", &[rank, width]) };
+    let x = inputs.normal("x", &[tokens, width]);
+    let grad_low_rank = inputs.normal("grad", &[tokens, rank]);
+    let grad_x = inputs.normal("earlier", &[tokens, width]);
+    op.add_grad_input(kernels, &grad_low_rank, &grad_x);
+    let grad_a = op.grad_a_terms(kernels, &x, &grad_low_rank).sum_dim_intlist(0, false, Kind::Float);
+    vec![op.forward(kernels, &x), grad_x, grad_a]
+}
+
+/// Three heads in the middle of a wider matrix, whose other columns must not change.
+fn head_norm(kernels: &Kernels, inputs: Inputs, width: i64) -> Vec<Tensor> {
+    let weight = &inputs.normal("weight", &[width]);
+    let norm = Norm { kind: NormKind::Rms, eps: 1e-5, weight, weight_offset: 1.0, bias: None };
+    let [fused, grad] = ["fused", "grad"].map(|name| inputs.normal(name, &[19, 5 * width]));
+    let saved = norm.forward_in_place(kernels, &fused.narrow(1, width, 3 * width));
+    let parameters = norm.backward_in_place(kernels, &saved, &grad.narrow(1, width, 3 * width), true);
+    vec![fused, grad, parameters.expect("it is trained")]
+}
+
 fn loss(kernels: &Kernels, inputs: Inputs, soft_cap: Option<f64>, tokens: i64, width: i64) -> Vec<Tensor> {
     // The slice is the middle third of the vocabulary, so that targets fall below, in and above it.
     // The clamp makes ties for the largest logit.
-    let values = (inputs.normal("logits", &[tokens, width]) * 4).clamp_max(10);
+    let buffer =
+        Logits::buffer(kernels, [tokens as usize, width as usize], (inputs.kind, inputs.device)).fill_(f64::NAN);
+    let values = buffer.narrow(1, 0, width);
+    values.assign(&(inputs.normal("logits", &[tokens, width]) * 4).clamp_max(10));
     let targets = inputs.indices(tokens, 3 * width as usize);
-    let logits = Logits { values: &values, targets: &targets, first_id: width as usize, soft_cap };
+    let logits = Logits { values: &values, buffer: &buffer, targets: &targets, first_id: width as usize, soft_cap };
     let summaries = logits.summarise(kernels);
     let weights = inputs.fp32("weights", &[tokens]);
     logits.into_gradient(kernels, &Scores::combine(&summaries.unsqueeze(0), &targets).logsumexp, &weights);
@@ -168,7 +202,8 @@ fn rope(kernels: &Kernels, inputs: Inputs, head_dim: i64, pairs: i64) -> Vec<Ten
 
 fn squares(kernels: &Kernels, inputs: Inputs, start: i64, length: i64) -> Vec<Tensor> {
     let total = zeros([1], (Kind::Double, inputs.device)) + 2.0;
-    square_sum::add_squares(kernels, &total, &inputs.fp32("grad", &[start + length + 1]).narrow(0, start, length));
+    let values = inputs.fp32("grad", &[start + length + 1]);
+    square_sum::add_squares(kernels, &total, &[values.narrow(0, start, length), values.rows(0..0), values.rows(0..3)]);
     vec![total]
 }
 
@@ -180,16 +215,21 @@ fn adamw(kernels: &Kernels, inputs: Inputs, start: i64, length: i64) -> Vec<Tens
     let exp_avg = buffer("mean");
     let exp_avg_sq = buffer("root").square();
     let copy = master.zeros_like().to_kind(inputs.kind);
-    let part = |buffer: &Tensor| buffer.narrow(0, start, length);
     for (grad_factor, copies) in [(0.5, false), (0.7, true), (f32::NAN, true)] {
-        let state = Buffers {
-            master: part(&master),
-            grad: part(&grad),
-            exp_avg: part(&exp_avg),
-            exp_avg_sq: part(&exp_avg_sq),
-            copy: copies.then(|| part(&copy)),
-        };
-        adamw.update(kernels, state, &upload(&[grad_factor], inputs.device).squeeze());
+        // The last element belongs to no part, and must not change.
+        let parts =
+            [(start, length - 2, true), (start + length - 2, 2, false)].map(|(start, length, has_weight_decay)| {
+                let part = |buffer: &Tensor| buffer.narrow(0, start, length);
+                Buffers {
+                    master: part(&master),
+                    grad: part(&grad),
+                    exp_avg: part(&exp_avg),
+                    exp_avg_sq: part(&exp_avg_sq),
+                    copy: copies.then(|| part(&copy)),
+                    has_weight_decay,
+                }
+            });
+        adamw.update(kernels, parts.into(), &upload(&[grad_factor], inputs.device).squeeze());
     }
     vec![master, grad, exp_avg, exp_avg_sq, copy]
 }

@@ -40,6 +40,12 @@ INLINE unsigned short to_fp16(float x) {
     VARIANTS(kernel, Arguments, bf16, Bf16)  \
     VARIANTS(kernel, Arguments, fp16, Fp16)
 
+// For a kernel whose buffers are always aligned, or that deals with the others itself.
+#define VECTOR_KERNEL(kernel, Arguments)                      \
+    ENTRY(kernel##_fp32_vector, Arguments, kernel<float, 4>) \
+    ENTRY(kernel##_bf16_vector, Arguments, kernel<Bf16, 8>)  \
+    ENTRY(kernel##_fp16_vector, Arguments, kernel<Fp16, 8>)
+
 #define EACH_LANE(lane) _Pragma("unroll") for (int lane = 0; lane < N; ++lane)
 
 INLINE float widen(float x) { return x; }
@@ -111,6 +117,34 @@ INLINE Floats<N> load(const Strided& matrix, Item item) {
 template <typename T, int N>
 INLINE void store(const Strided& matrix, Item item, Floats<N> values) {
     store<T, N>(matrix.data, item.row * matrix.row_stride + item.column, values);
+}
+
+// The next helpers are for a TensorList, whose kernels have only the vector variant.
+constexpr Index ELEMENTS_PER_BLOCK = 1 << 14;
+
+// What each entry of the table starts with. Its buffers' addresses follow.
+struct Listed { Index first_block, length, is_aligned, flag; };
+
+// The last entry that starts at or before this block.
+template <typename Entry>
+INLINE Entry own_entry(const Entry* table, Index entries) {
+    Index first = 0;
+    while (entries > 1) {
+        const Index half = entries / 2;
+        if (table[first + half].listed.first_block <= blockIdx.x) first += half;
+        entries -= half;
+    }
+    return table[first];
+}
+
+// Calls `on_pack` for each of this thread's packs of N elements, and `on_element` for what no pack can hold.
+template <int N, typename OnPack, typename OnElement>
+INLINE void for_own_elements(const Listed& listed, OnPack on_pack, OnElement on_element) {
+    const Index start = (blockIdx.x - listed.first_block) * ELEMENTS_PER_BLOCK;
+    const Index end = start + ELEMENTS_PER_BLOCK < listed.length ? start + ELEMENTS_PER_BLOCK : listed.length;
+    const Index packed_end = listed.is_aligned ? end - end % N : start;
+    for (Index at = start + threadIdx.x * N; at < packed_end; at += blockDim.x * N) on_pack(at);
+    for (Index at = packed_end + threadIdx.x; at < end; at += blockDim.x) on_element(at);
 }
 
 // A function's value and its derivative, at one point.

@@ -1,7 +1,5 @@
 //! Turns tensors into a kernel's arguments, and chooses its variant and its grid.
 
-use std::ops::Range;
-
 use tch::{Kind, Tensor};
 
 use super::Gpu;
@@ -14,12 +12,12 @@ const VECTOR_BYTES: usize = 16;
 /// A pointer on the GPU. It is 0 for an absent buffer.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct Address(usize);
+pub struct Address(pub(super) usize);
 
 impl Address {
     pub const NULL: Self = Self(0);
 
-    fn is_vector_aligned(self) -> bool {
+    pub(super) fn is_vector_aligned(self) -> bool {
         let Self(address) = self;
         address.is_multiple_of(VECTOR_BYTES)
     }
@@ -54,6 +52,11 @@ impl Grid {
         Self::blocks(count.div_ceil(BLOCK_THREADS))
     }
 
+    /// A grid with a warp for each row.
+    pub fn warps(rows: usize) -> Self {
+        Self::rows(rows, 0)
+    }
+
     /// A grid that gives each row whole warps, with about one thread for every two packs, and at most one block.
     pub fn rows(rows: usize, packs_per_row: usize) -> Self {
         let threads_x = (packs_per_row / 2).clamp(WARP_THREADS, BLOCK_THREADS).next_power_of_two();
@@ -61,13 +64,6 @@ impl Grid {
         let blocks = i32::try_from(rows.div_ceil(threads_y)).expect("no GPU holds the data for 2^31 blocks");
         Self { blocks: blocks as u32, threads_x: threads_x as u32, threads_y: threads_y as u32 }
     }
-}
-
-/// Splits a flat buffer into a body that the vector variant can take, and a short tail for the scalar variant.
-pub fn body_and_tail(length: usize) -> impl Iterator<Item = Range<usize>> {
-    let max_lanes = VECTOR_BYTES / Kind::Half.elt_size_in_bytes();
-    let body = length - length % max_lanes;
-    [0..body, body..length].into_iter().filter(|part| !part.is_empty())
 }
 
 /// Checks a kernel's buffers, and picks the vector variant if the width and all of them allow it.

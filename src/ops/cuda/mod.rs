@@ -5,6 +5,7 @@
 mod launch;
 #[cfg(test)]
 pub(super) mod mock_gpu;
+mod tensor_list;
 #[cfg(test)]
 mod tests;
 
@@ -20,7 +21,8 @@ use crate::device::attention::{Call, Heads};
 use crate::device::gpu::{Capability, GpuInfo};
 use crate::device::{cuda, nvrtc};
 use crate::error::{Error, Result};
-pub use launch::{Address, Grid, Launch, Strided, body_and_tail};
+pub use launch::{Address, Grid, Launch, Strided};
+pub use tensor_list::TensorList;
 
 const SOURCE: &str = concat!(
     include_str!("common.cuh"),
@@ -32,6 +34,7 @@ const SOURCE: &str = concat!(
     include_str!("../dropout/kernels.cu"),
     include_str!("../expert_activation/kernels.cu"),
     include_str!("../loss/kernels.cu"),
+    include_str!("../low_rank_dropout/kernels.cu"),
     include_str!("../nf4/kernels.cu"),
     include_str!("../norm/kernels.cu"),
     include_str!("../rope/kernels.cu"),

@@ -78,8 +78,8 @@ fn attention_takes_a_kernel_only_where_it_is_correct() {
     assert_eq!(chosen((10, 0), Kind::Half, 200, None, Some(0.2)).as_deref(), Some("flash"));
     assert_eq!(chosen(H100, Kind::Half, 512, None, None).as_deref(), Some("efficient"));
     assert_eq!(chosen((7, 5), Kind::Half, 8, None, None).as_deref(), Some("efficient"));
-    assert_eq!(chosen(H100, Kind::Float, 8, Some(44), None).as_deref(), Some("efficient"));
-    assert_eq!(chosen(H100, Kind::Float, 8, Some(43), None), None);
+    assert_eq!(chosen(H100, Kind::Float, 8, Some(45), None).as_deref(), Some("efficient"));
+    assert_eq!(chosen(H100, Kind::Float, 8, Some(44), None), None);
     assert_eq!(chosen(H100, Kind::Float, 8, None, Some(0.2)), None);
 }
 
@@ -99,10 +99,10 @@ fn empty_inputs_launch_nothing() {
         Activation::Silu.backward(kernels, &operands, &output, &operands);
         drop(Dropout { rate: 0.1, token_keys: &none, site: 0, first_column: 0 }.apply(kernels, &x));
         Angles::new(&none, &HALF.fp32("frequencies", &[4]), 1.0, 8).rotate(kernels, &x, Direction::Forward);
-        let logits = Logits { values: &x, targets: &none, first_id: 0, soft_cap: None };
+        let logits = Logits { values: &x, buffer: &x, targets: &none, first_id: 0, soft_cap: None };
         assert_eq!(logits.summarise(kernels).size(), [0, 4]);
         logits.into_gradient(kernels, &none.fp32(), &none.fp32());
-        square_sum::add_squares(kernels, &Tensor::from(0.0), &none.fp32());
+        square_sum::add_squares(kernels, &Tensor::from(0.0), &[none.fp32()]);
         let attention =
             Attention { rows: &Rows::new(&[], Device::Cpu), scale: 0.3, window: None, dropout: None, sinks: None };
         let heads = heads_of(&HALF.normal("fused", &[0, 10, 8]));
@@ -120,10 +120,11 @@ fn overflows_are_not_hidden() {
             let x = HALF.normal("x", &[1, 16]);
             let targets = upload_indices([0], Device::Cpu);
             drop(x.columns(3..4).fill_(bad));
-            let summaries = Logits { values: &x, targets: &targets, first_id: 0, soft_cap: None }.summarise(kernels);
+            let summaries =
+                Logits { values: &x, buffer: &x, targets: &targets, first_id: 0, soft_cap: None }.summarise(kernels);
             let loss = Scores::combine(&summaries.unsqueeze(0), &targets).log_probs;
             let squares = Tensor::from(0.0);
-            square_sum::add_squares(kernels, &squares, &x.get(0).fp32());
+            square_sum::add_squares(kernels, &squares, &[x.get(0).fp32()]);
             let activations = [Activation::Silu, Activation::Relu, Activation::Gelu, Activation::GeluTanh];
             let operands = Operands::side_by_side(&x, true);
             for result in activations.map(|kind| kind.forward(kernels, &operands)).into_iter().chain([loss, squares]) {

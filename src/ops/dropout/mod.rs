@@ -13,6 +13,7 @@ use tch::{Kind, Tensor};
 
 use super::Kernels;
 use crate::device::TensorExt;
+pub(super) use cuda::Mask;
 
 /// The multipliers in the two rounds of [`hash`].
 const FIRST_MULTIPLIER: u32 = 0x21f0_aaad;

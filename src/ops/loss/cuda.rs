@@ -12,6 +12,7 @@ struct Loss {
     weights: Address,
     rows: usize,
     width: usize,
+    vocabulary: usize,
     first_id: usize,
     /// It is 0 where there is none.
     soft_cap: f32,
@@ -26,14 +27,28 @@ fn prepare<'a>(
     weights: Option<&Tensor>,
 ) -> (Launch<'a>, Loss) {
     let rows = logits.values.row_count();
-    let width = logits.values.column_count();
+    let width = logits.buffer.column_count();
+    let vocabulary = logits.values.column_count();
     let mut launch = Launch::new(gpu, logits.values.kind(), width);
-    let values = launch.strided(logits.values, rows);
+    let values = launch.strided(logits.buffer, rows);
     let targets = launch.scalars(logits.targets, Kind::Int64, rows);
     let per_row = launch.scalars(per_row, Kind::Float, rows * count);
     let weights = weights.map_or(Address::NULL, |weights| launch.scalars(weights, Kind::Float, rows));
     let soft_cap = logits.soft_cap.unwrap_or(0.0) as f32;
-    (launch, Loss { logits: values, targets, per_row, weights, rows, width, first_id: logits.first_id, soft_cap })
+    (
+        launch,
+        Loss {
+            logits: values,
+            targets,
+            per_row,
+            weights,
+            rows,
+            width,
+            vocabulary,
+            first_id: logits.first_id,
+            soft_cap,
+        },
+    )
 }
 
 pub fn summarise(gpu: &dyn Gpu, logits: &Logits) -> Tensor {

@@ -1,12 +1,16 @@
 // The columns of a row's summary, as in mod.rs.
 enum { MAX_LOGIT, SUM_EXP, TARGET_LOGIT, ARGMAX, SUMMARY_WIDTH };
 
+constexpr unsigned MINUS_INFINITY = 0xff800000;
+
 struct Loss {
     Strided logits;
     const Index* targets;
     float* per_row;  // The summaries to write, or the log-sum-exps to read.
     const float* weights;  // Only the gradient reads these.
-    Index rows, width, first_id;
+    Index rows, width;
+    Index vocabulary;  // The columns from here to `width` are padding.
+    Index first_id;
     float soft_cap;  // It is 0 where there is none.
 };
 
@@ -16,6 +20,7 @@ INLINE Floats<N> load_logits(const Loss& a, Item item) {
     if (a.soft_cap != 0) {
         EACH_LANE(i) logits[i] = a.soft_cap * tanhf(logits[i] / a.soft_cap);
     }
+    EACH_LANE(i) logits[i] = item.column + i < a.vocabulary ? logits[i] : __uint_as_float(MINUS_INFINITY);
     return logits;
 }
 
@@ -48,10 +53,10 @@ INLINE void loss_summary(const Loss& a) {
     float* summary = a.per_row + SUMMARY_WIDTH * own_row();
     summary[MAX_LOGIT] = row_max;
     summary[SUM_EXP] = sum_exp;
-    summary[TARGET_LOGIT] = 0 <= target && target < a.width ? load_logits<T, 1>(a, {own_row(), target})[0] : 0;
+    summary[TARGET_LOGIT] = 0 <= target && target < a.vocabulary ? load_logits<T, 1>(a, {own_row(), target})[0] : 0;
     summary[ARGMAX] = best_id;
 }
-KERNEL(loss_summary, Loss)
+VECTOR_KERNEL(loss_summary, Loss)
 
 template <typename T, int N>
 INLINE void loss_gradient(const Loss& a) {
@@ -68,4 +73,4 @@ INLINE void loss_gradient(const Loss& a) {
     }
     store<T, N>(a.logits, {row, column}, logits);
 }
-KERNEL(loss_gradient, Loss)
+VECTOR_KERNEL(loss_gradient, Loss)

@@ -14,15 +14,17 @@
 mod cpu;
 mod cuda;
 
-use tch::{Kind, Tensor};
+use tch::{Device, Kind, Tensor};
 
 use super::Kernels;
-use crate::device::TensorExt;
+use crate::device::{TensorExt, empty};
 
 /// A chunk of label tokens, scored against this rank's slice of the vocabulary.
 pub struct Logits<'a> {
     /// `[tokens, slice]`.
     pub values: &'a Tensor,
+    /// The [`Logits::buffer`] whose first columns those are. The kernels may overwrite its padding.
+    pub buffer: &'a Tensor,
     /// `[tokens]` in int64: ids in the whole vocabulary.
     pub targets: &'a Tensor,
     /// The id of the slice's first token.
@@ -52,6 +54,11 @@ pub struct Scores {
 }
 
 impl Logits<'_> {
+    /// Room for logits. On a GPU each row is padded to a multiple of 16 bytes, without which cuBLAS has no fast kernel.
+    pub fn buffer(kernels: &Kernels, [tokens, slice]: [usize; 2], options: (Kind, Device)) -> Tensor {
+        empty([tokens, if matches!(kernels, Kernels::Cuda(_)) { slice.next_multiple_of(8) } else { slice }], options)
+    }
+
     /// `[tokens, SUMMARY_WIDTH]` in fp32.
     pub fn summarise(&self, kernels: &Kernels) -> Tensor {
         match kernels {

@@ -120,7 +120,7 @@ pub fn product(
         Task { out: out.rows(rows.clone()), a: a.rows(rows), b: b.of_group(group), addend }
     };
     run_each(groups, a.device(), task_of, |task| {
-        write_product(kernels, &task.out, &task.a, &task.b.values(kernels, task.a.kind()), task.addend.as_slice())
+        write_product(kernels, &task.out, &task.a, &task.b.values(kernels, task.a.kind()), None, task.addend.as_slice())
     });
     out
 }

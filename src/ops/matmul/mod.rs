@@ -34,47 +34,55 @@ pub struct Addend {
 
 /// `a b`, plus `bias` on every row, plus the `addends`.
 pub fn product(kernels: &Kernels, a: &Tensor, b: &Tensor, bias: Option<&Tensor>, addends: &[Addend]) -> Tensor {
-    if a.device() == Device::Cpu {
-        let out = empty([a.row_count(), b.column_count()], (Kind::Float, Device::Cpu));
-        if let Some(bias) = bias {
-            out.assign(bias);
-        }
-        on_cpu(kernels, &out, a, b, addends, bias.is_some());
-        return out.to_kind(a.kind());
-    }
-    if cover_all_columns(addends, b.column_count()) {
-        return product_addends_first(a, b, bias, addends);
-    }
-    let out = match bias {
-        Some(bias) => bias.addmm(a, b),
-        None => a.mm(b),
-    };
-    for Addend { columns, a, b } in addends {
-        torch_product(&out.columns(columns.clone()), a, b, true);
-    }
+    let out = empty([a.row_count(), b.column_count()], a.options());
+    write_product(kernels, &out, a, b, bias, addends);
     out
 }
 
-/// The same in fp32, whatever the operands' type.
-pub fn fp32_product(kernels: &Kernels, a: &Tensor, b: &Tensor, bias: Option<&Tensor>, addends: &[Addend]) -> Tensor {
-    let out = empty([a.row_count(), b.column_count()], (Kind::Float, a.device()));
-    write_product(kernels, &out, a, b, addends);
-    if let Some(bias) = bias {
-        out.accumulate(bias);
-    }
-    out
-}
-
-/// Sets `out`, which is fp32 or of the operands' type, to `a b` plus the `addends`.
-fn write_product(kernels: &Kernels, out: &Tensor, a: &Tensor, b: &Tensor, addends: &[Addend]) {
+/// The same into `out`, which is fp32 or of the operands' type, and may be some of the columns of a wider matrix.
+pub fn write_product(
+    kernels: &Kernels,
+    out: &Tensor,
+    a: &Tensor,
+    b: &Tensor,
+    bias: Option<&Tensor>,
+    addends: &[Addend],
+) {
     if a.device() == Device::Cpu {
         let out = Fp32Output::new(out);
-        on_cpu(kernels, &out.values, a, b, addends, false);
+        if let Some(bias) = bias {
+            out.values.assign(bias);
+        }
+        on_cpu(kernels, &out.values, a, b, addends, bias.is_some());
         return out.finish();
     }
-    torch_product(out, a, b, false);
+    on_gpu(out, a, b, bias, addends);
+}
+
+fn on_gpu(out: &Tensor, a: &Tensor, b: &Tensor, bias: Option<&Tensor>, addends: &[Addend]) {
+    // A narrow product is memory-bound and a wide one is compute-bound. So where they can, the addends go first and only
+    // write the result, and the wide product reads it back at no extra cost.
+    if cover_all_columns(addends, b.column_count()) {
+        for Addend { columns, a, b } in addends {
+            let bias = bias.map(|bias| bias.rows(columns.clone()));
+            torch_product_plus(&out.columns(columns.clone()), a, b, bias.as_ref());
+        }
+        return torch_product(out, a, b, true);
+    }
+    torch_product_plus(out, a, b, bias);
     for Addend { columns, a, b } in addends {
         torch_product(&out.columns(columns.clone()), a, b, true);
+    }
+}
+
+/// Sets `out` to `a b` plus any `bias`, which cuBLAS adds inside the product if the types are all the same.
+fn torch_product_plus(out: &Tensor, a: &Tensor, b: &Tensor, bias: Option<&Tensor>) {
+    match bias {
+        Some(bias) if out.kind() == a.kind() => drop(bias.addmm_out(out, a, b)),
+        _ => {
+            torch_product(out, a, b, false);
+            bias.inspect(|bias| out.accumulate(bias));
+        }
     }
 }
 
@@ -110,21 +118,6 @@ fn cover_all_columns(addends: &[Addend], width: usize) -> bool {
         end = addend.columns.end;
     }
     !addends.is_empty() && end == width
-}
-
-/// Computes the addends first, and adds `a b` to them. A narrow product is memory-bound and a wide one is
-/// compute-bound, so the addends only write the result, and the wide product reads it back at no extra cost.
-fn product_addends_first(a: &Tensor, b: &Tensor, bias: Option<&Tensor>, addends: &[Addend]) -> Tensor {
-    let out = empty([a.row_count(), b.column_count()], a.options());
-    for Addend { columns, a, b } in addends {
-        let place = out.columns(columns.clone());
-        match bias {
-            Some(bias) => drop(bias.rows(columns.clone()).addmm_out(&place, a, b)),
-            None => torch_product(&place, a, b, false),
-        }
-    }
-    torch_product(&out, a, b, true);
-    out
 }
 
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]

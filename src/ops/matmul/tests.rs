@@ -98,7 +98,11 @@ fn addends_may_go_first_only_where_they_write_every_column() {
     assert!(cover_all_columns(&addends, 9));
     assert!(!cover_all_columns(&addends[..1], 9) && !cover_all_columns(&addends[1..], 9) && !cover_all_columns(&[], 0));
     for bias in [None, Some(&bias)] {
-        let want = product(&Kernels::Reference, &a, &b, bias, &addends);
-        assert!(relative_error(&product_addends_first(&a, &b, bias, &addends), &want) < 1e-6);
+        for addends in [&addends[..], &addends[1..]] {
+            let want = product(&Kernels::Reference, &a, &b, bias, addends);
+            let got = want.full_like(f64::NAN);
+            on_gpu(&got, &a, &b, bias, addends);
+            assert!(relative_error(&got, &want) < 1e-6);
+        }
     }
 }

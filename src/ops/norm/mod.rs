@@ -22,7 +22,7 @@ use tch::{Kind, Tensor};
 
 use super::Kernels;
 use super::cpu::ROWS_PER_TASK;
-use crate::device::TensorExt;
+use crate::device::{TensorExt, empty};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum NormKind {
@@ -64,7 +64,12 @@ impl Norm<'_> {
         match kernels {
             // A rank may hold none of a short micro-batch's tokens.
             Kernels::Cpu if x.numel() > 0 => cpu::forward(self, x, residual),
-            Kernels::Cuda(gpu) => cuda::forward(&**gpu, self, x, residual),
+            Kernels::Cuda(gpu) => {
+                let x = x.contiguous();
+                let output = x.empty_like();
+                let saved = cuda::forward(&**gpu, self, &x, residual, &output);
+                (output, saved)
+            }
             _ => self.reference_forward(x, residual),
         }
     }
@@ -80,9 +85,41 @@ impl Norm<'_> {
     ) -> Gradients {
         match kernels {
             Kernels::Cpu if grad.numel() > 0 => cpu::backward(self, saved, grad, grad_residual, trained),
-            Kernels::Cuda(gpu) => cuda::backward(&**gpu, self, saved, grad, grad_residual, trained),
+            Kernels::Cuda(gpu) => {
+                let grad = grad.contiguous();
+                let input = grad.empty_like();
+                let parameters = cuda::backward(&**gpu, self, saved, [&grad, &input], grad_residual, trained);
+                Gradients { input, parameters }
+            }
             _ => self.reference_backward(saved, grad, grad_residual, trained),
         }
+    }
+
+    /// Normalises each head of `[tokens, heads * width]`, which may be some of the columns of a wider matrix.
+    pub fn forward_in_place(&self, kernels: &Kernels, heads: &Tensor) -> Saved {
+        if let Kernels::Cuda(gpu) = kernels {
+            return cuda::forward(&**gpu, self, heads, None, heads);
+        }
+        let (output, saved) = self.forward(kernels, &self.copy_by_head(heads), None);
+        heads.assign(&output.view_as(heads));
+        saved
+    }
+
+    /// Replaces the gradient of the normalised heads with that of the input. Returns [`Gradients::parameters`].
+    pub fn backward_in_place(&self, kernels: &Kernels, saved: &Saved, grad: &Tensor, trained: bool) -> Option<Tensor> {
+        if let Kernels::Cuda(gpu) = kernels {
+            return cuda::backward(&**gpu, self, saved, [grad, grad], None, trained);
+        }
+        let Gradients { input, parameters } = self.backward(kernels, saved, &self.copy_by_head(grad), None, trained);
+        grad.assign(&input.view_as(grad));
+        parameters
+    }
+
+    fn copy_by_head(&self, heads: &Tensor) -> Tensor {
+        let width = self.weight.numel();
+        let copy = empty([heads.numel() / width, width], heads.options());
+        copy.view_as(heads).assign(heads);
+        copy
     }
 
     fn offset_weight(&self) -> Tensor {

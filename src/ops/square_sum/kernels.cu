@@ -1,19 +1,29 @@
-struct SquareSum {
+struct SquaredBuffer {
+    Listed listed;
     const float* values;
-    float* sums;  // One for each block.
-    Index length, per_block;
 };
 
-template <typename T, int N>
-INLINE void square_sum(const SquareSum& a) {
-    const Index start = blockIdx.x * a.per_block;
-    const Index end = start + a.per_block < a.length ? start + a.per_block : a.length;
+struct SquareSum {
+    const SquaredBuffer* table;
+    Index entries;
+    float* sums;  // One for each block.
+};
+
+template <int N>
+INLINE float squares_at(const float* buffer, Index at) {
+    auto values = load<float, N>(buffer, at);
     float sum = 0;
-    for (Index at = start + threadIdx.x * N; at < end; at += blockDim.x * N) {
-        auto values = load<T, N>(a.values, at);
-        EACH_LANE(i) sum += values[i] * values[i];
-    }
+    EACH_LANE(i) sum += values[i] * values[i];
+    return sum;
+}
+
+INLINE void square_sum(const SquareSum& a) {
+    const SquaredBuffer buffer = own_entry(a.table, a.entries);
+    float sum = 0;
+    for_own_elements<4>(
+        buffer.listed, [&](Index at) { sum += squares_at<4>(buffer.values, at); },
+        [&](Index at) { sum += squares_at<1>(buffer.values, at); });
     sum = row_sum(sum);
     if (threadIdx.x == 0) a.sums[blockIdx.x] = sum;
 }
-VARIANTS(square_sum, SquareSum, fp32, float)
+ENTRY(square_sum_fp32_vector, SquareSum, square_sum)

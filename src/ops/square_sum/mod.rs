@@ -12,11 +12,11 @@ use tch::{Kind, Tensor};
 use super::Kernels;
 use crate::device::TensorExt;
 
-/// Adds the squares of a flat fp32 tensor to `total`, one fp64 value on the same device.
-pub fn add_squares(kernels: &Kernels, total: &Tensor, values: &Tensor) {
+/// Adds the squares of flat fp32 tensors to `total`, one fp64 value on the same device. A GPU takes `all` in one launch.
+pub fn add_squares(kernels: &Kernels, total: &Tensor, all: &[Tensor]) {
     match kernels {
-        Kernels::Cpu => cpu::add_squares(total, values),
-        Kernels::Cuda(gpu) => cuda::add_squares(&**gpu, total, values),
-        Kernels::Reference => total.accumulate(&values.square().sum(Kind::Double)),
+        Kernels::Cpu => all.iter().for_each(|values| cpu::add_squares(total, values)),
+        Kernels::Cuda(gpu) => cuda::add_squares(&**gpu, total, all),
+        Kernels::Reference => all.iter().for_each(|values| total.accumulate(&values.square().sum(Kind::Double))),
     }
 }

@@ -19,7 +19,6 @@ use crate::model::{
 };
 use crate::ops::Kernels;
 use crate::parallel::groups::Groups;
-use crate::parallel::tensor::TensorParallelGroup;
 use crate::parallel::topology::Topology;
 use crate::parallel::zero::Store;
 use crate::random::Key;
@@ -75,7 +74,7 @@ struct Execution<'a> {
     mode: Mode<'a>,
     micro_batches: &'a [MicroBatch],
     store: &'a dyn ParameterStore,
-    tensor_parallel: &'a dyn TensorParallel,
+    tensor_parallel: TensorParallel<'a>,
     /// The inputs of tasks that have yet to run, here or on a peer.
     inputs: HashMap<Task, Vec<Tensor>>,
     /// The oldest comes first.
@@ -98,10 +97,8 @@ impl Pipeline {
             store.begin_step(&uses, micro_batches.len());
         }
         let store = ImmediateStore { store: RefCell::new(store) };
-        let tensor_parallel = TensorParallelGroup {
-            group: &self.groups.tensor,
-            is_sequence_parallel: self.topology.is_sequence_parallel,
-        };
+        let tensor_parallel =
+            TensorParallel::new(&self.groups.tensor, self.topology.is_sequence_parallel, self.tiling.max_tokens);
         let mut execution = Execution {
             pipeline: self,
             sums: zeros([head_work.sum_count], (Kind::Double, self.device)),
@@ -109,7 +106,7 @@ impl Pipeline {
             mode,
             micro_batches,
             store: &store,
-            tensor_parallel: &tensor_parallel,
+            tensor_parallel,
             inputs: HashMap::new(),
             exchanges: VecDeque::new(),
             saved_activations: HashMap::new(),

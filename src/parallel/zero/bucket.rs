@@ -6,6 +6,8 @@
 //! | 1 | whole | whole | shard |
 //! | 2 | whole | shard; whole during a unit's backward pass | shard |
 //! | 3 | shard; whole during a unit's pass | as in stage 2 | shard |
+//!
+//! Under `parallel.keep_gradients`, stages 2 and 3 hold their gradients as stage 1 does.
 
 use std::ops::Range;
 
@@ -13,6 +15,7 @@ use tch::{Device, Kind, Tensor};
 
 use super::bucket_groups::BucketGroups;
 use super::layout::{BucketLayout, Entry};
+use super::reduction::{AllReduce, ReduceScatter};
 use crate::comm::Pending;
 use crate::device::{TensorExt, empty, staging, zeros};
 use crate::mesh::{relative, split};
@@ -44,8 +47,8 @@ pub struct Bucket {
     training: Option<TrainingState>,
 }
 
-/// A collective that has been started, with the whole-bucket buffer that it works on.
-pub(super) struct InFlight {
+/// An all-gather that has been started, with the whole-bucket buffer that it fills.
+struct InFlight {
     whole: Tensor,
     pending: Pending,
 }
@@ -192,7 +195,7 @@ impl Bucket {
 
     /// Counts one backward pass. Starts a reduce-scatter of the gradient after the step's last, or from ZeRO 2 on after
     /// each.
-    pub(super) fn end_backward(&mut self) -> Option<InFlight> {
+    pub(super) fn end_backward(&mut self, in_bf16: bool) -> Option<ReduceScatter> {
         let training = self.training.as_mut()?;
         training.passes_left -= 1;
         if training.whole_grad.is_some() && training.passes_left > 0 {
@@ -202,24 +205,22 @@ impl Bucket {
         for index in (0..is_written.len()).filter(|&index| !is_written[index]) {
             drop(self.entry_view(&whole, index).zero_());
         }
-        Some(InFlight { pending: self.groups.dp_shard.reduce_scatter(&whole), whole })
+        Some(ReduceScatter::start(&self.groups.dp_shard, &whole, in_bf16))
     }
 
     /// Waits for a reduce-scatter and keeps this rank's shard. After the step's last, starts summing that over the
     /// data-parallel replicas.
-    pub(super) fn finish_reduce(&mut self, reduce: InFlight) -> Option<Pending> {
-        let reduced = reduce.wait().rows(self.shard.clone());
+    pub(super) fn finish_reduce(&mut self, reduce: ReduceScatter, in_bf16: bool) -> Option<AllReduce> {
+        let reduced = reduce.wait();
         let training = self.training_mut();
-        if training.whole_grad.is_none() {
-            if training.has_grad {
-                training.grad.accumulate(&reduced)
-            } else {
-                training.grad.assign(&reduced)
-            }
-            training.has_grad = true;
+        if training.has_grad {
+            training.grad.accumulate(&reduced);
+        } else if training.grad.data_ptr() != reduced.data_ptr() {
+            training.grad.assign(&reduced);
         }
+        training.has_grad = true;
         let is_complete = training.passes_left == 0;
-        is_complete.then(|| self.groups.dp_replicate.all_reduce(&self.training().grad))
+        is_complete.then(|| AllReduce::start(&self.groups.dp_replicate, &self.training().grad, in_bf16))
     }
 }
 

@@ -91,7 +91,7 @@ pub struct Run<'a> {
     pub bucket_range: Range<usize>,
 }
 
-/// Joins neighbouring experts' spans of one role and placement, so that a GPU's launches do not grow with the experts.
+/// Joins neighbouring experts' spans of one role and placement, so that the host's work does not grow with the experts.
 pub fn join_experts(spans: Vec<Span<'_>>) -> Vec<Run<'_>> {
     let can_join = |first: &Span, second: &Span| {
         first.parameter.expert.is_some()

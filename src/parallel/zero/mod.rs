@@ -3,6 +3,7 @@
 mod bucket;
 mod bucket_groups;
 mod layout;
+mod reduction;
 mod replicas;
 mod state;
 mod store;

@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 
-use super::bucket::{Bucket, InFlight, Storage};
+use super::bucket::{Bucket, Storage};
 use super::bucket_groups::BucketGroups;
 use super::layout::{BucketLayout, Span};
-use crate::comm::Pending;
+use super::reduction::{AllReduce, ReduceScatter};
 use crate::model::params::{LocalId, Unit, WeightGradient, Weights};
 use crate::parallel::groups::Groups;
 use crate::parallel::topology::Topology;
@@ -15,9 +15,9 @@ pub struct Store {
     topology: Topology,
     locations: HashMap<LocalId, Location>,
     /// The reduce-scatters that overlap the next module's backward pass, each with the index of its bucket.
-    reducing: Vec<(usize, InFlight)>,
+    reducing: Vec<(usize, ReduceScatter)>,
     /// The all-reduces of finished gradients over their data-parallel replicas.
-    summing_replicas: Vec<Pending>,
+    summing_replicas: Vec<AllReduce>,
 }
 
 /// Where a local parameter lies.
@@ -110,7 +110,7 @@ impl Store {
         self.finish_reducing();
         for (index, bucket) in self.buckets.iter_mut().enumerate() {
             if units.contains(&bucket.layout.key.unit)
-                && let Some(reduce) = bucket.end_backward()
+                && let Some(reduce) = bucket.end_backward(self.topology.reduces_in_bf16)
             {
                 self.reducing.push((index, reduce));
             }
@@ -118,10 +118,9 @@ impl Store {
     }
 
     fn finish_reducing(&mut self) {
+        self.summing_replicas = self.summing_replicas.drain(..).filter_map(AllReduce::advance).collect();
         for (index, reduce) in self.reducing.drain(..) {
-            if let Some(pending) = self.buckets[index].finish_reduce(reduce) {
-                self.summing_replicas.push(pending);
-            }
+            self.summing_replicas.extend(self.buckets[index].finish_reduce(reduce, self.topology.reduces_in_bf16));
         }
     }
 

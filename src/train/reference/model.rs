@@ -2,23 +2,26 @@
 
 use std::path::Path;
 
-use crate::config::{self, Config, Init};
+use crate::config::{self, Config, Init, OneOrMany};
 use crate::error::{Error, Result};
-use crate::hub::{ADAPTER_CONFIG, CONFIG, Tokenizer};
-use crate::model::{InitialWeights, starting_hash};
+use crate::hub::{ADAPTER_CONFIG, CONFIG, ModelFolder, Need, Tokenizer};
+use crate::model::{InitialWeights, Model, starting_hash};
+use crate::train::inputs::local_path;
 use crate::train::{Inputs, KeptOnResume};
 
 pub const KEY: &str = "dpo.reference";
 
 /// Where a job's reference model comes from. It is opened like the job's own model, from a config of its own.
 pub struct Reference {
-    pub(super) config: Config,
+    config: Config,
     /// Whether `dpo.reference` names it.
     is_named: bool,
+    /// Whether it is neither the job's own base nor an adapter for that.
+    has_own_base: bool,
 }
 
-pub(super) struct OpenReference<'a> {
-    pub inputs: Inputs<'a>,
+pub(super) struct OpenReference {
+    pub model: Model,
     pub source: InitialWeights,
     pub hash: String,
 }
@@ -44,6 +47,7 @@ impl Reference {
     fn new(inputs: &Inputs, dpo: &config::Dpo, default_adapter: Option<&Path>) -> Result<Self> {
         let mut config = inputs.config.clone();
         let mut adapter = default_adapter;
+        let mut has_own_base = false;
         config.model.revision.clone_from(&inputs.folder.revision);
         config.train.freeze = None;
         config.train.balance_loss = 0.0;
@@ -51,18 +55,24 @@ impl Reference {
             let folder = Path::new(path);
             let is_adapter = || Ok(folder.join(ADAPTER_CONFIG).is_file() && !folder.join(CONFIG).is_file());
             adapter = inputs.world.on_rank_zero("finding the reference model", is_adapter)?.then_some(folder);
-            if adapter.is_none() && *path != config.model.path {
+            has_own_base = adapter.is_none() && *path != config.model.path;
+            if has_own_base {
                 let own = config.model;
                 let path = path.clone();
                 config.model = config::Model { path, revision: None, init: Init::Pretrained, add_tokens: None, ..own };
             }
         }
-        // A new adapter changes no score. It is there only because a base without one cannot be held in NF4.
         let base = &inputs.model.spec.base;
-        let needs_lora = adapter.is_some() || base.quantizes || base.skipped_by_bitsandbytes.is_some();
-        config.lora =
-            needs_lora.then(|| config::Lora { init_from: adapter.map(Into::into), ..config::Lora::default() });
-        Ok(Self { config, is_named: dpo.reference.is_some() })
+        config.lora = match (adapter, &inputs.model.lora) {
+            (Some(adapter), _) => Some(config::Lora { init_from: Some(adapter.into()), ..config::Lora::default() }),
+            // A new adapter changes no score. It only lets the same matrices be held in NF4 as the policy has there.
+            (None, Some(lora)) if base.quantizes || base.skipped_by_bitsandbytes.is_some() => {
+                let modules_to_save = Some(OneOrMany::Many(lora.saved_modules.iter().cloned().collect()));
+                Some(config::Lora { modules_to_save, ..config::Lora::default() })
+            }
+            _ => None,
+        };
+        Ok(Self { config, is_named: dpo.reference.is_some(), has_own_base })
     }
 
     /// Downloads and checks the model, and returns its hash. `policy` is the job's own model.
@@ -70,16 +80,34 @@ impl Reference {
         Ok(self.open(policy)?.hash)
     }
 
-    pub(super) fn open<'a>(&'a self, policy: &Inputs<'a>) -> Result<OpenReference<'a>> {
+    pub(super) fn open(&self, policy: &Inputs) -> Result<OpenReference> {
         let world = policy.world;
+        let mut config = self.config.clone();
+        if self.has_own_base {
+            let lacking = world.on_rank_zero("reading the reference's tokenizer", || self.tokens_to_add(policy))?;
+            config.model.add_tokens = Some(OneOrMany::Many(lacking));
+        }
         let open = || {
-            let inputs = Inputs::open(world, &self.config, &policy.fetched, KeptOnResume::default())?;
-            world.on_rank_zero("comparing the tokenizers", || require_same_tokens(policy, &inputs))?;
+            let inputs = Inputs::open(world, &config, &policy.fetched, KeptOnResume::default())?;
+            if self.has_own_base {
+                world.on_rank_zero("comparing the tokenizers", || require_same_tokens(policy, &inputs))?;
+            }
             let source = inputs.source(true)?;
             let hash = starting_hash(world, &inputs.folder, &inputs.model, &source)?;
-            Ok(OpenReference { inputs, source, hash })
+            Ok(OpenReference { model: inputs.model, source, hash })
         };
         open().inspect_err(|_| self.explain_failure())
+    }
+
+    /// The tokens that were added to the policy and not to the reference. It gets them as `model.add_tokens` would.
+    fn tokens_to_add(&self, policy: &Inputs) -> Result<Vec<String>> {
+        let path = local_path(&self.config, &self.config.model.path, &policy.fetched)?;
+        let folder = ModelFolder::fetch(&path, None, Need::Tokenizer).map_err(|error| match error {
+            Error::Refused(problem) => Error::config(KEY, problem.trim_start_matches("model.path: ")),
+            other => other,
+        })?;
+        let tokenizers = Tokenizer::load(policy.target()?.model).ok().zip(Tokenizer::load(&folder).ok());
+        Ok(tokenizers.map_or_else(Vec::new, |(own, other)| own.added_tokens_missing_from(&other)))
     }
 
     /// An error about the reference speaks of `model.path` or `lora.init_from`, and has been printed by now.
@@ -94,9 +122,6 @@ impl Reference {
 
 /// The reference scores the very tokens that the policy is trained on.
 fn require_same_tokens(policy: &Inputs, reference: &Inputs) -> Result<()> {
-    if policy.folder.dir == reference.folder.dir {
-        return Ok(());
-    }
     // Rows of token ids need no tokenizer, so either model may lack one.
     let [own, other] = [policy, reference].map(|inputs| Tokenizer::load(inputs.target()?.model));
     let [own_size, other_size] = [policy, reference].map(|inputs| inputs.model.spec.limits().vocab_size);

@@ -159,7 +159,7 @@ impl Scoring<'_> {
         let world = self.job.world;
         let opened = self.reference.open(self.policy)?;
         let longest = sources.iter().map(|source| RowLengths::of(source).longest).max().unwrap_or(0);
-        let max_positions = opened.inputs.model.spec.limits().max_positions;
+        let max_positions = opened.model.spec.limits().max_positions;
         if opened.hash != self.hash {
             let problem = "the model that this run was measured against has changed since, and some of its scores are \
                            missing. Restore it, or name a copy of it here";
@@ -170,7 +170,7 @@ impl Scoring<'_> {
             return world.report_once(Err(Error::config(KEY, problem)));
         }
         let load = || {
-            let job = self.job.for_evaluating(&opened.inputs.model)?;
+            let job = self.job.for_evaluating(&opened.model)?;
             let trainer = job.trainer(&opened.source, None)?;
             Ok((job, trainer))
         };

@@ -73,7 +73,7 @@ fn what_is_no_clear_pair_is_refused_or_warned_of() {
         (DPO, chat(&[("user", "q"), ("assistant", "x")]), "`chosen` and a `rejected`"),
         (DPO, json!({"chosen": "q x", "rejected": "q y"}), "data.raw"),
         (DPO, json!({"prompt": "q", "chosen": "x", "rejected": exchange("y")}), "only an answer"),
-        (DPO, json!({"prompt": "q", "chosen": "x", "rejected": null}), "`rejected` is missing"),
+        (DPO, json!({"prompt": "q", "chosen": "x", "rejected": {"text": "y"}}), "`rejected` must be text"),
         (DPO, json!({"prompt": "q", "chosen": "x", "rejected": "y", "images": ["cat.png"]}), "`images`"),
         (RAW, json!({"chosen": exchange("x"), "rejected": exchange("y")}), "data.raw"),
         (
@@ -92,6 +92,16 @@ fn what_is_no_clear_pair_is_refused_or_warned_of() {
         show(DPO, None, json!({"chosen": exchange("x"), "rejected": other})),
         differing,
         "more than the answers",
+    );
+    let warning_of = |settings, row| show(settings, None, row).unwrap().diagnostics.concat();
+    assert!(warning_of(DPO, json!({"prompt": "q", "chosen": "x", "rejected": null})).contains("is empty"));
+    assert!(warning_of(RAW, json!({"problem": "q", "chosen": "x", "rejected": "y"})).contains("another column"));
+    assert!(warning_of(DPO, json!({"messages": exchange("z"), "chosen": "x", "rejected": "y"})).contains("of its own"));
+    let repeated = json!({"prompt": "a long question", "chosen": "a long question x", "rejected": "a long question y"});
+    assert!(warning_of(RAW, repeated).contains("repeat the prompt"));
+    let dialogue = json!({"prompt": "q", "chosen": "x", "rejected": exchange("y").to_string()});
+    assert!(
+        show(DPO, None, dialogue).unwrap().text.starts_with("user=q</s>assistant=⟦x</s>⟧ | user=q</s>assistant=⟦[{")
     );
     let unused = json!({"prompt": "other", "chosen": exchange("x"), "rejected": exchange("y")});
     assert_warned(show(DPO, None, unused), BOTH, "is not used");

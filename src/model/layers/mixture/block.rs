@@ -83,8 +83,8 @@ impl Mixture {
         if let Some(biases) = self.down_biases {
             y.accumulate(&pass.matmul(&weights_by_expert(&routed, pass.weight(biases)), pass.weight(biases)));
         }
-        let wait_for_sum = pass.tensor_parallel.reduce(y);
-        (wait_for_sum(), MixtureSaved { router, expert_norm, routed, shared })
+        let sum = pass.tensor_parallel.reduce(y);
+        (sum.wait(), MixtureSaved { router, expert_norm, routed, shared })
     }
 
     /// The backward pass, which does `overlapped_work` while the output's gradient travels to the experts.
@@ -127,7 +127,7 @@ impl Mixture {
         let through_router = self.router.backward(pass, saved_x, router, grad_weights, grad.kind());
         let total =
             sum_of([Some(through_experts), through_router, through_shared]).filter(|_| self.needs_input_grad)?;
-        Some(pass.tensor_parallel.reduce(total)())
+        Some(pass.tensor_parallel.reduce(total).wait())
     }
 }
 
