@@ -15,7 +15,7 @@ REPEATED = {
     "test_cluster.py::test_damaged_checkpoint_falls_back_to_the_one_before": (
         "test_damaged_checkpoints_are_named_and_passed_over_on_any_mesh"
     ),
-    "test_cluster.py::test_kills_at_random_moments_lose_nothing": "test_eight_kills_lose_nothing",
+    "test_cluster.py::test_kills_at_random_moments_lose_nothing": "test_ten_kills_lose_nothing",
     "test_cluster.py::test_resume_with_other_arithmetic_is_refused": "test_training_longer_needs_accept_changes",
     "test_cluster.py::test_second_writer_is_refused": "test_second_job_is_refused_and_a_stalled_rank_ends_the_first",
     "test_cluster.py::test_stalled_rank_ends_the_job": "test_second_job_is_refused_and_a_stalled_rank_ends_the_first",

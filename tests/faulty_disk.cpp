@@ -65,3 +65,4 @@ INTERCEPT(int, unlinkat, "remove", path, (int folder, const char* path, int flag
 INTERCEPT(int, fsync, "sync", file, (int file), (file))
 INTERCEPT(ssize_t, write, "write", file, (int file, const void* bytes, size_t size), (file, bytes, size))
 INTERCEPT(ssize_t, pread64, "read", file, (int file, void* to, size_t size, off_t at), (file, to, size, at))
+INTERCEPT(ssize_t, pwrite64, "write", file, (int file, const void* from, size_t size, off_t at), (file, from, size, at))

@@ -65,10 +65,10 @@ def test_a_run_finishes_when_its_patience_ends_and_stays_finished(undisturbed):
 @pytest.mark.parametrize(
     ("at", "skip"),
     [
-        ("^write .*/.best.partial/model.safetensors", 3),
+        ("^write .*/.best.partial.*/model.safetensors", 3),
         ("^rename .*/.best.partial", 1),
         ("^write .*/metrics.jsonl", 3),
-        ("^write .*/.final.partial/model.safetensors", 0),
+        ("^write .*/.final.partial.*/model.safetensors", 0),
     ],
     ids=["exporting", "between-the-renames", "before-the-record", "after-the-last-validation"],
 )
@@ -97,8 +97,8 @@ def test_a_best_model_that_cannot_be_compared_is_kept_aside(job):
 def test_the_best_model_of_an_abandoned_course_is_kept_aside(job):
     job.train("checkpoint.keep=0", "--stop-after", 4, code=75)
     shutil.rmtree(job.folder / "run/checkpoints/step-000004")
-    run = job.train("optimizer.lr=1e-9", "train.max_steps=3", "--accept-changes")
-    assert [score_of(run.folder / name)["step"] for name in ("earlier-1-best", "best")] == [4, 3]
+    run = job.train("optimizer.lr=1e-9", "train.max_steps=2", "--accept-changes")
+    assert [score_of(run.folder / name)["step"] for name in ("earlier-1-best", "best")] == [4, 2]
 
 
 def test_the_best_model_is_uploaded_and_is_a_base_like_any_other(job):

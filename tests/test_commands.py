@@ -173,5 +173,6 @@ def test_doctor_checks_two_ranks(tmp_path):
         "fp32",
         "bf16",
         "fp16",
+        "to host memory and back",
     ]
     assert report.count("All checks passed.") == 1

@@ -98,8 +98,8 @@ def test_metrics_that_were_replaced_are_kept_beside_the_runs_own(train_with_faul
         "^open .*partial-step-000004/rank",
         "^mkdir .*partial-step-000004/base",
         "^rename .*partial-step-000004",
-        "^write .*step-000004/.model.partial/model.safetensors",
-        "^write .*/.final.partial/model.safetensors",
+        "^write .*step-000004/.model.partial.*/model.safetensors",
+        "^write .*/.final.partial.*/model.safetensors",
     ],
     ids=["shard", "side-files", "commit", "checkpoint-export", "final-export"],
 )
@@ -111,14 +111,14 @@ def test_checkpoints_deleted_during_the_last_save_do_not_lose_the_run(train_with
 
 
 def test_checkpoints_that_are_deleted_every_time_end_the_job(train_with_fault):
-    at = "^write .*/.final.partial/model.safetensors"
+    at = "^write .*/.final.partial.*/model.safetensors"
     run = train_with_fault("rm -rf run/checkpoints", at=at, times=1000, code=1)
     assert "keeps vanishing" in only_error(run.log)
 
 
 def test_time_limit_keeps_time_for_the_checkpoints_export(train_with_fault):
     # The one slow export leaves time for the other steps, but not for another like it.
-    run = train_with_fault("sleep 4", "train.time_limit=8s", at="^write .*/.model.partial/model.safetensors", code=75)
+    run = train_with_fault("sleep 4", "train.time_limit=8s", at="^write .*/.model.partial.*/model.safetensors", code=75)
     assert "(time-limit)" in run.log and (run.checkpoint(run.steps()[-1]) / "model").is_dir()
 
 
@@ -166,7 +166,7 @@ def test_checkpoint_that_cannot_be_read_is_not_called_damaged(job, train_with_fa
         "^rename run/.lock-new",
         "^sync .*/run/.meshtune-",
         "^rename run/checkpoints/step-000002",
-        "^write .*step-000004/.model.partial/model.safetensors",
+        "^write .*step-000004/.model.partial.*/model.safetensors",
         "^rename run/lock$",
     ],
     ids=["locking", "status", "last-rotation", "checkpoint-export", "unlocking"],

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde_json::{Value, json};
 use tch::{Kind, Tensor};
@@ -13,7 +14,7 @@ use crate::comm::World;
 use crate::config::{self, Config, Dtype, Init, entries};
 use crate::device::TensorExt;
 use crate::error::{Error, FileContext, Result};
-use crate::files::{Staged, discard};
+use crate::files::{Staged, discard, readable_entries};
 use crate::hub::{ADAPTER_CONFIG, CONFIG, ModelFolder, Need, VALIDATION_FILE};
 use crate::mesh::{Slice, relative};
 use crate::model::params::{FileTensor, Format, Parameter, ParameterTable};
@@ -50,7 +51,7 @@ pub enum BaseFolder<'a> {
 
 /// The folder `to` appears whole or not at all, and replaces any that is there.
 pub fn export(checkpoint: &Checkpoint, to: &Path, options: ExportOptions) -> Result<()> {
-    let export = Export::to(to)?;
+    let export = Export::to(to, Export::new_tag())?;
     let result =
         export.begin().and_then(|()| export.write(checkpoint, options, Share::ALL)).and_then(|()| export.publish());
     remove_unfinished_export(&export.to);
@@ -65,19 +66,20 @@ pub struct Export {
 }
 
 impl Export {
-    pub fn to(folder: &Path) -> Result<Self> {
+    /// Makes the name of an export's unfinished folder unique. On NFS, a node may go on resolving a name that was used
+    /// before to the folder that has since been published, and would write into that.
+    pub fn new_tag() -> u64 {
+        SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64
+    }
+
+    pub fn to(folder: &Path, tag: u64) -> Result<Self> {
         let to = std::path::absolute(folder).in_file(folder)?;
-        Ok(Self { partial: hidden_sibling(&to, PARTIAL), to })
+        Ok(Self { partial: hidden_sibling(&to, &format!("{PARTIAL}{tag}")), to })
     }
 
     pub fn begin(&self) -> Result<()> {
         remove_unfinished_export(&self.to);
-        fs::create_dir_all(&self.partial).while_trying("create", &self.partial)?;
-        // The ranks write into the files that they find, so none may be left of an earlier export.
-        for name in file_names(&self.partial)?.into_iter().filter(|name| name.ends_with(".safetensors")) {
-            fs::remove_file(self.partial.join(name)).while_trying("clear", &self.partial)?;
-        }
-        Ok(())
+        fs::create_dir_all(&self.partial).while_trying("create", &self.partial)
     }
 
     pub fn write(&self, checkpoint: &Checkpoint, options: ExportOptions, share: Share) -> Result<()> {
@@ -107,12 +109,17 @@ fn hidden_sibling(folder: &Path, suffix: &str) -> PathBuf {
 /// Removes what an export to `to` leaves beside it if it is killed. If that was between its two renames, the folder that
 /// it was replacing comes back.
 pub fn remove_unfinished_export(to: &Path) {
-    let partial = hidden_sibling(to, PARTIAL);
+    let untagged = hidden_sibling(to, PARTIAL).display().to_string();
+    let is_partial = |path: &PathBuf| {
+        path.display().to_string().strip_prefix(&untagged).is_some_and(|tag| tag.bytes().all(|c| c.is_ascii_digit()))
+    };
+    let siblings = to.parent().into_iter().flat_map(readable_entries).map(|entry| entry.path());
+    let partials = Vec::from_iter(siblings.filter(is_partial));
     let replaced = hidden_sibling(to, REPLACED);
-    if partial.exists() && !to.exists() {
+    if !partials.is_empty() && !to.exists() {
         fs::rename(&replaced, to).ok();
     }
-    discard(&partial);
+    partials.iter().for_each(|partial| discard(partial));
     discard(&replaced);
 }
 

@@ -11,7 +11,7 @@ use xxhash_rust::xxh3::Xxh3;
 use super::manifest::{StoredFile, StoredSlice, hex};
 use super::names::shard_file;
 use super::writer::Writer;
-use crate::device::{TensorExt, host, staging, start_copy, synchronize};
+use crate::device::{TensorExt, empty, host, start_copy, synchronize, try_staging};
 use crate::error::{FileContext, Result};
 use crate::hub::weights::safetensors;
 use crate::mesh::Slice;
@@ -52,6 +52,14 @@ pub struct IndexEntry {
     pub stored: StoredSlice,
 }
 
+/// A slower save is better than none.
+fn host_buffer(elements: usize, gpu: Device) -> Tensor {
+    try_staging(elements, Kind::Float, gpu).unwrap_or_else(|problem| {
+        log::warn!("{problem}. Saves go through pageable memory, which is slower");
+        empty([elements], (Kind::Float, Device::Cpu))
+    })
+}
+
 impl Snapshot {
     /// Copies nothing that is in host memory already. A GPU's state goes to `pinned`, which is allocated for the first
     /// snapshot and kept, since pinning is slow. So the snapshot before must have been written.
@@ -65,7 +73,7 @@ impl Snapshot {
                 return values;
             }
             gpu = Some(device);
-            let buffer = pinned.get_or_insert_with(|| staging(elements, Kind::Float, device));
+            let buffer = pinned.get_or_insert_with(|| host_buffer(elements, device));
             let place = buffer.rows(used..used + values.numel());
             used += values.numel();
             start_copy(&place, &values);

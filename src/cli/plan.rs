@@ -100,6 +100,7 @@ impl Plan<'_> {
             "fits": planner.fits(own),
             "advice": self.advice,
             "micro_batch_tokens": own.micro_batch_tokens,
+            "keep_gradients": own.keep_gradients,
             "estimated_hours": self.hours(own),
             "estimated_gpu_hours": gpu_hours(own),
             "checkpoint_bytes": checkpoint_bytes(model),
@@ -148,6 +149,11 @@ impl Plan<'_> {
             format!("Checkpoint:  {}", ByteSize(checkpoint_bytes(model))),
             format!("This layout: {}; it {}", own.footprint, if planner.fits(own) { "fits" } else { "does not fit" }),
         ];
+        if own.keep_gradients {
+            lines.push(
+                "Gradients:   kept whole and reduced once a step; parallel.keep_gradients=false shards them".into(),
+            );
+        }
         if let Some(advice) = &self.advice {
             lines.push(format!("Long row:    {advice}"));
         }

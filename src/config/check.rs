@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::path::PathBuf;
 
-use super::{Config, Data, Epochs, HeldOut, LrSchedule, PipelineSchedule, Precision, Truncation, entries};
+use super::{Config, Data, Epochs, HeldOut, LrSchedule, PipelineSchedule, Precision, Switch, Truncation, entries};
 use crate::error::{Error, Result};
 
 /// These limits are far above any real use, and low enough that no size derived from them overflows.
@@ -158,6 +158,12 @@ impl Config {
             parallel.zero > 0 || parallel.zero_group.is_none(),
             "parallel.zero_group",
             "needs parallel.zero above 0",
+        )?;
+        let can_shard_gradients = parallel.zero >= 2 || parallel.auto;
+        require(
+            can_shard_gradients || parallel.keep_gradients != Switch::Set(false),
+            "parallel.keep_gradients",
+            "can be false only with parallel.zero = 2 or 3, since the lower stages always keep whole gradients",
         )?;
         require(remote.upload.is_none() || remote.dir.is_some(), "remote.upload", "needs remote.dir")
     }

@@ -49,6 +49,11 @@ fn bad_settings_are_refused_by_name() {
         ("data.max_length = '9'", &[], "string \"9\", expected a whole number"),
         ("", &["optimizer.lr=low"], "expected a number"),
         ("", &["train.seed"], "table.key=value"),
+        (
+            "",
+            &["parallel.keep_gradients=false"],
+            "parallel.keep_gradients: can be false only with parallel.zero = 2 or 3",
+        ),
         ("", &["train.epochs=0"], "train.epochs: must be a finite number above 0"),
         ("", &["train.epochs=-1"], "train.epochs"),
         ("", &["train.recompute=some"], "`selective`"),

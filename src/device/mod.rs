@@ -23,4 +23,4 @@ pub use clock::{Stopwatch, idle_seconds};
 pub use cuda::set_deterministic;
 pub use gpu::{has_bf16, name, peak_flops};
 pub use tensor::{TensorExt, empty, zeros};
-pub use transfer::{staging, start_copy, synchronize, upload, upload_indices};
+pub use transfer::{staging, start_copy, synchronize, try_staging, upload, upload_indices};

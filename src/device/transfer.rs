@@ -31,9 +31,14 @@ pub fn upload_indices(indices: impl IntoIterator<Item = usize>, device: Device) 
 
 /// Uninitialised host memory, for copies to and from `device`. It is pinned if that is a GPU.
 pub fn staging(length: usize, kind: Kind, device: Device) -> Tensor {
+    try_staging(length, kind, device).unwrap_or_else(|problem| panic!("{problem}"))
+}
+
+/// A [`staging`] buffer, unless it is a large one and the system will not pin so much.
+pub fn try_staging(length: usize, kind: Kind, device: Device) -> Result<Tensor, String> {
     let bytes = length * kind.elt_size_in_bytes();
     if !device.is_cuda() || bytes == 0 {
-        return empty([length], (kind, Device::Cpu));
+        return Ok(empty([length], (kind, Device::Cpu)));
     }
     // SAFETY: either call writes one tensor. The second's memory has that size, and the tensor alone frees it.
     let [pinned] = unsafe {
@@ -41,11 +46,11 @@ pub fn staging(length: usize, kind: Kind, device: Device) -> Tensor {
             shim::tensors(|tensor| shim::meshtune_pinned_bytes(bytes as i64, tensor))
         } else {
             let allocated = cuda::context().bind_to_thread().and_then(|()| result::malloc_host(bytes, 0));
-            let data = allocated.unwrap_or_else(|error| panic!("cannot pin {bytes} bytes of host memory: {error}"));
+            let data = allocated.map_err(|error| format!("cannot pin {bytes} bytes of host memory: {error}"))?;
             shim::tensors(|tensor| shim::meshtune_adopt_bytes(data, bytes as i64, free_pinned, tensor))
         }
     };
-    pinned.view_dtype(kind)
+    Ok(pinned.view_dtype(kind))
 }
 
 /// Any thread may drop the last view, and a copy may still be queued. Errors are ignored, since the next

@@ -7,7 +7,6 @@ use tch::{Device, Tensor};
 
 use super::balance::RowMembership;
 use super::context_parallel::ContextParallel;
-use super::cost::Sizing;
 use super::spec::{ModelSpec, Rope};
 use super::tensor_parallel::{LocalTokens, TensorParallel};
 use crate::data::MicroBatch;
@@ -143,14 +142,6 @@ impl<'a> Batch<'a> {
             recurrence,
             labelled,
         }
-    }
-
-    /// The bytes of the tensors that grow with the tokens.
-    pub fn bytes(spec: &ModelSpec, sizing: &Sizing) -> usize {
-        let angles: usize = spec.ropes.iter().map(|rope| 2 * rope.frequencies.len()).sum();
-        // Positions and labels, and where there are any, dropout keys and the delta rule's windows and chunks.
-        let indices = 4 * sizing.tokens + sizing.whole_tokens * spec.convolution_taps().map_or(1, |taps| 3 + 2 * taps);
-        sizing.fp32_bytes(sizing.tokens, angles) + indices * size_of::<i64>()
     }
 
     /// Whether the whole micro-batch is empty. A context rank may also have no tokens of one that is not.

@@ -6,6 +6,7 @@ use std::ops::Add;
 use tch::Kind;
 
 use super::batch::Tokens;
+use super::spec::ModelSpec;
 use super::tiles::Tiling;
 use crate::config::Recompute;
 use crate::data::Cost;
@@ -90,6 +91,14 @@ impl Sizing {
             whole_tokens: self.whole_tokens.min(max * self.context_ranks),
             ..*self
         }
+    }
+
+    /// The bytes of a `Batch`'s tensors that grow with the tokens.
+    pub fn batch_bytes(&self, spec: &ModelSpec) -> usize {
+        let angles: usize = spec.ropes.iter().map(|rope| 2 * rope.frequencies.len()).sum();
+        // Positions and labels, and where there are any, dropout keys and the delta rule's windows and chunks.
+        let indices = 4 * self.tokens + self.whole_tokens * spec.convolution_taps().map_or(1, |taps| 3 + 2 * taps);
+        self.fp32_bytes(self.tokens, angles) + indices * size_of::<i64>()
     }
 
     pub fn is_selective(&self) -> bool {

@@ -40,7 +40,7 @@ pub struct Estimate {
     pub layout: Layout,
     pub peak_memory_bytes: u64,
     pub micro_batch_tokens: usize,
-    /// What `parallel.keep_gradients` comes to.
+    /// Whether this is ZeRO 2 or 3, and keeps whole gradients all the same.
     pub keep_gradients: bool,
     /// This is rough, and serves best to compare layouts.
     pub estimated_step_seconds: f64,
@@ -127,7 +127,7 @@ impl Planner<'_> {
                 layout,
                 peak_memory_bytes: footprint.total(),
                 micro_batch_tokens: budget,
-                keep_gradients: topology.keeps_gradients,
+                keep_gradients: topology.keeps_gradients && topology.zero >= 2,
                 estimated_step_seconds: time.step_seconds(),
                 all_to_all_bytes: (time.all_to_all_bytes(self.model.work.total()) / topology.mesh.size.pipeline as f64)
                     as u64,

@@ -9,7 +9,7 @@ use tch::Kind;
 
 use crate::device::driver;
 use crate::model::params::{ExpertRank, TensorRank, Unit};
-use crate::model::{Batch, Boundary, Embedding, Memory, Model, Sizing, Stage};
+use crate::model::{Boundary, Embedding, Memory, Model, Sizing, Stage};
 use crate::parallel::Topology;
 use crate::parallel::pipeline::MAX_EXCHANGES_IN_FLIGHT;
 use crate::parallel::zero::{BucketKey, State, lay_out};
@@ -160,7 +160,7 @@ impl MemoryModel<'_> {
     fn stage_bytes(&self, layers: Range<usize>) -> usize {
         let crossing = &self.largest.boundaries[layers.start..=layers.end];
         let side = crossing.iter().map(|boundary| boundary.side_bytes(&self.sizing)).max().unwrap_or(0);
-        side + Batch::bytes(&self.model.spec, &self.sizing)
+        side + self.sizing.batch_bytes(&self.model.spec)
     }
 
     /// What a pipeline has sent and not yet waited for. MPI's calls hold nothing, since they are done when they return.

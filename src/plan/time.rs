@@ -158,7 +158,9 @@ impl TimeModel<'_> {
         let tensor_seconds = bytes * self.seconds_per_byte(tensor_ranks, 1);
         // On a GPU, all but one of a micro-batch's chunks can hide behind the product beside them.
         let chunks = if self.cluster.is_gpu() { (micro_batch_tokens / MAX_CHUNK_TOKENS as f64).ceil() } else { 1.0 };
-        let hidden = (tensor_seconds * (1.0 - 1.0 / chunks)).min(OVERLAPPING_FRACTION * compute_seconds);
+        // A mixture of experts, which has half of a layer's sums, does not go by chunks.
+        let chunked_seconds = tensor_seconds * if self.model.spec.mixture().is_some() { 0.5 } else { 1.0 };
+        let hidden = (chunked_seconds * (1.0 - 1.0 / chunks)).min(OVERLAPPING_FRACTION * compute_seconds);
         let repeated = if self.layout.sequence { 0.0 } else { REPLICATED_FRACTION * (tensor_ranks - 1) as f64 };
         let all_to_all_seconds = self.all_to_all_bytes(work) / self.all_to_all_speed(self.layout.expert);
         compute_seconds * (1.0 + repeated) + tensor_seconds - (1.0 - CONTENTION) * hidden

@@ -37,8 +37,14 @@ pub struct Workload {
     pub trains: bool,
     /// The rows that are evaluated between steps.
     pub validation: Option<RowLengths>,
-    /// The size to keep if it still fits, so that a resume gives bit-identical results.
-    pub earlier_micro_batch_tokens: Option<usize>,
+    pub earlier: Option<EarlierChoices>,
+}
+
+/// These set the order of sums. A resume keeps them if they still fit, so that it gives bit-identical results.
+#[derive(Clone, Copy)]
+pub struct EarlierChoices {
+    pub micro_batch_tokens: usize,
+    pub kept_gradients: bool,
 }
 
 /// How much device memory one rank has, and on which host.
@@ -51,7 +57,7 @@ struct RankMemory {
 
 impl Workload {
     pub fn training(rows: RowLengths) -> Self {
-        Self { rows, trains: true, validation: None, earlier_micro_batch_tokens: None }
+        Self { rows, trains: true, validation: None, earlier: None }
     }
 
     pub fn evaluation(rows: RowLengths) -> Self {
@@ -137,13 +143,16 @@ impl<'a> Job<'a> {
 
     /// Makes the automatic choices that are still open once there is a layout, the same on every rank, and warns if the
     /// job cannot fit. Returns the planner's estimate for those choices.
-    pub fn resolve_auto_settings(
-        &mut self,
-        Workload { rows, trains, validation, earlier_micro_batch_tokens }: Workload,
-    ) -> Estimate {
+    pub fn resolve_auto_settings(&mut self, Workload { rows, trains, validation, earlier }: Workload) -> Estimate {
         let cluster = &self.survey_cluster();
-        let planner = plan::Planner { config: &self.config, model: &self.model, rows, validation, trains, cluster };
-        let earlier = earlier_micro_batch_tokens.filter(|_| self.config.train.micro_batch_tokens.is_none());
+        let mut config = self.config.clone();
+        let chooses_keeping = config.parallel.keep_gradients != Switch::Set(true);
+        if chooses_keeping && earlier.is_some_and(|earlier| !earlier.kept_gradients) {
+            config.parallel.keep_gradients = Switch::Set(false);
+        }
+        let planner = plan::Planner { config: &config, model: &self.model, rows, validation, trains, cluster };
+        let earlier =
+            earlier.map(|earlier| earlier.micro_batch_tokens).filter(|_| config.train.micro_batch_tokens.is_none());
         let own_choice = match earlier {
             Some(tokens) if planner.fits_device(&planner.estimate_at(self.topology, tokens)) => tokens,
             Some(tokens) => tokens.min(planner.estimate(self.topology).micro_batch_tokens),
@@ -159,7 +168,8 @@ impl<'a> Job<'a> {
         let all_keep =
             self.world.all_gather("agreeing on the gradients", layout.keep_gradients).into_iter().all(|keeps| keeps);
         self.topology.keeps_gradients = all_keep;
-        if all_keep && self.topology.zero >= 2 && self.config.parallel.keep_gradients != Switch::Set(true) {
+        if all_keep && chooses_keeping {
+            self.config.parallel.keep_gradients = Switch::Set(true);
             log::info!(
                 "the whole gradients fit, so they are reduced once a step; parallel.keep_gradients=false saves that memory"
             );

@@ -189,8 +189,8 @@ impl Output {
     fn export_step(&self, world: &World, step: u64, folder: &Path, validation: Option<&Value>) -> Result<bool> {
         const OPERATION: &str = "exporting the model";
         let checkpoint = Checkpoints::of_run(&self.run).folder(step);
-        let export = world.on_all_ranks(OPERATION, || Export::to(folder))?;
-        world.on_rank_zero(OPERATION, || self.claim.check())?;
+        let tag = world.on_rank_zero(OPERATION, || self.claim.check().map(|()| Export::new_tag()))?;
+        let export = world.on_all_ranks(OPERATION, || Export::to(folder, tag))?;
         let begin = || {
             // The error is ignored, since the marker exists only if an earlier model was uploaded.
             let _ = fs::remove_file(self.run.join(UPLOAD_MARKER));

@@ -3,9 +3,10 @@
 use std::path::Path;
 
 use super::inputs::KeptOnResume;
+use super::job::EarlierChoices;
 use crate::checkpoint::{Checkpoint, Checkpoints, Provenance, agree_on_damage};
 use crate::comm::World;
-use crate::config::{Config, Difference, Precision, SOURCES_KEY};
+use crate::config::{Config, Difference, Precision, SOURCES_KEY, Switch};
 use crate::data::RULES_VERSION;
 use crate::error::{Error, Result};
 
@@ -218,15 +219,18 @@ impl Resumed {
         if config.train.precision == Precision::Auto { self.config.train.precision } else { config.train.precision }
     }
 
-    /// The earlier job's micro-batch size, if this job has the same mesh, kind of device, ZeRO stage and recomputation.
-    pub fn micro_batch_tokens(&self, config: &Config, provenance: &Provenance) -> Option<usize> {
+    /// What the earlier job chose, if this job has the same mesh, kind of device, ZeRO stage and recomputation.
+    pub fn choices(&self, config: &Config, provenance: &Provenance) -> Option<EarlierChoices> {
         let old = self.provenance();
         let same_layout = old.mesh == provenance.mesh
             && old.on_gpu == provenance.on_gpu
             && self.config.parallel.expert == config.parallel.expert
             && self.config.parallel.zero == config.parallel.zero
             && self.config.train.recompute == config.train.recompute;
-        if same_layout { self.config.train.micro_batch_tokens } else { None }
+        same_layout.then_some(EarlierChoices {
+            micro_batch_tokens: self.config.train.micro_batch_tokens?,
+            kept_gradients: self.config.parallel.keep_gradients == Switch::Set(true),
+        })
     }
 
     fn has_older_rules(&self) -> bool {

@@ -198,7 +198,7 @@ impl<'a> Setup<'a> {
         };
         let provenance = provenance(&job, &inputs, &source, &data, reference_hash)?;
         if let Some(resumed) = &resumed {
-            workload.earlier_micro_batch_tokens = resumed.micro_batch_tokens(&job.config, &provenance);
+            workload.earlier = resumed.choices(&job.config, &provenance);
         }
         job.resolve_auto_settings(workload);
         let mut progress =

@@ -2,39 +2,17 @@
 
 import json
 import random
-import subprocess
-from pathlib import Path
 
 import pytest
-from launch import BINARY, CUDA_TOOLKIT, Job, execute, write_rows
+from launch import BINARY, Job, execute, write_rows
+from mock_build import build_mock_driver
 from mock_models import MODELS
 from tiny import save_tokenizer
 
 
 @pytest.fixture(scope="session")
 def mock_driver(tmp_path_factory):
-    """The variables that preload the mock driver into a process."""
-    folder = tmp_path_factory.mktemp("driver")
-    (folder / "crt").mkdir()
-    (folder / "crt/host_defines.h").touch()
-    # meshtune looks for NVRTC beside the runtime.
-    for library in CUDA_TOOLKIT.glob("lib/libnvrtc*"):
-        (folder / library.name).symlink_to(library)
-    flags = [
-        "-std=c++17",
-        "-O1",
-        "-shared",
-        "-fPIC",
-        "-Wl,-soname,libcuda.so.1",
-        "-I",
-        folder,
-        "-I",
-        CUDA_TOOLKIT / "include",
-    ]
-    subprocess.run(
-        ["c++", *flags, Path(__file__).with_name("mock_driver.cpp"), "-o", folder / "libcuda.so.1"], check=True
-    )
-    return {"LD_PRELOAD": folder / "libcuda.so.1", "XDG_CACHE_HOME": folder, "MOCK_TRACE": "trace"}
+    return build_mock_driver(tmp_path_factory.mktemp("driver"))
 
 
 @pytest.fixture

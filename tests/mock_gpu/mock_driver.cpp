@@ -7,6 +7,7 @@
 //
 //   MOCK_CAPABILITY                        the compute capability, as in 90
 //   MOCK_MEMORY_MIB                        the memory that the GPU claims to have
+//   MOCK_MAX_PIN_MIB                       the most host memory that one call can pin
 //   MOCK_EVENT_STATUS, MOCK_STREAM_STATUS  what queries of events and streams return
 //   MOCK_DRIVER, MOCK_RUNTIME              CUDA versions, as in 12020
 //   MOCK_SLICES                            if set, the GPUs are MIG slices of one GPU
@@ -244,6 +245,7 @@ API(cuMemcpyHtoDAsync_v2, size_t, const void* from, size_t bytes, long stream) {
     return is_pinned(from) ? trace_line("fetch", stream, "%zu", bytes) : CUDA_ERROR_INVALID_VALUE;
 }
 API(cuMemHostAlloc, void** data, size_t bytes) {
+    if (bytes >> 20 > size_t(setting("MOCK_MAX_PIN_MIB", INT32_MAX))) return cudaErrorMemoryAllocation;
     *data = aligned_alloc(4096, (bytes / 4096 + 1) * 4096);
     tables().pinned_bytes[*data] = bytes;
     return trace_line("pin", -1, "%zu", bytes);

@@ -37,11 +37,12 @@ class Collective:
 
 
 def collectives(step, verbs=COLLECTIVES):
+    waited_at = {line[2]: index for index, line in reversed([*enumerate(step)]) if line[:2] == ["wait", COMPUTE_STREAM]}
     for index, (verb, stream, *details) in enumerate(step):
         if verb in verbs:
-            done = next(line[2] for line in step[index:] if line[:2] == ["record", stream])
-            if ["wait", COMPUTE_STREAM, done] in step:
-                meanwhile = step[index : step.index(["wait", COMPUTE_STREAM, done])]
+            done = next(step[at][2] for at in range(index, len(step)) if step[at][:2] == ["record", stream])
+            if done in waited_at:
+                meanwhile = step[index : waited_at[done]]
                 yield Collective(verb, stream, int(details[0]), is_overlapped=any(map(is_matmul, meanwhile)))
 
 

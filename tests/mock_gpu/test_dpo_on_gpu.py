@@ -20,7 +20,8 @@ def test_a_step_of_pairs_waits_for_the_gpu_once(run, tmp_path, family, settings,
     run("train", "data.train=pairs.jsonl", *settings, family=family, ranks=ranks)
     assert Run(tmp_path / "run").steps("reward_margin") == [1, 2, 3, 4]
     # The step's totals are the objective's eight sums and the gradient's norm.
-    assert waits_during(last_step(tmp_path, ["download", COMPUTE_STREAM, str(9 * 8)])) == ["pageable"]
+    step_end = ["download", COMPUTE_STREAM, str(9 * 8)]
+    assert waits_during(last_step(tmp_path, step_end), step_end) == ["pageable"]
 
 
 def test_no_second_model_and_no_full_logits_are_held(run):

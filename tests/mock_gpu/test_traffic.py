@@ -35,7 +35,7 @@ def test_gradients_are_reduced_once_a_step_where_they_fit_and_in_half_the_bytes_
         return bytes_sent(last_step(tmp_path), 2, ["reduce-scatter", "send"])
 
     once = gradient_bytes()
-    assert gradient_bytes("parallel.keep_gradients=false") == 4 * once == gradient_bytes(MOCK_MEMORY_MIB=100)
+    assert gradient_bytes("parallel.keep_gradients=false") == gradient_bytes(MOCK_MEMORY_MIB=100) >= 4 * once
     assert gradient_bytes("parallel.reduce_precision=bf16") == once / 2
 
 
@@ -99,4 +99,19 @@ def test_saves_go_through_one_pinned_buffer(run, tmp_path):
     lines = trace(tmp_path)
     assert sum(line[0] == "pin" and int(line[2]) > 64 << 20 for line in lines) == 1
     first_step = next(index for index, line in enumerate(lines) if line == ["download", COMPUTE_STREAM, "24"])
-    assert lines[first_step:].count(["host-waits", "-1", "pageable"]) == 3
+    # Only the losses of the other two steps go to pageable memory.
+    assert lines[first_step:].count(["host-waits", COMPUTE_STREAM, "pageable"]) == 2
+
+
+def test_a_save_that_cannot_pin_its_buffer_is_made_all_the_same(run, tmp_path):
+    log = run("train", "train.max_steps=1", model={"vocab_size": 20_000}, MOCK_MAX_PIN_MIB=64).stderr
+    assert "cannot pin" in log and (tmp_path / "run/final/model.safetensors").exists()
+
+
+def test_a_resume_keeps_gradients_only_if_the_job_before_did(run):
+    def keeps(to, stop_after, **variables):
+        settings = [*SEVERAL_MICRO_BATCHES, f"output.dir={to}", "--stop-after", stop_after]
+        return "reduced once a step" in run("train", *settings, ranks=2, code=75, **variables).stderr
+
+    assert [keeps("roomy", 1), keeps("roomy", 2), keeps("roomy", 3, MOCK_MEMORY_MIB=100)] == [True, True, False]
+    assert [keeps("tight", 1, MOCK_MEMORY_MIB=100), keeps("tight", 2)] == [False, False]

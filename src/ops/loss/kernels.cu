@@ -68,7 +68,7 @@ INLINE void loss_gradient(const Loss& a) {
     const float inverse_cap = a.soft_cap != 0 ? 1 / a.soft_cap : 0;
     auto logits = load_logits<T, N>(a, {row, column});
     EACH_LANE(i) {
-        const float tanh = a.soft_cap != 0 ? logits[i] * inverse_cap : 0;
+        const float tanh = a.soft_cap != 0 && column + i < a.vocabulary ? logits[i] * inverse_cap : 0;
         logits[i] = (fast_exp(logits[i] - logsumexp) - (i == target_lane ? 1 : 0)) * weight * (1 - tanh * tanh);
     }
     store<T, N>(a.logits, {row, column}, logits);

@@ -7,8 +7,10 @@ use crate::ops::dropout::Mask;
 
 /// A warp of the forward kernel takes this many tokens. `kernels.cu` has the same constant.
 const TOKENS_PER_WARP: usize = 4;
-/// A thread of the backward kernels goes through this many tokens, with its part of A or of A's gradient in registers.
-pub const TOKENS_PER_THREAD: usize = 128;
+/// A thread goes through this many tokens with its part of A in registers. Longer runs would leave some of a GPU idle.
+const GRAD_INPUT_RUN_TOKENS: usize = 16;
+/// The same for A's gradient. Each run writes a term of its own, so shorter runs would cost memory and its bandwidth.
+pub const GRAD_A_RUN_TOKENS: usize = 64;
 
 #[repr(C)]
 struct Arguments {
@@ -36,7 +38,7 @@ fn prepare<'a>(gpu: &'a dyn Gpu, op: &LowRankDropout, x: &Tensor, low_rank: &Ten
         rows,
         width,
         rank,
-        tokens_per_thread: TOKENS_PER_THREAD,
+        tokens_per_thread: 0,
         mask: Mask::new(&op.dropout, &launch, rows),
     };
     (launch, arguments)
@@ -51,14 +53,16 @@ pub fn forward(gpu: &dyn Gpu, op: &LowRankDropout, x: &Tensor) -> Tensor {
 }
 
 pub fn add_grad_input(gpu: &dyn Gpu, op: &LowRankDropout, grad_low_rank: &Tensor, grad_x: &Tensor) {
-    let (launch, arguments) = prepare(gpu, op, grad_x, grad_low_rank);
-    let runs = arguments.rows.div_ceil(TOKENS_PER_THREAD);
+    let (launch, mut arguments) = prepare(gpu, op, grad_x, grad_low_rank);
+    arguments.tokens_per_thread = GRAD_INPUT_RUN_TOKENS;
+    let runs = arguments.rows.div_ceil(GRAD_INPUT_RUN_TOKENS);
     // SAFETY: as in `forward`.
     unsafe { launch.run("low_rank_grad_input", Grid::items(runs * launch.packs()), &arguments) };
 }
 
 pub fn grad_a_terms(gpu: &dyn Gpu, op: &LowRankDropout, x: &Tensor, grad_low_rank: &Tensor) -> Tensor {
     let (mut launch, mut arguments) = prepare(gpu, op, x, grad_low_rank);
+    arguments.tokens_per_thread = GRAD_A_RUN_TOKENS;
     let runs = super::fused_grad_a_terms(arguments.rows);
     let terms = empty([runs, arguments.rank, arguments.width], (Kind::Float, x.device()));
     arguments.grad_a_terms = launch.floats(&terms, terms.numel());

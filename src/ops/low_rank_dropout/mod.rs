@@ -27,7 +27,7 @@ pub fn is_fused_on_gpu(rank: usize) -> bool {
 
 /// How many terms of A's gradient the fused kernel writes for so many tokens.
 pub fn fused_grad_a_terms(tokens: usize) -> usize {
-    tokens.div_ceil(cuda::TOKENS_PER_THREAD)
+    tokens.div_ceil(cuda::GRAD_A_RUN_TOKENS)
 }
 
 pub struct LowRankDropout<'a> {

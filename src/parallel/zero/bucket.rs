@@ -193,8 +193,8 @@ impl Bucket {
         self.training_mut().accumulator = Some(accumulator);
     }
 
-    /// Counts one backward pass. Starts a reduce-scatter of the gradient after the step's last, or from ZeRO 2 on after
-    /// each.
+    /// Counts one backward pass. Starts a reduce-scatter of the gradient after the step's last, or after each where the
+    /// gradients are sharded.
     pub(super) fn end_backward(&mut self, in_bf16: bool) -> Option<ReduceScatter> {
         let training = self.training.as_mut()?;
         training.passes_left -= 1;

@@ -1,7 +1,8 @@
 //! Sums of gradients over data-parallel ranks, in fp32 or with the terms travelling in bf16.
 //!
 //! NCCL's own sum of bf16 would round again at every rank that it passes. So those terms go straight to the rank that
-//! owns them, which adds them up in fp32. That moves the same bytes.
+//! owns them, which adds them up in fp32. That moves the same bytes. Where all members need the sum, it is rounded once
+//! more for the way back.
 
 use std::rc::Rc;
 
