@@ -12,9 +12,9 @@ use std::ops::Range;
 
 use tch::{Device, Kind, Tensor};
 
-use super::batch::TokenSet;
 use super::context_parallel::ContextParallel;
 use super::spec::ModelSpec;
+use super::token_set::TokenSet;
 use crate::data::MicroBatch;
 use crate::device::{TensorExt, upload, upload_indices, zeros};
 

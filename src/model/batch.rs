@@ -8,7 +8,8 @@ use tch::{Device, Tensor};
 use super::balance::RowMembership;
 use super::context_parallel::ContextParallel;
 use super::spec::{ModelSpec, Rope};
-use super::tensor_parallel::{LocalTokens, TensorParallel};
+use super::tensor_parallel::TensorParallel;
+use super::token_set::TokenSet;
 use crate::data::MicroBatch;
 use crate::device::{upload, upload_indices};
 use crate::ops::attention::Rows;
@@ -23,17 +24,6 @@ pub enum Tokens {
     All,
     /// The tokens whose next token is a label.
     Labelled,
-}
-
-pub struct TokenSet {
-    pub count: usize,
-    /// The ones that this rank has outside the tensor-parallel regions.
-    pub local: LocalTokens,
-    /// Each token's key for dropout masks, when dropout is on. It depends on the token's row and position in the step,
-    /// and so on no mesh.
-    pub dropout_keys: Option<Tensor>,
-    /// The index of each token's segment. Only a balance loss needs it, and only for all the tokens.
-    pub segments: Option<Tensor>,
 }
 
 /// A rotary embedding at the positions of a micro-batch's tokens.

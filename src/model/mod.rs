@@ -26,6 +26,7 @@ pub mod testing;
 #[cfg(test)]
 mod tests;
 mod tiles;
+mod token_set;
 
 use std::ops::Range;
 

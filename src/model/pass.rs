@@ -5,12 +5,13 @@ use std::rc::Rc;
 use tch::{Kind, Tensor};
 
 use super::balance::{RouterStats, SegmentSums};
-use super::batch::{Batch, TokenSet, Tokens};
+use super::batch::{Batch, Tokens};
 use super::context_parallel::ContextParallel;
 use super::params::{LocalId, WeightGradient, Weights};
 use super::route::Route;
 use super::tensor_parallel::TensorParallel;
 use super::tiles::Tiling;
+use super::token_set::TokenSet;
 use crate::comm::Group;
 use crate::device::{TensorExt, zeros};
 use crate::ops::dropout::Dropout;

@@ -217,8 +217,8 @@ mod tests {
     use super::*;
     use crate::comm::recording::Recorder;
     use crate::device::Stopwatch;
-    use crate::model::batch::TokenSet;
     use crate::model::tiles::Tiling;
+    use crate::model::token_set::TokenSet;
 
     #[test]
     fn each_token_is_local_to_one_rank_and_stays_so_in_its_tile() {

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use tch::Tensor;
 
-use super::batch::TokenSet;
 use super::spec::ModelSpec;
 use super::tensor_parallel::TensorParallel;
+use super::token_set::TokenSet;
 use crate::data::MicroBatch;
 use crate::device::TensorExt;
 use crate::mesh::{offset, split};
