@@ -267,8 +267,10 @@ impl Linear {
         };
         let low_ranks = sizing.bytes(rows, self.adapters.iter().map(AdapterGroup::rank).sum());
         let input = sizing.bytes(rows, self.inputs);
-        let keeps_input = self.matrices.iter().any(|matrix| matrix.weight.is_trained)
-            || self.adapters.iter().any(|group| !group.has_dropout());
+        // Only these defer A's gradient, which keeps the input and the low ranks' gradients alive.
+        let unmasked_rank: usize =
+            self.adapters.iter().filter(|group| !group.has_dropout()).map(AdapterGroup::rank).sum();
+        let keeps_input = unmasked_rank > 0 || self.matrices.iter().any(|matrix| matrix.weight.is_trained);
         let keeps_grad = self.backward_needs_input()
             || self.matrices.iter().any(|matrix| matrix.bias.is_some_and(|bias| bias.is_trained));
         let kept_input = if keeps_input { input } else { 0 };
@@ -287,7 +289,7 @@ impl Linear {
         let unpacked = quantized.map(|matrix| sizing.unpacked_bytes(matrix.columns.len(), self.inputs)).sum::<usize>();
         Memory {
             saved: low_ranks,
-            deferred: kept_input + kept_grad + kept_for_dropout + 2 * low_ranks,
+            deferred: kept_input + kept_grad + kept_for_dropout + low_ranks + sizing.bytes(rows, unmasked_rank),
             transient: collectives + dropout + scratch + unpacked + low_ranks,
         }
     }
