@@ -87,12 +87,12 @@ def run(report: Report, trainer: Trainer) -> None:
         run = trainer.train(family, data | settings | {"train.precision": precision}, ranks)
         return compare(run, trainer.references[family], precision)
 
-    context = OFFLOAD | {"parallel.context": 2, "parallel.backend": "mpi"}
+    context: Settings = {**OFFLOAD, "parallel.context": 2, "parallel.backend": "mpi"}
     for family, config in configs(size, length).items():
         trainer.jobs[family] = models.write_model(node.new_folder(), config)
         for precision in ("fp32", "bf16"):
             report.check(f"{family} {precision}, offload", partial(follows_cpu, family, precision, OFFLOAD))
         report.check(f"{family} fp32, 2 context ranks", partial(follows_cpu, family, "fp32", context, [{}] * 2))
-    chunked = OFFLOAD | {"parallel.tensor": 2, "parallel.sequence": True, "parallel.backend": "mpi"}
+    chunked: Settings = {**OFFLOAD, "parallel.tensor": 2, "parallel.sequence": True, "parallel.backend": "mpi"}
     report.check("long mistral bf16, 2 tensor ranks", partial(follows_cpu, "long mistral", "bf16", chunked, [{}] * 2))
     report.check("Qwen3-8B QLoRA" if node.on_gpu else "tiny stand-in", partial(fits_the_plan, node))

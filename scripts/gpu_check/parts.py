@@ -113,7 +113,7 @@ def dpo(report: Report, trainer: Trainer) -> None:
     for family, kind in (("llama", "fp32"), ("qwen3", "bf16"), ("mistral", "fp16"), ("qwen3.5", "fp32")):
         report.check(f"{family} {kind}", partial(trainer.follows_cpu, family, kind, settings))
     report.check("QLoRA: llama bf16", partial(trainer.follows_cpu, "llama", "bf16", settings | QLORA))
-    context = settings | {"parallel.context": 2, "parallel.backend": "mpi"}
+    context: Settings = {**settings, "parallel.context": 2, "parallel.backend": "mpi"}
     report.check("2 context ranks: llama fp32", partial(trainer.follows_cpu, "llama", "fp32", context, [{}] * 2))
 
 
